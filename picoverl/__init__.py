@@ -1,0 +1,16 @@
+"""Plumbing for the stage files. Nothing in this package imports them."""
+
+import os
+
+# No telemetry, and no chatter from other libraries. They read these variables when they are
+# imported, hence the place. To hear one of them again, set its variable yourself.
+for _name, _value in {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}.items():
+    os.environ.setdefault(_name, _value)

@@ -1,0 +1,131 @@
+"""The process group, and the few ways in which ranks share work."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from picoverl.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def launched() -> tuple[int, int]:
+    """The machines, and the ranks on each, that torchrun started. Plain python is one rank."""
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return int(os.environ.get("WORLD_SIZE", "1")) // per_node, per_node
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return torch.device("cpu")
+
+
+def dtype_of(name: str) -> torch.dtype:
+    """`auto` asks the hardware, since emulated bfloat16 is several times slower than float32."""
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    if torch.cuda.is_available():
+        is_native = torch.cuda.get_device_capability(device())[0] >= 8
+    else:
+        is_native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def start(timeout_seconds: int) -> None:
+    if dist.is_initialized():
+        return
+    nodes, per_node = launched()
+    if nodes == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    backend = "gloo"
+    if torch.cuda.is_available():
+        if per_node > torch.cuda.device_count():
+            raise ConfigError(
+                f"torchrun started {per_node} ranks on {torch.cuda.device_count()} GPUs. "
+                "Lower --nproc_per_node."
+            )
+        torch.cuda.set_device(device())
+        backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
+    timeout = timedelta(seconds=timeout_seconds)
+    if nodes * per_node > 1:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
+        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+        os.environ.setdefault("RANK", "0")  # vLLM reads these two
+        os.environ.setdefault("LOCAL_RANK", "0")
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def finish() -> None:
+    if dist.is_initialized():
+        dist.barrier(dist.new_group(backend="gloo"))
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def share(count: int, ranks_per_share: int = 1) -> range:
+    """This rank's part of `count` items. Neighbours stay together, and with them most groups."""
+    index, shares = rank() // ranks_per_share, size() // ranks_per_share
+    return range(count * index // shares, count * (index + 1) // shares)
+
+
+def total(tensor: Tensor) -> Tensor:
+    """Sum over the ranks, in place. With zeros outside each rank's share, that is a gather."""
+    if size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def gather_tokens(padded: Tensor, is_token: Tensor) -> Tensor:
+    """`total` for a padded matrix. Only its tokens travel."""
+    return padded.masked_scatter_(is_token, total(padded[is_token])) if size() > 1 else padded
+
+
+def gather_lists(items: list[T]) -> list[T]:
+    """Every rank's items, in rank order. For small things only."""
+    if size() == 1:
+        return items
+    lists: list[Any] = [None] * size()
+    dist.all_gather_object(lists, items)
+    return [item for each in lists for item in each]
+
+
+def on_first_rank(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0 alone. Every rank gets its result, or its complaint."""
+    outcome: list[Any] = []
+    if rank() == 0:
+        try:
+            outcome.append(function())
+        except ConfigError as error:
+            outcome.append(error)
+    (result,) = gather_lists(outcome)
+    if isinstance(result, ConfigError):
+        raise result
+    return result  # type: ignore[no-any-return]
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that depends on its parts alone: on no global generator, and not on the rank."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 2
+
+
+def generator(*parts: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*parts))

@@ -1,0 +1,158 @@
+"""The one forward pass: a `Pack` in, and a few numbers for each response token out."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from picoverl import attention, distributed
+from picoverl.errors import first_line, notice
+from picoverl.packing import Pack
+
+# How many logits exist at once. A GPU needs larger chunks to stay busy.
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+
+
+def head_logits(model: Any, hidden: Tensor) -> Tensor:
+    """The output layer, and what the model's own forward method does after it."""
+    config = model.config.get_text_config()
+    logits: Tensor = model.get_output_embeddings()(hidden).float()
+    if scale := getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma 2
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def token_statistics(
+    logits: Tensor, targets: Tensor, temperature: float, names: Collection[str]
+) -> dict[str, Tensor]:
+    """`log_probs`, and of `entropy` and `sum_pi_squared` those in `names`."""
+    all_log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    outputs = {"log_probs": all_log_probs.gather(-1, targets[:, None])[:, 0]}
+    if "entropy" in names:
+        outputs["entropy"] = -torch.linalg.vecdot(all_log_probs.exp(), all_log_probs)
+    if "sum_pi_squared" in names:
+        outputs["sum_pi_squared"] = (2 * all_log_probs).exp().sum(-1)
+    return outputs
+
+
+class TokenModel(nn.Module):
+    """A transformers model on packed rows. The head is inside, so that FSDP gathers it too.
+
+    A model that the packed pass cannot serve has `is_packed` false, and must get one sample at a
+    time: a pack of one is simply the sequence.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        obstacle = _why_not_packable(model)
+        self.is_packed = not any(distributed.gather_lists([obstacle]))
+        model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
+        if not self.is_packed:
+            notice(
+                f"note: {type(model).__name__} takes the plain forward pass, one sample at a "
+                f"time, which is slower: {obstacle}."
+            )
+
+    def hidden(self, pack: Pack) -> Tensor:
+        if self.is_packed:
+            return _packed_hidden(self.model, pack, attention.PackedLayout(pack.segments))
+        return _own_pass(self.model, pack)
+
+
+class PolicyModel(TokenModel):
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__(model)
+        self.temperature = temperature
+
+    def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
+        if not self.is_packed:
+            logits = _own_pass(self.model, pack).float()
+            return token_statistics(logits, pack.targets, self.temperature, names)
+
+        def head(hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+            logits = head_logits(self.model, hidden)
+            return token_statistics(logits, targets, self.temperature, names)
+
+        # A chunk's logits are dropped at once, and computed again in the backward pass.
+        vocabulary = self.model.config.get_text_config().vocab_size
+        size = max(1, CHUNK_LOGITS[pack.targets.device.type] // vocabulary)
+        chunks = [
+            checkpoint(head, hidden, targets, use_reentrant=False, preserve_rng_state=False)
+            for hidden, targets in zip(
+                self.hidden(pack).split(size), pack.targets.split(size), strict=True
+            )
+        ]
+        return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+class ValueModel(TokenModel):
+    """The value at token t is that of the state before it, so it cannot depend on token t."""
+
+    def __init__(self, backbone: Any, head: nn.Linear) -> None:
+        super().__init__(backbone)
+        self.head = head
+
+    def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
+        bias = None if self.head.bias is None else self.head.bias.float()
+        values = nn.functional.linear(self.hidden(pack).float(), self.head.weight.float(), bias)
+        return {"values": values[:, 0].clone()}  # FSDP's backward hook can miss a view
+
+
+def _packed_hidden(model: Any, pack: Pack, layout: attention.PackedLayout) -> Tensor:
+    output = model.base_model(
+        input_ids=pack.input_ids, position_ids=pack.position_ids, use_cache=False, layout=layout
+    )
+    hidden: Tensor = output.last_hidden_state[0].index_select(0, pack.response_index)
+    return hidden
+
+
+def _own_pass(model: Any, pack: Pack) -> Tensor:
+    """A language model's logits, or a backbone's hidden states, for a pack of one sample."""
+    output: Tensor = model(input_ids=pack.input_ids, use_cache=False)[0][0]
+    return output.index_select(0, pack.response_index)
+
+
+@torch.no_grad()
+def _why_not_packable(model: Any) -> str:
+    """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
+    config = model.config.get_text_config()
+    # These show only in sequences longer than the few tokens tried below.
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if other_kinds := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other_kinds)} layers"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "its position encoding depends on the sequence's length"
+    if "local" in getattr(config, "attention_layers", ()):
+        return "it has local attention layers"
+
+    ids = torch.randint(config.vocab_size, (18,), generator=distributed.generator("probe"))
+    first, second, *responses = ids.split([5, 3, 4, 3, 3])
+    samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
+    cpu = torch.device("cpu")
+    model.set_attn_implementation("eager")
+    expected = torch.cat([_own_pass(model, Pack([g], [p], [r], cpu)) for g, p, r in samples])
+
+    groups, prompts, responses = map(list, zip(*samples, strict=True))
+    pack = Pack(groups, prompts, responses, cpu)
+    layout = attention.PackedLayout(pack.segments)
+    try:
+        model.set_attn_implementation(attention.NAME)
+        actual = _packed_hidden(model, pack, layout)
+        if model is not model.base_model:
+            actual = head_logits(model, actual)
+        error = float((actual - expected).abs().max() / expected.abs().max())
+    except Exception as failure:  # whatever an unknown architecture makes of our arguments
+        return f"the packed pass fails on it ({first_line(failure)})"
+    if not layout.rules_seen:
+        return "it does not use transformers' attention interface"
+    has_window = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if has_window and not any(rule.window for rule in layout.rules_seen):
+        return "it does not pass its sliding window to the attention function"
+    return "" if error < 1e-4 else f"the packed pass differs from its own by {error:.1e}"

@@ -1,0 +1,83 @@
+"""Turns SIGTERM, SIGUSR1 and a first Ctrl-C into `Stop`, raised on all ranks at one place.
+
+torchrun kills its ranks 30 s after it passes a signal on, and a step can take far longer. But up
+to its first optimizer step, a step has changed nothing: it is dropped, and what gets saved is the
+state after the step before. From then on the stop is held back until the step is complete.
+"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+
+from picoverl import distributed
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class Stop(BaseException):
+    """Its argument is the signal's number."""
+
+
+@dataclass
+class _State:
+    received: int = 0
+    is_held: bool = False
+    may_abandon: bool = False
+
+
+_state = _State()
+
+
+def _on_signal(number: int, _frame: object) -> None:
+    if number == signal.SIGINT:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends the process at once
+    _state.received = number
+    if _state.may_abandon:
+        _state.may_abandon = False
+        raise Stop(number)
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    _state.received, _state.is_held = 0, False
+    previous = {number: signal.signal(number, _on_signal) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def check() -> None:
+    """Raise `Stop` on every rank if any has had a signal. All ranks must call it together."""
+    if _state.is_held:
+        return
+    numbers = torch.zeros(distributed.size(), dtype=torch.int64)
+    numbers[distributed.rank()] = _state.received
+    if number := int(distributed.total(numbers).max()):
+        raise Stop(number)
+
+
+@contextmanager
+def abandonable(allowed: bool = True) -> Iterator[None]:
+    """Around long work with no collective in it, which a signal may cut short anywhere."""
+    check()
+    with suppress(Stop):
+        _state.may_abandon = allowed and not _state.is_held
+        try:
+            yield
+        finally:
+            _state.may_abandon = False
+    check()
+
+
+def hold() -> None:
+    """Weights are about to change, so there is no consistent state until `release`."""
+    _state.is_held = True
+
+
+def release() -> None:
+    _state.is_held = False

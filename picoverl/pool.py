@@ -1,0 +1,133 @@
+"""Calls a function in worker processes, under a time limit that no loop in it can escape.
+
+A thread cannot be stopped, and an alarm can be caught or replaced. A process can be killed.
+"""
+
+import asyncio
+import ctypes
+import inspect
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import numpy as np
+import torch
+
+from picoverl import interrupt
+
+TIMED_OUT = object()
+_PR_SET_PDEATHSIG = 1
+
+
+class CallError(Exception):
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+class Pool:
+    """Workers are forked, so `function` may be a closure, and may keep state between calls.
+
+    With a size of 0 it is called in this process, with no time limit.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], size: int) -> None:
+        self.function = function
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.workers: dict[Connection, Any] = {}
+        for _ in range(size):
+            self._start_worker()
+
+    def map(self, arguments: Sequence[Any], timeout: float) -> list[Any]:
+        """Each call's result, or `TIMED_OUT`. The first failure raises `CallError`."""
+        if not self.workers:
+            return [_unwrap(i, self._attempt(argument)) for i, argument in enumerate(arguments)]
+        results: list[Any] = [TIMED_OUT] * len(arguments)
+        waiting = list(reversed(range(len(arguments))))
+        running: dict[Connection, tuple[int, float]] = {}  # a call's index and deadline
+        while waiting or running:
+            for pipe in self.workers:
+                if waiting and pipe not in running:
+                    index = waiting.pop()
+                    pipe.send(arguments[index])
+                    running[pipe] = (index, time.monotonic() + timeout)
+            next_deadline = min(deadline for _, deadline in running.values())
+            wait(list(running), max(0.0, next_deadline - time.monotonic()))
+            for pipe, (index, deadline) in list(running.items()):
+                if pipe.poll():
+                    results[index] = _unwrap(index, self._receive(pipe))
+                    del running[pipe]
+                elif time.monotonic() >= deadline:
+                    del running[pipe]
+                    self._end_worker(pipe)
+                    self._start_worker()
+        return results
+
+    def close(self) -> None:
+        for pipe in list(self.workers):
+            self._end_worker(pipe)
+
+    def _receive(self, pipe: Connection) -> Any:
+        try:
+            return pipe.recv()
+        except (EOFError, OSError):
+            self.workers[pipe].join(1)
+            return None, f"Its process died, with exit status {self.workers[pipe].exitcode}."
+
+    def _attempt(self, argument: Any) -> tuple[Any, str | None]:
+        try:
+            result = self.function(argument)
+            if inspect.isawaitable(result):
+                self.loop = self.loop or asyncio.new_event_loop()  # kept for its open sessions
+                result = self.loop.run_until_complete(result)
+        except (Exception, SystemExit):
+            return None, traceback.format_exc()
+        return result, None
+
+    def _start_worker(self) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        # No daemon, since those may not start processes, and scorers that run code do.
+        process = multiprocessing.get_context("fork").Process(
+            target=self._serve, args=(theirs, ours)
+        )
+        process.start()
+        theirs.close()
+        self.workers[ours] = process
+
+    def _end_worker(self, pipe: Connection) -> None:
+        process = self.workers.pop(pipe)
+        process.kill()
+        process.join()
+        pipe.close()
+
+    def _serve(self, pipe: Connection, parents_end: Connection) -> None:
+        for other in (parents_end, *self.workers):
+            other.close()
+        if sys.platform == "linux":  # die with the rank, even if that is killed
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for number in interrupt.SIGNALS:  # the rank decides what a signal to its group means
+            signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        torch.set_num_threads(1)  # a fork has none of its parent's threads
+        torch.default_generator.seed()  # or all workers would draw the same numbers
+        np.random.seed()
+        try:
+            while True:
+                outcome = self._attempt(pipe.recv())
+                sys.stdout.flush()
+                pipe.send(outcome)
+        except (EOFError, BrokenPipeError):
+            return
+
+
+def _unwrap(index: int, outcome: tuple[Any, str | None]) -> Any:
+    result, failure = outcome
+    if failure is not None:
+        raise CallError(index, failure)
+    return result

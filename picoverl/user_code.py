@@ -1,0 +1,39 @@
+"""Loads a function or a class from a Python file that a setting names."""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from picoverl.errors import ConfigError, did_you_mean, first_line
+
+
+def load(key: str, path: str, name: str) -> Any:
+    """`key` is the section that holds the settings `path` and `name`."""
+    file = Path(path).expanduser().resolve()
+    if not file.is_file():
+        raise ConfigError(f"{key}.path: there is no file {path}. Check the path.")
+    # A name of its own, since the file may well be called rewards.py or data.py.
+    module_name = f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    loader = importlib.machinery.SourceFileLoader(module_name, str(file))
+    spec = importlib.machinery.ModuleSpec(module_name, loader, origin=str(file))
+    spec.has_location = True
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # it may import its neighbours
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        line = "".join([f":{f.lineno}" for f in frames if f.filename == str(file)][-1:])
+        raise ConfigError(
+            f"{key}.path: importing {path}{line} raised {type(error).__name__}: "
+            f"{first_line(error)}. Mend that file."
+        ) from None
+    if not callable(getattr(module, name, None)):
+        hint = did_you_mean(name, vars(module))
+        raise ConfigError(f"{key}.name: {path} defines no {name}.{hint}")
+    return getattr(module, name)

@@ -1,0 +1,74 @@
+"""Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
+
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from picoverl import vllm_cpu_kernels
+from picoverl.errors import ConfigError, did_you_mean
+
+CPU_CACHE_BYTES = 1 << 30
+
+
+def version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_own_kernels(on_gpu: bool) -> bool:
+    installed = version()
+    return installed is not None and (on_gpu or "cpu" in installed)
+
+
+def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
+    """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
+    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    on_cpu = not torch.cuda.is_available()
+    needs_stand_ins = not has_own_kernels(on_gpu=not on_cpu)
+    if on_cpu:
+        options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
+    if needs_stand_ins:
+        defaults |= {
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_USE_V2_MODEL_RUNNER": "0",  # that one is written in Triton
+            "TORCH_COMPILE_DISABLE": "1",  # compiling the sampler takes over a minute
+        }
+        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+    with _keeping_process_settings():
+        import vllm
+
+        if needs_stand_ins:
+            torch._dynamo.config.disable = True
+            vllm_cpu_kernels.install()
+        known = [*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__]
+        for name in user_options.keys() - known:
+            raise ConfigError(
+                f"rollout.engine_kwargs.vllm.{name}: vllm.LLM has no such argument."
+                + did_you_mean(name, known)
+            )
+        return vllm.LLM(**options | user_options)
+
+
+@contextmanager
+def _keeping_process_settings() -> Iterator[None]:
+    """On a CPU, vLLM overwrites these for the whole process."""
+    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD")}
+    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

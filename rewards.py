@@ -1,0 +1,338 @@
+"""Responses to scores.
+
+A scorer sees the response without the prompt. Each sample is scored once, on one rank, and the
+scores are then shared, so a scorer may be random or costly. A scorer that fails ends the run, and
+one that runs out of time is counted: neither may pass for a wrong answer.
+"""
+
+import inspect
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from config import Config, RewardShapingConfig
+from data import GSM8K, Batch, Prompt, Prompts, decode
+from picoverl import distributed, interrupt, sharding, user_code
+from picoverl.errors import ConfigError, notice
+from picoverl.models import ModelSource
+from picoverl.pool import TIMED_OUT, CallError, Pool
+
+Parts = dict[str, float]  # "score", and whatever else the scorer reports
+
+
+# Rules
+
+_NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+
+
+def as_number(value: Any) -> Fraction | None:
+    """The exact value of 18, 18.0, "018", "$1,234" or "1/2". None if it is no number."""
+    text = str(value).strip()
+    if isinstance(value, str) and not re.fullmatch(_NUMBER, text):
+        return None
+    try:
+        return Fraction(re.sub(r"[$,]", "", text).replace("−", "-"))
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def gsm8k(response: str, truth: Any, truncated: bool) -> bool:
+    """The number after the last #### equals the answer."""
+    # The look-ahead turns down the start of something else, such as 1,23 or 2e5 or 3^2.
+    answers = re.findall(rf"####\s*[$*]*\s*((?>{_NUMBER}))(?![,.:e^*/+-]\d)", response)
+    return bool(answers) and as_number(answers[-1]) == as_number(truth)
+
+
+def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool:
+    """verl's rule: the same characters, within the last 300. It marks `#### 18.` wrong."""
+    answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
+    return bool(answers) and answers[-1].replace(",", "") == str(truth)
+
+
+def arithmetic(response: str, truth: Any, truncated: bool) -> bool:
+    """The demo's rule: the response ends by itself, and its last number is right."""
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
+    return not truncated and bool(numbers) and as_number(numbers[-1]) == as_number(truth)
+
+
+def competition_maths(response: str, truth: Any, truncated: bool) -> bool:
+    """The final expression is equivalent to the answer."""
+    from math_verify import parse, verify
+
+    # Its own time limits would turn a slow check into a wrong answer, so they are off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    gold = parse(rf"\boxed{{{str(truth).strip('$ ')}}}", parsing_timeout=None)
+    return bool(verify(gold, parse(response, parsing_timeout=None), timeout_seconds=None))
+
+
+# A pattern for data_source, and its rule. Add yours here, or use reward.custom_reward_function.
+RULES: dict[str, Callable[[str, Any, bool], float]] = {
+    f"{GSM8K}|gsm8k": gsm8k,
+    "arithmetic": arithmetic,
+    "math|MATH|math_dapo(_reasoning)?|aime.*|numina_.*|lighteval/MATH|HuggingFaceH4/MATH-500"
+    "|DigitalLearningGmbH/MATH-lighteval": competition_maths,
+}
+
+
+def rule_for(data_source: str) -> Callable[[str, Any, bool], float] | None:
+    return next((rule for name, rule in RULES.items() if re.fullmatch(name, data_source)), None)
+
+
+def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
+    """0 until the buffer before max_resp_len begins, and linear from there. DAPO."""
+    buffer = cfg.overlong_buffer_cfg
+    excess = (lengths - (cfg.max_resp_len - buffer.len)).clamp(min=0)
+    return excess / buffer.len * buffer.penalty_factor
+
+
+# Scoring a batch
+
+
+def as_parts(result: Any) -> Parts:
+    """A scorer's result, checked. Keys whose values are not numbers are left out."""
+    entries = result if isinstance(result, Mapping) else {"score": result, "acc": result}
+    parts = {
+        str(key): float(value)
+        for key, value in entries.items()
+        if hasattr(value, "__float__")
+        and not isinstance(value, str)
+        and not getattr(value, "ndim", 0)
+    }
+    if not math.isfinite(parts.get("score", math.nan)):
+        raise ValueError(
+            f"The scorer returned {result!r}. Return a finite number, or a dict with one as 'score'."
+        )
+    return parts
+
+
+class Scorer:
+    """Making one only checks the settings. `start` takes processes and memory."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.cfg = config, config.reward
+        custom, model = self.cfg.custom_reward_function, self.cfg.reward_model
+        self.is_batched = self.cfg.reward_manager.name == "batch"
+        self.uses_rules = not custom.path and (model.add_rule_reward or not model.enable)
+        self.model = RewardModel(config) if model.enable and model.model_path else None
+        self.function = None
+        if custom.path:
+            self.function = user_code.load(
+                "reward.custom_reward_function", custom.path, custom.name
+            )
+            try:
+                signature = inspect.signature(self.function)
+                signature.bind(**self._arguments([None] * 4), **custom.reward_kwargs)
+            except TypeError as error:
+                raise ConfigError(
+                    f"reward.custom_reward_function: {custom.name} must take "
+                    f"{', '.join(self._arguments([None] * 4))} and its reward_kwargs, but: {error}."
+                ) from None
+
+    def check(self, prompts: Prompts) -> None:
+        """Refuse now the rows that could only fail later."""
+        if not self.uses_rules:
+            return
+        data, rules = self.config.data, {}
+        for origin, source, truth in prompts.answers():
+            if source not in rules:
+                rules[source] = self._checked_rule(origin, source)
+            needs_number = rules[source] in (gsm8k, arithmetic)
+            if truth is None or truth == "" or truth != truth:
+                problem = "is missing or null. Fill it, or set data.answer_key"
+            elif isinstance(truth, list | dict) or (needs_number and as_number(truth) is None):
+                problem = f"holds {truth!r}, which the scorer for {source} cannot compare. Mend it"
+            else:
+                continue
+            raise ConfigError(f"{origin}: column {data.answer_key} {problem}.")
+
+    def _checked_rule(self, origin: str, source: str) -> Callable[..., float]:
+        rule = rule_for(source)
+        if rule is None:
+            problem = "is missing" if source == "default" else f"is {source!r}, which has no scorer"
+            raise ConfigError(
+                f"{origin}: column {self.config.data.reward_fn_key} {problem}. Use gsm8k or math, "
+                "there or in data.default_source, or set reward.custom_reward_function.path."
+            )
+        try:
+            rule("1", "1", False)  # also warms it up before the workers are forked
+        except ImportError as error:
+            raise ConfigError(
+                f"{origin}: the scorer for {source} needs {error.name}. Run `pip install '.[math]'`."
+            ) from None
+        return rule
+
+    def start(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        has_function = self.function or self.uses_rules
+        self.pool = Pool(self._call, self.cfg.num_workers if has_function else 0)
+        if self.model:
+            self.model.load()
+
+    def score(self, batch: Batch, training: bool) -> Batch:
+        rows = distributed.share(len(batch))
+        prompts = [batch.prompts[row] for row in rows]
+        texts = [decode(self.tokenizer, batch.response(row)) for row in rows]
+        own = [{"score": 0.0} for _ in rows]
+        if self.function or self.uses_rules:
+            with interrupt.abandonable():
+                own = self._by_function(prompts, texts, batch.truncated[rows].tolist())
+        if self.model:
+            for parts, score in zip(
+                own, self.model.scores(prompts, texts, len(batch)), strict=True
+            ):
+                parts["reward_model"] = score
+                parts["score"] += self.cfg.reward_model.weight * score
+
+        everyone = distributed.gather_lists(own)
+        names = sorted({name for parts in everyone for name in parts})
+        columns = {n: torch.tensor([parts.get(n, math.nan) for parts in everyone]) for n in names}
+        if "timed_out" in columns:
+            notice(
+                f"warning: scoring {int(columns['timed_out'].nansum())} samples took over "
+                f"reward.timeout ({self.cfg.timeout:g} s). They score {self.cfg.timeout_score:g}."
+            )
+        columns["timed_out"] = columns.get("timed_out", torch.zeros(len(batch))).nan_to_num()
+        scores = columns["score"]
+        if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
+            scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
+        batch = replace(batch, scores=scores, score_parts=columns)
+        if training and self.config.algorithm.adv_estimator == "gdpo":
+            for key in self.config.algorithm.gdpo_reward_keys:
+                batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
+        return batch
+
+    def _by_function(
+        self, prompts: list[Prompt], texts: list[str], truncated: list[bool]
+    ) -> list[Parts]:
+        samples = [
+            (prompt.data_source, text, prompt.ground_truth, dict(prompt.extra_info), is_cut)
+            for prompt, text, is_cut in zip(prompts, texts, truncated, strict=True)
+        ]
+        size = max(1, len(samples)) if self.is_batched else 1
+        calls = [samples[start : start + size] for start in range(0, len(samples), size)]
+        try:
+            results = self.pool.map(calls, self.cfg.timeout * size)
+        except CallError as error:
+            where = "the batch that starts at " * self.is_batched + prompts[error.index].origin
+            raise RuntimeError(f"Scoring failed on {where}:\n{error}") from None
+        late = {"score": self.cfg.timeout_score, "timed_out": 1.0}
+        return [
+            parts
+            for result in results
+            for parts in ([dict(late) for _ in range(size)] if result is TIMED_OUT else result)
+        ]
+
+    def _arguments(self, values: Any) -> dict[str, Any]:
+        names = ("data_source", "solution_str", "ground_truth", "extra_info")
+        return {
+            name + "s" * self.is_batched: each for name, each in zip(names, values, strict=False)
+        }
+
+    def _call(self, samples: list[tuple[Any, ...]]) -> Any:
+        """Runs in a worker process. Returns a list of `Parts`, or an awaitable of one."""
+        if self.function is None:
+            ((source, text, truth, _, truncated),) = samples
+            rule = rule_for(source)
+            assert rule is not None, "`check` has seen every source"
+            rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
+            return [as_parts(rule(text, truth, truncated))]
+
+        def checked(result: Any) -> list[Parts]:
+            results = list(result) if self.is_batched else [result]
+            if len(results) != len(samples):
+                raise ValueError(
+                    f"The scorer gave {len(results)} scores for {len(samples)} samples."
+                )
+            return [as_parts(each) for each in results]
+
+        async def awaited(result: Any) -> list[Parts]:
+            return checked(await result)
+
+        values = map(list, zip(*samples, strict=True)) if self.is_batched else samples[0]
+        extra = self.cfg.custom_reward_function.reward_kwargs
+        result = self.function(**self._arguments(values), **extra)
+        return awaited(result) if inspect.isawaitable(result) else checked(result)
+
+
+def score_part(batch: Batch, name: str, setting: str) -> Tensor:
+    """[B]: a key of the scorer's results that a setting names, which every sample must have."""
+    if name == "reward":
+        return batch.scores
+    part = batch.score_parts.get(name, batch.scores * math.nan)
+    part = torch.where(batch.score_parts["timed_out"] > 0, batch.score_parts["score"], part)
+    if not part.isfinite().all():
+        origin = batch.prompts[int((~part.isfinite()).nonzero()[0])].origin
+        raise ConfigError(
+            f"{setting}: the scorer gave no number as {name!r} for {origin}. "
+            f"Its keys are {', '.join(batch.score_parts)}."
+        )
+    return part
+
+
+class RewardModel:
+    """A frozen, sharded classifier. It reads text, so its vocabulary may be any."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.cfg = config, config.reward.reward_model
+        key = "reward.reward_model"
+        self.source = ModelSource.read(f"{key}.model_path", str(self.cfg.model_path))
+        if self.source.head_kind != "SequenceClassification":
+            raise ConfigError(f"{key}.model_path: {self.source.path} is no sequence classifier.")
+        labels = {name: index for index, name in self.source.config.id2label.items()}
+        if len(labels) > 1 and self.cfg.label not in labels:
+            raise ConfigError(f"{key}.label must be one of the model's: {', '.join(labels)}.")
+        self.label = labels[self.cfg.label] if len(labels) > 1 else None
+
+    def load(self) -> None:
+        model = self.source.load(AutoModelForSequenceClassification)
+        dtype = distributed.dtype_of(self.config.model.dtype)
+        self.model = sharding.shard(model, self.config.model_engine, dtype, frozen=True)
+
+    def encode(self, prompt: Prompt, response: str) -> Tensor:
+        tokenizer = self.source.tokenizer
+        if tokenizer.chat_template:
+            messages = [*prompt.messages, {"role": "assistant", "content": response}]
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        else:
+            text = "\n\n".join(message.get("content", "") for message in prompt.messages) + response
+        options = {"add_special_tokens": not tokenizer.chat_template}
+        context = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
+        limit = min(context, tokenizer.model_max_length)
+        ids = tokenizer(text, **options)["input_ids"]
+        if len(ids) > limit:
+            notice(f"warning: the reward model reads only the last {limit} tokens of a sample.")
+            tokenizer.truncation_side = "left"
+            ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
+        return torch.tensor(ids)
+
+    @torch.no_grad()
+    def scores(self, prompts: list[Prompt], responses: list[str], total: int) -> list[float]:
+        """For this rank's share of `total` samples."""
+        rows = [self.encode(*each) for each in zip(prompts, responses, strict=True)]
+        pad_id = self.source.text_config.pad_token_id
+        size = 1 if pad_id is None else self.cfg.micro_batch_size_per_gpu
+        scores: list[float] = []
+        # Every rank runs as many passes as the largest share needs, so that FSDP pairs up.
+        for start in range(0, math.ceil(total / distributed.size()), size):
+            interrupt.check()
+            own = rows[start : start + size] or [torch.zeros(1, dtype=torch.int64)]
+            ids = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=pad_id or 0)
+            mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in own])[:, None]
+            inputs = {"input_ids": ids, "attention_mask": mask.long()}
+            logits = self.model(**{k: x.to(distributed.device()) for k, x in inputs.items()}).logits
+            logits = logits.float()
+            scores += (
+                logits[:, 0] if self.label is None else logits.softmax(-1)[:, self.label]
+            ).tolist()
+        self.model.reshard()
+        if not all(map(math.isfinite, scores[: len(rows)])):
+            raise RuntimeError("The reward model gave a score that is not finite.")
+        return scores[: len(rows)]

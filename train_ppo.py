@@ -1,0 +1,369 @@
+"""PPO, GRPO and their relatives: `torchrun train_ppo.py --model-engine dp --rollout.name vllm`.
+
+Start reading at `Trainer.step`. Every rank runs it on the whole batch: each stage works on its
+rank's share and gathers the results before it returns, so the loop is single-process code.
+Models and passes that cannot change the update are left out; `config.make_plan` says which.
+"""
+
+import sys
+
+import config as settings
+from picoverl.errors import (
+    ConfigError,
+    Problems,
+    exit_on_config_error,
+    is_first_local_rank,
+    notice,
+    printable,
+)
+
+if __name__ == "__main__":
+    # Before the slow imports, so that --help, --cfg and a mistyped setting answer at once.
+    with exit_on_config_error():
+        command = settings.from_command_line(sys.argv[1:])
+
+import signal
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+
+import torch
+import transformers
+
+import algos
+import data
+import rollout
+from config import Config, Plan
+from data import Batch, Prompt, Prompts
+from picoverl import distributed, interrupt, schema
+from picoverl.checkpoints import Checkpoint
+from picoverl.console import Console
+from picoverl.describe import describe
+from picoverl.loader import Command
+from picoverl.models import ModelSource, check_critic
+from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
+from rewards import Scorer, score_part
+from rollout import Sampling
+from workers import Actor, Critic, Reference
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the models' own state, this is all that a resumed run needs."""
+
+    step: int  # steps done
+    batches_drawn: int  # more than `step` under dynamic sampling
+    kl_coef: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that can be had, and checked, without loading weights."""
+
+    config: Config
+    plan: Plan
+    policy: ModelSource
+    critic: ModelSource | None
+    prompts: Prompts | None  # None only with trainer.val_only
+    val_prompts: Prompts | None
+    scorer: Scorer
+    steps: int
+    ranks: int
+    on_gpu: bool
+
+
+class Trainer:
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        config, policy, steps = setup.config, setup.policy, setup.steps
+        self.setup, self.config, self.folder = setup, config, folder
+        self.log = Console("console" in config.trainer.logger, steps)
+        self.actor = Actor(config, policy, steps)
+        self.critic = Critic(config, setup.critic, steps) if setup.critic else None
+        self.reference = Reference(config, policy) if setup.plan.reference else None
+        self.engine = rollout.make_engine(config, policy, self.actor.model.is_packed)
+
+    def step(self, before: Progress) -> Progress:
+        """Sample, score, work out the advantages, and update."""
+        algorithm, log, step = self.config.algorithm, self.log, before.step + 1
+        actor_learns = step >= self.config.trainer.critic_warmup
+
+        batch, batches_drawn = self.collect(before.batches_drawn)
+        if self.setup.plan.old_policy_pass or not actor_learns:
+            with log.phase("old_log_prob"):
+                batch, policy_metrics = self.actor.with_old_policy(batch)
+                log.add(policy_metrics)
+        if self.reference:
+            with log.phase("ref"):
+                batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
+        if self.critic:
+            with log.phase("values"):
+                batch = replace(batch, values=self.critic.values(batch))
+        with log.phase("adv"):
+            batch, kl_coef, kl_metrics = algos.with_rewards(batch, before.kl_coef, algorithm)
+            batch, corrections = algos.with_rollout_correction(batch, algorithm.rollout_correction)
+            batch = algos.with_advantages(batch, algorithm)
+            log.add({**kl_metrics, **corrections, **batch.metrics()})
+        if self.critic:
+            with log.phase("update_critic"):
+                log.add(self.critic.update(batch, step))
+        if actor_learns:
+            with log.phase("update_actor"):
+                log.add(self.actor.update(batch, step))
+
+        self.folder.write_rollouts(step, batch.records(self.setup.policy.tokenizer, step))
+        return Progress(step, batches_drawn, kl_coef)
+
+    def sample(self, prompts: list[Prompt], sampling: Sampling, *seed: int | str) -> Batch:
+        """Generate from the actor's present weights, and score."""
+        run_seed = distributed.derive_seed(self.config.trainer.seed, *seed)
+        with self.log.phase("gen"):
+            weights = self.actor.weights(self.engine.dtype)
+            batch = self.engine.generate(prompts, sampling, run_seed, weights)
+        with self.log.phase("reward"):
+            return self.setup.scorer.score(batch, training=seed[0] != "val")
+
+    def draw(self, number: int) -> Batch:
+        """Scored samples for the run's batch of prompts with this number."""
+        assert self.setup.prompts is not None
+        cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
+        batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
+        if self.setup.plan.greedy_baseline:
+            greedy = self.sample(prompts, Sampling(), "baseline")
+            batch = replace(batch, baseline_scores=greedy.scores[batch.group])
+        return batch
+
+    def collect(self, drawn: int) -> tuple[Batch, int]:
+        """A step's samples, and the new count of batches drawn.
+
+        With DAPO's dynamic sampling, draw until the batch is full of groups whose rewards differ.
+        """
+        cfg = self.config.algorithm.filter_groups
+        if not cfg.enable:
+            return self.draw(drawn), drawn + 1
+        assert self.setup.prompts is not None
+        wanted = self.config.data.train_batch_size * self.config.rollout.n
+        epoch = max(10, self.setup.prompts.batches_per_epoch)
+        most_tries = cfg.max_num_gen_batches if cfg.max_num_gen_batches > 0 else epoch
+        kept: list[Batch] = []
+        for tries in range(1, most_tries + 1):
+            batch = self.draw(drawn + tries - 1)
+            scores = score_part(batch, cfg.metric, "algorithm.filter_groups.metric")
+            rows = algos.in_unequal_group(scores, batch.group).nonzero()[:, 0].tolist()
+            kept += [batch.select(rows[:wanted])] if rows else []
+            wanted -= len(rows)
+            if wanted <= 0:
+                break
+        if not kept:
+            raise ConfigError(
+                f"algorithm.filter_groups: in {tries} batches, no group had rewards that differ. "
+                "The prompts are all too hard or too easy: change them, or raise rollout.n."
+            )
+        if wanted > 0:
+            notice(f"warning: after {tries} tries, the batch is still {wanted} samples short.")
+        self.log.add({"train/num_gen_batches": tries})
+        return Batch.join(kept), drawn + tries
+
+    def validate(self, prompts: Prompts) -> dict[str, float]:
+        """Each data source's mean score. The seeds are the same every time, so steps compare."""
+        cfg, size = self.config.rollout.val_kwargs, max(1024, self.config.data.train_batch_size)
+        sampling = Sampling(cfg.n, cfg.temperature if cfg.do_sample else 0.0, cfg.top_k, cfg.top_p)
+        columns = defaultdict(list)
+        with self.log.phase("testing", whole=True):
+            for start in range(0, len(prompts), size):
+                some = prompts.take(range(start, min(start + size, len(prompts))))
+                batch = self.sample(some, sampling, "val", start)
+                parts = {name: x for name, x in batch.score_parts.items() if name != "score"}
+                for row, prompt in enumerate(batch.prompts):
+                    columns[f"val-core/{prompt.data_source}/reward"].append(batch.scores[row])
+                    for name, part in parts.items():
+                        columns[f"val-aux/{prompt.data_source}/{name}"].append(part[row])
+        return {
+            f"{key}/mean@{cfg.n}": float(torch.stack(x).nanmean()) for key, x in columns.items()
+        }
+
+    def run(self, progress: Progress) -> None:
+        trainer, last_step = self.config.trainer, self.setup.steps
+
+        def is_due(every: int) -> bool:
+            return progress.step == last_step or (every > 0 and progress.step % every == 0)
+
+        def validate_if_due() -> None:
+            is_time = is_due(trainer.test_freq) if progress.step else trainer.val_before_train
+            is_wanted = is_time and not self.folder.has_validation(progress.step)
+            if self.setup.val_prompts and (is_wanted or trainer.val_only):
+                self.log.add(self.validate(self.setup.val_prompts))
+                self.report(progress.step)
+
+        try:
+            validate_if_due()
+            while progress.step < last_step:
+                with self.log.phase("step"):
+                    progress = self.step(progress)
+                self.report(progress.step)
+                interrupt.release()
+                validate_if_due()
+                if trainer.save_freq > 0 and is_due(trainer.save_freq):
+                    self.save(progress)
+        except interrupt.Stop as stop:
+            self.save(progress)
+            self.folder.checkpoints.wait()
+            name = signal.Signals(stop.args[0]).name
+            notice(
+                f"Stopped by {name}. The state after step {progress.step} is in {self.folder.path}."
+            )
+            raise SystemExit(128 + stop.args[0]) from None
+        self.folder.checkpoints.wait()
+        if not trainer.val_only:
+            self.folder.export(self.actor.weights(distributed.dtype_of(trainer.export_dtype)))
+            self.log.say(f"Done. The model is in {self.folder.path / 'hf'}")
+
+    def report(self, step: int) -> None:
+        self.folder.write_metrics(step, self.log.report(step))
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return self.actor.state() | (self.critic.state() if self.critic else {})
+
+    def save(self, progress: Progress) -> None:
+        if progress.step > self.folder.saved_step:
+            self.log.metrics.clear()  # those of a step that a signal cut short
+            with self.log.phase("save_checkpoint"):
+                self.folder.save_checkpoint(asdict(progress), self.state())
+            self.report(progress.step)
+
+    def resume(self, checkpoint: Checkpoint | None) -> Progress:
+        kl_ctrl = self.config.algorithm.kl_ctrl
+        if checkpoint is None:
+            return Progress(step=0, batches_drawn=0, kl_coef=kl_ctrl.kl_coef)
+        checkpoint.load(self.state())
+        changes = checkpoint.changes(flat_settings(self.config))
+        notice("\n  ".join([f"Resuming from {checkpoint.path}.", *changes.values()]))
+        progress = Progress(**checkpoint.progress)
+        if kl_ctrl.type == "fixed" or "algorithm.kl_ctrl.kl_coef" in changes:
+            progress = replace(progress, kl_coef=kl_ctrl.kl_coef)
+        return progress
+
+
+# Before any weights load
+
+
+def prepare(command: Command[Config]) -> Setup:
+    """Read the data and the models' configs, and raise every problem that shows, all at once."""
+    config, problems = command.config, Problems()
+    estimator = algos.ESTIMATORS.get(config.algorithm.adv_estimator)
+    needs = estimator.needs if estimator else ()
+    plan = settings.make_plan(config, needs)
+    with problems.collect():
+        schema.check_limits(config)
+    has_valid_numbers = not problems.found
+    ranks = planned_ranks(command, problems)
+    problems.add(*settings.problems(config, needs, ranks), *algos.problems(config))
+    # --check plans for a stated number of GPUs even on a laptop.
+    on_gpu = torch.cuda.is_available() or bool(
+        command.check_only and config.trainer.n_gpus_per_node
+    )
+    with problems.collect():
+        rollout.check_engine(config, on_gpu)
+
+    policy = critic = scorer = None
+    with problems.collect():
+        policy = ModelSource.read("model.path", config.model.path)
+        policy.tokenizer.chat_template = (
+            config.model.custom_chat_template or policy.tokenizer.chat_template
+        )
+        problems.add(*settings.model_problems(config, policy.key, policy.text_config))
+        if plan.critic:
+            critic = ModelSource.read(
+                "critic.model.path", config.critic.model.path, needs_tokenizer=False
+            )
+            check_critic(critic, policy)
+            if critic.path != policy.path:
+                problems.add(*settings.model_problems(config, critic.key, critic.text_config))
+    with problems.collect():
+        scorer = Scorer(config)
+
+    splits: dict[str, Prompts] = {}
+    train_files = () if config.trainer.val_only else config.data.train_files
+    for split, files in (("train", train_files), ("val", config.data.val_files)):
+        with problems.collect():
+            tables = (
+                data.find_tables(config.data, split, policy and policy.tokenizer) if files else []
+            )
+            if tables and policy and has_valid_numbers:
+                splits[split] = Prompts(tables, config, split, policy.tokenizer)
+                if scorer:
+                    scorer.check(splits[split])
+    problems.raise_if_any()
+
+    assert policy and scorer
+    prompts, trainer, steps = splits.get("train"), config.trainer, 0
+    if prompts:
+        steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
+    return Setup(
+        config, plan, policy, critic, prompts, splits.get("val"), scorer, steps, ranks, on_gpu
+    )
+
+
+def planned_ranks(command: Command[Config], problems: Problems) -> int:
+    """--check plans for the stated size. A real run must have been launched at that size."""
+    trainer, (nodes, per_node) = command.config.trainer, distributed.launched()
+    stated = (trainer.nnodes or nodes, trainer.n_gpus_per_node or per_node)
+    if stated != (nodes, per_node) and not command.check_only:
+        problems.add(
+            f"trainer.nnodes and trainer.n_gpus_per_node ask for {stated[0]} x {stated[1]} ranks, "
+            f"but {nodes} x {per_node} were started. Launch with torchrun --nnodes={stated[0]} "
+            f"--nproc_per_node={stated[1]}, or drop these settings."
+        )
+    return max(1, stated[0] * stated[1])
+
+
+def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
+    checkpoint = find_checkpoint(setup.config, settings.fixed_on_resume(setup.config, setup.plan))
+    if checkpoint and not setup.config.trainer.val_only:
+        if ("critic" in checkpoint.roles) != bool(setup.critic):
+            raise ConfigError(
+                f"Only one of this run and {checkpoint.path} has a critic. "
+                "Change critic.enable or algorithm.adv_estimator back."
+            )
+        if checkpoint.progress["step"] > setup.steps:
+            raise ConfigError(
+                f"{checkpoint.path} lies beyond this run's {setup.steps} steps. Raise "
+                "trainer.total_training_steps, or choose another trainer.default_local_dir."
+            )
+    return checkpoint
+
+
+def train(setup: Setup) -> None:
+    distributed.start(setup.config.trainer.nccl_timeout)
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(setup.config, setup.policy)))
+        setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
+        checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
+        setup.scorer.start(setup.policy.tokenizer)
+        stack.enter_context(closing(setup.scorer.pool))
+        trainer = Trainer(setup, folder)
+        progress = trainer.resume(checkpoint)
+        folder.begin(progress.step)
+        stack.enter_context(trainer.log.showing(progress.step))
+        stack.enter_context(interrupt.listening())
+        trainer.run(progress)
+
+
+def main(command: Command[Config]) -> None:
+    transformers.logging.disable_progress_bar()
+    setup = prepare(command)
+    config = setup.config
+    engine = rollout.engine_name(config, setup.on_gpu)
+    for warning in settings.warnings(command, setup.plan, engine, setup.on_gpu):
+        notice(f"warning: {warning}")
+    if is_first_local_rank() and (command.check_only or config.trainer.logger):
+        print(printable(describe(setup, engine)), flush=True)
+    if not command.check_only:
+        train(setup)
+    elif checkpoint := checkpoint_to_resume(setup):
+        print(f"Resumes from {checkpoint.path}")
+
+
+if __name__ == "__main__":
+    with exit_on_config_error():
+        main(command)
+    distributed.finish()

@@ -1,0 +1,317 @@
+"""The actor, the critic and the frozen reference, under FSDP.
+
+A worker takes the whole batch, runs its rank's micro-batches, and gathers the outputs before it
+returns. So its callers, and the losses in algos.py, never see a rank. Shapes are named in data.py.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+import algos
+from algos import Tensors
+from config import Config, UpdateConfig
+from data import Batch
+from picoverl import distributed, interrupt, sharding
+from picoverl.errors import notice
+from picoverl.forward import PolicyModel, TokenModel, ValueModel
+from picoverl.models import ModelSource
+from picoverl.packing import Budget, Pack, Sample, default_tokens, plan_micro_batches
+
+Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
+MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
+
+
+class Worker:
+    """A sharded model that turns a batch into [B, T] outputs."""
+
+    role: str
+
+    def __init__(self, model: TokenModel, config: Config, **options: bool) -> None:
+        self.config = config
+        self.device = distributed.device()
+        dtype = distributed.dtype_of(config.model.dtype)
+        self.model = sharding.shard(model, config.model_engine, dtype, **options)
+
+    def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
+        longest = max(len(prompt.ids) for prompt in batch.prompts)
+        return Budget(max_tokens or default_tokens(self.role, self.device.type == "cuda", longest))
+
+    def run(
+        self,
+        batch: Batch,
+        names: tuple[str, ...],
+        budget: Budget,
+        loss: MicroLoss | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensors:
+        """The named outputs for `rows`, by default all, and zeros for the other rows.
+
+        With a `loss`, its gradient is added to the parameters' gradients.
+        """
+        micro_batches = self._own_micro_batches(batch, budget, rows)
+        results = []
+        with nullcontext() if loss else torch.no_grad():
+            for index, own_rows in enumerate(micro_batches, start=1):
+                interrupt.check()
+                self.model.set_requires_all_reduce(index == len(micro_batches))  # between replicas
+                results.append(self._run_micro_batch(batch, own_rows, names, loss))
+        # FSDP keeps the root gathered after a forward pass; a later step would leave it stale.
+        self.model.reshard()
+
+        outputs = {name: torch.zeros(batch.mask.shape) for name in names}
+        for own_rows, result in zip(micro_batches, results, strict=True):
+            for name, value in result.items():
+                outputs[name][own_rows] = value.cpu()
+        is_token = batch.is_token()
+        return {name: distributed.gather_tokens(each, is_token) for name, each in outputs.items()}
+
+    def _own_micro_batches(
+        self, batch: Batch, budget: Budget, rows: Tensor | None
+    ) -> list[list[int]]:
+        groups, lengths = batch.group.tolist(), batch.lengths.tolist()
+        samples = [
+            Sample(row, groups[row], len(batch.prompts[row].ids), lengths[row])
+            for row in (range(len(batch)) if rows is None else rows.nonzero()[:, 0].tolist())
+        ]
+        budget = budget if self.model.is_packed else Budget(1, counts_tokens=False)
+        plan = plan_micro_batches(samples, budget, distributed.size())
+        return plan[distributed.rank() :: distributed.size()]
+
+    def _run_micro_batch(
+        self, batch: Batch, rows: list[int], names: tuple[str, ...], loss: MicroLoss | None
+    ) -> Tensors:
+        if not rows:  # a rank without samples must still join FSDP's collectives
+            token = torch.zeros(1, dtype=torch.int64)
+            flat = self.model(Pack([0], [token], [token], self.device), names)
+            if loss:
+                (0 * flat[names[0]].sum()).backward()
+            return {}
+
+        prompts = [batch.prompts[row].ids for row in rows]
+        responses = [batch.response(row) for row in rows]
+        flat = self.model(Pack(batch.group[rows].tolist(), prompts, responses, self.device), names)
+        places = batch.is_token(rows).flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
+        padded = torch.zeros(len(rows) * batch.mask.shape[1], device=self.device)
+        outputs = {n: padded.index_copy(0, places, flat[n]).view(len(rows), -1) for n in names}
+        if loss:
+            # FSDP averages gradients over the ranks, and the loss is a sum over them.
+            (loss(rows, outputs) * distributed.size()).backward()
+        return {name: output.detach() for name, output in outputs.items()}
+
+
+class Learner(Worker):
+    """A worker with an optimizer. Weights and Adam's moments are float32."""
+
+    def __init__(
+        self, model: TokenModel, config: Config, cfg: UpdateConfig, recompute: bool, steps: int
+    ) -> None:
+        super().__init__(model, config, recompute_activations=recompute)
+        self.cfg = cfg
+        self.total_steps = steps
+        self.parameters = list(self.model.parameters())
+        optim = cfg.optim
+        self.optimizer = torch.optim.AdamW(
+            self.parameters, optim.lr, optim.betas, weight_decay=optim.weight_decay, fused=True
+        )
+        self.skipped_in_a_row = torch.zeros(1, dtype=torch.int64)
+
+    def state(self) -> Tensors:
+        """The live tensors that a checkpoint saves and restores."""
+        state = sharding.training_state(self.model, self.optimizer)
+        state["skipped_in_a_row"] = self.skipped_in_a_row
+        return {f"{self.role}/{name}": tensor for name, tensor in state.items()}
+
+    def update_budget(self, batch: Batch) -> Budget:
+        cfg = self.cfg
+        if cfg.use_dynamic_bsz:
+            return self.budget(batch, cfg.ppo_max_token_len_per_gpu)
+        per_rank = (cfg.ppo_micro_batch_size or 0) // distributed.size()
+        return Budget(cfg.ppo_micro_batch_size_per_gpu or per_rank, counts_tokens=False)
+
+    def mini_batches(self, batch: Batch) -> Iterator[Batch]:
+        """Cut by prompt order, before any rank is involved."""
+        cfg = self.cfg
+        scale_factor = cfg.loss_scale_factor or self.config.data.max_response_length
+        size = cfg.ppo_mini_batch_size * self.config.rollout.n
+        for _ in range(cfg.ppo_epochs):
+            for rows in torch.arange(len(batch)).split(size):
+                mini = batch.select(rows.tolist())
+                weights = algos.loss_weights(mini.mask, cfg.loss_agg_mode, scale_factor)
+                yield replace(mini, loss_weights=weights.float())
+
+    def backward(
+        self, mini: Batch, names: tuple[str, ...], objective: Objective, rows: Tensor
+    ) -> tuple[Tensors, Tensors]:
+        """Add the gradient of a loss that is a sum over samples. Returns outputs and metrics.
+
+        Only `rows` can have a gradient. The others take a forward pass alone, for the metrics.
+        """
+
+        def loss(own_rows: list[int], outputs: Tensors) -> Tensor:
+            return objective(mini.select(own_rows).to(self.device), outputs)[0]
+
+        budget = self.update_budget(mini)
+        outputs = self.run(mini, names, budget, loss, rows)
+        if not rows.all():
+            rest = self.run(mini, names, budget, rows=~rows)
+            outputs = {name: outputs[name] + rest[name] for name in names}
+        return outputs, objective(mini, outputs)[1]
+
+    def backward_whole_batch(
+        self, mini: Batch, names: tuple[str, ...], objective: Objective
+    ) -> tuple[Tensors, Tensors]:
+        """The same for any loss at all, by the chain rule in two passes.
+
+        The first gives all outputs, and so the loss's slope at each of them. The second sends
+        those slopes back through the model, a micro-batch at a time.
+        """
+        budget = self.update_budget(mini)
+        outputs = self.run(mini, names, budget)
+        leaves = {name: output.clone().requires_grad_() for name, output in outputs.items()}
+        whole_loss, metrics = objective(mini, leaves)
+        whole_loss.backward()
+        slopes = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+
+        def loss(own_rows: list[int], own: Tensors) -> Tensor:
+            terms = [own[name] * slopes[name][own_rows].to(self.device) for name in slopes]
+            return torch.stack(terms).sum()
+
+        has_slope = torch.stack([slope.ne(0).any(-1) for slope in slopes.values()]).any(0)
+        self.run(mini, names, budget, loss, has_slope)
+        return outputs, {name: value.detach() for name, value in metrics.items()}
+
+    def optimizer_step(self, steps_done: int) -> dict[str, float]:
+        """Clip and apply the gradient, unless it is not finite."""
+        interrupt.hold()
+        rate = algos.learning_rate(self.cfg.optim, steps_done, self.total_steps)
+        self.optimizer.param_groups[0]["lr"] = rate
+        norm = sharding.clip_gradients(self.parameters, self.cfg.optim.clip_grad)
+        is_finite = math.isfinite(norm)  # one number for all ranks, so all decide alike
+        if is_finite:
+            self.optimizer.step()
+            self.skipped_in_a_row.zero_()
+        else:
+            notice(f"warning: the {self.role}'s gradient is not finite. Skipping this update.")
+            self.skipped_in_a_row += 1
+        self.optimizer.zero_grad()
+        if self.skipped_in_a_row >= self.config.trainer.max_skipped_updates:
+            raise FloatingPointError(
+                f"The {self.role}'s gradient was not finite {int(self.skipped_in_a_row)} times in "
+                f"a row. Lower {self.role}.optim.lr, or check a new loss with `python algos.py`."
+            )
+        metrics = {"lr": rate, "grad_norm": norm, "skipped_updates": float(not is_finite)}
+        return {f"{self.role}/{name}": value for name, value in metrics.items()}
+
+    def summary(self, updates: list[dict[str, Any]]) -> dict[str, float]:
+        """Each metric's mean over a step's updates, but the count of the skipped ones."""
+        series = defaultdict(list)
+        for update in updates:
+            for name, value in update.items():
+                series[name].append(float(value))
+        skipped = f"{self.role}/skipped_updates"
+        return {name: (sum if name == skipped else fmean)(each) for name, each in series.items()}
+
+
+class Actor(Learner):
+    role = "actor"
+
+    def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
+        model = PolicyModel(source.load(AutoModelForCausalLM), config.rollout.temperature)
+        recompute = config.model.enable_gradient_checkpointing
+        super().__init__(model, config, config.actor, recompute, steps)
+
+    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        return sharding.full_tensors(self.model.model, dtype)
+
+    def with_old_policy(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
+        """Score the responses before any update has moved the policy."""
+        needs = algos.ESTIMATORS[self.config.algorithm.adv_estimator].needs
+        extra = ("sum_pi_squared",) if "sum_pi_squared" in needs else ()
+        budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
+        outputs = self.run(batch, ("log_probs", "entropy", *extra), budget)
+        metrics = self.compare_with_engine(batch, outputs)
+        fields: dict[str, Any] = {"old_log_probs": outputs.pop("log_probs"), **outputs}
+        return replace(batch, **fields), metrics
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        method, names = algos.chosen_loss(self.config), ("log_probs", "entropy")
+        generator = distributed.generator(self.config.trainer.seed, "loss", step)
+        steps_done = step - max(1, self.config.trainer.critic_warmup)
+
+        def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
+            return algos.actor_loss(some, outputs, self.config, generator)
+
+        updates: list[dict[str, Any]] = []
+        for mini in self.mini_batches(batch):
+            if method.whole_batch:
+                outputs, metrics = self.backward_whole_batch(mini, names, objective)
+            else:
+                rows = (mini.advantages != 0 if method.skippable else mini.mask).any(-1)
+                outputs, metrics = self.backward(mini, names, objective, rows)
+            is_first_look = batch.old_log_probs is None and not updates
+            gap = self.compare_with_engine(mini, outputs) if is_first_look else {}
+            updates.append({**metrics, **gap, **self.optimizer_step(steps_done)})
+        return self.summary(updates)
+
+    def compare_with_engine(self, batch: Batch, outputs: Tensors) -> dict[str, float]:
+        """Metrics of the policy that drew the samples. A wide gap means a broken engine."""
+        gap = (outputs["log_probs"] - batch.rollout_log_probs)[batch.mask]
+        if gap.abs().mean() > self.config.rollout.max_logprob_gap:
+            raise RuntimeError(
+                f"The engine's and the trainer's log-probabilities differ by {gap.abs().mean():.3g} "
+                "on average, so the samples are not the policy's. Try model.dtype=float32 or the "
+                "other rollout.name; rollout.max_logprob_gap sets this limit."
+            )
+        return {
+            "actor/entropy": float(outputs["entropy"][batch.mask].mean()),
+            "rollout_corr/logprob_diff_max": float(gap.abs().max()),
+            "rollout_corr/logprob_diff_mean": float(gap.abs().mean()),
+            "rollout_corr/kl": float(-gap.mean()),
+            "rollout_corr/k3_kl": float((gap.expm1() - gap).mean()),
+        }
+
+
+class Critic(Learner):
+    role = "critic"
+
+    def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
+        generator = distributed.generator(config.trainer.seed, "value head")
+        model = ValueModel(*source.load_critic(generator))
+        recompute = config.critic.model.enable_gradient_checkpointing
+        super().__init__(model, config, config.critic, recompute, steps)
+
+    def values(self, batch: Batch) -> Tensor:
+        return self.run(batch, ("values",), self.update_budget(batch))["values"]
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
+            return algos.critic_loss(some, outputs, self.config.critic)
+
+        updates: list[dict[str, Any]] = []
+        for mini in self.mini_batches(batch):
+            _, metrics = self.backward(mini, ("values",), objective, mini.mask.any(-1))
+            updates.append({**metrics, **self.optimizer_step(step - 1)})
+        return self.summary(updates)
+
+
+class Reference(Worker):
+    """The policy as it was before training, also after a resume."""
+
+    role = "ref"
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        model = PolicyModel(source.load(AutoModelForCausalLM), config.rollout.temperature)
+        super().__init__(model, config, frozen=True)
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        budget = self.budget(batch, self.config.ref.log_prob_max_token_len_per_gpu)
+        return self.run(batch, ("log_probs",), budget)["log_probs"]
