@@ -387,7 +387,7 @@ def _dppo(
 def dppo_tv(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """A trust region on the token's change in probability. Rethinking the Trust Region in LLM RL."""
+    """A trust region on the change in probability. Rethinking the Trust Region in LLM RL."""
     moved = log_probs.detach().exp() - old_log_probs.exp()
     return _dppo(log_probs, old_log_probs, advantages, moved, cfg)
 

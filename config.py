@@ -755,7 +755,7 @@ def warnings(command: Command[Config], plan: Plan, engine: str, on_gpu: bool) ->
         for reason in [why for start, why in unused.items() if key.startswith(start)][:1]:
             yield f"{key} has no effect in this run: {reason}."
     if config.actor.use_kl_loss and config.actor.kl_loss_type in ("kl", "k1"):
-        yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k1+ or k2."
+        yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
 
 
 def _without_effect(config: Config, plan: Plan, engine: str, on_gpu: bool) -> dict[str, str]:

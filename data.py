@@ -365,7 +365,8 @@ class Prompts:
             raise ConfigError(
                 f"{self.table[int(overlong[0])]['origin']}: the prompt has {lengths[overlong[0]]} "
                 f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
-                "rows are over it). Raise it, or set data.filter_overlong_prompts or data.truncation."
+                "rows are over it). Raise it, or set data.filter_overlong_prompts or "
+                "data.truncation."
             )
         self.rows = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
         self.longest = min(int(lengths[self.rows].max(initial=0)), cfg.max_prompt_length)

@@ -108,7 +108,7 @@ def as_parts(result: Any) -> Parts:
     }
     if not math.isfinite(parts.get("score", math.nan)):
         raise ValueError(
-            f"The scorer returned {result!r}. Return a finite number, or a dict with one as 'score'."
+            f"The scorer returned {result!r}. Return a finite number, or a dict with a 'score'."
         )
     return parts
 
@@ -165,7 +165,8 @@ class Scorer:
             rule("1", "1", False)  # also warms it up before the workers are forked
         except ImportError as error:
             raise ConfigError(
-                f"{origin}: the scorer for {source} needs {error.name}. Run `pip install '.[math]'`."
+                f"{origin}: the scorer for {source} needs {error.name}. "
+                "Run `pip install '.[math]'`."
             ) from None
         return rule
 

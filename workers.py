@@ -267,7 +267,7 @@ class Actor(Learner):
         gap = (outputs["log_probs"] - batch.rollout_log_probs)[batch.mask]
         if gap.abs().mean() > self.config.rollout.max_logprob_gap:
             raise RuntimeError(
-                f"The engine's and the trainer's log-probabilities differ by {gap.abs().mean():.3g} "
+                f"Engine and trainer log-probabilities differ by {gap.abs().mean():.3g} "
                 "on average, so the samples are not the policy's. Try model.dtype=float32 or the "
                 "other rollout.name; rollout.max_logprob_gap sets this limit."
             )

@@ -34,7 +34,8 @@ def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
         "Steps",
         (
             f"{setup.steps} in all; each has {prompts_a_step} prompts, "
-            f"{prompts_a_step * config.rollout.n} samples and {updates} actor update{'s' * (updates > 1)} "
+            f"{prompts_a_step * config.rollout.n} samples and "
+            f"{updates} actor update{'s' * (updates > 1)} "
             f"({config.algorithm.adv_estimator}, {actor.policy_loss.loss_mode} loss)"
         ),
     )
@@ -63,8 +64,8 @@ def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
     yield (
         "Memory",
         (
-            f"estimated for a rank: {held} of models and optimizers, plus {updating} while updating or "
-            f"{generating} while generating; up to {batch} of host memory for the batch"
+            f"estimated for a rank: {held} of models and optimizers, plus {updating} while updating "
+            f"or {generating} while generating; the batch takes up to {batch} on the host"
         ),
     )
 

@@ -1,7 +1,9 @@
 """The process group, and the few ways in which ranks share work."""
 
+import ctypes
 import hashlib
 import os
+import platform
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -55,6 +57,8 @@ def start(timeout_seconds: int) -> None:
             )
         torch.cuda.set_device(device())
         backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
+    else:
+        _keep_freed_memory()
     timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
@@ -65,6 +69,17 @@ def start(timeout_seconds: int) -> None:
         os.environ.setdefault("RANK", "0")  # vLLM reads these two
         os.environ.setdefault("LOCAL_RANK", "0")
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _keep_freed_memory() -> None:
+    """What CUDA's caching allocator does for a GPU.
+
+    glibc would hand each large tensor back to the system, and fault its pages in again next time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def finish() -> None:
