@@ -494,6 +494,16 @@ def kl_in_reward(
 # Rollout correction, for samples that the engine drew from a slightly different policy
 
 
+def engine_gap(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
+    gap = masked(log_probs - rollout_log_probs, mask)
+    return {
+        "rollout_corr/logprob_diff_max": gap.abs().max(),
+        "rollout_corr/logprob_diff_mean": mean(gap.abs(), mask),
+        "rollout_corr/kl": mean(-gap, mask),
+        "rollout_corr/k3_kl": mean(gap.expm1() - gap, mask),
+    }
+
+
 def _bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:
     """(None, high) for a number, and (low, high) for "low_high"."""
     try:

@@ -232,7 +232,7 @@ class Actor(Learner):
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         return sharding.full_tensors(self.model.model, dtype)
 
-    def with_old_policy(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
+    def with_old_policy(self, batch: Batch) -> tuple[Batch, Tensors]:
         """Score the responses before any update has moved the policy."""
         needs = algos.ESTIMATORS[self.config.algorithm.adv_estimator].needs
         extra = ("sum_pi_squared",) if "sum_pi_squared" in needs else ()
@@ -262,22 +262,17 @@ class Actor(Learner):
             updates.append({**metrics, **gap, **self.optimizer_step(steps_done)})
         return self.summary(updates)
 
-    def compare_with_engine(self, batch: Batch, outputs: Tensors) -> dict[str, float]:
+    def compare_with_engine(self, batch: Batch, outputs: Tensors) -> Tensors:
         """Metrics of the policy that drew the samples. A wide gap means a broken engine."""
-        gap = (outputs["log_probs"] - batch.rollout_log_probs)[batch.mask]
-        if gap.abs().mean() > self.config.rollout.max_logprob_gap:
+        metrics = algos.engine_gap(outputs["log_probs"], batch.rollout_log_probs, batch.mask)
+        gap = metrics["rollout_corr/logprob_diff_mean"]
+        if gap > self.config.rollout.max_logprob_gap:
             raise RuntimeError(
-                f"Engine and trainer log-probabilities differ by {gap.abs().mean():.3g} "
-                "on average, so the samples are not the policy's. Try model.dtype=float32 or the "
-                "other rollout.name; rollout.max_logprob_gap sets this limit."
+                f"Engine and trainer log-probabilities differ by {gap:.3g} on average, so the "
+                "samples are not the policy's. Try model.dtype=float32 or the other rollout.name; "
+                "rollout.max_logprob_gap sets this limit."
             )
-        return {
-            "actor/entropy": float(outputs["entropy"][batch.mask].mean()),
-            "rollout_corr/logprob_diff_max": float(gap.abs().max()),
-            "rollout_corr/logprob_diff_mean": float(gap.abs().mean()),
-            "rollout_corr/kl": float(-gap.mean()),
-            "rollout_corr/k3_kl": float((gap.expm1() - gap).mean()),
-        }
+        return metrics | {"actor/entropy": algos.mean(outputs["entropy"], batch.mask)}
 
 
 class Critic(Learner):

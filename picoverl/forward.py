@@ -33,7 +33,7 @@ def token_statistics(
 ) -> dict[str, Tensor]:
     """`log_probs`, and of `entropy` and `sum_pi_squared` those in `names`."""
     all_log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    outputs = {"log_probs": all_log_probs.gather(-1, targets[:, None])[:, 0]}
+    outputs = {"log_probs": all_log_probs.gather(-1, targets[:, None])[:, 0].clone()}
     if "entropy" in names:
         outputs["entropy"] = -torch.linalg.vecdot(all_log_probs.exp(), all_log_probs)
     if "sum_pi_squared" in names:

@@ -1,7 +1,9 @@
 """Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
 
 import importlib.metadata
+import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +45,12 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
-    with _keeping_process_settings():
+    if needs_stand_ins:  # it would report the kernels that are being replaced as missing
+        logging.getLogger("vllm.platforms.cpu").setLevel(logging.ERROR)
+    with (
+        _keeping_process_settings(),
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+    ):
         import vllm
 
         if needs_stand_ins:

@@ -1,0 +1,37 @@
+# Every target sets up .venv first. To use an environment of your own instead: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
+RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
+
+.PHONY: setup train test test-slow test-gpu lint self-check docs
+
+setup: $(SETUP)
+
+.venv/.ready: pyproject.toml scripts/install.py
+	python3 -m venv .venv
+	.venv/bin/python scripts/install.py
+	touch $@
+
+train: setup
+	$(PYTHON) -m torch.distributed.run --nproc_per_node=$(RANKS) train_ppo.py $(ARGS)
+
+test: lint
+	$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-slow: setup
+	$(PYTHON) -m pytest -m slow -s $(ARGS)
+
+test-gpu: setup
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no GPU.')"
+	$(PYTHON) -m pytest -m device $(ARGS)
+
+lint: setup
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+self-check: setup
+	$(PYTHON) algos.py
+
+docs: setup
+	$(PYTHON) -m scripts.settings_reference > docs/settings.md

@@ -1,0 +1,61 @@
+"""Installs the project, with every extra, into the environment that runs this script.
+
+vLLM's wheel is for Linux on x86-64. With a GPU it is installed in full. Without one, its CUDA
+libraries are left out: they are gigabytes, and its torchvision breaks beside a CPU build of torch.
+"""
+
+import importlib.metadata
+import platform
+import re
+import shutil
+import subprocess
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit("picoverl needs Python 3.11 or later as python3. Delete .venv, and try again.")
+
+import tomllib
+
+TORCH = "torch==2.13.0"  # the release that vLLM is built for
+FOR_GPUS = re.compile(
+    "torch|triton|nvidia|cuda|flashinfer|tilelang|quack|humming|tokenspeed|fastsafetensors"
+    "|instanttensor|pynvvideo",
+    re.IGNORECASE,
+)
+
+
+def pip(*arguments: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "--no-warn-conflicts", *arguments]
+    subprocess.run(command, check=True)
+
+
+def has_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+
+
+def requirements_of(package: str) -> list[str]:
+    listed = importlib.metadata.requires(package) or []
+    return [each for each in listed if "extra ==" not in each and not FOR_GPUS.match(each)]
+
+
+def main() -> None:
+    project = ["--editable", ".[dev,math]"]
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pip(TORCH, *project)
+    elif has_gpu():
+        pip(TORCH, "--editable", ".[dev,math,vllm]")
+    else:
+        with open("pyproject.toml", "rb") as file:
+            (vllm,) = tomllib.load(file)["project"]["optional-dependencies"]["vllm"]
+        pip("--no-deps", vllm)
+        needed = requirements_of("vllm")
+        (xgrammar,) = [each for each in needed if each.startswith("xgrammar")]  # it wants Triton
+        pip("--no-deps", xgrammar)
+        needed.remove(xgrammar)
+        pip(TORCH, *project, *needed, *requirements_of("xgrammar"))
+
+
+if __name__ == "__main__":
+    main()

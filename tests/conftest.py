@@ -1,0 +1,87 @@
+import itertools
+import os
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+_cache = tempfile.TemporaryDirectory(prefix="picoverl-tests-")
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import picoverl  # noqa: F401, E402  # before the libraries whose telemetry it turns off
+
+# isort: split
+import harness  # noqa: E402
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+class Toy:
+    """A tiny model, a critic and prompts on disk, and the arguments that train on them."""
+
+    def __init__(self, root):
+        self.root = root
+        self.model = tiny.save(root / "model")
+        self.critic = tiny.save(root / "critic", tiny.classifier())
+        self.data = tiny.write_rows(root / "train.jsonl", tiny.prompts())
+        self.numbers = itertools.count()
+
+    def folder(self):
+        return self.root / f"run{next(self.numbers)}"
+
+    def arguments(self, *changes, folder=None):
+        """Each of `changes` holds one or more overrides, with spaces between them."""
+        folder = folder or self.folder()
+        base = f"""model.path={self.model} model.dtype=float32 rollout.name=hf rollout.n=3
+            rollout.temperature=0.8 algorithm.adv_estimator=grpo actor.optim.lr=1e-3
+            data.train_files={self.data} data.train_batch_size=4 actor.ppo_mini_batch_size=4
+            data.max_prompt_length=32 data.max_response_length=12 trainer.total_training_steps=2
+            reward.custom_reward_function.path={harness.SCORERS} reward.num_workers=0
+            trainer.default_local_dir={folder} trainer.rollout_data_dir={folder}/rollouts"""
+        return " ".join([base, *changes]).split()
+
+    def train(self, *changes, folder=None):
+        return harness.train(self.arguments(*changes, folder=folder))
+
+    def command(self, *changes):
+        import config
+
+        return config.from_command_line(self.arguments(*changes))
+
+    def prepare(self, *changes):
+        import train_ppo
+
+        return train_ppo.prepare(self.command(*changes))
+
+    def launch(self, ranks, jobs):
+        """`jobs` maps names to overrides. Returns the runs by name."""
+        folders = {name: self.folder() for name in jobs}
+        arguments = [self.arguments(jobs[name], folder=folders[name]) for name in jobs]
+        harness.launch(ranks, arguments, self.root)
+        return {name: harness.Run(folder) for name, folder in folders.items()}
+
+    @property
+    def ppo(self):
+        """PPO with all that carries state, or that is weighted by a count."""
+        return f"""algorithm.adv_estimator=gae algorithm.gamma=0.95 algorithm.lam=0.9
+            critic.model.path={self.critic} critic.optim.lr=1e-3 critic.cliprange_value=0.02
+            actor.ppo_mini_batch_size=3 actor.entropy_coeff=0.02 algorithm.use_kl_in_reward=true
+            algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.2 algorithm.kl_ctrl.horizon=20
+            trainer.critic_warmup=2 trainer.total_training_steps=3"""
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return Toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    if "PICOVERL_SHARED" not in os.environ:
+        pytest.skip("set PICOVERL_SHARED to a folder that holds gsm8k/*.jsonl")
+    return Path(os.environ["PICOVERL_SHARED"]) / "gsm8k"

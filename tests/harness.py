@@ -1,0 +1,150 @@
+"""Runs the real trainer, in this process or under torchrun, and records its gradients."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parent.parent
+SCORERS = ROOT / "tests" / "scorers.py"
+
+
+class Run:
+    """What a run has left in its folder."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    @property
+    def config(self):
+        return yaml.safe_load((self.folder / "config.yaml").read_text())
+
+    @property
+    def metrics(self):
+        return read_jsonl(self.folder / "metrics.jsonl")
+
+    def series(self, name):
+        return [line[name] for line in self.metrics if name in line]
+
+    def untimed_metrics(self):
+        return [{k: x for k, x in line.items() if "timing" not in k} for line in self.metrics]
+
+    def rollouts(self, step):
+        return read_jsonl(self.folder / "rollouts" / f"{step}.jsonl")
+
+    def responses(self, step):
+        return [tuple(sample["response_ids"]) for sample in self.rollouts(step)]
+
+    def gradients(self, role="actor"):
+        """Before clipping, for each optimizer step."""
+        return [load_file(path) for path in sorted(self.folder.glob(f"{role}-gradient-*"))]
+
+    def state(self):
+        """All weights and Adam state at the end, gathered."""
+        return load_file(self.folder / "final-state")
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def gathered(tensors):
+    return {
+        name: (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().clone()
+        for name, x in tensors.items()
+    }
+
+
+def train(arguments):
+    """`train_ppo.main`, leaving the gradients and the final state in the run folder too."""
+    import config
+    import train_ppo
+    import workers
+    from picoverl import distributed
+
+    command = config.from_command_line(arguments)
+    folder = Path(command.config.trainer.default_local_dir)
+    optimizer_step, run = workers.Learner.optimizer_step, train_ppo.Trainer.run
+
+    def save(tensors, name):
+        whole = gathered(tensors)
+        if distributed.rank() == 0:
+            save_file(whole, folder / name)
+
+    def recording_step(self, steps_done):
+        gradients = {
+            name: torch.zeros_like(p) if p.grad is None else p.grad
+            for name, p in self.model.named_parameters()
+        }
+        count = len(list(folder.glob(f"{self.role}-gradient-*")))
+        save(gradients, f"{self.role}-gradient-{count:03}")
+        return optimizer_step(self, steps_done)
+
+    def recording_run(self, progress):
+        run(self, progress)
+        save(self.state(), "final-state")
+
+    with (
+        mock.patch.object(workers.Learner, "optimizer_step", recording_step),
+        mock.patch.object(train_ppo.Trainer, "run", recording_run),
+    ):
+        train_ppo.main(command)
+    return Run(folder)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(ranks, script, *arguments, options=()):
+    if torch.cuda.is_available() and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *options]
+    return [*launcher, str(script), *map(str, arguments)]
+
+
+def execute(command, timeout=420, cwd=ROOT):
+    # What runs in this process have left in the environment is not for a new process.
+    inherited = {k: x for k, x in os.environ.items() if k not in ("RANK", "LOCAL_RANK")}
+    inherited["PYTHONPATH"] = str(ROOT)
+    process = subprocess.Popen(
+        command, cwd=cwd, env=inherited, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.terminate()  # torchrun then ends its ranks
+        pytest.fail(f"No end after {timeout} s:\n{process.communicate()[1][-3000:]}")
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def launch(ranks, jobs, folder):
+    """Several runs in one torchrun launch, since starting one takes longer than they do."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    result = execute(torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json"))
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def relative_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    first, second = (
+        torch.cat([each[k].flatten() for k in expected]) for each in (actual, expected)
+    )
+    return float((first - second).norm() / second.norm().clamp(min=1e-30))

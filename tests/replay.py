@@ -1,0 +1,185 @@
+"""Repeats a run from its rollout files the plain way, sharing no code with the trainer.
+
+One sequence at a time, the model's own logits, Python loops, and no FSDP.
+"""
+
+import statistics
+
+import torch
+from harness import relative_error
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+
+def load(auto_class, path):
+    return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def policy_outputs(model, sample, temperature):
+    prompt, response = sample["prompt_ids"], sample["response_ids"]
+    logits = model(torch.tensor([prompt + response]), use_cache=False).logits
+    policy = torch.distributions.Categorical(logits=logits[0, len(prompt) - 1 : -1] / temperature)
+    return policy.log_prob(torch.tensor(response)), policy.entropy()
+
+
+def value_outputs(critic, sample):
+    hidden = critic.model(torch.tensor([sample["prompt_ids"] + sample["response_ids"]]))[0]
+    return critic.score(hidden)[0, len(sample["prompt_ids"]) - 1 : -1, 0]
+
+
+def aggregate(rows, mode, longest):
+    if mode == "token-mean":
+        return torch.cat(rows).mean()
+    if mode == "seq-mean-token-mean":
+        return torch.stack([row.mean() for row in rows]).mean()
+    divisors = {"token-sum": 1, "seq-mean-token-sum": len(rows)}
+    return torch.cat(rows).sum() / divisors.get(mode, len(rows) * longest)
+
+
+class Replay:
+    def __init__(self, run):
+        self.run, self.config = run, run.config
+        config = self.config
+        self.temperature = config["rollout"]["temperature"]
+        self.models = {"actor": load(AutoModelForCausalLM, config["model"]["path"])}
+        self.reference = load(AutoModelForCausalLM, config["model"]["path"])
+        if config["algorithm"]["adv_estimator"] == "gae":
+            path = config["critic"]["model"]["path"]
+            self.models["critic"] = load(AutoModelForSequenceClassification, path)
+        self.optimizers = {
+            role: torch.optim.AdamW(
+                model.parameters(),
+                **{key: config[role]["optim"][key] for key in ("lr", "betas", "weight_decay")},
+            )
+            for role, model in self.models.items()
+        }
+        self.first_weights = {role: self.weights(role) for role in self.models}
+        self.gradients = {role: [] for role in self.models}
+        self.kl_coef = config["algorithm"]["kl_ctrl"]["kl_coef"]
+        self.metrics = []
+        for step in range(1, config["trainer"]["total_training_steps"] + 1):
+            self.step(step, run.rollouts(step))
+
+    def named(self, role):
+        """The parameters under the trainer's names."""
+        parameters = self.models[role].named_parameters()
+        if role == "actor":
+            return {f"model.{name}": p for name, p in parameters}
+        return {name.replace("score.", "head."): p for name, p in parameters}
+
+    def weights(self, role):
+        return {name: p.detach().clone() for name, p in self.named(role).items()}
+
+    def step(self, step, samples):
+        with torch.no_grad():
+            for s in samples:
+                s["old"], s["entropy"] = policy_outputs(self.models["actor"], s, self.temperature)
+                s["ref"], _ = policy_outputs(self.reference, s, self.temperature)
+                engine = torch.tensor(s["rollout_log_probs"])
+                torch.testing.assert_close(engine, s["old"], atol=2e-4, rtol=0)
+        self.metrics.append({"actor/entropy": torch.cat([s["entropy"] for s in samples]).mean()})
+        self.rewards(samples)
+        self.gae(samples) if "critic" in self.models else self.grpo(samples)
+        for s in samples:
+            torch.testing.assert_close(torch.tensor(s["advantages"]), s["A"], atol=2e-4, rtol=0)
+        if "critic" in self.models:
+            self.update("critic", samples, self.critic_loss)
+        if step >= self.config["trainer"]["critic_warmup"]:
+            self.update("actor", samples, self.actor_loss)
+
+    def rewards(self, samples):
+        algorithm, control = self.config["algorithm"], self.config["algorithm"]["kl_ctrl"]
+        for s in samples:
+            s["r"] = -self.kl_coef * algorithm["use_kl_in_reward"] * (s["old"] - s["ref"])
+            s["r"][-1] += s["score"]
+        if control["type"] == "adaptive":
+            kl = statistics.mean(float((s["old"] - s["ref"]).mean()) for s in samples)
+            error = max(-0.2, min(0.2, kl / control["target_kl"] - 1))
+            self.kl_coef *= 1 + error * len(samples) / control["horizon"]
+
+    def grpo(self, samples):
+        for s in samples:
+            peers = [float(each["r"].sum()) for each in samples if each["group"] == s["group"]]
+            advantage = (float(s["r"].sum()) - statistics.mean(peers)) / (
+                statistics.stdev(peers) + 1e-6
+            )
+            s["A"] = torch.full_like(s["r"], advantage)
+
+    @torch.no_grad()
+    def gae(self, samples):
+        gamma, lam = self.config["algorithm"]["gamma"], self.config["algorithm"]["lam"]
+        for s in samples:
+            s["V"] = value_outputs(self.models["critic"], s)
+            torch.testing.assert_close(torch.tensor(s["values"]), s["V"], atol=2e-4, rtol=0)
+            deltas = s["r"] + gamma * torch.cat([s["V"][1:], torch.zeros(1)]) - s["V"]
+            discounts = (gamma * lam) ** torch.arange(len(deltas))
+            s["A"] = torch.stack(
+                [deltas[t:] @ discounts[: len(deltas) - t] for t in range(len(deltas))]
+            )
+            s["R"] = s["A"] + s["V"]
+        everything = torch.cat([s["A"] for s in samples])
+        for s in samples:
+            s["A"] = (s["A"] - everything.mean()) / (everything.var() + 1e-8).sqrt()
+
+    def actor_loss(self, s):
+        cfg = self.config["actor"]
+        log_probs, entropy = policy_outputs(self.models["actor"], s, self.temperature)
+        ratio = (log_probs - s["old"]).exp()
+        clipped = ratio.clamp(1 - cfg["clip_ratio_low"], 1 + cfg["clip_ratio_high"])
+        gain = torch.minimum(ratio * s["A"], clipped * s["A"])
+        gain = torch.where(s["A"] < 0, torch.maximum(gain, cfg["clip_ratio_c"] * s["A"]), gain)
+        k3 = (s["ref"] - log_probs).exp() - (s["ref"] - log_probs) - 1
+        return (
+            -gain - cfg["entropy_coeff"] * entropy + cfg["use_kl_loss"] * cfg["kl_loss_coef"] * k3
+        )
+
+    def critic_loss(self, s):
+        reach = self.config["critic"]["cliprange_value"]
+        values = value_outputs(self.models["critic"], s)
+        clipped = s["V"] + (values - s["V"]).clamp(-reach, reach)
+        return torch.maximum((values - s["R"]) ** 2, (clipped - s["R"]) ** 2) / 2
+
+    def update(self, role, samples, token_loss):
+        cfg, longest = self.config[role], self.config["data"]["max_response_length"]
+        size = cfg["ppo_mini_batch_size"] * self.config["rollout"]["n"]
+        norms, losses = [], []
+        for _ in range(cfg["ppo_epochs"]):
+            for start in range(0, len(samples), size):
+                rows = [token_loss(s) for s in samples[start : start + size]]
+                loss = aggregate(rows, cfg["loss_agg_mode"], cfg["loss_scale_factor"] or longest)
+                loss.backward()
+                named = self.named(role)
+                self.gradients[role].append({name: p.grad.clone() for name, p in named.items()})
+                norms.append(
+                    torch.nn.utils.clip_grad_norm_(named.values(), cfg["optim"]["clip_grad"])
+                )
+                losses.append(loss.detach())
+                self.optimizers[role].step()
+                self.optimizers[role].zero_grad()
+        self.metrics[-1][f"{role}/grad_norm"] = torch.stack(norms).mean()
+        if role == "critic":
+            self.metrics[-1]["critic/vf_loss"] = torch.stack(losses).mean()
+
+
+def assert_replays(run):
+    replay, state = Replay(run), run.state()
+    for role, expected in replay.gradients.items():
+        errors = [relative_error(*pair) for pair in zip(run.gradients(role), expected, strict=True)]
+        # After the first update, Adam has magnified the rounding in the smallest gradients.
+        assert errors[0] < 1e-5 and max(errors) < 2e-4, (role, errors)
+        first = replay.first_weights[role]
+        moved = {name: state[f"{role}/weight/{name}"] - first[name] for name in first}
+        should_move = {name: x - first[name] for name, x in replay.weights(role).items()}
+        assert relative_error(moved, should_move) < 2e-3, role
+    steps = [line for line in run.metrics if line["step"]]
+    for line, expected in zip(steps, replay.metrics, strict=True):
+        for name, value in expected.items():
+            assert abs(line[name] - value) <= 2e-4 * value, name
+        assert line["rollout_corr/logprob_diff_max"] < 1e-4
+
+    exported = load(AutoModelForCausalLM, run.folder / "hf")
+    sample = run.rollouts(1)[0]
+    trained, base, actual = (
+        policy_outputs(model, sample, 1.0)[0]
+        for model in (replay.models["actor"], replay.reference, exported)
+    )
+    assert (actual - trained).abs().max() < 1e-3 < (actual - base).abs().max()

@@ -1,0 +1,202 @@
+"""The packed pass and the decoder against each model's own pass on each sequence alone."""
+
+import copy
+import math
+
+import pytest
+import tiny
+import torch
+from harness import relative_error
+from hypothesis import given
+from hypothesis import strategies as st
+
+from picoverl import attention, distributed, forward
+from picoverl.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.packing import Budget, Pack, Sample, plan_micro_batches
+
+pytestmark = pytest.mark.device
+DEVICE = distributed.device()
+PACKABLE = [family for family in tiny.FAMILIES if family not in tiny.PLAIN_ONLY]
+
+
+def samples():
+    """With a prompt of one token, a response of one, and pad and stop ids inside prompts."""
+    prompts = [torch.tensor(ids) for ids in ([5, 2, 6, 0, 9, 8, 7], [11], [1, 30, 31])]
+    groups, lengths = [0, 0, 0, 1, 1, 2], [9, 1, 4, 6, 2, 7]
+    generator = torch.Generator().manual_seed(0)
+    responses = [torch.randint(64, (length,), generator=generator) for length in lengths]
+    return groups, [prompts[group] for group in groups], responses
+
+
+def plain_outputs(model, prompts, responses, temperature):
+    logits = [
+        model(torch.cat([prompt, response])[None].to(DEVICE)).logits[0, len(prompt) - 1 : -1]
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+    policy = torch.distributions.Categorical(logits=torch.cat(logits) / temperature)
+    return {
+        "log_probs": policy.log_prob(torch.cat(responses).to(DEVICE)),
+        "entropy": policy.entropy(),
+        "sum_pi_squared": policy.probs.square().sum(-1),
+    }
+
+
+def gradients(model, outputs):
+    sum((x * torch.arange(len(x), device=DEVICE).cos()).sum() for x in outputs.values()).backward()
+    return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
+
+
+def compare(family, dtype=torch.float32):
+    own = tiny.model(family)
+    fast = forward.PolicyModel(copy.deepcopy(own), temperature=0.7).to(DEVICE, dtype)
+    assert fast.is_packed
+    groups, prompts, responses = samples()
+    expected = plain_outputs(own.to(DEVICE), prompts, responses, 0.7)
+    actual = fast(Pack(groups, prompts, responses, DEVICE), list(expected))
+    value_error = max(
+        relative_error({k: actual[k].detach()}, {k: expected[k].detach()}) for k in expected
+    )
+    return value_error, relative_error(gradients(fast.model, actual), gradients(own, expected))
+
+
+@pytest.mark.parametrize("family", PACKABLE)
+def test_packed_pass_has_the_models_own_values_and_gradients(family, monkeypatch):
+    monkeypatch.setitem(forward.CHUNK_LOGITS, DEVICE.type, 4 * tiny.VOCAB_SIZE)
+    assert max(compare(family)) < 1e-5
+
+
+def documented_varlen(q, k, v, q_starts, k_starts, max_q, max_k, scale, window_size, enable_gqa):
+    """What flash attention computes, for a machine that lacks it."""
+    assert q_starts.dtype == k_starts.dtype == torch.int32 and window_size[1] == 0
+    assert (max_q, max_k) == (q_starts.diff().max(), k_starts.diff().max())
+    assert enable_gqa or q.shape[1] == k.shape[1]
+    outputs = []
+    for i in range(len(q_starts) - 1):
+        keys = slice(k_starts[i], k_starts[i + 1])
+        parts = [x.transpose(0, 1) for x in (q[q_starts[i] : q_starts[i + 1]], k[keys], v[keys])]
+        offset = parts[1].shape[1] - parts[0].shape[1]
+        mask = q.new_ones(parts[0].shape[1], parts[1].shape[1], dtype=torch.bool).tril(offset)
+        mask = mask.triu(offset - window_size[0]) if window_size[0] >= 0 else mask
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        outputs.append(sdpa(*parts, mask, scale=scale, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "granite", "gpt2"])
+def test_the_gpu_routes_bookkeeping(family, monkeypatch):
+    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(attention, "varlen_attn", documented_varlen)
+    assert max(compare(family)) < 1e-5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "mistral", "granite", "gpt2"])
+def test_the_gpu_kernel_is_as_near_as_bfloat16_allows(family, monkeypatch):
+    calls, kernel = [], attention.varlen_attn
+    monkeypatch.setattr(
+        attention, "varlen_attn", lambda *a, **k: calls.append(1) or kernel(*a, **k)
+    )
+    with_kernel = compare(family, torch.bfloat16)
+    assert calls
+    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: False)
+    for error, rounding in zip(with_kernel, compare(family, torch.bfloat16), strict=True):
+        assert error < 2 * rounding
+
+
+@pytest.mark.parametrize("family", tiny.PLAIN_ONLY)
+def test_other_models_take_the_plain_pass_and_say_so(family, capsys):
+    assert not forward.PolicyModel(tiny.model(family), 1.0).is_packed
+    assert "plain forward pass" in capsys.readouterr().err
+
+
+def test_the_start_up_check_sees_an_unknown_change_to_the_logits():
+    model = tiny.model()
+    model.register_forward_hook(lambda _m, _in, out: type(out)(logits=out.logits * 1.01))
+    assert not forward.PolicyModel(model, 1.0).is_packed
+
+
+def test_a_window_that_only_the_mask_knows_is_not_ignored():
+    model = tiny.model()
+    model.config.sliding_window = 100
+    assert not forward.PolicyModel(model, 1.0).is_packed
+
+
+def test_logits_never_exist_whole(monkeypatch):
+    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 4 * tiny.VOCAB_SIZE)
+    fast, rows, saved = forward.PolicyModel(tiny.model(), 1.0), [], []
+    fast.model.lm_head.register_forward_hook(lambda _m, _in, out: rows.append(len(out)))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.shape) or x, lambda x: x
+    ):
+        fast(Pack(*samples(), torch.device("cpu")), ["entropy"])
+    assert max(rows) == 4 and sum(rows) == 29  # the response tokens, and none of the prompts'
+    assert (4, tiny.VOCAB_SIZE) not in saved
+
+
+def test_temperature_and_entropy():
+    logits = torch.tensor([[0.0, math.log(3)]], requires_grad=True)
+    outputs = forward.token_statistics(logits, torch.tensor([1]), 0.5, ["entropy"])
+    outputs["entropy"].sum().backward()
+    assert outputs["log_probs"].item() == pytest.approx(-0.10536, abs=1e-5)
+    assert outputs["entropy"].item() == pytest.approx(0.32508, abs=1e-5)
+    assert logits.grad[0].tolist() == pytest.approx([0.3955, -0.3955], abs=1e-4)
+
+
+def test_a_value_does_not_depend_on_its_own_token():
+    critic = forward.ValueModel(tiny.model().model, torch.nn.Linear(32, 1))
+    prompt, cpu = torch.tensor([5, 6]), torch.device("cpu")
+    first, second = (
+        critic(Pack([0], [prompt], [torch.tensor([7, token, 9])], cpu), [])["values"]
+        for token in (8, 20)
+    )
+    assert torch.equal(first[:2], second[:2]) and first[2] != second[2]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@torch.no_grad()
+def test_decoder_has_the_models_own_logits_as_rows_finish(family, monkeypatch):
+    monkeypatch.setattr("picoverl.decoding.PREFILL_TOKENS", 10)
+    own = tiny.model(family)
+    fast = forward.PolicyModel(copy.deepcopy(own), 1.0).to(DEVICE)
+    own.to(DEVICE)
+    groups, prompts, responses = samples()
+    kind = SharedPromptDecoder if fast.is_packed else PlainDecoder
+    decoder = kind(fast.model, [prompts[0], prompts[3], prompts[5]], torch.tensor(groups), 9)
+    live, logits = list(range(6)), decoder.start()
+    for t in range(9):
+        for row, actual in zip(live, logits, strict=True):
+            so_far = torch.cat([prompts[row], responses[row][:t]]).to(DEVICE)
+            torch.testing.assert_close(actual, own(so_far[None]).logits[0, -1], atol=5e-5, rtol=0)
+        goes_on = torch.tensor([len(responses[row]) > t + 1 for row in live], device=DEVICE)
+        live = [live[index] for index in decoder.keep(goes_on)]
+        if live:
+            logits = decoder.advance(torch.stack([responses[row][t] for row in live]).to(DEVICE))
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 60), st.lists(st.integers(1, 90), min_size=1, max_size=6)),
+        max_size=7,
+    ),
+    st.integers(1, 200),
+    st.integers(1, 5),
+    st.booleans(),
+)
+def test_micro_batches_hold_each_sample_once_within_the_budget(groups, limit, ranks, by_tokens):
+    flat = [(g, prompt, length) for g, (prompt, lengths) in enumerate(groups) for length in lengths]
+    all_samples = [Sample(row, *each) for row, each in enumerate(flat)]
+    plan = plan_micro_batches(all_samples, Budget(limit, by_tokens), ranks)
+    assert len(plan) % ranks == 0
+    assert sorted(row for rows in plan for row in rows) == list(range(len(flat)))
+    for rows in plan:
+        if len(rows) > 1:
+            own = [flat[row] for row in rows]
+            ids = [[torch.zeros(each[i], dtype=torch.int64) for each in own] for i in (1, 2)]
+            pack = Pack([each[0] for each in own], *ids, torch.device("cpu"))
+            assert (pack.input_ids.numel() if by_tokens else len(rows)) <= limit
+
+
+def test_a_prompt_is_computed_once_and_one_group_keeps_all_ranks_busy():
+    assert Pack(*samples(), torch.device("cpu")).input_ids.numel() == (6 + 0 + 2) + 29
+    group = [Sample(row, 0, 50, 10) for row in range(8)]
+    assert [len(rows) for rows in plan_micro_batches(group, Budget(10_000), 2)] == [4, 4]
