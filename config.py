@@ -240,7 +240,7 @@ class RolloutConfig:
     """Packed tokens in a micro-batch of the old-policy pass."""
     max_logprob_gap: Positive = 0.5
     """End the run if the engine's and the trainer's log-probabilities differ by more than this
-    on average. Rounding in bfloat16 gives up to about 0.05."""
+    on average. Rounding in bfloat16 gives 0.02 to 0.1."""
     tensor_model_parallel_size: Count = 1
     """vLLM: ranks that share one engine."""
     gpu_memory_utilization: Share = 0.5

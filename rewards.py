@@ -46,9 +46,9 @@ def as_number(value: Any) -> Fraction | None:
 
 def gsm8k(response: str, truth: Any, truncated: bool) -> bool:
     """The number after the last #### equals the answer."""
-    # The look-ahead turns down the start of something else, such as 1,23 or 2e5 or 3^2.
-    answers = re.findall(rf"####\s*[$*]*\s*((?>{_NUMBER}))(?![,.:e^*/+-]\d)", response)
-    return bool(answers) and as_number(answers[-1]) == as_number(truth)
+    # The second group makes no number of the start of something else, such as 1,23 or 2e5.
+    answers = re.findall(rf"####\s*[$*]*\s*({_NUMBER})([,.:e^*/+-]\d)?", response)
+    return bool(answers) and as_number("".join(answers[-1])) == as_number(truth)
 
 
 def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool:
@@ -176,6 +176,9 @@ class Scorer:
         self.pool = Pool(self._call, self.cfg.num_workers if has_function else 0)
         if self.model:
             self.model.load()
+
+    def close(self) -> None:
+        self.pool.close()
 
     def score(self, batch: Batch, training: bool) -> Batch:
         rows = distributed.share(len(batch))

@@ -339,7 +339,7 @@ def train(setup: Setup) -> None:
         setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
         checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
         setup.scorer.start(setup.policy.tokenizer)
-        stack.enter_context(closing(setup.scorer.pool))
+        stack.enter_context(closing(setup.scorer))
         trainer = Trainer(setup, folder)
         progress = trainer.resume(checkpoint)
         folder.begin(progress.step)
@@ -364,6 +364,5 @@ def main(command: Command[Config]) -> None:
 
 
 if __name__ == "__main__":
-    with exit_on_config_error():
+    with distributed.ending_together(), exit_on_config_error():
         main(command)
-    distributed.finish()

@@ -52,10 +52,14 @@ class Override:
 class Assignment:
     """One step in the history of a key."""
 
-    key: str
+    keys: Keys
     value: Any
     where: str  # a file and line, or an argument
     file: Path | None = None
+
+    @property
+    def key(self) -> str:
+        return dotted(self.keys)
 
 
 @dataclass(frozen=True)
@@ -239,6 +243,8 @@ class Composer:
     def add(self, config_name: str, overrides: Sequence[Override] = ()) -> None:
         """Merge a root file, with all that it includes, into the tree, and then the overrides."""
         choices = [override for override in overrides if self.is_group(override)]
+        if not self.strict:  # a choice replaces the one in the files if there is one, else is added
+            choices = [replace(choice, action=choice.action.strip("+")) for choice in choices]
         defaults = _DefaultsTree(self.folders, config_name, choices)
         if defaults.unmatched and not self.strict:
             absent = {entry.where for entry in defaults.unmatched}
@@ -264,7 +270,7 @@ class Composer:
         prefix = package.split(".") if package else []
         for keys, value in _leaves(file.tree):
             where = f"{file.path}:{file.lines.get(keys, 1)}"
-            self.history.append(Assignment(dotted((*prefix, *keys)), value, where, file.path))
+            self.history.append(Assignment((*prefix, *keys), value, where, file.path))
         content = file.tree
         for key in reversed(prefix):
             content = {key: content}
@@ -275,7 +281,7 @@ class Composer:
         if len(keys) > MAX_DEPTH:
             raise ConfigError(f"A key is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         for inner, value in _leaves({keys[-1]: override.value}):
-            self.history.append(Assignment(dotted((*keys[:-1], *inner)), value, override.where))
+            self.history.append(Assignment((*keys[:-1], *inner), value, override.where))
 
         parent, key, exists = self.locate(keys, override)
         old = parent[key] if exists else None

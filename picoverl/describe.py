@@ -64,8 +64,8 @@ def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
     yield (
         "Memory",
         (
-            f"estimated for a rank: {held} of models and optimizers, plus {updating} while updating "
-            f"or {generating} while generating; the batch, up to {batch} on the host"
+            f"estimated for a rank: {held} of models and optimizers, plus {updating} while "
+            f"updating or {generating} while generating; the batch takes up to {batch}"
         ),
     )
 

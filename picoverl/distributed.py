@@ -5,7 +5,9 @@ import hashlib
 import os
 import platform
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -82,9 +84,20 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
-def finish() -> None:
-    if dist.is_initialized():
-        dist.barrier(dist.new_group(backend="gloo"))
+@contextmanager
+def ending_together() -> Iterator[None]:
+    """Around a whole program: the ranks leave together, or else one's crash ends them all."""
+    try:
+        yield
+    except Exception:
+        if size() == 1:
+            raise
+        # An orderly exit would close the process groups, and so wait for the other ranks.
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+    total(torch.zeros(1))
+    if dist.is_initialized() and "vllm" not in sys.modules:  # vLLM does it at exit, and only once
         dist.destroy_process_group()
 
 

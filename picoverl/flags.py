@@ -1,13 +1,12 @@
 """Turns a command line into overrides, so that `--a.b v` and `a.b=v` are the same thing."""
 
+import json
 import re
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from typing import Annotated, Any, Literal
 
 import tyro
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from picoverl import schema
 from picoverl.compose import OVERRIDE, Override
@@ -36,10 +35,6 @@ class Options:
     """Print one setting's value, its help and everything that set it, and stop."""
     check: bool = False
     """Check everything that needs no weights, print the plan, and stop."""
-
-
-class _Words(list[str]):
-    """What followed a flag. It stays text until the files are merged."""
 
 
 def parse_command_line(
@@ -118,33 +113,37 @@ def _value(texts: list[str], setting: Setting | None) -> Any:
     return value if is_unpadded_scalar else text
 
 
-def _run_tyro(flags: list[str], defaults: Any, description: str) -> dict[str, _Words]:
-    """Let tyro match the flags to the dataclasses' fields, or print --help."""
-    registry = ConstructorRegistry()
+def _run_tyro(flags: list[str], defaults: Any, description: str) -> dict[str, list[str]]:
+    """Let tyro match the flags to the fields, or print --help."""
+    fields = [*_fields_as_text(Options()), *_fields_as_text(defaults)]
+    parsed: Any = tyro.cli(_frozen(fields, description), args=flags)
+    found = schema.settings(parsed)
+    return {key: each.default for key, each in found.items() if each.default is not None}
 
-    @registry.primitive_rule
-    def keep_as_text(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-        if hasattr(info.type, "__dataclass_fields__") or info.type is root:
-            return None
-        return PrimitiveConstructorSpec(
-            nargs="*",
-            metavar=schema.describe(info.type),
-            instance_from_str=_Words,
-            is_instance=lambda _: True,
-            str_from_instance=lambda value: [str(schema.to_tree(value))],
-        )
 
-    unprefixed = tyro.conf.arg(name="")
-    root: Any = tuple[Annotated[Options, unprefixed], Annotated[type(defaults), unprefixed]]  # type: ignore[misc,valid-type]
-    # tyro would warn of each wired default, such as "${model.path}", that is not of its type.
-    with warnings.catch_warnings(action="ignore"):
-        parsed = tyro.cli(
-            root,
-            args=flags,
-            default=(Options(), defaults),
-            description=description,
-            registry=registry,
-            config=(tyro.conf.FlagConversionOff,),
-        )
-    found = schema.settings(parsed[0]) | schema.settings(parsed[1])
-    return {key: each.default for key, each in found.items() if isinstance(each.default, _Words)}
+def _fields_as_text(section: Any) -> list[Any]:
+    """The section's fields, each to hold the words after its flag, or None if that is absent.
+
+    Values are parsed only after merging, as they may be interpolations. And None tells a flag
+    that was not given from one that was given its default value.
+    """
+    own = schema.settings(section)
+    fields: list[Any] = []
+    for name, value in vars(section).items():
+        if name in own:
+            shown = value if isinstance(value, str) else json.dumps(value)
+            flag = tyro.conf.arg(
+                metavar=schema.describe(own[name].kind),
+                help=own[name].help,
+                help_behavior_hint=f"(default: {shown})",
+            )
+            fields.append((name, Annotated[list[str] | None, flag, tyro.conf.DisallowNone], None))
+        else:
+            inner = _frozen(_fields_as_text(value), type(value).__doc__)
+            fields.append((name, inner, inner()))
+    return fields
+
+
+def _frozen(fields: list[Any], description: str | None) -> type:
+    namespace = {"__doc__": description, "__module__": "builtins"}  # so tyro seeks no source file
+    return make_dataclass("Flags", fields, namespace=namespace, frozen=True)

@@ -1,5 +1,6 @@
 """From a command line to a config dataclass: merge, override, interpolate, parse by type."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ class Loader(Generic[T]):
         wiring = Composer([self.config_dir])
         wiring.add("wiring")
         defaults = self.parse(wiring.tree, wiring.history, pending_ok=True)
-        description = self.root.__doc__ or ""
+        description = inspect.getdoc(self.root) or ""
         options, overrides = parse_command_line(
             argv, schema.build(self.root, defaults), description
         )
@@ -48,7 +49,9 @@ class Loader(Generic[T]):
             raise ConfigError("--resolve goes with --cfg job.")
 
         composer, tree = self.compose(options, overrides, [])
-        if underlays := self.underlays(tree):
+        so_far = schema.settings(schema.build(self.root, tree)).values()
+        is_filled = all(each.default != MISSING for each in so_far)  # an underlay must not fill it
+        if is_filled and (underlays := self.underlays(tree)):
             composer, tree = self.compose(options, overrides, underlays)
         if options.cfg and not options.resolve:
             _answer(yaml_files.dump(tree))
@@ -119,8 +122,14 @@ class Loader(Generic[T]):
         name = "." + key.rpartition(".")[2]
         if name == "._target_":
             return [f"{where}: _target_ keys are not needed here. Delete it."]
+        if key in settings and len(step.keys) <= key.count("."):
+            return [f"{where}: in a file, nest the parts of a key instead of joining them by dots."]
         if key in settings:
             return []
+        if (self.config_dir / key).is_dir() and step.file:
+            return [
+                f"{where}: this is a group. Choose it under defaults, as `override {key}: ...`."
+            ]
         if parent := next((each for each in settings if key.startswith(each + ".")), None):
             is_item = settings[parent].accepts(tuple) and name[1:].isdecimal()
             if settings[parent].is_open or is_item:
@@ -135,13 +144,16 @@ class Loader(Generic[T]):
 
     def given(self, history: list[Assignment], config: T) -> list[str]:
         defaults, final = schema.settings(self.root()), schema.settings(config)
-        keys = []
-        for step in history:
-            default = defaults[step.key].default if step.key in defaults else None
-            # A saved config.yaml restates every default and every wired value.
-            is_restated = step.key in final and default in (MISSING, final[step.key].default)
-            if step.file is None or not (step.file.is_relative_to(self.config_dir) or is_restated):
-                keys.append(step.key)
+        # A saved config.yaml restates every default and every wired value.
+        restated = {key for key in final if final[key].default == defaults[key].default}
+        restated |= {step.key for step in history if step.file == self.config_dir / "wiring.yaml"}
+        keys = [
+            step.key
+            for step in history
+            if not (
+                step.file and (step.file.is_relative_to(self.config_dir) or step.key in restated)
+            )
+        ]
         return list(dict.fromkeys(keys))
 
     def explain(self, key: str, config: T, history: list[Assignment]) -> str:

@@ -15,6 +15,9 @@ from picoverl.errors import ConfigError, did_you_mean
 
 CPU_CACHE_BYTES = 1 << 30
 
+# Kept until exit: an engine that is garbage-collected destroys the trainer's process group too.
+_engines: list[Any] = []
+
 
 def version() -> str | None:
     try:
@@ -62,7 +65,8 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
                 f"rollout.engine_kwargs.vllm.{name}: vllm.LLM has no such argument."
                 + did_you_mean(name, known)
             )
-        return vllm.LLM(**options | user_options)
+        _engines.append(vllm.LLM(**options | user_options))
+    return _engines[-1]
 
 
 @contextmanager

@@ -71,7 +71,8 @@ class Toy:
         return f"""algorithm.adv_estimator=gae algorithm.gamma=0.95 algorithm.lam=0.9
             critic.model.path={self.critic} critic.optim.lr=1e-3 critic.cliprange_value=0.02
             actor.ppo_mini_batch_size=3 actor.entropy_coeff=0.02 algorithm.use_kl_in_reward=true
-            algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.2 algorithm.kl_ctrl.horizon=20
+            algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=0.2
+            algorithm.kl_ctrl.horizon=20
             trainer.critic_warmup=2 trainer.total_training_steps=3"""
 
 

@@ -43,9 +43,9 @@ def full_disk_on_rank_one():
 
 
 if __name__ == "__main__":
-    for job in json.loads(Path(sys.argv[1]).read_text()):
-        fault = globals()[job.pop(0)] if "=" not in job[0] else contextlib.nullcontext
-        torch.manual_seed(1000 + distributed.rank())  # nothing may depend on this generator
-        with fault():
-            harness.train(job)
-    distributed.finish()
+    with distributed.ending_together():
+        for job in json.loads(Path(sys.argv[1]).read_text()):
+            fault = globals()[job.pop(0)] if "=" not in job[0] else contextlib.nullcontext
+            torch.manual_seed(1000 + distributed.rank())  # nothing may depend on this generator
+            with fault():
+                harness.train(job)

@@ -67,13 +67,9 @@ def batched(data_sources, solution_strs, ground_truths, extra_infos):
 
 
 def signals_its_rank(data_source, solution_str, ground_truth, extra_info=None, *, flag, number):
-    """Like compute_score until the run has two steps behind it; then it signals and stalls."""
-    with open(flag) as metrics:
-        if (
-            '"step": 2' in metrics.read()
-            and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-        ):
-            if os.environ.get("RANK", "0") == "0":
-                os.kill(os.getppid(), number)
-                time.sleep(600)
+    """Like compute_score. But once `flag` exists, rank 0 gets a signal while this call stalls."""
+    is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    if os.path.exists(flag) and is_first_attempt and os.environ["RANK"] == "0":
+        os.kill(os.getppid(), number)
+        time.sleep(600)
     return compute_score(data_source, solution_str, ground_truth)

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.device
         "actor.ppo_max_token_len_per_gpu=40 model.enable_gradient_checkpointing=false",
         "actor.use_dynamic_bsz=false actor.ppo_micro_batch_size_per_gpu=2 rollout.max_num_seqs=5",
         "actor.use_kl_loss=true actor.kl_loss_coef=0.5 actor.loss_agg_mode=seq-mean-token-mean",
-        "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.kl_coef=0.3 actor.loss_agg_mode=token-sum",
+        "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.kl_coef=0.3 "
+        "actor.loss_agg_mode=token-sum",
         "actor.ppo_mini_batch_size=1 actor.loss_agg_mode=seq-mean-token-sum-norm",
         "actor.loss_agg_mode=seq-mean-token-sum-norm actor.loss_scale_factor=5",
         "actor.optim.betas=[0.5,0.8] actor.optim.weight_decay=0.5 actor.optim.clip_grad=0.1",

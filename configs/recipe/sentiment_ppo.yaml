@@ -21,18 +21,19 @@ reward:
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
   optim:
-    lr: 3e-5
+    lr: 1.5e-5
 critic:
+  ppo_mini_batch_size: 8
   model:
     enable_gradient_checkpointing: false
   optim:
-    lr: 3e-5
+    lr: 5e-5
 algorithm:
   adv_estimator: gae
   lam: 0.95
   use_kl_in_reward: true
   kl_ctrl:
-    kl_coef: 0.02
+    kl_coef: 0.01
 trainer:
   total_training_steps: 40
   test_freq: 10

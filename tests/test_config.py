@@ -1,0 +1,364 @@
+"""The command line, the checks before any model loads, and --check."""
+
+import json
+import re
+import shlex
+import sys
+
+import harness
+import pytest
+import tiny
+import yaml
+
+import config
+import train_ppo
+from picoverl import schema
+from picoverl.errors import ConfigError
+from picoverl.loader import to_yaml
+from picoverl.models import ModelSource
+from scripts import settings_reference
+
+SETTINGS = schema.settings(config.Config())
+
+
+def load(line, *more):
+    return config.from_command_line([*shlex.split(line), *more]).config
+
+
+def own_file(tmp_path, text, line=""):
+    (tmp_path / "mine.yaml").write_text(text)
+    return f"--config-path {tmp_path} --config-name mine {line}"
+
+
+def answer(line, capsys):
+    with pytest.raises(SystemExit) as stop:
+        load(line)
+    assert stop.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_flags_and_overrides_mix_and_the_last_wins():
+    cfg = load("--actor.optim.lr 1e-3 rollout.n=2 --rollout.n=3 actor.optim.lr=2e-3 --data.seed -4")
+    assert (cfg.actor.optim.lr, cfg.rollout.n, cfg.data.seed) == (2e-3, 3, -4)
+    assert load("--model-engine ddp") == load("--model_engine ddp") == load("model_engine=ddp")
+    assert load("--recipe dapo") == load("recipe=dapo") == load("+recipe=dapo")
+
+
+def test_a_flag_applies_before_interpolation_even_at_its_default_value():
+    cfg = load("--recipe gsm8k_ppo --actor.ppo-mini-batch-size 256 --model.path m")
+    assert (cfg.critic.ppo_mini_batch_size, cfg.critic.model.path) == (256, "m")
+    assert load("--model.path m --critic.model.path c").critic.model.path == "c"
+    assert load("--trainer.seed '${rollout.n}' rollout.n=3").trainer.seed == 3
+
+
+def test_the_demo_runs_only_without_data():
+    assert load("").data.train_batch_size == 8
+    assert load("data.train_batch_size=4").actor.ppo_mini_batch_size == 4
+    own = load("data.train_files=a.jsonl")
+    assert (own.data.train_batch_size, own.data.val_files, own.rollout.n) == (1024, (), 1)
+
+
+@pytest.mark.parametrize("text", ["no", "0123", "2025_01_02", "12:30", "1e-6", "true", "1.10"])
+def test_text_stays_as_typed(tmp_path, text):
+    lines = [f"trainer.experiment_name={text}", f"--trainer.experiment-name {text}"]
+    for line in [*lines, own_file(tmp_path, f"trainer:\n  experiment_name: {text}\n")]:
+        trainer = load(line, "data.train_files=a").trainer
+        assert trainer.experiment_name == text
+        assert trainer.default_local_dir == f"checkpoints/picoverl/{text}"
+
+
+@pytest.mark.parametrize(
+    "text", ["[INST]", "a, b=c", " padded ", "{{ x }}", "- it's", "~/x", "a\\nb"]
+)
+def test_punctuation_stays_as_typed(text):
+    assert load("", "--data.system-prompt", text).data.system_prompt == text
+    assert load("", f"data.system_prompt={text}").data.system_prompt == text
+
+
+def test_every_boolean_and_optional_can_be_undone(tmp_path):
+    booleans = [key for key, each in SETTINGS.items() if each.accepts(bool)]
+    optionals = [key for key, each in SETTINGS.items() if each.accepts(type(None))]
+    saved = own_file(tmp_path, to_yaml(load(" ".join(f"--{key}" for key in booleans))))
+    assert all(schema.settings(load(saved))[key].default is True for key in booleans)
+    for keys, words, expected in (
+        (booleans, ("False", "false"), False),
+        (optionals, ("null", "None"), None),
+    ):
+        for line in (f"--{{}} {words[0]}", f"{{}}={words[1]}", f"--{{}} {words[1]}"):
+            values = schema.settings(load(saved + " ".join(line.format(key) for key in keys)))
+            assert all(values[key].default is expected for key in keys)
+    assert load(own_file(tmp_path, "data:\n  seed: None\n  system_prompt: null")).data.seed is None
+
+
+def test_numbers_and_lists_take_their_declared_type(tmp_path):
+    cfg = load(own_file(tmp_path, "actor:\n  optim: {lr: 1e-6, clip_grad: 2}\nrollout: {n: 010}"))
+    assert (
+        repr((cfg.actor.optim.lr, cfg.actor.optim.clip_grad, cfg.rollout.n)) == "(1e-06, 2.0, 10)"
+    )
+    for line in (
+        "data.train_files=[a,007]",
+        "--data.train-files a 007",
+        "--data.train-files [a,007]",
+    ):
+        assert load(f"{line} rollout.n=2").data.train_files == ("a", "007")
+    assert load("--data.train-files /x/step=5/a").data.train_files == ("/x/step=5/a",)
+    threshold = "algorithm.rollout_correction.rollout_is_threshold"
+    assert load(f"{threshold}=0.5_2").algorithm.rollout_correction.rollout_is_threshold == "0.5_2"
+
+
+def test_open_ended_settings():
+    cfg = load("--rollout.engine-kwargs.vllm.block_size 32 +rollout.engine_kwargs.vllm.a.b=[1,x]")
+    assert cfg.rollout.engine_kwargs.vllm == {"block_size": 32, "a": {"b": [1, "x"]}}
+
+
+def test_a_root_file_builds_on_ours(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAMPLES", "7")
+    text = "defaults:\n  - ppo_trainer\n  - override recipe: gsm8k_ppo\n  - _self_\n"
+    cfg = load(
+        own_file(tmp_path, text + "rollout:\n  n: ${oc.env:SAMPLES}", "~actor.entropy_coeff")
+    )
+    assert (cfg.rollout.n, cfg.algorithm.use_kl_in_reward, cfg.actor.entropy_coeff) == (7, True, 0)
+
+
+def test_a_loss_brings_its_own_defaults():
+    assert load("actor.policy_loss.loss_mode=dppo_tv").actor.clip_ratio_c == 20
+    assert load("actor.policy_loss.loss_mode=dppo_tv actor.clip_ratio_c=3").actor.clip_ratio_c == 3
+    assert load("actor.policy_loss.loss_mode=sapo").actor.loss_agg_mode == "seq-mean-token-mean"
+    assert load("actor.clip_ratio=0.1").actor.clip_ratio_high == 0.1
+
+
+@pytest.mark.parametrize("recipe", [path.stem for path in config.CONFIG_DIR.glob("recipe/*")])
+def test_a_saved_config_loads_back_equal(tmp_path, recipe):
+    cfg = load(
+        f"--recipe {recipe} trainer.experiment_name=1e3 +rollout.engine_kwargs.vllm.x=\\'1e3\\'",
+        "data.system_prompt='None'",
+        "data.prompt_suffix=cost: \\${x}\nend",
+    )
+    assert cfg.data.system_prompt == "None" and cfg.data.prompt_suffix == "cost: ${x}\nend"
+    assert load(own_file(tmp_path, to_yaml(cfg))) == cfg
+    assert load(own_file(tmp_path, to_yaml(cfg), "--model-engine ddp")).model_engine == "ddp"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("actor.optim.lrr=1", "Did you mean actor.optim.lr?"),
+        ("+actor.optm.lr=1", "Did you mean actor.optim.lr?"),
+        ("--actor.optim.lrr 1", "Did you mean actor.optim.lr?"),
+        ("~rollout.nn", "Did you mean rollout.n?"),
+        ("--chek", "Did you mean check?"),
+        ("actor.optim.lr.x=1", "no such setting"),
+        ("actor=3", "this is a section"),
+        ("rollout.n=2.5", "expected INT"),
+        ("rollout.n=true", "expected INT"),
+        ("rollout.n=null", "expected INT"),
+        ("actor.optim.lr=nan", "expected FLOAT"),
+        ("actor.optim.betas=[1]", "expected [FLOAT,FLOAT]"),
+        ("data.shuffle=maybe", "expected true|false"),
+        ("data.truncation=lft", "Did you mean left?"),
+        ("--rollout.n", "needs a value"),
+        ("stray", "key=value"),
+        ("model.path=???", "still ???"),
+        ("model.path=${critic.model.path}", "cycle"),
+        ("+actor._target_=x.Y", "_target_ keys are not needed"),
+        ("+rollout.engine_kwargs.vllm._target_=x.Y", "_target_ keys are not needed"),
+        ("actor.strategy=megatron", "Use model_engine"),
+        ("--critic.strategy ddp", "Use model_engine"),
+        ("--model-engine vllm", "Set rollout.name"),
+        ("--rollout.name dp", "Set model_engine"),
+        *[
+            (f"model_engine={n}", "Use model_engine=dp")
+            for n in ("megatron", "veomni", "torchtitan", "mindspeed")
+        ],
+        *[(f"rollout.name={name}", "Use rollout.name=vllm") for name in ("sglang", "trtllm")],
+        ("rollout.mode=sync", "Drop this"),
+        ("--recipe gsm8k_gpro", "Did you mean gsm8k_grpo?"),
+        ("--config-path /no/such/folder", "no folder"),
+        ("--cfg all", "expected job"),
+        ("--explain rollout.nn", "Did you mean rollout.n?"),
+    ],
+)
+def test_refused_while_parsing(line, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        load(line)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("actor:\n  optim:\n    lrr: 1", r"actor.optim.lrr \(.*part.yaml:3\): no such setting"),
+        ("data:", r"data \(.*part.yaml:1\): this is a section"),
+        ("rollout:\n  n: many", r"rollout.n \(.*part.yaml:2\): expected INT"),
+        ("data:\n  train_files: ???", r"part.yaml:2\): it is still \?\?\?"),
+        ("data:\n  train_batch_size: ???", r"part.yaml:2\): it is still \?\?\?"),
+        ("actor.optim.lr: 1", r"part.yaml:1\): .*nest"),
+        ("recipe: dapo", r"part.yaml:1\): .*defaults"),
+    ],
+)
+def test_a_mistake_in_an_included_file_is_named_by_file_and_line(tmp_path, text, words):
+    (tmp_path / "part.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=words):
+        load(own_file(tmp_path, "defaults: [ppo_trainer, part]"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ("data.train_batch_size=0", "must be at least 1"),
+        ("algorithm.gamma=1.5", "must be from 0 to 1"),
+        ("actor.optim.betas=[0.9,1]", "must be from 0 to below 1"),
+        ("actor.use_dynamic_bsz=false", "Set actor.ppo_micro_batch_size_per_gpu"),
+        (
+            "actor.use_dynamic_bsz=no actor.ppo_micro_batch_size=2 "
+            "actor.ppo_micro_batch_size_per_gpu=2",
+            "both set",
+        ),
+        (
+            "critic.enable=true critic.use_dynamic_bsz=false",
+            "Set critic.ppo_micro_batch_size_per_gpu",
+        ),
+        ("actor.ppo_mini_batch_size=5", "larger than data.train_batch_size"),
+        ("data.train_batch_size=13", "more prompts than there are"),
+        ("rollout.n=1", "Set rollout.n to 2"),
+        ("algorithm.adv_estimator=gae critic.enable=false", "needs a critic"),
+        ("algorithm.adv_estimator=grop", "Did you mean grpo?"),
+        ("algorithm.adv_estimator=gdpo", "gdpo_reward_keys"),
+        ("actor.policy_loss.loss_mode=dro", "dro_beta"),
+        ("algorithm.rollout_correction.rollout_rs=token_k4", "no rule token_k4"),
+        ("algorithm.rollout_correction.rollout_rs=token_k2", "rollout_rs_threshold"),
+        ("algorithm.rollout_correction.rollout_is_threshold=2_1", "low_high"),
+        ("trainer.critic_warmup=5", "no critic"),
+        ("rollout.temperature=0", "training must sample"),
+        ("rollout.top_k=1", "another distribution"),
+        ("rollout.top_p=0.9", "another distribution"),
+        ("rollout.tensor_model_parallel_size=2", "does not divide the number of ranks"),
+        (
+            "rollout.tensor_model_parallel_size=3 trainer.n_gpus_per_node=3 --check",
+            "4 attention heads",
+        ),
+        ("data.max_response_length=481", "context of 512"),
+        ("trainer.n_gpus_per_node=8", "--nproc_per_node=8"),
+        ("trainer.resume_mode=resume_path", "needs trainer.resume_from_path"),
+        ("trainer.val_only=true", "Set data.val_files"),
+        ("model.path=/no/such/model", "model.path: there is no model"),
+        ("data.val_files=absent.parquet", "data.val_files: there is no data file"),
+        ("reward.custom_reward_function.path=absent.py", "no file absent.py"),
+        ("reward.custom_reward_function.name=constnt", "Did you mean constant?"),
+        ("+reward.custom_reward_function.reward_kwargs.x=1", "unexpected keyword argument 'x'"),
+    ],
+)
+def test_refused_before_any_weights_load(toy, changes, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        toy.prepare(changes)
+
+
+def test_a_critic_must_fit(toy, tmp_path):
+    swapped = [*tiny.TOKENS[:-2], *tiny.TOKENS[:-3:-1]]
+    for name, made, words, problem in (
+        ("other", tiny.model(), tiny.tokenizer(tokens=swapped), "another vocabulary"),
+        ("two", tiny.classifier(labels=2), None, "2 labels"),
+    ):
+        with pytest.raises(ConfigError, match=problem):
+            toy.prepare(toy.ppo, f"critic.model.path={tiny.save(tmp_path / name, made, words)}")
+
+
+def test_a_broken_model_folder_is_refused(toy, tmp_path):
+    folder = tiny.save(tmp_path / "model")
+    model_config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(model_config | {"num_hidden_layers": 3}))
+    with pytest.raises(ConfigError, match="weights lack"):
+        toy.train(f"model.path={folder}")
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(ConfigError, match="model.path: cannot load"):
+        toy.prepare(f"model.path={folder}")
+
+
+def test_all_problems_come_at_once(toy):
+    with pytest.raises(ConfigError) as refusal:
+        toy.prepare("rollout.n=1 algorithm.lam=2 model.path=/absent data.train_files=absent.csv")
+    assert len(refusal.value.args) == 4
+
+
+def test_check_plans_for_a_cluster_without_weights(toy, capsys, monkeypatch):
+    monkeypatch.setattr(ModelSource, "load", None)
+    changes = "trainer.nnodes=2 trainer.n_gpus_per_node=8 trainer.total_training_steps=null --check"
+    command = toy.command(toy.ppo, changes, "trainer.total_epochs=5")
+    train_ppo.main(command)
+    plan = capsys.readouterr().out
+    for words in (
+        "15 in all; each has 4 prompts, 12 samples and 2 actor updates",
+        "16 on GPUs",
+        "because gae reads values",
+        "because the KL is in the reward",
+        "old policy (there are several updates a step)",
+        "estimated for a rank",
+    ):
+        assert words in plan
+    assert not harness.Path(command.config.trainer.default_local_dir).exists()
+
+
+def warnings_of(command):
+    needs = train_ppo.algos.ESTIMATORS[command.config.algorithm.adv_estimator].needs
+    return list(config.warnings(command, config.make_plan(command.config, needs), "hf", False))
+
+
+@pytest.mark.parametrize(
+    ("setting", "switch"),
+    [
+        ("actor.kl_loss_coef=0.001", "actor.use_kl_loss=true"),
+        ("algorithm.kl_ctrl.kl_coef=0.1", "algorithm.use_kl_in_reward=true"),
+        ("critic.optim.lr=1e-4", "critic.enable=true"),
+        ("algorithm.lam=0.9", "algorithm.adv_estimator=gae"),
+        ("actor.tau_pos=2", "actor.policy_loss.loss_mode=sapo"),
+        ("actor.ppo_micro_batch_size_per_gpu=2", "actor.use_dynamic_bsz=false"),
+        ("rollout.val_kwargs.temperature=1", "rollout.val_kwargs.do_sample=true"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_warning(setting, switch):
+    (warning,) = warnings_of(config.from_command_line([setting]))
+    assert warning.startswith(setting.partition("=")[0] + " has no effect")
+    assert warnings_of(config.from_command_line([setting, switch])) == []
+
+
+def test_warnings_come_from_ones_own_file_but_not_from_a_saved_one(tmp_path):
+    def from_file(text):
+        return warnings_of(config.from_command_line(own_file(tmp_path, text).split()))
+
+    assert from_file(to_yaml(load("--recipe dapo"))) == []
+    assert len(from_file("actor: {kl_loss_coef: 0.5}")) == 1
+    assert "pulls nowhere" in from_file("actor: {use_kl_loss: true, kl_loss_type: k1}")[0]
+
+
+def test_cfg_job_prints_yaml_and_checks_only_keys_and_types(capsys):
+    line = "--cfg job model.path=absent rollout.temperature=0 rollout.n=0"
+    assert yaml.safe_load(answer(line, capsys))["critic"]["model"]["path"] == "${model.path}"
+    tree = yaml.safe_load(answer(f"{line} --resolve", capsys))
+    assert (tree["critic"]["model"]["path"], tree["actor"]["optim"]["lr"]) == ("absent", 1e-5)
+
+
+def test_explain_lists_each_source_in_order(capsys):
+    text = answer("--explain rollout.n --recipe dapo --rollout.n 4", capsys)
+    pattern = (
+        r"rollout.n = 4.*Samples for each.*default: 1.*gsm8k_grpo.yaml:\d+: 5.*dapo.yaml:\d+: 16"
+    )
+    assert re.search(pattern + ".*--rollout.n 4", text, re.DOTALL)
+    assert "${model.path} (an interpolation)" in answer("--explain critic.model.path", capsys)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("--help", 0), ("--cfg job", 0), ("--explain rollout.n", 0), ("nope=1", 2)]
+)
+def test_questions_are_answered_without_torch(line, status):
+    result = harness.execute([sys.executable, "-X", "importtime", "train_ppo.py", *line.split()])
+    assert result.returncode == status and "Traceback" not in result.stderr
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+    if line == "--help":
+        assert all(f"--{key.replace('_', '-')} " in result.stdout for key in SETTINGS)
+
+
+def test_every_setting_has_help_and_the_reference_is_current():
+    assert [key for key, setting in SETTINGS.items() if not setting.help] == []
+    assert (harness.ROOT / "docs/settings.md").read_text() == settings_reference.render(), (
+        "make docs"
+    )

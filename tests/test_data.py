@@ -1,0 +1,278 @@
+"""Files to prompts."""
+
+import csv
+import json
+import re
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+import data
+from picoverl import tables, tasks
+from picoverl.errors import ConfigError
+
+SMALL = "data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_prompt_length=400"
+OWN_COLUMNS = "data.prompt_key=q data.answer_key=a"
+RULES = "reward.custom_reward_function.path=null"
+
+
+def load(toy, files, *changes):
+    prompts = toy.prepare(SMALL, f"data.train_files={files}", *changes).prompts
+    return prompts.take(range(len(prompts)))
+
+
+def text_of(prompt):
+    return tiny.tokenizer().decode(prompt.ids)
+
+
+def content(prompts):
+    return json.dumps(
+        [
+            (p.ids.tolist(), p.messages, p.data_source, p.ground_truth, p.extra_info)
+            for p in prompts
+        ],
+        sort_keys=True,
+    )
+
+
+def test_parquet_and_json_give_the_same_plain_values(toy, tmp_path):
+    rows = [
+        tiny.row("one", 18, extra_info={"a": 1}),
+        tiny.row([{"role": "user", "content": "two", "name": "x"}], 7, extra_info={"b": 2}),
+        tiny.row("three", 0, extra_info=None),
+    ]
+    (tmp_path / "parts").mkdir()
+    for name, part in (("a", rows[:2]), ("b", rows[2:])):
+        pyarrow.parquet.write_table(
+            pyarrow.Table.from_pylist(part), tmp_path / "parts" / f"{name}.parquet"
+        )
+    (tmp_path / "parts" / "README.md").write_text("not data")
+    (tmp_path / "array.json").write_text(json.dumps(rows, indent=2))
+    untidy = "\ufeff" + "\r\n\r\n".join(map(json.dumps, rows))
+    (tmp_path / "untidy.jsonl").write_bytes(untidy.encode())
+
+    clean = load(toy, tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    assert (
+        repr([(p.ground_truth, p.extra_info) for p in clean])
+        == "[(18, {'a': 1}), (7, {'b': 2}), (0, {})]"
+    )
+    listed = f"[{tmp_path}/parts/a.parquet,{tmp_path}/parts/b.parquet]"
+    for files in ("parts", "parts/*.parquet", "array.json", "untidy.jsonl"):
+        assert content(load(toy, tmp_path / files)) == content(clean) == content(load(toy, listed))
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.csv", b'q,a\n"x, y",007\nz,"1,000"\n'),
+        ("a.tsv", "q\ta\nx, y\t007\nz\t1,000\n".encode("utf-16")),
+        ("a.csv", "sep=;\r\nq;a\r\nx, y;007\r\n;\r\nz;1,000\r\n".encode("utf-8-sig")),
+        ("a.csv", b'My title,,\n\n,a,q\n0,007,"x, y"\n1,"1,000",z'),
+    ],
+)
+def test_spreadsheets_keep_answers_as_typed(toy, tmp_path, monkeypatch, name, saved):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / name).write_bytes(saved)
+    prompts = load(toy, f"~/{name}", OWN_COLUMNS)
+    assert [(p.messages[0]["content"], p.ground_truth) for p in prompts] == [
+        ("x, y", "007"),
+        ("z", "1,000"),
+    ]
+
+
+@given(
+    st.lists(
+        st.tuples(*[st.text('a1 ,;"\n\t|é', min_size=1).map("x{}".format)] * 2),
+        min_size=1,
+        max_size=4,
+    ),
+    st.sampled_from(",;\t"),
+)
+def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter):
+    path = tmp_path_factory.mktemp("csv") / "rows.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("q", "r"), *rows])
+    (table,) = tables.find("key", str(path), "train", ["q"])
+    assert [(row["q"], row["r"]) for _, row in table.rows()] == rows
+
+
+GOOD = json.dumps(tiny.row("fine", source="gsm8k")) + "\n\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "words"),
+    [
+        (
+            "a.jsonl",
+            '{"problem": "x", "solution": "1"}',
+            "row 1: column prompt is missing.*problem, solution",
+        ),
+        ("a.jsonl", GOOD + json.dumps(tiny.row(None)), "row 3: column prompt is missing or null"),
+        ("a.jsonl", GOOD + json.dumps(tiny.row(" ")), "row 3: column prompt is empty"),
+        (
+            "a.jsonl",
+            GOOD + json.dumps(tiny.row([{"content": "x"}])),
+            "row 3: column prompt must hold",
+        ),
+        (
+            "a.jsonl",
+            GOOD + json.dumps(tiny.row("x", source="new")),
+            "row 3: column data_source is 'new'",
+        ),
+        (
+            "a.jsonl",
+            GOOD + json.dumps(tiny.row("x", None, "gsm8k")),
+            "row 3: column reward_model.ground_truth is missing",
+        ),
+        (
+            "a.jsonl",
+            GOOD + json.dumps(tiny.row("x", "many", "gsm8k")),
+            "row 3: column .* holds 'many'",
+        ),
+        ("a.jsonl", GOOD + json.dumps(tiny.row("x", extra_info=3)), "row 3: column extra_info"),
+        ("a.jsonl", GOOD + json.dumps(tiny.row("\ud800")), "row 3: .*surrogate"),
+        ("a.jsonl", GOOD + '{"prompt": "cut', "row 3: not valid JSON"),
+        ("a.jsonl", GOOD + '{"prompt": "a", "prompt": "b"}', "row 3: .*occurs twice"),
+        ("a.jsonl", GOOD + '{"a":' * 100_000, "row 3: .*nested"),
+        ("a.jsonl", GOOD + "7", "row 3: a row must be an object"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.csv", "prompt,answer\nx,1,000\n", "row 2: it has more cells"),
+        ("a.csv", 'prompt,answer\n"x,1\ny,2\n', "row 2: unexpected end"),
+        ("a.parquet", "not parquet", "cannot read"),
+        ("a.txt", "text", "no known kind"),
+    ],
+)
+def test_a_bad_row_is_named(toy, tmp_path, name, saved, words):
+    (tmp_path / name).write_text(saved)
+    good = tiny.write_rows(tmp_path / "good.jsonl", [json.loads(GOOD)])
+    with pytest.raises(ConfigError, match=words) as refusal:
+        load(toy, good, RULES, f"data.val_files={tmp_path / name}")
+    assert name in str(refusal.value)
+
+
+def test_the_length_limit_counts_the_tokens_that_are_used(toy, tmp_path):
+    rows = [tiny.row("0123456789x"[:length]) for length in (9, 10, 11)]  # the template adds 6
+    file = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    limit = "data.max_prompt_length=16"
+    with pytest.raises(ConfigError, match="row 3: the prompt has 17 tokens"):
+        load(toy, file, limit)
+    setup = toy.prepare(
+        SMALL,
+        limit,
+        f"data.train_files={file} data.val_files={file} data.filter_overlong_prompts=true",
+    )
+    for prompts in (setup.prompts, setup.val_prompts):
+        assert prompts.summary.startswith("3 rows read, 2 kept, 1 dropped")
+    with pytest.raises(ConfigError, match="0 kept"):
+        load(toy, file, "data.max_prompt_length=4 data.filter_overlong_prompts=true")
+    cut = {
+        side: text_of(load(toy, file, limit, f"data.truncation={side}")[2])
+        for side in ("left", "right", "middle")
+    }
+    assert cut == {
+        "left": "<s>:0123456789x<end>a:",
+        "right": "<s>u:0123456789x<end>a",
+        "middle": "<s>u:012346789x<end>a:",
+    }
+
+
+def test_templates_and_exactly_one_bos(toy, tmp_path):
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "hi"}])
+    base = tiny.save(tmp_path / "base", words=tiny.tokenizer(template=None))
+    for changes, expected in {
+        "": "<s>u:hi<end>a:",
+        "data.system_prompt=be data.prompt_suffix=now": "<s>s:be<end>u:hi now<end>a:",
+        "data.apply_chat_template_kwargs.opener=so": "<s>u:hi<end>a:so",
+        "model.custom_chat_template={{messages[0].content}}!": "<s>hi!",
+        f"model.path={base}": "<s>hi",
+    }.items():
+        assert text_of(load(toy, file, changes)[0]) == expected
+    with pytest.raises(ConfigError, match="row 1: the chat template fails"):
+        load(toy, file, "model.custom_chat_template={{raise_exception('no')}}")
+
+
+def test_the_source_comes_from_its_column_or_the_default(toy, tmp_path):
+    file = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"q": "x", "a": 1, "kind": "arithmetic"}, {"q": "y", "a": 2}]
+    )
+    prompts = load(
+        toy, file, OWN_COLUMNS, RULES, "data.reward_fn_key=kind data.default_source=gsm8k"
+    )
+    assert [prompt.data_source for prompt in prompts] == ["arithmetic", "gsm8k"]
+
+
+def test_order_follows_the_seed_and_the_epoch(toy):
+    def order(*changes, first=0):
+        prompts = toy.prepare(*changes).prompts
+        numbers = range(first, first + prompts.batches_per_epoch)
+        return [int(p.origin.split()[-1]) for number in numbers for p in prompts.batch(number)]
+
+    assert order("data.shuffle=false") == sorted(order()) == list(range(1, 13))
+    assert order() == order("trainer.seed=1 data.seed=0") != order("trainer.seed=1")
+    assert order() != order(first=3)
+    assert order("data.train_max_samples=4 data.shuffle=false") == [1, 2, 3, 4]
+    assert sorted(order("data.train_max_samples=4")) == sorted(
+        order("data.train_max_samples=4", first=1)
+    )
+
+
+def test_the_cache_is_used_until_the_file_changes(toy, tmp_path, monkeypatch):
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("old")])
+    load(toy, file)
+    with monkeypatch.context() as patch:
+        patch.setattr(data, "render", None)
+        assert "old" in text_of(load(toy, file)[0])
+    assert "new" in text_of(load(toy, tiny.write_rows(file, [tiny.row("new")]))[0])
+
+
+def test_a_data_set_in_python(toy, tmp_path):
+    (tmp_path / "data.py").write_text(
+        "class Words(list):\n"
+        "    def __init__(self, data_files, tokenizer, config):\n"
+        "        super().__init__({'prompt': word} for word in data_files)\n"
+    )
+    prompts = load(
+        toy, "[up,down]", f"data.custom_cls.path={tmp_path}/data.py data.custom_cls.name=Words"
+    )
+    assert [prompt.messages[0]["content"] for prompt in prompts] == ["up", "down"]
+
+
+def test_a_hub_id_picks_its_config_and_splits(toy, monkeypatch):
+    def hub(name, config):
+        assert (name, config) == ("openai/gsm8k", "main")
+        return {
+            split: datasets.Dataset.from_list([{"question": split, "answer": "so\n#### 1,000"}])
+            for split in ("train", "test")
+        }
+
+    monkeypatch.setattr(datasets, "load_dataset", hub)
+    setup = toy.prepare(SMALL, RULES, "data.train_files=openai/gsm8k data.val_files=openai/gsm8k")
+    (train,), (val,) = setup.prompts.take([0]), setup.val_prompts.take([0])
+    assert train.messages[0]["content"] == f"train {data.GSM8K_INSTRUCTION}"
+    assert (val.messages[0]["content"][:4], val.ground_truth) == ("test", "1000")
+    assert load(toy, "openai/gsm8k:main:test")[0].messages == val.messages
+    with pytest.raises(ConfigError, match="cannot be loaded as a hub data set"):
+        load(toy, "someone/else")
+
+
+def test_gsm8k_as_published(toy, gsm8k):
+    files = f"data.train_files={gsm8k}/train.jsonl data.val_files={gsm8k}/test.jsonl"
+    setup = toy.prepare(
+        RULES, files, "data.max_prompt_length=500 data.truncation=left data.val_max_samples=9"
+    )
+    assert (len(setup.prompts), len(setup.val_prompts)) == (7473, 9)
+    truths = [truth for *_, truth in setup.prompts.answers()]
+    assert truths[0] == "72" and all(re.fullmatch(r"-?\d+", truth) for truth in truths)
+
+
+@pytest.mark.parametrize("name", tasks.TASKS)
+def test_built_in_tasks_validate_on_unseen_prompts(name):
+    train, val = (
+        {str(row["prompt"]) for row in tasks.TASKS[name](split)} for split in ("train", "val")
+    )
+    assert len(val) == 128 and len(train) > 128 and not train & val

@@ -1,0 +1,216 @@
+"""Responses to scores."""
+
+import json
+import os
+from contextlib import closing
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rewards
+from data import Batch, Prompt
+from picoverl import distributed
+from picoverl.errors import ConfigError
+
+FUNCTION = "reward.custom_reward_function"
+
+
+@pytest.mark.parametrize(
+    ("response", "truth", "right"),
+    [
+        *[
+            (text, "18", True)
+            for text in ("#### 18.", "#### 18.00", "#### $18", "####18", "#### **18**")
+        ],
+        ("#### 18" + " and so on" * 45, "18", True),
+        ("#### 5\n#### 18 dollars\n#### Notes", "18", True),
+        ("#### 1,234", "1234", True),
+        ("#### 1234", "1,234", True),
+        ("#### -3", "-3", True),
+        ("#### -3", "3", False),
+        ("#### 1/2", "1", False),
+        ("#### 1/2", "0.5", True),
+        ("#### 1/0", "1", False),
+        ("#### 1,23", "1", False),
+        ("#### 18\n#### 1,23", "18", False),
+        ("#### 2e5", "2", False),
+        ("#### 0", 0, True),
+        ("#### 0", "0.5", False),
+        ("#### .5", 0.5, True),
+        ("It is 18", "18", False),
+        ("#### " + "9" * 5000, "18", False),
+        *[("#### 18", truth, True) for truth in (18, 18.0, np.int64(18), "018")],
+    ],
+)
+def test_gsm8k(response, truth, right):
+    assert rewards.gsm8k(response, truth, False) is right
+
+
+@given(
+    st.integers(-(10**20), 10**20),
+    st.sampled_from(["{}", "{:,}", "{}.0", "{:,}.", "{} eggs"]),
+    st.text(),
+)
+def test_numbers_compare_by_exact_value(number, form, noise):
+    response = f"{noise}\n#### {form.format(number)}"
+    assert rewards.gsm8k(response, number, False) and not rewards.gsm8k(response, number + 1, False)
+    assert isinstance(rewards.as_number(noise), Fraction | None)
+
+
+def test_gsm8k_agrees_with_every_published_mark(gsm8k):
+    marks = []
+    for line in (gsm8k / "example_model_solutions.jsonl").read_text().splitlines():
+        problem = json.loads(line)
+        truth = problem["ground_truth"].rpartition("A:")[2].strip()
+        for each in filter(lambda value: isinstance(value, dict), problem.values()):
+            ours = rewards.gsm8k(each["solution"].replace("A:", "####"), truth, False)
+            marks.append(ours == each["is_correct"] or (each["solution"][-60:], truth))
+    assert len(marks) == 5276 and [mark for mark in marks if mark is not True] == []
+
+
+def test_the_demos_rule():
+    assert rewards.arithmetic("59 + 28 = 87.", "87", False) and rewards.arithmetic(
+        "It is -4", "-4", False
+    )
+    assert not rewards.arithmetic("59 + 28 = 87", "87", True)
+    assert not rewards.arithmetic("87 + 1", "87", False)
+
+
+def score(toy, samples, *changes, source="toy", training=True):
+    """`samples` are (response, ground truth). The prompt holds an answer that must not count."""
+    scorer, words = (
+        rewards.Scorer(toy.command("reward.num_workers=2", *changes).config),
+        tiny.tokenizer(),
+    )
+    distributed.start(60)
+    messages = [{"role": "user", "content": "#### 18"}]
+    prompt_ids = torch.tensor(words("#### 18")["input_ids"])
+    prompts = [
+        Prompt(prompt_ids, messages, source, truth, {"n": row}, f"file, row {row}")
+        for row, (_, truth) in enumerate(samples)
+    ]
+    ids = [torch.tensor([*words(text)["input_ids"][1:], tiny.EOS]) for text, _ in samples]
+    lengths = torch.tensor([len(each) for each in ids])
+    padded = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
+    scorer.start(words)
+    with closing(scorer):
+        batch = Batch(prompts, torch.arange(len(ids)), padded, lengths, None, lengths < 0, None)
+        return scorer.score(batch, training)
+
+
+def test_rules_see_the_response_alone(toy):
+    samples, rules = (
+        [("#### 18.", "18"), ("no idea", "18"), ("#### 18", "18")],
+        f"{FUNCTION}.path=null",
+    )
+    assert score(toy, samples, rules, source="openai/gsm8k").scores.tolist() == [1, 0, 1]
+    strict = score(toy, samples, rules, "reward.gsm8k_method=strict", source="openai/gsm8k")
+    assert strict.scores.tolist() == [0, 0, 1]
+
+
+def test_competition_maths(toy):
+    pytest.importorskip("math_verify")
+    for source in ("lighteval/MATH", "math_dapo", "aime2024", "numina_olympiads"):
+        assert rewards.rule_for(source) is rewards.competition_maths
+    assert rewards.competition_maths(r"So \boxed{\frac{\sqrt2}{2}}.", r"\frac{1}{\sqrt{2}}", False)
+    assert rewards.competition_maths("Answer: 25", "025", False)
+    samples = [("it is $2/4$", r"\frac12"), ("it is $3$", 4), ("", "1")]
+    assert score(toy, samples, f"{FUNCTION}.path=null", source="math").scores.tolist() == [1, 0, 0]
+
+
+def test_custom_functions_plain_async_and_batched(toy):
+    samples = [("x" * length, "1") for length in (3, 1, 4, 2)]
+    batch = score(toy, samples, f"{FUNCTION}.name=echo")
+    assert (batch.scores.tolist(), batch.score_parts["extra"].tolist()) == (
+        [3, 1, 4, 2],
+        [0, 1, 2, 3],
+    )
+    assert len(set(batch.score_parts["pid"].tolist()) - {os.getpid()}) == 2
+    for workers in (0, 2):
+        changes = (
+            f"{FUNCTION}.name=later {FUNCTION}.reward_kwargs.factor=2 reward.num_workers={workers}"
+        )
+        assert score(toy, samples, changes).scores.tolist() == [6, 2, 8, 4]
+    batched = score(toy, samples, f"{FUNCTION}.name=batched reward.reward_manager.name=batch")
+    assert batched.scores.tolist() == [403, 401, 404, 402]
+
+
+def test_an_endless_loop_is_stopped_and_counted(toy, capsys):
+    samples = [("x", truth) for truth in ("ok", "loop", "alarm", "ok")]
+    changes = (
+        f"{FUNCTION}.name=as_told reward.timeout=1 reward.timeout_score=-2 reward.num_workers=1"
+    )
+    batch = score(toy, samples, changes)
+    assert (batch.scores.tolist(), batch.score_parts["timed_out"].tolist()) == (
+        [1, -2, 1, 1],
+        [0, 1, 0, 0],
+    )
+    assert "reward.timeout" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("truth", "words"),
+    [
+        ("raise", "Traceback.*the scorer's own mistake"),
+        ("die", "exit status 3"),
+        ("none", "returned None"),
+        ("nan", "returned nan"),
+        ("text", "returned '1'"),
+        ("no score", "returned {'acc': 1}"),
+    ],
+)
+def test_a_failure_ends_the_run_with_its_row(toy, truth, words):
+    with pytest.raises(RuntimeError, match=f"(?s)file, row 1.*{words}"):
+        score(toy, [("x", "ok"), ("x", truth)], f"{FUNCTION}.name=as_told")
+
+
+def test_a_scorer_that_cannot_be_imported_is_named_by_line(toy, tmp_path):
+    (tmp_path / "rewards.py").write_text("\nimport not_installed\n")
+    with pytest.raises(ConfigError, match="rewards.py:2 raised ModuleNotFoundError"):
+        toy.prepare(f"{FUNCTION}.path={tmp_path}/rewards.py")
+
+
+def test_the_overlong_penalty(toy):
+    samples, section = [("x" * length, "1") for length in (5, 6, 9)], "reward.reward_kwargs"
+    changes = f"{FUNCTION}.name=as_told {section}.max_resp_len=10"
+    changes += f" {section}.overlong_buffer_cfg={{enable:true,len:4,penalty_factor:2}}"
+    assert score(toy, samples, changes).scores.tolist() == [1, 0.5, -1]
+    assert score(toy, samples, changes, training=False).scores.tolist() == [1, 1, 1]
+
+
+@pytest.mark.device
+def test_a_reward_model_gives_its_own_logits_alone_or_added(toy, tmp_path):
+    samples, section = (
+        [("#### 18", "18"), ("no", "18"), ("a longer one", "18")],
+        "reward.reward_model",
+    )
+    words = tiny.tokenizer(template="{% for m in messages %}{{ m.content }}?{% endfor %}")
+
+    def expected(made):
+        texts = [f"#### 18?{response}?" for response, _ in samples]
+        return torch.cat(
+            [made(torch.tensor([words(t)["input_ids"][1:]])).logits for t in texts]
+        ).detach()
+
+    def scores(made, name, *changes):
+        model = (
+            f"{section}.enable=true {section}.model_path={tiny.save(tmp_path / name, made, words)}"
+        )
+        return score(toy, samples, model, f"{FUNCTION}.path=null", *changes, source="gsm8k").scores
+
+    one, two = tiny.classifier(), tiny.classifier(labels=2)
+    torch.testing.assert_close(scores(one, "one"), expected(one)[:, 0])
+    added = scores(one, "one", f"{section}.add_rule_reward=true {section}.weight=0.5")
+    torch.testing.assert_close(added, torch.tensor([1, 0, 0]) + expected(one)[:, 0] / 2)
+    torch.testing.assert_close(
+        scores(two, "two", f"{section}.label=LABEL_0"), expected(two).softmax(-1)[:, 0]
+    )
+    with pytest.raises(ConfigError, match="LABEL_0, LABEL_1"):
+        scores(two, "two")
+    with pytest.raises(ConfigError, match="no sequence classifier"):
+        scores(tiny.model(), "lm")

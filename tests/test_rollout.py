@@ -1,0 +1,192 @@
+"""What every engine must do, on the built-in one. tests/test_vllm.py has real vLLM."""
+
+import json
+import math
+
+import pytest
+import tiny
+import torch
+
+import rollout
+import workers
+from picoverl import distributed
+from picoverl.models import ModelSource
+from rollout import Sampling
+
+pytestmark = pytest.mark.device
+
+
+def scripted(toy, monkeypatch, script, *changes):
+    """A run whose engine samples these tokens, with their true log-probabilities."""
+    calls = []
+
+    def sample(logits, sampling, uniform):
+        token = script[len(calls)]
+        calls.append(token)
+        log_probs = (logits / sampling.temperature).log_softmax(-1)
+        return torch.full_like(uniform, token, dtype=torch.int64), log_probs[:, token]
+
+    monkeypatch.setattr(rollout, "sample_tokens", sample)
+    return toy.train("trainer.total_training_steps=1", *changes)
+
+
+A, B, AB = (tiny.TOKENS.index(each) for each in ("a", "b", "ab"))
+
+
+@pytest.mark.parametrize(
+    ("script", "limit", "response", "reason"),
+    [
+        ([7, tiny.EOS, 8], 4, [7, tiny.EOS], "stop"),
+        ([7, tiny.END, 8], 4, [7, tiny.END], "stop"),
+        ([7, 8, 9], 3, [7, 8, 9], "length"),
+        ([7, 8, tiny.EOS], 3, [7, 8, tiny.EOS], "stop"),
+        ([tiny.EOS], 3, [tiny.EOS], "stop"),
+        ([A, B, tiny.EOS], 4, [A, B, tiny.EOS], "stop"),  # which would encode as [AB, EOS]
+        (
+            [tiny.PAD, 62, tiny.EOS],
+            4,
+            [tiny.PAD, 62, tiny.EOS],
+            "stop",
+        ),  # 62 is beyond the tokenizer
+    ],
+)
+def test_the_trainer_sees_the_sampled_ids(toy, monkeypatch, script, limit, response, reason):
+    run = scripted(toy, monkeypatch, script, f"data.max_response_length={limit}")
+    for sample in run.rollouts(1):
+        assert (sample["response_ids"], sample["finish_reason"]) == (response, reason)
+        assert sample["response_mask"] == [1] * len(response)
+    assert run.series("response_length/clip_ratio") == [reason == "length"]
+    assert run.series("rollout_corr/logprob_diff_max")[0] < 1e-4
+
+
+def test_ignore_eos(toy, monkeypatch):
+    run = scripted(
+        toy, monkeypatch, [tiny.EOS] * 3, "data.max_response_length=3 rollout.ignore_eos=true"
+    )
+    assert set(run.responses(1)) == {(tiny.EOS,) * 3}
+
+
+def test_stop_ids_come_from_either_file(tmp_path):
+    folder = tiny.save(tmp_path, words=tiny.tokenizer(eos="<end>"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS}))
+    assert ModelSource.read("model.path", folder).stop_ids == [tiny.EOS, tiny.END]
+
+
+def test_samples_follow_the_seed_the_step_and_nothing_else(toy, tmp_path):
+    data = tiny.write_rows(tmp_path / "one.jsonl", [tiny.row("1+1")])
+    base = f"""data.train_files={data} data.train_batch_size=1 actor.ppo_mini_batch_size=1
+        rollout.n=8 rollout.temperature=50 rollout.ignore_eos=true actor.optim.lr=0"""
+    run, reseeded = toy.train(base), toy.train(base, "trainer.seed=1")
+    assert len({*run.responses(1), *run.responses(2), *reseeded.responses(1)}) == 24
+    torch.manual_seed(5)
+    assert toy.train(base, "rollout.max_num_seqs=3").responses(2) == run.responses(2)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(temperature=1), [0.1, 0.6, 0.3]),
+        (Sampling(temperature=0.5), [1 / 46, 36 / 46, 9 / 46]),
+        (Sampling(temperature=1, top_k=2), [0, 2 / 3, 1 / 3]),
+        (Sampling(temperature=1, top_p=0.7), [0, 2 / 3, 1 / 3]),
+        (Sampling(temperature=1, top_p=0.5), [0, 1, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_reported(sampling, expected):
+    logits = torch.tensor([0.1, 0.6, 0.3]).log().expand(1000, 3)
+    tokens, log_probs = rollout.sample_tokens(logits, sampling, torch.arange(1000) / 1000)
+    assert (tokens.bincount(minlength=3) / 1000).tolist() == pytest.approx(expected, abs=2e-3)
+    assert log_probs.tolist() == pytest.approx([math.log(expected[t]) for t in tokens], abs=1e-5)
+
+
+def test_every_generation_has_the_trainers_weights_and_none_outlive_it(toy, monkeypatch):
+    actors, checked = [], []
+    make_actor, generate, complete = (
+        workers.Actor.__init__,
+        rollout.Engine.generate,
+        rollout.BuiltinEngine.complete,
+    )
+
+    def checking_generate(self, *arguments):
+        assert all(parameter.is_meta for parameter in self.model.parameters())
+        return generate(self, *arguments)
+
+    def checking_complete(self, *arguments):
+        own = self.model.state_dict()
+        checked.append(all(torch.equal(own[k], x) for k, x in actors[-1].weights(torch.float32)))
+        return complete(self, *arguments)
+
+    monkeypatch.setattr(
+        workers.Actor, "__init__", lambda s, *a: actors.append(s) or make_actor(s, *a)
+    )
+    monkeypatch.setattr(rollout.Engine, "generate", checking_generate)
+    monkeypatch.setattr(rollout.BuiltinEngine, "complete", checking_complete)
+    changes = f"data.val_files={toy.data} trainer.test_freq=1 trainer.save_freq=1"
+    toy.train(changes, "trainer.total_training_steps=3", folder=toy.train(changes).folder)
+    assert checked == [True] * 7
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda pairs: pairs[:-1], "not sent.*lm_head"),
+        (lambda pairs: [*pairs, ("extra", pairs[0][1])], "unknown tensor, extra"),
+        (lambda pairs: [(name, 2 * x) for name, x in pairs], "log-probabilities differ"),
+    ],
+)
+def test_a_bad_sync_ends_the_run(toy, monkeypatch, change, words):
+    weights = workers.Actor.weights
+    monkeypatch.setattr(workers.Actor, "weights", lambda *a: iter(change(list(weights(*a)))))
+    with pytest.raises(RuntimeError, match=words):
+        toy.train()
+
+
+class SleepyLLM:
+    """vLLM's sleep mode as its source has it, for the order of calls that only a GPU makes."""
+
+    def __init__(self, reset_works=True):
+        self.awake, self.weights, self.reset_works = {"weights", "kv_cache"}, None, reset_works
+
+    def sleep(self, level):
+        assert level == 2 and self.awake == {"weights", "kv_cache"}
+        self.awake, self.weights = set(), None
+
+    def wake_up(self, tags):
+        assert not self.awake & {*tags}
+        self.awake |= {*tags}
+
+    def collective_rpc(self, method, kwargs):
+        assert method == "reload_weights" and self.awake == {"weights"}
+        self.weights = dict(kwargs["weights_iterator"])
+
+    def reset_prefix_cache(self):
+        return self.reset_works
+
+
+def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
+    setup, llm, seen = toy.prepare(), SleepyLLM(), []
+    monkeypatch.setattr(
+        "picoverl.vllm_setup.start", lambda options, *_: seen.append(options) or llm
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        cfg = toy.command("rollout.gpu_memory_utilization=0.3 rollout.enforce_eager=true").config
+        engine = rollout.VllmEngine(cfg, setup.policy)
+    assert [
+        seen[0][k] for k in ("enable_sleep_mode", "gpu_memory_utilization", "enforce_eager")
+    ] == [True, 0.3, True]
+
+    def complete(requests, _sampling):
+        assert llm.awake == {"weights", "kv_cache"} and llm.weights
+        return [rollout.Response(torch.tensor([7]), torch.zeros(1), True) for _ in requests]
+
+    engine.complete = complete
+    weights = tiny.model().state_dict().items()
+    for _ in range(2):
+        assert not llm.awake
+        engine.generate(
+            setup.prompts.batch(0), Sampling(), distributed.derive_seed(), iter(weights)
+        )
+    llm.reset_works = False
+    with pytest.raises(RuntimeError, match="prefix cache"):
+        engine.generate(setup.prompts.batch(0), Sampling(), 0, iter(weights))

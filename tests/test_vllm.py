@@ -1,0 +1,99 @@
+"""Real vLLM. Each launch holds several runs, since starting it takes longer than they do."""
+
+import harness
+import pytest
+import tiny
+from replay import Replay, assert_replays
+
+from picoverl import vllm_setup
+
+pytestmark = [
+    pytest.mark.device,
+    pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed"),
+]
+
+# Several engines live in one process here, so each gets a small cache.
+VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
+    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
+
+
+@pytest.fixture(scope="module")
+def one_rank(toy):
+    # Longer than a cache block, and the same at every step: a stale prefix cache would show.
+    long = tiny.write_rows(toy.root / "long.jsonl", [tiny.row("long " * 40)] * 4)
+    jobs = {
+        "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data}",
+        "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
+        "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
+    }
+    folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}
+    for step in (1, 2):
+        jobs[f"resumed from {step}"] = (
+            f"{jobs['ppo']} trainer.resume_mode=resume_path "
+            f"trainer.resume_from_path={folders['ppo']}/global_step_{step}"
+        )
+    harness.launch(1, [toy.arguments(VLLM, jobs[k], folder=folders[k]) for k in jobs], toy.root)
+    return {name: harness.Run(folder) for name, folder in folders.items()}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(toy):
+    untied = tiny.save(toy.root / "untied", tiny.model("qwen3"))
+    jobs = {"grpo": f"model.path={untied} actor.ppo_max_token_len_per_gpu=1", "ppo": toy.ppo}
+    return toy.launch(2, {name: f"{VLLM} {job}" for name, job in jobs.items()})
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2"])
+def test_one_rank_replays(one_rank, name):
+    assert_replays(one_rank[name])
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_two_ranks_replay(two_ranks, name):
+    assert_replays(two_ranks[name])
+
+
+def test_samples_are_distinct_and_do_not_depend_on_the_ranks(one_rank, two_ranks):
+    assert one_rank["ppo"].responses(3) == two_ranks["ppo"].responses(3)
+    assert len(set(one_rank["grpo"].responses(1))) == 12
+
+
+def test_responses_end_at_either_stop_id_and_only_there(one_rank):
+    samples = [sample for step in (1, 2, 3) for sample in one_rank["ppo"].rollouts(step)]
+    samples += [sample for step in (1, 2) for sample in one_rank["gemma2"].rollouts(step)]
+    stops = {tiny.EOS, tiny.END}
+    assert stops <= {sample["response_ids"][-1] for sample in samples}
+    for sample in samples:
+        *body, last = sample["response_ids"]
+        assert not stops & set(body) and (last in stops or len(body) == 11)
+        assert sample["finish_reason"] == ("stop" if last in stops else "length")
+
+
+def test_greedy_validation_agrees_with_the_built_in_engine(toy, one_rank):
+    key = "val-core/toy/reward/mean@1"
+    own = toy.train(f"data.val_files={toy.data} trainer.val_only=true")
+    assert one_rank["grpo"].series(key)[0] == own.series(key)[0]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_resumed_run_is_the_same_run(one_rank, step):
+    resumed = one_rank[f"resumed from {step}"]
+    harness.assert_same_tensors(resumed.state(), one_rank["ppo"].state())
+    assert resumed.rollouts(3) == one_rank["ppo"].rollouts(3)
+
+
+@pytest.mark.slow
+def test_tensor_parallelism(toy):
+    assert_replays(toy.launch(2, {"": f"{VLLM} rollout.tensor_model_parallel_size=2"})[""])
+
+
+@pytest.mark.slow
+def test_other_architectures(toy):
+    families = ["qwen2", "mistral", "granite", "gpt2"]
+    changes = {name: {"head_dim": 8} if name == "qwen2" else {} for name in families}
+    paths = {k: tiny.save(toy.root / k, tiny.model(k, **changes[k])) for k in families}
+    for run in toy.launch(
+        1, {k: f"{VLLM} model.path={path}" for k, path in paths.items()}
+    ).values():
+        Replay(run)  # which compares the engine's log-probabilities with the model's own
+        assert max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
