@@ -72,7 +72,7 @@ class Batch:
     values: Tensor = LATER
     # From algos.py; all [B, T]
     rewards: Tensor = LATER
-    is_weights: Tensor = LATER  # importance weights
+    is_weights: Tensor | None = None  # importance weights, with rollout correction
     advantages: Tensor = LATER
     returns: Tensor = LATER
     loss_weights: Tensor = LATER  # each token's share of its mini-batch's loss

@@ -147,10 +147,16 @@ class VllmEngine(Engine):
         cache_bytes = model.cache_numbers_per_token * self.dtype.itemsize
         torch.cuda.empty_cache()
         self.llm = vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes * max_length)
+        # A tied head is sent too, as vLLM may repack it. But some of its models have none.
+        (modules,) = self.llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
+        has_head = any(name.endswith("lm_head") for name in modules)
+        self.skips_head = not has_head and model.text_config.tie_word_embeddings
         self.is_asleep = False
         self.sleep()
 
     def load(self, weights: Weights) -> None:
+        if self.skips_head:
+            weights = (each for each in weights if each[0] != "lm_head.weight")
         # The cache wakes last, so that there is room for the tensors being gathered.
         if self.is_asleep:
             torch.cuda.empty_cache()

@@ -147,7 +147,7 @@ def on_first_rank(function: Callable[[], T]) -> T:
     (result,) = gather_lists(outcome)
     if isinstance(result, ConfigError):
         raise result
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -67,7 +67,7 @@ def settings(section: Any, prefix: str = "") -> dict[str, Setting]:
 
 def describe(kind: Any) -> str:
     """A declared type, as a user would read it."""
-    names = []
+    names: list[str] = []
     for each in _alternatives(kind):
         if get_origin(each) is Literal:
             names += get_args(each)

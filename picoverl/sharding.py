@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -66,10 +66,12 @@ def full_tensors(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Te
     last_name = {id(tensor): name for name, tensor in state.items()}
     tied: dict[int, Tensor] = {}
     for name, tensor in state.items():
-        full = tied.pop(id(tensor), None)
-        if full is None:
-            full = tensor.detach()
-            full = full.to(dtype).full_tensor() if isinstance(full, DTensor) else full
+        if id(tensor) in tied:
+            full = tied.pop(id(tensor))
+        elif isinstance(tensor, DTensor):
+            full = cast(DTensor, tensor.detach().to(dtype)).full_tensor()
+        else:
+            full = tensor  # a buffer
         if name != last_name[id(tensor)]:
             tied[id(tensor)] = full
         yield name, full

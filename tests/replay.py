@@ -117,8 +117,9 @@ class Replay:
             )
             s["R"] = s["A"] + s["V"]
         everything = torch.cat([s["A"] for s in samples])
+        variance = everything.var() if len(everything) > 1 else 0
         for s in samples:
-            s["A"] = (s["A"] - everything.mean()) / (everything.var() + 1e-8).sqrt()
+            s["A"] = (s["A"] - everything.mean()) / (variance + 1e-8) ** 0.5
 
     def actor_loss(self, s):
         cfg = self.config["actor"]

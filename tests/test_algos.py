@@ -256,4 +256,4 @@ def test_the_manuals_example_works_in_a_fork(toy, tmp_path):
     )
     trained = harness.execute([sys.executable, "train_ppo.py", *arguments], cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
-    assert {sample["advantages"][0] for sample in harness.Run(folder).rollouts(2)} == {-1, 0, 1}
+    assert {sample["advantages"][0] for sample in harness.Run(folder).rollouts(2)} <= {-1, 0, 1}

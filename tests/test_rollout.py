@@ -159,6 +159,9 @@ class SleepyLLM:
         assert method == "reload_weights" and self.awake == {"weights"}
         self.weights = dict(kwargs["weights_iterator"])
 
+    def apply_model(self, function):
+        return [function(tiny.model())]
+
     def reset_prefix_cache(self):
         return self.reset_works
 
