@@ -614,7 +614,7 @@ def with_rewards(
     Also returns the next KL coefficient, and metrics.
     """
     rewards = torch.zeros_like(batch.rollout_log_probs)
-    rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores
+    rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
     if not cfg.use_kl_in_reward:
         return replace(batch, rewards=rewards), kl_coef, {}
     old = batch.rollout_log_probs if cfg.rollout_correction.bypass_mode else batch.old_log_probs
@@ -636,7 +636,8 @@ def with_advantages(batch: Batch, cfg: AlgorithmConfig) -> Batch:
     if batch.is_weights is None:
         inputs["is_weights"] = torch.ones_like(batch.rewards)
     advantages, returns = estimate(ESTIMATORS[cfg.adv_estimator], inputs)
-    return replace(batch, advantages=advantages, returns=returns)
+    dtype = batch.rewards.dtype
+    return replace(batch, advantages=advantages.to(dtype), returns=returns.to(dtype))
 
 
 def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:

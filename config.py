@@ -729,6 +729,16 @@ def _reward_problems(reward: RewardConfig) -> Iterator[str]:
         )
 
 
+def launch_problems(trainer: TrainerConfig, nodes: int, per_node: int) -> Iterator[str]:
+    stated = (trainer.nnodes or nodes, trainer.n_gpus_per_node or per_node)
+    if stated != (nodes, per_node):
+        yield (
+            f"trainer.nnodes and trainer.n_gpus_per_node ask for {stated[0]} x {stated[1]} ranks, "
+            f"but {nodes} x {per_node} were started. Launch with torchrun --nnodes={stated[0]} "
+            f"--nproc_per_node={stated[1]}, or drop these settings."
+        )
+
+
 def model_problems(config: Config, key: str, model: Any) -> Iterator[str]:
     """`model` is the transformers config of the model that the setting `key` names."""
     length = config.data.max_prompt_length + config.data.max_response_length

@@ -96,7 +96,7 @@ class Batch:
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changed: dict[str, Any] = {
-            k: change(x) for k, x in vars(self).items() if torch.is_tensor(x)
+            name: change(x) for name, x in vars(self).items() if torch.is_tensor(x)
         }
         parts = {name: change(part) for name, part in self.score_parts.items()}
         return replace(self, **changed, score_parts=parts)
@@ -132,6 +132,7 @@ class Batch:
             "prompt_length": torch.tensor([float(len(prompt.ids)) for prompt in self.prompts]),
         }
         metrics = {f"reward/{name}/mean": x.nanmean() for name, x in self.score_parts.items()}
+        metrics["reward/timeouts"] = self.score_parts["timed_out"].sum()
         metrics["response_length/clip_ratio"] = self.truncated.float().mean()
         if self.values is not None and self.mask.sum() > 1:
             values = series["critic/values"] = self.values[self.mask]
@@ -180,11 +181,17 @@ def decode(tokenizer: Any, ids: Tensor) -> str:
 # One row to one prompt
 
 
-def _column(row: dict[str, Any], key: str) -> Any:
+def _column(row: Any, key: str) -> Any:
+    """A dot reaches into a nested column. Case counts only where two columns differ by it."""
+    if not isinstance(row, dict):
+        return None
     if key in row:
         return row[key]
+    alike = [value for name, value in row.items() if name.lower() == key.lower()]
+    if len(alike) == 1:
+        return alike[0]
     outer, _, inner = key.partition(".")
-    return _column(row[outer], inner) if inner and isinstance(row.get(outer), dict) else None
+    return _column(_column(row, outer), inner) if inner else None
 
 
 def _messages(value: Any, key: str, cfg: DataConfig, suffix: str | None) -> Messages:
@@ -212,11 +219,12 @@ def parse_row(row: dict[str, Any], cfg: DataConfig) -> dict[str, Any]:
     prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
     source = _column(row, cfg.reward_fn_key) or cfg.default_source
     truth = _column(row, cfg.answer_key)
-    is_gsm8k = "question" in row and "####" in str(row.get("answer"))
+    solution, extra_info = str(_column(row, "answer")), _column(row, "extra_info") or {}
+    is_gsm8k = _column(row, "question") is not None and "####" in solution
     if is_gsm8k and (prompt_key == "question" or _column(row, prompt_key) is None):
         prompt_key, source = "question", source or GSM8K
         suffix = GSM8K_INSTRUCTION if suffix is None else suffix
-        truth = row["answer"].rpartition("####")[2].strip().replace(",", "")
+        truth = solution.rpartition("####")[2].strip().replace(",", "")
 
     if _column(row, prompt_key) is None:
         raise ValueError(
@@ -225,13 +233,13 @@ def parse_row(row: dict[str, Any], cfg: DataConfig) -> dict[str, Any]:
         )
     if not isinstance(source, str | None):
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
-    if not isinstance(row.get("extra_info", {}), dict):
+    if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
     return {
         "messages": _messages(_column(row, prompt_key), prompt_key, cfg, suffix),
         "data_source": source or "default",
         "ground_truth": truth,
-        "extra_info": row.get("extra_info", {}),
+        "extra_info": extra_info,
     }
 
 
@@ -330,7 +338,7 @@ def _tokenised(table: tables.Table, tokenizer: Any, cfg: DataConfig) -> datasets
 def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Table]:
     key, sources = f"data.{split}_files", cfg.train_files if split == "train" else cfg.val_files
     custom = cfg.custom_cls
-    if custom.path and custom.name:
+    if sources and custom.path and custom.name:
         dataset = user_code.load("data.custom_cls", custom.path, custom.name)
         rows = dataset(data_files=list(sources), tokenizer=tokenizer, config=cfg)
         return [tables.in_memory(f"{custom.name}({key})", rows)]

@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from config import Config, RewardShapingConfig
+from config import Config, DataConfig, RewardShapingConfig
 from data import GSM8K, Batch, Prompt, Prompts, decode
 from picoverl import distributed, interrupt, sharding, user_code
 from picoverl.errors import ConfigError, notice
@@ -138,20 +139,29 @@ class Scorer:
 
     def check(self, prompts: Prompts) -> None:
         """Refuse now the rows that could only fail later."""
-        if not self.uses_rules:
-            return
-        data, rules = self.config.data, {}
+        key, rules = self.config.data.answer_key, {}
+        # A scorer of the user's may need no answers. But one that is named, or that other rows of
+        # the source have, is not missing on purpose.
+        is_required = self.uses_rules or key != DataConfig.answer_key
+        answered, unanswered = set(), dict[str, str]()
         for origin, source, truth in prompts.answers():
             if source not in rules:
-                rules[source] = self._checked_rule(origin, source)
-            needs_number = rules[source] in (gsm8k, arithmetic)
+                rules[source] = self._checked_rule(origin, source) if self.uses_rules else None
             if truth is None or truth == "" or truth != truth:
-                problem = "is missing or null. Fill it, or set data.answer_key"
-            elif isinstance(truth, list | dict) or (needs_number and as_number(truth) is None):
-                problem = f"holds {truth!r}, which the scorer for {source} cannot compare. Mend it"
-            else:
+                unanswered.setdefault(source, origin)
                 continue
-            raise ConfigError(f"{origin}: column {data.answer_key} {problem}.")
+            answered.add(source)
+            is_no_number = rules[source] in (gsm8k, arithmetic) and as_number(truth) is None
+            if is_no_number or (self.uses_rules and isinstance(truth, list | dict)):
+                raise ConfigError(
+                    f"{origin}: column {key} holds {truth!r}, which the scorer for {source} "
+                    "cannot compare. Mend it."
+                )
+        for source, origin in unanswered.items():
+            if is_required or source in answered:
+                raise ConfigError(
+                    f"{origin}: column {key} is missing or null. Fill it, or set data.answer_key."
+                )
 
     def _checked_rule(self, origin: str, source: str) -> Callable[..., float]:
         rule = rule_for(source)
@@ -189,15 +199,18 @@ class Scorer:
             with interrupt.abandonable():
                 own = self._by_function(prompts, texts, batch.truncated[rows].tolist())
         if self.model:
-            for parts, score in zip(
-                own, self.model.scores(prompts, texts, len(batch)), strict=True
-            ):
-                parts["reward_model"] = score
-                parts["score"] += self.cfg.reward_model.weight * score
+            for parts, more in zip(own, self.model.score(prompts, texts, len(batch)), strict=True):
+                parts |= more
+                parts["score"] += self.cfg.reward_model.weight * more["reward_model"]
 
         everyone = distributed.gather_lists(own)
         names = sorted({name for parts in everyone for name in parts})
-        columns = {n: torch.tensor([parts.get(n, math.nan) for parts in everyone]) for n in names}
+        columns = {
+            name: torch.tensor(
+                [parts.get(name, math.nan) for parts in everyone], dtype=torch.float64
+            )
+            for name in names
+        }
         if "timed_out" in columns:
             notice(
                 f"warning: scoring {int(columns['timed_out'].nansum())} samples took over "
@@ -300,7 +313,8 @@ class RewardModel:
         dtype = distributed.dtype_of(self.config.model.dtype)
         self.model = sharding.shard(model, self.config.model_engine, dtype, frozen=True)
 
-    def encode(self, prompt: Prompt, response: str) -> Tensor:
+    def encode(self, prompt: Prompt, response: str) -> tuple[Tensor, bool]:
+        """The ids, and whether their start had to be cut off to fit the model's context."""
         tokenizer = self.source.tokenizer
         if tokenizer.chat_template:
             messages = [*prompt.messages, {"role": "assistant", "content": response}]
@@ -311,32 +325,35 @@ class RewardModel:
         context = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
         limit = min(context, tokenizer.model_max_length)
         ids = tokenizer(text, **options)["input_ids"]
-        if len(ids) > limit:
-            notice(f"warning: the reward model reads only the last {limit} tokens of a sample.")
-            tokenizer.truncation_side = "left"
-            ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
-        return torch.tensor(ids)
+        if len(ids) <= limit:
+            return torch.tensor(ids), False
+        tokenizer.truncation_side = "left"
+        ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
+        return torch.tensor(ids), True
 
     @torch.no_grad()
-    def scores(self, prompts: list[Prompt], responses: list[str], total: int) -> list[float]:
+    def score(self, prompts: list[Prompt], responses: list[str], total: int) -> list[Parts]:
         """For this rank's share of `total` samples."""
-        rows = [self.encode(*each) for each in zip(prompts, responses, strict=True)]
-        pad_id = self.source.text_config.pad_token_id
-        size = 1 if pad_id is None else self.cfg.micro_batch_size_per_gpu
+        encoded = [self.encode(*each) for each in zip(prompts, responses, strict=True)]
+        has_padding = self.source.text_config.pad_token_id is not None
+        size = self.cfg.micro_batch_size_per_gpu if has_padding else 1
         scores: list[float] = []
         # Every rank runs as many passes as the largest share needs, so that FSDP pairs up.
         for start in range(0, math.ceil(total / distributed.size()), size):
             interrupt.check()
-            own = rows[start : start + size] or [torch.zeros(1, dtype=torch.int64)]
-            ids = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=pad_id or 0)
-            mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in own])[:, None]
-            inputs = {"input_ids": ids, "attention_mask": mask.long()}
-            logits = self.model(**{k: x.to(distributed.device()) for k, x in inputs.items()}).logits
-            logits = logits.float()
-            scores += (
-                logits[:, 0] if self.label is None else logits.softmax(-1)[:, self.label]
-            ).tolist()
+            rows = [ids for ids, _ in encoded[start : start + size]]
+            scores += self._forward(rows or [torch.zeros(1, dtype=torch.int64)])[: len(rows)]
         self.model.reshard()
-        if not all(map(math.isfinite, scores[: len(rows)])):
+        if not all(map(math.isfinite, scores)):
             raise RuntimeError("The reward model gave a score that is not finite.")
-        return scores[: len(rows)]
+        return [
+            {"reward_model": score, "reward_model_truncated": float(is_cut)}
+            for score, (_, is_cut) in zip(scores, encoded, strict=True)
+        ]
+
+    def _forward(self, rows: list[Tensor]) -> list[float]:
+        pad_id, device = self.source.text_config.pad_token_id or 0, distributed.device()
+        ids = pad_sequence(rows, batch_first=True, padding_value=pad_id)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        logits: Tensor = self.model(ids.to(device), attention_mask=mask.to(device)).logits.float()
+        return (logits[:, 0] if self.label is None else logits.softmax(-1)[:, self.label]).tolist()

@@ -291,6 +291,8 @@ def check_engine(config: Config, on_gpu: bool) -> None:
             "rollout.name=vllm, but vLLM is not installed. Run `make setup`, or on a GPU "
             "`pip install '.[vllm]'`; or use rollout.name=hf."
         )
+    if name == "vllm" and config.rollout.engine_kwargs.vllm:
+        vllm_setup.check_arguments("rollout.engine_kwargs.vllm", config.rollout.engine_kwargs.vllm)
     if name == "hf" and config.rollout.tensor_model_parallel_size > 1:
         raise ConfigError("rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm.")
 

@@ -8,14 +8,7 @@ Models and passes that cannot change the update are left out; `config.make_plan`
 import sys
 
 import config as settings
-from picoverl.errors import (
-    ConfigError,
-    Problems,
-    exit_on_config_error,
-    is_first_local_rank,
-    notice,
-    printable,
-)
+from picoverl.errors import ConfigError, Problems, exit_on_config_error, notice
 
 if __name__ == "__main__":
     # Before the slow imports, so that --help, --cfg and a mistyped setting answer at once.
@@ -40,7 +33,7 @@ from picoverl.checkpoints import Checkpoint
 from picoverl.console import Console
 from picoverl.describe import describe
 from picoverl.loader import Command
-from picoverl.models import ModelSource, check_critic
+from picoverl.models import ModelSource, read_critic
 from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
 from rewards import Scorer, score_part
 from rollout import Sampling
@@ -113,14 +106,14 @@ class Trainer:
         self.folder.write_rollouts(step, batch.records(self.setup.policy.tokenizer, step))
         return Progress(step, batches_drawn, kl_coef)
 
-    def sample(self, prompts: list[Prompt], sampling: Sampling, *seed: int | str) -> Batch:
+    def sample(self, prompts: list[Prompt], sampling: Sampling, split: str, number: int) -> Batch:
         """Generate from the actor's present weights, and score."""
-        run_seed = distributed.derive_seed(self.config.trainer.seed, *seed)
+        seed = distributed.derive_seed(self.config.trainer.seed, split, number)
         with self.log.phase("gen"):
             weights = self.actor.weights(self.engine.dtype)
-            batch = self.engine.generate(prompts, sampling, run_seed, weights)
+            batch = self.engine.generate(prompts, sampling, seed, weights)
         with self.log.phase("reward"):
-            return self.setup.scorer.score(batch, training=seed[0] != "val")
+            return self.setup.scorer.score(batch, training=split == "train")
 
     def draw(self, number: int) -> Batch:
         """Scored samples for the run's batch of prompts with this number."""
@@ -128,7 +121,7 @@ class Trainer:
         cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
         batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
         if self.setup.plan.greedy_baseline:
-            greedy = self.sample(prompts, Sampling(), "baseline")
+            greedy = self.sample(prompts, Sampling(), "train", number)
             batch = replace(batch, baseline_scores=greedy.scores[batch.group])
         return batch
 
@@ -207,11 +200,9 @@ class Trainer:
         except interrupt.Stop as stop:
             self.save(progress)
             self.folder.checkpoints.wait()
-            name = signal.Signals(stop.args[0]).name
-            notice(
-                f"Stopped by {name}. The state after step {progress.step} is in {self.folder.path}."
-            )
-            raise SystemExit(128 + stop.args[0]) from None
+            cause = signal.Signals(stop.args[0])
+            notice(f"Stopped by {cause.name} after step {progress.step}; see {self.folder.path}.")
+            raise SystemExit(128 + cause) from None
         self.folder.checkpoints.wait()
         if not trainer.val_only:
             self.folder.export(self.actor.weights(distributed.dtype_of(trainer.export_dtype)))
@@ -248,88 +239,57 @@ class Trainer:
 
 def prepare(command: Command[Config]) -> Setup:
     """Read the data and the models' configs, and raise every problem that shows, all at once."""
-    config, problems = command.config, Problems()
+    config, trainer, problems = command.config, command.config.trainer, Problems()
     estimator = algos.ESTIMATORS.get(config.algorithm.adv_estimator)
     needs = estimator.needs if estimator else ()
     plan = settings.make_plan(config, needs)
     with problems.collect():
         schema.check_limits(config)
     has_valid_numbers = not problems.found
-    ranks = planned_ranks(command, problems)
+
+    # --check plans for the stated size, and for GPUs if that names any, even on a laptop.
+    nodes, per_node = distributed.launched()
+    ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
+    on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
+    if not command.check_only:
+        problems.add(*settings.launch_problems(trainer, nodes, per_node))
     problems.add(*settings.problems(config, needs, ranks), *algos.problems(config))
-    # --check plans for a stated number of GPUs even on a laptop.
-    on_gpu = torch.cuda.is_available() or bool(
-        command.check_only and config.trainer.n_gpus_per_node
-    )
     with problems.collect():
         rollout.check_engine(config, on_gpu)
 
     policy = critic = scorer = None
     with problems.collect():
         policy = ModelSource.read("model.path", config.model.path)
-        policy.tokenizer.chat_template = (
-            config.model.custom_chat_template or policy.tokenizer.chat_template
-        )
+        if config.model.custom_chat_template:
+            policy.tokenizer.chat_template = config.model.custom_chat_template
         problems.add(*settings.model_problems(config, policy.key, policy.text_config))
         if plan.critic:
-            critic = ModelSource.read(
-                "critic.model.path", config.critic.model.path, needs_tokenizer=False
-            )
-            check_critic(critic, policy)
-            if critic.path != policy.path:
-                problems.add(*settings.model_problems(config, critic.key, critic.text_config))
+            critic = read_critic("critic.model.path", config.critic.model.path, policy)
+        if critic and critic.path != policy.path:
+            problems.add(*settings.model_problems(config, critic.key, critic.text_config))
     with problems.collect():
         scorer = Scorer(config)
 
     splits: dict[str, Prompts] = {}
-    train_files = () if config.trainer.val_only else config.data.train_files
-    for split, files in (("train", train_files), ("val", config.data.val_files)):
+    for split in ["val"] if trainer.val_only else ["train", "val"]:
         with problems.collect():
-            tables = (
-                data.find_tables(config.data, split, policy and policy.tokenizer) if files else []
-            )
+            tables = data.find_tables(config.data, split, policy and policy.tokenizer)
             if tables and policy and has_valid_numbers:
                 splits[split] = Prompts(tables, config, split, policy.tokenizer)
-                if scorer:
-                    scorer.check(splits[split])
+            if scorer and split in splits:
+                scorer.check(splits[split])
     problems.raise_if_any()
 
     assert policy and scorer
-    prompts, trainer, steps = splits.get("train"), config.trainer, 0
+    prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
     if prompts:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
-    return Setup(
-        config, plan, policy, critic, prompts, splits.get("val"), scorer, steps, ranks, on_gpu
-    )
-
-
-def planned_ranks(command: Command[Config], problems: Problems) -> int:
-    """--check plans for the stated size. A real run must have been launched at that size."""
-    trainer, (nodes, per_node) = command.config.trainer, distributed.launched()
-    stated = (trainer.nnodes or nodes, trainer.n_gpus_per_node or per_node)
-    if stated != (nodes, per_node) and not command.check_only:
-        problems.add(
-            f"trainer.nnodes and trainer.n_gpus_per_node ask for {stated[0]} x {stated[1]} ranks, "
-            f"but {nodes} x {per_node} were started. Launch with torchrun --nnodes={stated[0]} "
-            f"--nproc_per_node={stated[1]}, or drop these settings."
-        )
-    return max(1, stated[0] * stated[1])
+    return Setup(config, plan, policy, critic, prompts, val_prompts, scorer, steps, ranks, on_gpu)
 
 
 def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
-    checkpoint = find_checkpoint(setup.config, settings.fixed_on_resume(setup.config, setup.plan))
-    if checkpoint and not setup.config.trainer.val_only:
-        if ("critic" in checkpoint.roles) != bool(setup.critic):
-            raise ConfigError(
-                f"Only one of this run and {checkpoint.path} has a critic. "
-                "Change critic.enable or algorithm.adv_estimator back."
-            )
-        if checkpoint.progress["step"] > setup.steps:
-            raise ConfigError(
-                f"{checkpoint.path} lies beyond this run's {setup.steps} steps. Raise "
-                "trainer.total_training_steps, or choose another trainer.default_local_dir."
-            )
-    return checkpoint
+    fixed = settings.fixed_on_resume(setup.config, setup.plan)
+    return find_checkpoint(setup.config, fixed, bool(setup.critic), setup.steps)
 
 
 def train(setup: Setup) -> None:
@@ -355,12 +315,12 @@ def main(command: Command[Config]) -> None:
     engine = rollout.engine_name(config, setup.on_gpu)
     for warning in settings.warnings(command, setup.plan, engine, setup.on_gpu):
         notice(f"warning: {warning}")
-    if is_first_local_rank() and (command.check_only or config.trainer.logger):
-        print(printable(describe(setup, engine)), flush=True)
+    if command.check_only or config.trainer.logger:
+        notice(describe(setup, engine), sys.stdout)
     if not command.check_only:
         train(setup)
     elif checkpoint := checkpoint_to_resume(setup):
-        print(f"Resumes from {checkpoint.path}")
+        notice(f"Resumes from {checkpoint.path}", sys.stdout)
 
 
 if __name__ == "__main__":

@@ -126,6 +126,7 @@ class Learner(Worker):
 
     def state(self) -> Tensors:
         """The live tensors that a checkpoint saves and restores."""
+        self.model.reshard()  # a signal may have cut a pass short
         state = sharding.training_state(self.model, self.optimizer)
         state["skipped_in_a_row"] = self.skipped_in_a_row
         return {f"{self.role}/{name}": tensor for name, tensor in state.items()}

@@ -1,11 +1,13 @@
 """Mistakes that the user can mend: one message, no traceback, exit status 2."""
 
 import difflib
+import io
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 
 class ConfigError(Exception):
@@ -52,21 +54,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def is_first_local_rank() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
-def notice(message: str) -> None:
-    if is_first_local_rank():
-        print(printable(message), file=sys.stderr, flush=True)
+def notice(message: str, file: TextIO | None = None) -> None:
+    """Print on rank 0, by default to standard error. It works before the ranks have met."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(message), file=file or sys.stderr, flush=True)
 
 
 @contextmanager
 def exit_on_config_error() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except ConfigError as error:
-        if not is_first_local_rank():
+        if os.environ.get("LOCAL_RANK", "0") != "0":
             # The first rank usually has the same complaint, and once it exits torchrun ends
             # this one. A rank that outlives the wait has a problem of its own to report.
             time.sleep(10)

@@ -1,6 +1,7 @@
 """From a command line to a config dataclass: merge, override, interpolate, parse by type."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from picoverl import schema, yaml_files
 from picoverl.compose import Assignment, Composer, Override
-from picoverl.errors import ConfigError, Problems, did_you_mean, is_first_local_rank
+from picoverl.errors import ConfigError, Problems, did_you_mean
 from picoverl.flags import Options, parse_command_line
 from picoverl.interpolate import escape, resolve
 from picoverl.values import MISSING, Bare, plain
@@ -190,6 +191,6 @@ def _show(value: Any) -> str:
 
 
 def _answer(text: str) -> None:
-    if is_first_local_rank():
+    if os.environ.get("RANK", "0") == "0":
         print(text, end="")
     raise SystemExit(0)

@@ -159,8 +159,9 @@ def drop_weights(model: nn.Module) -> None:
     model.load_state_dict(empty, assign=True)
 
 
-def check_critic(critic: ModelSource, policy: ModelSource) -> None:
+def read_critic(key: str, path: str, policy: ModelSource) -> ModelSource:
     """The critic reads the policy's token ids, so they must mean the same to it."""
+    critic = ModelSource.read(key, path, needs_tokenizer=False)
     size, policy_size = critic.text_config.vocab_size, policy.text_config.vocab_size
     if critic.tokenizer is None:
         is_same = size == policy_size
@@ -177,3 +178,4 @@ def check_critic(critic: ModelSource, policy: ModelSource) -> None:
             f"{critic.key}: {critic.path} has {critic.config.num_labels} labels, and a value "
             "head has one. Choose a one-label classifier or a language model."
         )
+    return critic

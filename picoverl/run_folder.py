@@ -27,7 +27,9 @@ def flat_settings(config: Any) -> dict[str, Any]:
     return {key: schema.to_tree(each.default) for key, each in schema.settings(config).items()}
 
 
-def find_checkpoint(config: Any, fixed: Collection[str]) -> Checkpoint | None:
+def find_checkpoint(
+    config: Any, fixed: Collection[str], has_critic: bool, steps: int
+) -> Checkpoint | None:
     """Where this run resumes. The settings in `fixed` must be those of the checkpoint."""
     trainer = config.trainer
     folder = trainer.default_local_dir
@@ -44,6 +46,17 @@ def find_checkpoint(config: Any, fixed: Collection[str]) -> Checkpoint | None:
         )
     if chosen:
         chosen.refuse_changes(flat_settings(config), fixed)
+    if chosen and not trainer.val_only:
+        if ("critic" in chosen.roles) != has_critic:
+            raise ConfigError(
+                f"Only one of this run and {chosen.path} has a critic. "
+                "Change critic.enable or algorithm.adv_estimator back."
+            )
+        if chosen.progress["step"] > steps:
+            raise ConfigError(
+                f"{chosen.path} lies beyond this run's {steps} steps. "
+                f"Raise trainer.total_training_steps, or choose another {KEY}."
+            )
     return chosen
 
 

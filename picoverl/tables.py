@@ -235,17 +235,13 @@ def _csv_rows(path: Path, header_words: Collection[str]) -> Rows:
 
 def _find_header(lines: list[str], header_words: Collection[str]) -> tuple[int, str]:
     """The header's index and delimiter. Spreadsheets put titles and `sep=;` above it."""
-    candidates = [
-        (-len(cells) if len(cells) > 1 else 0, index, delimiter)
-        for index, line in enumerate(lines)
-        for delimiter in ",\t;|"
-        if (cells := [cell.strip(' "\t\r\n') for cell in line.split(delimiter)])
-        and any(cell in header_words for cell in cells)
-    ]
-    if not candidates:  # the columns' names are reported later, as for any other file
-        return 0, max(",\t;|", key="".join(lines[:1]).count)
-    _, index, delimiter = min(candidates, key=lambda each: (each[1], each[0]))
-    return index, delimiter
+    wanted = {word.lower() for word in header_words}
+    for index, line in enumerate(lines):
+        for delimiter in sorted(",\t;|", key=line.count, reverse=True):
+            if wanted & {cell.strip(' "\t\r\n').lower() for cell in line.split(delimiter)}:
+                return index, delimiter
+    # The missing column is reported later, as for any other file.
+    return 0, max(",\t;|", key="".join(lines[:1]).count)
 
 
 def _cell(text: str) -> Any:

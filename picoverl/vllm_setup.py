@@ -4,7 +4,7 @@ import importlib.metadata
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,41 +31,44 @@ def has_own_kernels(on_gpu: bool) -> bool:
     return installed is not None and (on_gpu or "cpu" in installed)
 
 
-def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
-    """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
+def _import_vllm() -> Any:
     defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    on_cpu = not torch.cuda.is_available()
-    needs_stand_ins = not has_own_kernels(on_gpu=not on_cpu)
-    if on_cpu:
-        options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
+    needs_stand_ins = not has_own_kernels(torch.cuda.is_available())
     if needs_stand_ins:
-        defaults |= {
-            "VLLM_TARGET_DEVICE": "cpu",
-            "VLLM_USE_V2_MODEL_RUNNER": "0",  # that one is written in Triton
-            "TORCH_COMPILE_DISABLE": "1",  # compiling the sampler takes over a minute
-        }
-        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+        defaults["VLLM_TARGET_DEVICE"] = "cpu"
+        defaults["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one is written in Triton
+        defaults["TORCH_COMPILE_DISABLE"] = "1"  # compiling the sampler takes over a minute
+        torch._dynamo.config.disable = True
+        # It would report the kernels that are being replaced as missing.
+        logging.getLogger("vllm.platforms.cpu").addFilter(lambda r: r.levelno > logging.WARNING)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    import vllm
 
-    if needs_stand_ins:  # it would report the kernels that are being replaced as missing
-        logging.getLogger("vllm.platforms.cpu").setLevel(logging.ERROR)
-    with (
-        _keeping_process_settings(),
-        warnings.catch_warnings(action="ignore", category=FutureWarning),
-    ):
-        import vllm
+    if needs_stand_ins:
+        vllm_cpu_kernels.install()
+    return vllm
 
-        if needs_stand_ins:
-            torch._dynamo.config.disable = True
-            vllm_cpu_kernels.install()
-        known = [*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__]
-        for name in user_options.keys() - known:
-            raise ConfigError(
-                f"rollout.engine_kwargs.vllm.{name}: vllm.LLM has no such argument."
-                + did_you_mean(name, known)
-            )
-        _engines.append(vllm.LLM(**options | user_options))
+
+def check_arguments(key: str, names: Collection[str]) -> None:
+    vllm = _import_vllm()
+    known = [*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__]
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(
+            *(f"{key}.{n}: vllm.LLM has no such argument.{did_you_mean(n, known)}" for n in unknown)
+        )
+
+
+def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
+    """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
+    if not has_own_kernels(on_gpu):
+        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    with _keeping_process_settings(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        _engines.append(_import_vllm().LLM(**options | user_options))
     return _engines[-1]
 
 

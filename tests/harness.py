@@ -131,6 +131,9 @@ def execute(command, timeout=420, cwd=ROOT):
 
 def launch(ranks, jobs, folder):
     """Several runs in one torchrun launch, since starting one takes longer than they do."""
+    if torch.cuda.is_available() and len(jobs) > 1 and "rollout.name=vllm" in jobs[0]:
+        # vLLM's sleep mode allows one engine in a process.
+        return [launch(ranks, [job], folder) for job in jobs][-1]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     result = execute(torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json"))
     assert result.returncode == 0, result.stderr[-6000:]

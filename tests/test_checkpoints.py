@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import rollout
 import workers
-from picoverl import checkpoints, files
+from picoverl import checkpoints, files, forward
 from picoverl.errors import ConfigError
 from picoverl.export import export
 
@@ -192,6 +192,7 @@ def test_a_failed_export_keeps_the_old_one(toy, monkeypatch):
     ("number", "owner", "method", "call", "step"),
     [
         (signal.SIGTERM, workers.Reference, "log_probs", 3, 2),  # nothing has changed in step 3
+        (signal.SIGTERM, forward.ValueModel, "forward", 12 + 12 + 2, 1),  # in mid-pass
         (signal.SIGUSR1, workers.Actor, "update", 2, 3),  # the critic has: step 3 is finished
         (signal.SIGINT, rollout.BuiltinEngine, "complete", 4, 2),  # in validation
     ],
@@ -207,6 +208,9 @@ def test_a_signal_saves_the_last_consistent_state(
             os.kill(os.getpid(), number)
         return original(*arguments)
 
+    if owner is forward.ValueModel:
+        stateful += " critic.ppo_max_token_len_per_gpu=1"
+        unbroken = toy.train(stateful)
     monkeypatch.setattr(owner, method, signalling)
     with pytest.raises(SystemExit) as stop:
         toy.train(stateful, "trainer.save_freq=-1", folder=folder)

@@ -357,6 +357,12 @@ def test_questions_are_answered_without_torch(line, status):
         assert all(f"--{key.replace('_', '-')} " in result.stdout for key in SETTINGS)
 
 
+def test_an_ascii_terminal_gets_escapes(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = harness.execute([sys.executable, "train_ppo.py", "--cfg=job", "data.system_prompt=é"])
+    assert result.returncode == 0 and r"system_prompt: \xe9" in result.stdout
+
+
 def test_every_setting_has_help_and_the_reference_is_current():
     assert [key for key, setting in SETTINGS.items() if not setting.help] == []
     assert (harness.ROOT / "docs/settings.md").read_text() == settings_reference.render(), (

@@ -72,6 +72,7 @@ def test_parquet_and_json_give_the_same_plain_values(toy, tmp_path):
         ("a.csv", b'q,a\n"x, y",007\nz,"1,000"\n'),
         ("a.tsv", "q\ta\nx, y\t007\nz\t1,000\n".encode("utf-16")),
         ("a.csv", "sep=;\r\nq;a\r\nx, y;007\r\n;\r\nz;1,000\r\n".encode("utf-8-sig")),
+        ("a.csv", b'Q,A\n"x, y",007\nz,"1,000"\n'),
         ("a.csv", b'My title,,\n\n,a,q\n0,007,"x, y"\n1,"1,000",z'),
     ],
 )
@@ -153,6 +154,15 @@ def test_a_bad_row_is_named(toy, tmp_path, name, saved, words):
     with pytest.raises(ConfigError, match=words) as refusal:
         load(toy, good, RULES, f"data.val_files={tmp_path / name}")
     assert name in str(refusal.value)
+
+
+def test_a_custom_scorer_needs_no_answers_but_gets_no_gaps(toy, tmp_path):
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("a", None)])
+    assert load(toy, file)[0].ground_truth is None
+    with pytest.raises(ConfigError, match="row 1: column anser is missing"):
+        load(toy, file, "data.answer_key=anser")
+    with pytest.raises(ConfigError, match="row 2: .* is missing or null"):
+        load(toy, tiny.write_rows(file, [tiny.row("a", 0), tiny.row("b", None)]))
 
 
 def test_the_length_limit_counts_the_tokens_that_are_used(toy, tmp_path):

@@ -201,7 +201,9 @@ def test_a_reward_model_gives_its_own_logits_alone_or_added(toy, tmp_path):
         model = (
             f"{section}.enable=true {section}.model_path={tiny.save(tmp_path / name, made, words)}"
         )
-        return score(toy, samples, model, f"{FUNCTION}.path=null", *changes, source="gsm8k").scores
+        return score(
+            toy, samples, model, f"{FUNCTION}.path=null", *changes, source="gsm8k"
+        ).scores.float()
 
     one, two = tiny.classifier(), tiny.classifier(labels=2)
     torch.testing.assert_close(scores(one, "one"), expected(one)[:, 0])
@@ -210,6 +212,9 @@ def test_a_reward_model_gives_its_own_logits_alone_or_added(toy, tmp_path):
     torch.testing.assert_close(
         scores(two, "two", f"{section}.label=LABEL_0"), expected(two).softmax(-1)[:, 0]
     )
+    model = f"{section}.enable=true {section}.model_path={tmp_path}/one"
+    parts = score(toy, [("x" * 600, "1"), ("x", "1")], model).score_parts
+    assert parts["reward_model_truncated"].tolist() == [1, 0]
     with pytest.raises(ConfigError, match="LABEL_0, LABEL_1"):
         scores(two, "two")
     with pytest.raises(ConfigError, match="no sequence classifier"):

@@ -204,6 +204,7 @@ def test_the_run_folder(toy, capsys):
     assert set(names.split()) <= run.metrics[-1].keys()
     fields = """input output gts score step group prompt_ids response_ids response_mask
         finish_reason rollout_log_probs advantages values"""
+    assert run.series("reward/timeouts") == [0, 0, 0]
     assert run.rollouts(1)[0].keys() == set(fields.split())
 
     exported = run.folder / "hf"
@@ -250,3 +251,13 @@ def test_the_example_task_runs(toy, monkeypatch):
     )
     assert len(run.series("reward/brief/mean")) == 2
     assert config.from_command_line(own.split()).config.data.prompt_key == "question"
+
+
+def test_the_process_group_gets_the_time_out(toy, monkeypatch):
+    def refusing(*_, timeout, **__):
+        raise TimeoutError(timeout.total_seconds())
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.distributed, "init_process_group", refusing)
+    with pytest.raises(TimeoutError, match="77"):
+        toy.train("trainer.nccl_timeout=77")

@@ -1,5 +1,7 @@
 """Real vLLM. Each launch holds several runs, since starting it takes longer than they do."""
 
+import sys
+
 import harness
 import pytest
 import tiny
@@ -24,6 +26,8 @@ def one_rank(toy):
     jobs = {
         "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data}",
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
+        "misconfigured": "rollout.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.1 "
+        "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
     }
     folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}
@@ -51,6 +55,17 @@ def test_one_rank_replays(one_rank, name):
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
 def test_two_ranks_replay(two_ranks, name):
     assert_replays(two_ranks[name])
+
+
+def test_engine_kwargs_reach_vllm_and_a_wrong_engine_shows_in_the_gap(one_rank):
+    assert one_rank["misconfigured"].series("rollout_corr/logprob_diff_max")[0] > 0.1
+
+
+@pytest.mark.slow
+def test_an_unknown_engine_argument_is_refused_by_check(toy):
+    arguments = toy.arguments("rollout.name=vllm rollout.engine_kwargs.vllm.blok_size=32 --check")
+    result = harness.execute([sys.executable, "train_ppo.py", *arguments])
+    assert result.returncode == 2 and "Did you mean block_size?" in result.stderr
 
 
 def test_samples_are_distinct_and_do_not_depend_on_the_ranks(one_rank, two_ranks):
