@@ -7,6 +7,7 @@ count prompts. This file imports no torch, so that --help and a mistyped flag an
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -49,6 +50,48 @@ class ModelConfig:
     """Recompute each block's activations in the backward pass: less memory, more time."""
     custom_chat_template: str | None = None
     """Jinja text that replaces the tokenizer's chat template."""
+    enable_activation_offload: bool = False
+    """Keep activations in host memory until the backward pass needs them."""
+    tokenizer_path: str | None = None
+    """Where the tokenizer is, if not with the model."""
+    override_config: dict[str, Any] = field(default_factory=dict)
+    """Changes to the model's config.json, such as max_position_embeddings."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model or a tokenizer."""
+    lora_rank: CountOrZero = 0
+    """Train a LoRA adapter of this rank, and not the model's own weights. 0: no LoRA."""
+    lora_alpha: Positive = 16.0
+    """The adapter's change is scaled by lora_alpha / lora_rank."""
+    target_modules: tuple[str, ...] = ("all-linear",)
+    """The linear layers to adapt: names such as q_proj, one pattern, or all-linear."""
+    exclude_modules: tuple[str, ...] = ()
+    """Those among them to leave alone."""
+    lora_adapter_path: str | None = None
+    """An adapter to go on training. It brings its own rank, alpha and targets."""
+
+
+@dataclass(frozen=True)
+class FsdpConfig:
+    """Where one model's tensors are kept. None of this changes the update."""
+
+    fsdp_size: CountOrOff = -1
+    """Shard over groups of this many ranks, and replicate between the groups. -1: over all."""
+    reshard_after_forward: bool = True
+    """false: a block stays gathered until its backward pass. Less traffic, more memory."""
+    forward_prefetch: bool = False
+    """Gather the next block while this one computes."""
+    param_offload: bool = False
+    """Keep the weights in host memory between the model's phases."""
+    offload_policy: bool = False
+    """FSDP's own offload: weights, gradients and the optimizer all stay on the host."""
+
+
+@dataclass(frozen=True)
+class LearnerFsdpConfig(FsdpConfig):
+    """Where one model's tensors are kept. None of this changes the update."""
+
+    optimizer_offload: bool = False
+    """Keep Adam's moments in host memory between updates."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +102,8 @@ class OptimConfig:
     """The peak learning rate."""
     betas: Betas = (0.9, 0.999)
     """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Added to the root of Adam's second moment."""
     weight_decay: NonNegative = 0.01
     """Decoupled weight decay."""
     clip_grad: Positive = 1.0
@@ -98,6 +143,8 @@ class UpdateConfig:
     """Samples in a micro-batch, when use_dynamic_bsz is false."""
     ppo_micro_batch_size: Count | None = None
     """The same, summed over the ranks."""
+    ulysses_sequence_parallel_size: Count = 1
+    """Ranks that share each micro-batch, a slice of its tokens each. For long responses."""
     optim: OptimConfig = OptimConfig()
 
 
@@ -156,6 +203,7 @@ class ActorConfig(UpdateConfig):
     kl_loss_type: KLEstimator = "low_var_kl"
     """Its estimator. A trailing + keeps the value and takes k2's gradient."""
     policy_loss: PolicyLossConfig = PolicyLossConfig()
+    fsdp_config: LearnerFsdpConfig = LearnerFsdpConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
 
@@ -165,6 +213,9 @@ class RefConfig:
 
     log_prob_max_token_len_per_gpu: Count | None = WIRED
     """Packed tokens in a micro-batch of its pass."""
+    ulysses_sequence_parallel_size: Count = WIRED
+    """As the actor's."""
+    fsdp_config: FsdpConfig = FsdpConfig()
 
 
 @dataclass(frozen=True)
@@ -176,6 +227,12 @@ class CriticModelConfig:
     the policy's."""
     enable_gradient_checkpointing: bool = True
     """As model.enable_gradient_checkpointing."""
+    enable_activation_offload: bool = False
+    """As model.enable_activation_offload."""
+    override_config: dict[str, Any] = field(default_factory=dict)
+    """As model.override_config."""
+    trust_remote_code: bool = WIRED
+    """As model.trust_remote_code."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +243,8 @@ class CriticConfig(UpdateConfig):
     """Whether there is a critic. null: if the advantage estimator reads values, as gae does."""
     cliprange_value: Positive = 0.5
     """How far a value may move from its rollout-time value and still lower the loss."""
-    model: CriticModelConfig = CriticModelConfig()
+    model: CriticModelConfig = field(default_factory=CriticModelConfig)
+    fsdp: LearnerFsdpConfig = LearnerFsdpConfig()
     optim: OptimConfig = OptimConfig(lr=1e-5)
 
 
@@ -341,6 +399,9 @@ class RewardModelConfig:
     """Add the data source's built-in score. A custom function's is always added."""
     micro_batch_size_per_gpu: Count = 16
     """Samples in one of its passes."""
+    trust_remote_code: bool = False
+    """As model.trust_remote_code."""
+    fsdp_config: FsdpConfig = FsdpConfig()
 
 
 @dataclass(frozen=True)
@@ -512,15 +573,26 @@ class Config:
 
     model_engine: Literal["dp", "ddp"] = "dp"
     """For every model at once. dp shards it over the ranks with FSDP2; ddp replicates it."""
-    model: ModelConfig = ModelConfig()
+    model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
     ref: RefConfig = RefConfig()
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    critic: CriticConfig = CriticConfig()
+    critic: CriticConfig = field(default_factory=CriticConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = AlgorithmConfig()
     trainer: TrainerConfig = TrainerConfig()
+
+    def fsdp_of(self, role: str) -> Any:
+        return attrgetter(FSDP_KEYS[role])(self)
+
+
+FSDP_KEYS = {
+    "actor": "actor.fsdp_config",
+    "critic": "critic.fsdp",
+    "ref": "ref.fsdp_config",
+    "reward": "reward.reward_model.fsdp_config",
+}
 
 
 # The command line
@@ -613,6 +685,9 @@ def make_plan(config: Config, needs: Collection[str]) -> Plan:
 def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
     """The settings that must be the checkpoint's. Any other change is applied and reported."""
     keys = ["model.path", "critic.model.path"] if plan.critic else ["model.path"]
+    keys += ["model.lora_rank", "model.lora_adapter_path"]
+    if config.model.lora_rank:
+        keys += ["model.lora_alpha", "model.target_modules", "model.exclude_modules"]
     if config.trainer.resume_mode == "auto" and not config.trainer.val_only:
         # Nobody asked for this checkpoint, so it must not be taken from another run.
         keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
@@ -629,8 +704,9 @@ def problems(config: Config, needs: Collection[str], ranks: int) -> Iterator[str
         yield from _algorithm_problems(config, needs)
     if make_plan(config, needs).critic:
         yield from _update_problems("critic", config.critic, config, ranks)
-    yield from _rollout_problems(config.rollout, ranks)
+    yield from _rollout_problems(config.rollout)
     yield from _reward_problems(config.reward)
+    yield from _layout_problems(config, ranks)
     trainer, custom = config.trainer, config.data.custom_cls
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
@@ -696,7 +772,7 @@ def _algorithm_problems(config: Config, needs: Collection[str]) -> Iterator[str]
         )
 
 
-def _rollout_problems(rollout: RolloutConfig, ranks: int) -> Iterator[str]:
+def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
     if rollout.temperature < 0.01:  # vLLM would quietly raise it to this
         yield (
             f"rollout.temperature is {rollout.temperature}, but training must sample. "
@@ -708,12 +784,23 @@ def _rollout_problems(rollout: RolloutConfig, ranks: int) -> Iterator[str]:
             "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
             "validation can use them, in rollout.val_kwargs."
         )
-    parallel = rollout.tensor_model_parallel_size
-    if ranks % parallel:
-        yield (
-            f"rollout.tensor_model_parallel_size ({parallel}) does not divide the number of "
-            f"ranks ({ranks}). Lower it, or start more ranks."
-        )
+
+
+def _layout_problems(config: Config, ranks: int) -> Iterator[str]:
+    sizes = {
+        f"{key}.fsdp_size": min(config.fsdp_of(role).fsdp_size, ranks)
+        for role, key in FSDP_KEYS.items()
+    }
+    for role in ("actor", "critic", "ref"):
+        key = f"{role}.ulysses_sequence_parallel_size"
+        sizes[key] = attrgetter(key)(config)
+    sizes["rollout.tensor_model_parallel_size"] = config.rollout.tensor_model_parallel_size
+    for key, size in sizes.items():
+        if size > 0 and ranks % size:
+            yield (
+                f"{key} ({size}) does not divide the number of ranks ({ranks}). "
+                "Lower it, or start more ranks."
+            )
 
 
 def _reward_problems(reward: RewardConfig) -> Iterator[str]:
@@ -788,9 +875,19 @@ def _without_effect(config: Config, plan: Plan, engine: str, on_gpu: bool) -> di
         unless(is_cosine, "the schedule is constant", role, "optim.min_lr", "optim.num_cycles")
         unless(by_ratio, "lr_warmup_steps is set", role, "optim.lr_warmup_steps_ratio")
         unless(is_normed, f"loss_agg_mode is {update.loss_agg_mode}", role, "loss_scale_factor")
+    model, has_lora = config.model, config.model.lora_rank or config.model.lora_adapter_path
+    unless(has_lora, "model.lora_rank is 0", "model", "lora_alpha", "target_", "exclude_")
+    why = "the adapter has its own"
     unless(
-        plan.critic, "there is no critic", "critic", "model", "optim", "ppo", "loss", "cl", "use"
+        not model.lora_adapter_path, why, "model", "lora_rank", "lora_alpha", "target_", "exclude_"
     )
+    unless(not has_lora, "with LoRA the reference is inside the actor", "ref", "fsdp_config")
+    for role, key in FSDP_KEYS.items():
+        unless(config.model_engine == "dp", "model_engine is ddp", key, "fsdp_size")
+        by_fsdp = config.fsdp_of(role).offload_policy
+        unless(not by_fsdp, "offload_policy does more", key, "param_offload", "optimizer_offload")
+    names = ("model", "optim", "ppo", "loss", "cl", "use", "fsdp", "ulysses")
+    unless(plan.critic, "there is no critic", "critic", *names)
     unless(plan.reference, "there is no reference", "ref", "")
     unless(plan.old_policy_pass, "there is no old-policy pass", "rollout", "log_prob")
     unless(actor.use_kl_loss, "actor.use_kl_loss is false", "actor", "kl_loss")
@@ -834,6 +931,16 @@ def _without_effect(config: Config, plan: Plan, engine: str, on_gpu: bool) -> di
     why = "it is not enabled"
     unless(custom.path, "there is no path", "reward.custom_reward_function", "name", "reward_")
     unless(reward.num_workers, "reward.num_workers is 0", "reward", "timeout")
-    unless(reward.reward_model.enable, why, "reward.reward_model", "m", "label", "weight", "add")
+    unless(
+        reward.reward_model.enable,
+        why,
+        "reward.reward_model",
+        "m",
+        "label",
+        "weight",
+        "add",
+        "fsdp",
+        "trust",
+    )
     unless(shaping.overlong_buffer_cfg.enable, why, "reward.reward_kwargs", "max_resp_len")
     return unused

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
 
 from config import Config, DataConfig, RewardShapingConfig
 from data import GSM8K, Batch, Prompt, Prompts, decode
@@ -300,7 +299,11 @@ class RewardModel:
     def __init__(self, config: Config) -> None:
         self.config, self.cfg = config, config.reward.reward_model
         key = "reward.reward_model"
-        self.source = ModelSource.read(f"{key}.model_path", str(self.cfg.model_path))
+        self.source = ModelSource.read(
+            f"{key}.model_path",
+            str(self.cfg.model_path),
+            trust_remote_code=self.cfg.trust_remote_code,
+        )
         if self.source.head_kind != "SequenceClassification":
             raise ConfigError(f"{key}.model_path: {self.source.path} is no sequence classifier.")
         labels = {name: index for index, name in self.source.config.id2label.items()}
@@ -309,9 +312,10 @@ class RewardModel:
         self.label = labels[self.cfg.label] if len(labels) > 1 else None
 
     def load(self) -> None:
-        model = self.source.load(AutoModelForSequenceClassification)
-        dtype = distributed.dtype_of(self.config.model.dtype)
-        self.model = sharding.shard(model, self.config.model_engine, dtype, frozen=True)
+        self.model = self.source.empty(self.source.auto_class).requires_grad_(False)
+        sharding.store_frozen_as(self.model, distributed.dtype_of(self.config.model.dtype))
+        weights = self.source.weights(self.source.auto_class)
+        self.offload = sharding.shard(self.model, weights, self.config, self.cfg.fsdp_config)
 
     def encode(self, prompt: Prompt, response: str) -> tuple[Tensor, bool]:
         """The ids, and whether their start had to be cut off to fit the model's context."""
@@ -339,11 +343,12 @@ class RewardModel:
         size = self.cfg.micro_batch_size_per_gpu if has_padding else 1
         scores: list[float] = []
         # Every rank runs as many passes as the largest share needs, so that FSDP pairs up.
-        for start in range(0, math.ceil(total / distributed.size()), size):
-            interrupt.check()
-            rows = [ids for ids, _ in encoded[start : start + size]]
-            scores += self._forward(rows or [torch.zeros(1, dtype=torch.int64)])[: len(rows)]
-        self.model.reshard()
+        with self.offload.on_device():
+            for start in range(0, math.ceil(total / distributed.size()), size):
+                interrupt.check()
+                rows = [ids for ids, _ in encoded[start : start + size]]
+                scores += self._forward(rows or [torch.zeros(1, dtype=torch.int64)])[: len(rows)]
+            sharding.reshard(self.model)
         if not all(map(math.isfinite, scores)):
             raise RuntimeError("The reward model gave a score that is not finite.")
         return [

@@ -6,7 +6,7 @@ the samples do not depend on the number of ranks. Shapes are named in data.py.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,8 +19,7 @@ from picoverl import attention, distributed, interrupt, vllm_setup
 from picoverl.decoding import PlainDecoder, SharedPromptDecoder
 from picoverl.errors import ConfigError
 from picoverl.models import ModelSource, drop_weights
-
-Weights = Iterator[tuple[str, Tensor]]
+from picoverl.weight_files import Weights, as_stored
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,10 @@ class VllmEngine(Engine):
         max_length = config.data.max_prompt_length + self.max_tokens
         self.can_sleep = torch.cuda.is_available()
         options = {
-            "model": model.path,
+            "model": vllm_setup.config_folder(model)
+            if config.model.override_config
+            else model.path,
+            "trust_remote_code": model.trust_remote_code,
             "dtype": str(self.dtype).removeprefix("torch."),
             "load_format": "dummy",  # the weights come from the trainer
             "skip_tokenizer_init": True,  # token ids in, token ids out
@@ -157,6 +159,7 @@ class VllmEngine(Engine):
     def load(self, weights: Weights) -> None:
         if self.skips_head:
             weights = (each for each in weights if each[0] != "lm_head.weight")
+        weights = as_stored(weights, self.skeleton)
         # The cache wakes last, so that there is room for the tensors being gathered.
         if self.is_asleep:
             torch.cuda.empty_cache()

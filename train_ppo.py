@@ -33,7 +33,8 @@ from picoverl.checkpoints import Checkpoint
 from picoverl.console import Console
 from picoverl.describe import describe
 from picoverl.loader import Command
-from picoverl.models import ModelSource, read_critic
+from picoverl.models import ModelSource, read_critic, read_policy
+from picoverl.out_of_memory import advice_on_memory
 from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
 from rewards import Scorer, score_part
 from rollout import Sampling
@@ -72,7 +73,7 @@ class Trainer:
         self.log = Console("console" in config.trainer.logger, steps)
         self.actor = Actor(config, policy, steps)
         self.critic = Critic(config, setup.critic, steps) if setup.critic else None
-        self.reference = Reference(config, policy) if setup.plan.reference else None
+        self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
         self.engine = rollout.make_engine(config, policy, self.actor.model.is_packed)
 
     def step(self, before: Progress) -> Progress:
@@ -205,7 +206,8 @@ class Trainer:
             raise SystemExit(128 + cause) from None
         self.folder.checkpoints.wait()
         if not trainer.val_only:
-            self.folder.export(self.actor.weights(distributed.dtype_of(trainer.export_dtype)))
+            dtype = distributed.dtype_of(trainer.export_dtype)
+            self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
             self.log.say(f"Done. The model is in {self.folder.path / 'hf'}")
 
     def report(self, step: int) -> None:
@@ -259,13 +261,11 @@ def prepare(command: Command[Config]) -> Setup:
 
     policy = critic = scorer = None
     with problems.collect():
-        policy = ModelSource.read("model.path", config.model.path)
-        if config.model.custom_chat_template:
-            policy.tokenizer.chat_template = config.model.custom_chat_template
+        policy = read_policy(config.model)
         problems.add(*settings.model_problems(config, policy.key, policy.text_config))
         if plan.critic:
-            critic = read_critic("critic.model.path", config.critic.model.path, policy)
-        if critic and critic.path != policy.path:
+            critic = read_critic(config.critic.model, policy)
+        if critic and (critic.path != policy.path or config.model.override_config):
             problems.add(*settings.model_problems(config, critic.key, critic.text_config))
     with problems.collect():
         scorer = Scorer(config)
@@ -298,9 +298,10 @@ def train(setup: Setup) -> None:
         folder = stack.enter_context(closing(RunFolder(setup.config, setup.policy)))
         setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
         checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
-        setup.scorer.start(setup.policy.tokenizer)
-        stack.enter_context(closing(setup.scorer))
-        trainer = Trainer(setup, folder)
+        with advice_on_memory("load"):
+            setup.scorer.start(setup.policy.tokenizer)
+            stack.enter_context(closing(setup.scorer))
+            trainer = Trainer(setup, folder)
         progress = trainer.resume(checkpoint)
         folder.begin(progress.step)
         stack.enter_context(trainer.log.showing(progress.step))

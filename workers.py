@@ -5,6 +5,7 @@ returns. So its callers, and the losses in algos.py, never see a rank. Shapes ar
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -14,36 +15,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 import algos
 from algos import Tensors
-from config import Config, UpdateConfig
+from config import Config, LearnerFsdpConfig, UpdateConfig
 from data import Batch
-from picoverl import distributed, interrupt, sharding
-from picoverl.errors import notice
-from picoverl.forward import PolicyModel, TokenModel, ValueModel
-from picoverl.models import ModelSource
+from picoverl import distributed, interrupt, lora, sequence_parallel, sharding
+from picoverl.errors import ConfigError, notice
+from picoverl.forward import PolicyModel, ValueModel
+from picoverl.models import ModelSource, prefixed
+from picoverl.offload import Offload
 from picoverl.packing import Budget, Pack, Sample, default_tokens, plan_micro_batches
+from picoverl.weight_files import Weights
 
 Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
 MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
 
 
 class Worker:
-    """A sharded model that turns a batch into [B, T] outputs."""
+    """A sharded model that turns a batch into [B, T] outputs.
+
+    A team of ranks runs each micro-batch. Without sequence parallelism, a team is one rank.
+    """
 
     role: str
 
-    def __init__(self, model: TokenModel, config: Config, **options: bool) -> None:
-        self.config = config
+    def __init__(self, model: Any, offload: Offload, config: Config, team_size: int) -> None:
+        self.model, self.offload, self.config = model, offload, config
         self.device = distributed.device()
-        dtype = distributed.dtype_of(config.model.dtype)
-        self.model = sharding.shard(model, config.model_engine, dtype, **options)
+        self.team_size = team_size
+        if team_size > 1 and not model.is_packed:
+            raise ConfigError(
+                f"{self.role}.ulysses_sequence_parallel_size needs the packed pass, which this "
+                "model cannot take. Set it to 1."
+            )
 
     def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
         longest = max(len(prompt.ids) for prompt in batch.prompts)
-        return Budget(max_tokens or default_tokens(self.role, self.device.type == "cuda", longest))
+        per_rank = max_tokens or default_tokens(self.role, self.device.type == "cuda", longest)
+        return Budget(per_rank * self.team_size)
 
     def run(
         self,
@@ -59,18 +69,18 @@ class Worker:
         """
         micro_batches = self._own_micro_batches(batch, budget, rows)
         results = []
-        with nullcontext() if loss else torch.no_grad():
+        with self.offload.on_device(), nullcontext() if loss else torch.no_grad():
             for index, own_rows in enumerate(micro_batches, start=1):
                 interrupt.check()
                 self.model.set_requires_all_reduce(index == len(micro_batches))  # between replicas
                 results.append(self._run_micro_batch(batch, own_rows, names, loss))
-        # FSDP keeps the root gathered after a forward pass; a later step would leave it stale.
-        self.model.reshard()
+            sharding.reshard(self.model)
 
         outputs = {name: torch.zeros(batch.mask.shape) for name in names}
-        for own_rows, result in zip(micro_batches, results, strict=True):
-            for name, value in result.items():
-                outputs[name][own_rows] = value.cpu()
+        if distributed.rank() % self.team_size == 0:  # one rank reports for its team
+            for own_rows, result in zip(micro_batches, results, strict=True):
+                for name, value in result.items():
+                    outputs[name][own_rows] = value.cpu()
         is_token = batch.is_token()
         return {name: distributed.gather_tokens(each, is_token) for name, each in outputs.items()}
 
@@ -83,22 +93,35 @@ class Worker:
             for row in (range(len(batch)) if rows is None else rows.nonzero()[:, 0].tolist())
         ]
         budget = budget if self.model.is_packed else Budget(1, counts_tokens=False)
-        plan = plan_micro_batches(samples, budget, distributed.size())
-        return plan[distributed.rank() :: distributed.size()]
+        teams, own_team = distributed.size() // self.team_size, distributed.rank() // self.team_size
+        return plan_micro_batches(samples, budget, teams)[own_team::teams]
+
+    def _forward(
+        self,
+        groups: list[int],
+        prompts: list[Tensor],
+        responses: list[Tensor],
+        names: tuple[str, ...],
+    ) -> Tensors:
+        """Flat outputs: an entry for each response token."""
+        part = distributed.rank() % self.team_size
+        pack = Pack(groups, prompts, responses, self.device, part, self.team_size)
+        own = self.model(pack, names)
+        return {name: sequence_parallel.with_the_other_slices(own[name], pack) for name in names}
 
     def _run_micro_batch(
         self, batch: Batch, rows: list[int], names: tuple[str, ...], loss: MicroLoss | None
     ) -> Tensors:
         if not rows:  # a rank without samples must still join FSDP's collectives
             token = torch.zeros(1, dtype=torch.int64)
-            flat = self.model(Pack([0], [token], [token], self.device), names)
+            flat = self._forward([0], [token], [token], names)
             if loss:
                 (0 * flat[names[0]].sum()).backward()
             return {}
 
         prompts = [batch.prompts[row].ids for row in rows]
         responses = [batch.response(row) for row in rows]
-        flat = self.model(Pack(batch.group[rows].tolist(), prompts, responses, self.device), names)
+        flat = self._forward(batch.group[rows].tolist(), prompts, responses, names)
         places = batch.is_token(rows).flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
         padded = torch.zeros(len(rows) * batch.mask.shape[1], device=self.device)
         outputs = {n: padded.index_copy(0, places, flat[n]).view(len(rows), -1) for n in names}
@@ -108,26 +131,33 @@ class Worker:
         return {name: output.detach() for name, output in outputs.items()}
 
 
-class Learner(Worker):
+class Learner(Worker, ABC):
     """A worker with an optimizer. Weights and Adam's moments are float32."""
 
     def __init__(
-        self, model: TokenModel, config: Config, cfg: UpdateConfig, recompute: bool, steps: int
+        self, model: Any, weights: Weights, config: Config, cfg: UpdateConfig, steps: int
     ) -> None:
-        super().__init__(model, config, recompute_activations=recompute)
+        fsdp: LearnerFsdpConfig = config.fsdp_of(self.role)
+        offload = sharding.shard(model, weights, config, fsdp)
+        super().__init__(model, offload, config, cfg.ulysses_sequence_parallel_size)
         self.cfg = cfg
         self.total_steps = steps
-        self.parameters = list(self.model.parameters())
+        self.parameters = [each for each in model.parameters() if each.requires_grad]
         optim = cfg.optim
         self.optimizer = torch.optim.AdamW(
-            self.parameters, optim.lr, optim.betas, weight_decay=optim.weight_decay, fused=True
+            self.parameters, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True
+        )
+        moments = sharding.adam_moments(self.parameters, self.optimizer)
+        self.adam_offload = Offload(
+            moments if fsdp.optimizer_offload and not fsdp.offload_policy else ()
         )
         self.skipped_in_a_row = torch.zeros(1, dtype=torch.int64)
 
     def state(self) -> Tensors:
         """The live tensors that a checkpoint saves and restores."""
-        self.model.reshard()  # a signal may have cut a pass short
+        sharding.reshard(self.model)  # a signal may have cut a pass short
         state = sharding.training_state(self.model, self.optimizer)
+        state = self.offload.wherever_they_are(self.adam_offload.wherever_they_are(state))
         state["skipped_in_a_row"] = self.skipped_in_a_row
         return {f"{self.role}/{name}": tensor for name, tensor in state.items()}
 
@@ -135,8 +165,8 @@ class Learner(Worker):
         cfg = self.cfg
         if cfg.use_dynamic_bsz:
             return self.budget(batch, cfg.ppo_max_token_len_per_gpu)
-        per_rank = (cfg.ppo_micro_batch_size or 0) // distributed.size()
-        return Budget(cfg.ppo_micro_batch_size_per_gpu or per_rank, counts_tokens=False)
+        per_team = (cfg.ppo_micro_batch_size or 0) * self.team_size // distributed.size()
+        return Budget(cfg.ppo_micro_batch_size_per_gpu or per_team, counts_tokens=False)
 
     def mini_batches(self, batch: Batch) -> Iterator[Batch]:
         """Cut by prompt order, before any rank is involved."""
@@ -212,12 +242,17 @@ class Learner(Worker):
         metrics = {"lr": rate, "grad_norm": norm, "skipped_updates": float(not is_finite)}
         return {f"{self.role}/{name}": value for name, value in metrics.items()}
 
-    def summary(self, updates: list[dict[str, Any]]) -> dict[str, float]:
-        """Each metric's mean over a step's updates, but the count of the skipped ones."""
+    @abstractmethod
+    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
+        """Take an optimizer step for each mini-batch, and yield its metrics."""
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        """Returns each metric's mean over the updates, but the count of the skipped ones."""
         series = defaultdict(list)
-        for update in updates:
-            for name, value in update.items():
-                series[name].append(float(value))
+        with self.offload.on_device(), self.adam_offload.on_device():
+            for metrics in self._updates(batch, step):
+                for name, value in metrics.items():
+                    series[name].append(float(value))
         skipped = f"{self.role}/skipped_updates"
         return {name: (sum if name == skipped else fmean)(each) for name, each in series.items()}
 
@@ -226,12 +261,28 @@ class Actor(Learner):
     role = "actor"
 
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
-        model = PolicyModel(source.load(AutoModelForCausalLM), config.rollout.temperature)
-        recompute = config.model.enable_gradient_checkpointing
-        super().__init__(model, config, config.actor, recompute, steps)
+        cfg, dtype = config.model, distributed.dtype_of(config.model.dtype)
+        model = PolicyModel(source.empty_policy(), config.rollout.temperature)
+        if source.config.dtype == dtype:  # so no digit of the weights under a LoRA adapter is lost
+            sharding.store_frozen_as(model, dtype)
+        sharding.save_activation_memory(
+            model, cfg.enable_gradient_checkpointing, cfg.enable_activation_offload
+        )
+        weights = prefixed("model.", source.policy_weights(config.trainer.seed))
+        super().__init__(model, weights, config, config.actor, steps)
 
-    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        return sharding.full_tensors(self.model.model, dtype)
+    def weights(self, dtype: torch.dtype) -> Weights:
+        """The language model's tensors, gathered one at a time, with any adapter merged in."""
+        adapter = self.adapter()
+        base = sharding.full_tensors(self._shards()[0], None if adapter else dtype)
+        return lora.merged(self.model.model, base, adapter, dtype)
+
+    def adapter(self) -> Tensors:
+        return dict(sharding.full_tensors(self._shards()[1]))
+
+    def _shards(self) -> tuple[Tensors, Tensors]:
+        state = self.model.model.state_dict(keep_vars=True)
+        return lora.split(self.offload.wherever_they_are(state))
 
     def with_old_policy(self, batch: Batch) -> tuple[Batch, Tensors]:
         """Score the responses before any update has moved the policy."""
@@ -243,7 +294,7 @@ class Actor(Learner):
         fields: dict[str, Any] = {"old_log_probs": outputs.pop("log_probs"), **outputs}
         return replace(batch, **fields), metrics
 
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
+    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
         method, names = algos.chosen_loss(self.config), ("log_probs", "entropy")
         generator = distributed.generator(self.config.trainer.seed, "loss", step)
         steps_done = step - max(1, self.config.trainer.critic_warmup)
@@ -251,17 +302,15 @@ class Actor(Learner):
         def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
             return algos.actor_loss(some, outputs, self.config, generator)
 
-        updates: list[dict[str, Any]] = []
-        for mini in self.mini_batches(batch):
+        for index, mini in enumerate(self.mini_batches(batch)):
             if method.whole_batch:
                 outputs, metrics = self.backward_whole_batch(mini, names, objective)
             else:
                 rows = (mini.advantages != 0 if method.skippable else mini.mask).any(-1)
                 outputs, metrics = self.backward(mini, names, objective, rows)
-            is_first_look = batch.old_log_probs is None and not updates
+            is_first_look = batch.old_log_probs is None and index == 0
             gap = self.compare_with_engine(mini, outputs) if is_first_look else {}
-            updates.append({**metrics, **gap, **self.optimizer_step(steps_done)})
-        return self.summary(updates)
+            yield {**metrics, **gap, **self.optimizer_step(steps_done)}
 
     def compare_with_engine(self, batch: Batch, outputs: Tensors) -> Tensors:
         """Metrics of the policy that drew the samples. A wide gap means a broken engine."""
@@ -281,33 +330,45 @@ class Critic(Learner):
 
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
         generator = distributed.generator(config.trainer.seed, "value head")
-        model = ValueModel(*source.load_critic(generator))
-        recompute = config.critic.model.enable_gradient_checkpointing
-        super().__init__(model, config, config.critic, recompute, steps)
+        backbone, head, weights = source.critic(generator)
+        cfg, model = config.critic.model, ValueModel(backbone, head)
+        sharding.save_activation_memory(
+            model, cfg.enable_gradient_checkpointing, cfg.enable_activation_offload
+        )
+        super().__init__(model, weights, config, config.critic, steps)
 
     def values(self, batch: Batch) -> Tensor:
         return self.run(batch, ("values",), self.update_budget(batch))["values"]
 
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
+    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
         def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
             return algos.critic_loss(some, outputs, self.config.critic)
 
-        updates: list[dict[str, Any]] = []
         for mini in self.mini_batches(batch):
             _, metrics = self.backward(mini, ("values",), objective, mini.mask.any(-1))
-            updates.append({**metrics, **self.optimizer_step(step - 1)})
-        return self.summary(updates)
+            yield {**metrics, **self.optimizer_step(step - 1)}
 
 
 class Reference(Worker):
-    """The policy as it was before training, also after a resume."""
+    """The policy as it was before training, also after a resume. With LoRA it needs no copy."""
 
     role = "ref"
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        model = PolicyModel(source.load(AutoModelForCausalLM), config.rollout.temperature)
-        super().__init__(model, config, frozen=True)
+    def __init__(self, config: Config, source: ModelSource, actor: Actor) -> None:
+        self.is_in_actor = source.adapter is not None
+        model, offload = (
+            (actor.model, actor.offload) if self.is_in_actor else frozen(source, config, "ref")
+        )
+        super().__init__(model, offload, config, config.ref.ulysses_sequence_parallel_size)
 
     def log_probs(self, batch: Batch) -> Tensor:
         budget = self.budget(batch, self.config.ref.log_prob_max_token_len_per_gpu)
-        return self.run(batch, ("log_probs",), budget)["log_probs"]
+        with lora.as_at_the_start(self.model) if self.is_in_actor else nullcontext():
+            return self.run(batch, ("log_probs",), budget)["log_probs"]
+
+
+def frozen(source: ModelSource, config: Config, role: str) -> tuple[PolicyModel, Offload]:
+    model = PolicyModel(source.empty_policy().requires_grad_(False), config.rollout.temperature)
+    sharding.store_frozen_as(model, distributed.dtype_of(config.model.dtype))
+    weights = prefixed("model.", source.policy_weights(config.trainer.seed))
+    return model, sharding.shard(model, weights, config, config.fsdp_of(role))

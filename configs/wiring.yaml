@@ -4,12 +4,14 @@ actor:
   clip_ratio_high: ${.clip_ratio}
 ref:
   log_prob_max_token_len_per_gpu: ${actor.ppo_max_token_len_per_gpu}
+  ulysses_sequence_parallel_size: ${actor.ulysses_sequence_parallel_size}
 rollout:
   dtype: ${model.dtype}
   log_prob_max_token_len_per_gpu: ${actor.ppo_max_token_len_per_gpu}
 critic:
   model:
     path: ${model.path}
+    trust_remote_code: ${model.trust_remote_code}
   ppo_mini_batch_size: ${actor.ppo_mini_batch_size}
   ppo_epochs: ${actor.ppo_epochs}
   use_dynamic_bsz: ${actor.use_dynamic_bsz}

@@ -4,23 +4,25 @@ docs/checkpoints.md has the format. A checkpoint is written under another name, 
 rank has finished, and only then are older ones deleted.
 """
 
+import itertools
 import json
 import os
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from picoverl import distributed, files
+from picoverl import distributed, files, weight_files
 from picoverl.errors import ConfigError, first_line
 
 FORMAT_VERSION = 1
@@ -70,6 +72,17 @@ class Checkpoint:
 
     def reader(self) -> dcp.HuggingFaceStorageReader:
         return dcp.HuggingFaceStorageReader(str(self.path / "state"))
+
+    def tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        """Those under `prefix`, whole, on one process and a block at a time."""
+        entries: dict[str, Any] = self.reader().read_metadata().state_dict_metadata
+        keys = sorted(key for key in entries if key.startswith(prefix))
+        for _, block in itertools.groupby(keys, key=weight_files.block_of):
+            state = {
+                k: torch.empty(entries[k].size, dtype=entries[k].properties.dtype) for k in block
+            }
+            self.load(state)
+            yield from ((key.removeprefix(prefix), tensor) for key, tensor in state.items())
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Fill these tensors in place, however they are sharded now."""

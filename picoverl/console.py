@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from picoverl import distributed
 from picoverl.errors import printable
+from picoverl.out_of_memory import advice_on_memory
 
 # A metric, its label and its format.
 COLUMNS = (
@@ -53,7 +54,8 @@ class Console:
         """Adds its time to `timing_s/<name>`. The phases inside a `whole` one are not counted."""
         self.bar.set_description_str(name)
         start, before = time.perf_counter(), dict(self.metrics)
-        yield
+        with advice_on_memory(name):
+            yield
         if whole:
             self.metrics = before
         key = f"timing_s/{name}"

@@ -5,6 +5,7 @@ import hashlib
 import os
 import platform
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,13 +65,34 @@ def start(timeout_seconds: int) -> None:
     timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        store = dist.PrefixStore(_name_of_this_attempt(store, rank, size, timeout_seconds), store)
     else:
         store, rank, size = dist.HashStore(), 0, 1
         os.environ.setdefault("RANK", "0")  # vLLM reads these two
         os.environ.setdefault("LOCAL_RANK", "0")
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
+    """torchrun's store outlives a restart, with the addresses of the dead ranks still in it.
+
+    Its count of restarts differs between machines, so the ranks ask rank 0 for a fresh name.
+    """
+    if rank > 0:
+        name = store.get(f"answer {store.add('questions', 1)}").decode()
+        store.add(f"present {name}", 1)
+        return name
+    name, answered = f"attempt {store.add('attempts', 1)}", 0
+    deadline = time.monotonic() + patience
+    while store.add(f"present {name}", 0) < size - 1:
+        if answered < store.add("questions", 0):
+            answered += 1
+            store.set(f"answer {answered}", name)
+        elif time.monotonic() > deadline:
+            raise TimeoutError("Not every rank has started. See trainer.nccl_timeout.")
+        else:
+            time.sleep(0.01)
+    return name
 
 
 def _keep_freed_memory() -> None:

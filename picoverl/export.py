@@ -1,22 +1,25 @@
 """A checkpoint to a Hugging Face folder, on one process: `python -m picoverl.export IN OUT`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 import transformers
 import tyro
 
-from picoverl import distributed, files
+from picoverl import distributed, files, lora
 from picoverl.checkpoints import Checkpoint
 from picoverl.errors import ConfigError, exit_on_config_error
 from picoverl.models import ModelSource
 
-PREFIX = "actor/weight/model."
-
 
 def export(
-    checkpoint: Path, output: Path, /, dtype: Literal["float32", "bfloat16"] = "float32"
+    checkpoint: Path,
+    output: Path,
+    /,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    base: str | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
     """Write a checkpoint's policy as a folder for from_pretrained and vllm serve.
 
@@ -24,24 +27,24 @@ def export(
         checkpoint: A global_step_N folder, saved on any number of ranks.
         output: The folder to make.
         dtype: The type of the weights.
+        base: For a LoRA checkpoint: where its model is, if no longer at the run's model.path.
+        trust_remote_code: Run the model's own Python code.
     """
     saved = Checkpoint.open(checkpoint.expanduser())
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already. Name a new folder, or delete that one.")
-    entries: dict[str, Any] = saved.reader().read_metadata().state_dict_metadata
-    state = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in entries.items()
-        if key.startswith(PREFIX)
-    }
-    saved.load(state)
-    weights = {
-        key.removeprefix(PREFIX): x.to(distributed.dtype_of(dtype)) if x.is_floating_point() else x
-        for key, x in state.items()
-    }
-    with files.new_folder(output) as folder:
-        ModelSource.read("checkpoint", str(saved.path / "model")).save(folder, weights)
+    folder = saved.path / "model"
+    source = ModelSource.read("checkpoint", str(folder), trust_remote_code=trust_remote_code)
+    weights, adapter = saved.tensors("actor/weight/model."), {}
+    if (folder / "adapter").is_dir():  # then the checkpoint holds little but the adapter
+        path = str(Path(base or saved.settings["model.path"]).expanduser())
+        loaded = lora.Adapter.read(str(folder / "adapter"))
+        source = replace(source, key="--base", path=path, adapter=loaded)
+        weights, adapter = source.weights(source.auto_class), lora.split(dict(weights))[1]
+    weights = lora.merged(source.empty_policy(), weights, adapter, distributed.dtype_of(dtype))
+    with files.new_folder(output) as draft:
+        source.save(draft, weights, distributed.dtype_of(dtype), adapter)
     print(f"Wrote {output}")
 
 

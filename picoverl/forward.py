@@ -1,6 +1,7 @@
 """The one forward pass: a `Pack` in, and a few numbers for each response token out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from picoverl import attention, distributed
 from picoverl.errors import first_line, notice
 from picoverl.packing import Pack
+from picoverl.sequence_parallel import SharedRow
 
 # How many logits exist at once. A GPU needs larger chunks to stay busy.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
@@ -51,7 +53,8 @@ class TokenModel(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        obstacle = _why_not_packable(model)
+        with _stand_in_weights(model):
+            obstacle = _why_not_packable(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
         model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
         if not self.is_packed:
@@ -61,9 +64,12 @@ class TokenModel(nn.Module):
             )
 
     def hidden(self, pack: Pack) -> Tensor:
-        if self.is_packed:
-            return _packed_hidden(self.model, pack, attention.PackedLayout(pack.segments))
-        return _own_pass(self.model, pack)
+        if not self.is_packed:
+            return _own_pass(self.model, pack)
+        layout = attention.PackedLayout(pack.segments)
+        return _packed_hidden(
+            self.model, pack, SharedRow(layout, pack.parts) if pack.parts > 1 else layout
+        )
 
 
 class PolicyModel(TokenModel):
@@ -105,7 +111,7 @@ class ValueModel(TokenModel):
         return {"values": values[:, 0].clone()}  # FSDP's backward hook can miss a view
 
 
-def _packed_hidden(model: Any, pack: Pack, layout: attention.PackedLayout) -> Tensor:
+def _packed_hidden(model: Any, pack: Pack, layout: attention.Layout) -> Tensor:
     output = model.base_model(
         input_ids=pack.input_ids, position_ids=pack.position_ids, use_cache=False, layout=layout
     )
@@ -117,6 +123,27 @@ def _own_pass(model: Any, pack: Pack) -> Tensor:
     """A language model's logits, or a backbone's hidden states, for a pack of one sample."""
     output: Tensor = model(input_ids=pack.input_ids, use_cache=False)[0][0]
     return output.index_select(0, pack.response_index)
+
+
+@contextmanager
+def _stand_in_weights(model: Any) -> Iterator[None]:
+    """Random numbers for a model that is not loaded yet: all its tensors share one buffer."""
+    empty = {name: each for name, each in model.named_parameters() if each.is_meta}
+    size = max((each.numel() for each in empty.values()), default=0) + 64 * len(empty)
+    noise = torch.randn(size, generator=distributed.generator("stand-ins"))
+    noise *= model.config.get_text_config().hidden_size ** -0.5
+    swapped = []
+    for index, (name, parameter) in enumerate(empty.items()):
+        values = noise[64 * index :][: parameter.numel()].view(parameter.shape)
+        is_gain = parameter.dim() == 1 and not name.endswith("bias")
+        swapped.append((parameter, nn.Parameter(values + 1 if is_gain else values)))
+    for pair in swapped:
+        torch.utils.swap_tensors(*pair)
+    try:
+        yield
+    finally:
+        for pair in swapped:
+            torch.utils.swap_tensors(*pair)
 
 
 @torch.no_grad()

@@ -1,10 +1,12 @@
-"""Hugging Face folders: reading configs, tokenizers and weights, and writing the final model."""
+"""A Hugging Face model: its config and tokenizer, its empty modules, and saving it."""
 
 import copy
 import functools
+import itertools
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +16,51 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
-from picoverl.errors import ConfigError, first_line
+from picoverl import weight_files
+from picoverl.errors import ConfigError, did_you_mean, first_line
+from picoverl.lora import Adapter
+from picoverl.weight_files import Weights
+
+_UNREADABLE = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
 
 
 @contextmanager
 def _reading(key: str, path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
-        raise ConfigError(
-            f"{key}: cannot load {path}. Name a Hugging Face model folder, or a model id that "
-            f"this machine can download. ({first_line(error)})"
-        ) from None
+    except _UNREADABLE as error:
+        mend = "Name a Hugging Face folder, or an id that this machine can download."
+        if "trust_remote_code" in str(error):
+            mend = "It needs Python code of its own. If you trust that, set trust_remote_code."
+        raise ConfigError(f"{key}: cannot load {path}. {mend} ({first_line(error)})") from None
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """All of a model but its weights."""
+    """All of a model but its weights, and the way to those."""
 
     key: str  # the setting that names it
     path: str
     config: Any
     tokenizer: Any  # None for a folder without one, where that is allowed
     generation_config: Any
+    trust_remote_code: bool = False
+    adapter: Adapter | None = None
 
     @classmethod
-    def read(cls, key: str, path: str, needs_tokenizer: bool = True) -> "ModelSource":
-        path = str(Path(path).expanduser())
+    def read(
+        cls,
+        key: str,
+        path: str,
+        needs_tokenizer: bool = True,
+        tokenizer_path: str | None = None,
+        override_config: dict[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> "ModelSource":
+        path, section = str(Path(path).expanduser()), key.rpartition(".")[0]
         is_local = path.startswith(("/", ".")) or path.count("/") > 1 or Path(path).exists()
         if is_local and not (Path(path) / "config.json").is_file():
             raise ConfigError(
@@ -50,21 +68,24 @@ class ModelSource:
                 "or a Hugging Face model id."
             )
         with _reading(key, path):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            try:
-                tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-                # Given no files, transformers can make up a tokenizer of special tokens alone.
-                if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-                    raise ValueError("It has no tokenizer files.")
-            except (OSError, ValueError):
-                if needs_tokenizer:
-                    raise
-                tokenizer = None
+            config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if override_config:
+            config = _overridden(config, path, override_config, f"{section}.override_config")
+        if getattr(config, "quantization_config", None):
+            raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
+        tokenizer = None
+        words = str(Path(tokenizer_path).expanduser()) if tokenizer_path else path
+        try:
+            with _reading(f"{section}.tokenizer_path" if tokenizer_path else key, words):
+                tokenizer = _read_tokenizer(words, trust_remote_code)
+        except ConfigError:
+            if needs_tokenizer:
+                raise
         try:
             generation_config = transformers.GenerationConfig.from_pretrained(path)
         except OSError:
             generation_config = transformers.GenerationConfig.from_model_config(config)
-        return cls(key, path, config, tokenizer, generation_config)
+        return cls(key, path, config, tokenizer, generation_config, trust_remote_code)
 
     @property
     def text_config(self) -> Any:
@@ -83,42 +104,77 @@ class ModelSource:
         kinds = ("SequenceClassification", "TokenClassification")
         return next((kind for kind in kinds if kind in architecture), "CausalLM")
 
-    def load(self, auto_class: Any, **options: Any) -> Any:
-        """The model on the CPU in float32, whatever type it was saved in, with dropout off."""
-        with _reading(self.key, self.path):
-            model, report = auto_class.from_pretrained(
-                self.path,
-                dtype=torch.float32,
-                trust_remote_code=False,
-                output_loading_info=True,
-                **options,
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, f"AutoModelFor{self.head_kind}")
+
+    def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
+        """The model with its weights on the meta device, real buffers, and dropout off."""
+
+        def to_meta(_module: nn.Module, _name: str, new: nn.Parameter) -> Any:
+            return new if new.is_meta else nn.Parameter(new.to("meta"), new.requires_grad)
+
+        hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+        with hook, _reading(self.key, self.path), no_init_weights():
+            model = auto_class.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
             )
-            if missing := sorted(report["missing_keys"]):  # these would be random numbers
-                raise ValueError(f"Its weights lack {', '.join(missing[:3])}.")
+        model.tie_weights()
         return model.eval()
 
-    def load_critic(self, generator: torch.Generator) -> tuple[Any, nn.Linear]:
-        """A backbone and a value head: the checkpoint's own if it is a classifier, else new."""
-        if self.head_kind != "CausalLM":
-            model = self.load(getattr(transformers, f"AutoModelFor{self.head_kind}"))
-            heads = [child for child in model.children() if isinstance(child, nn.Linear)]
-            if len(heads) != 1:
-                raise ConfigError(f"{self.key}: {self.path} has no single linear head to keep.")
-            return model.base_model, heads[0]
-        backbone = self.load(AutoModel)
-        width = backbone.get_input_embeddings().embedding_dim
-        head = nn.Linear(width, 1)
-        # Small, so that the first values lie near 0 and do not drown the first rewards.
-        nn.init.normal_(head.weight, std=1 / (width + 1), generator=generator)
-        nn.init.zeros_(head.bias)
-        return backbone, head
+    def weights(self, auto_class: Any) -> Weights:
+        """The stored tensors, one at a time and in their stored type."""
+        with _reading(self.key, self.path):
+            yield from weight_files.read(self.path, self.empty(auto_class))
+
+    def empty_policy(self) -> Any:
+        model = self.empty(AutoModelForCausalLM)
+        if self.adapter:
+            try:
+                self.adapter.add_to(model)
+            except ValueError as error:
+                key = "model.lora_adapter_path" if self.adapter.path else "model.target_modules"
+                raise ConfigError(f"{key}: {first_line(error)} Change it.") from None
+        return model
+
+    def policy_weights(self, seed: int) -> Weights:
+        """For `empty_policy`. The seed is for a new adapter."""
+        weights = self.weights(AutoModelForCausalLM)
+        if self.adapter:
+            weights = self.adapter.with_first_values(self.empty_policy(), weights, seed)
+        with _reading("model.lora_adapter_path", str(self.adapter and self.adapter.path)):
+            yield from weights
+
+    def critic(self, generator: torch.Generator) -> tuple[Any, nn.Linear, Weights]:
+        """An empty backbone and value head, and their weights under `model.` and `head.`.
+
+        The head is the checkpoint's own if that is a classifier, else new.
+        """
+        if self.head_kind == "CausalLM":
+            backbone = self.empty(AutoModel)
+            width = backbone.get_input_embeddings().embedding_dim
+            # Small, so that the first values lie near 0 and do not drown the first rewards.
+            weight = torch.randn(1, width, generator=generator) / (width + 1)
+            new = {"head.weight": weight, "head.bias": torch.zeros(1)}
+            weights = itertools.chain(prefixed("model.", self.weights(AutoModel)), new.items())
+            return backbone, nn.Linear(width, 1, device="meta"), weights
+        model = self.empty(self.auto_class)
+        heads = [child for child in model.children() if isinstance(child, nn.Linear)]
+        if len(heads) != 1:
+            raise ConfigError(f"{self.key}: {self.path} has no single linear head to keep.")
+
+        def renamed(name: str) -> str:
+            owner, _, rest = name.partition(".")
+            return f"model.{rest}" if owner == model.base_model_prefix else f"head.{rest}"
+
+        kept = ((renamed(name), tensor) for name, tensor in self.weights(self.auto_class))
+        return model.base_model, heads[0], kept
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The language model with real buffers, and weights that take no memory."""
-        with _reading(self.key, self.path), no_init_weights():
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+        """The language model for an engine, which is sent everything in its state dict."""
+        model = self.empty(AutoModelForCausalLM, dtype)
         drop_weights(model)
-        return model.eval().requires_grad_(False)
+        return model.requires_grad_(False)
 
     @property
     def cache_numbers_per_token(self) -> int:
@@ -131,21 +187,25 @@ class ModelSource:
 
     @functools.cached_property
     def parameter_count(self) -> int:
-        with _reading(self.key, self.path), torch.device("meta"):
-            auto_class = getattr(transformers, f"AutoModelFor{self.head_kind}")
-            return int(auto_class.from_config(copy.deepcopy(self.config)).num_parameters())
+        return int(self.empty(self.auto_class).num_parameters())
 
-    def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    def save(
+        self,
+        folder: Path,
+        weights: Weights | None = None,
+        dtype: torch.dtype = torch.float32,
+        adapter: dict[str, Tensor] | None = None,
+    ) -> None:
         """Write a Hugging Face folder, with or without weights."""
-        if weights is None:
-            self.config.save_pretrained(folder)
-        else:
-            model = self.skeleton(next(iter(weights.values())).dtype)
-            model.load_state_dict(weights, assign=True, strict=False)  # a tied head may be absent
-            model.tie_weights()
-            if missing := [name for name, each in model.state_dict().items() if each.is_meta]:
-                raise RuntimeError(f"The weights to export lack {missing}.")
-            model.save_pretrained(folder)
+        model = self.empty(AutoModelForCausalLM, dtype)
+        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
+        if not type(model).__module__.startswith("transformers."):
+            custom_object_save(model, folder, config=model.config)
+        model.config.save_pretrained(folder)
+        if weights is not None:
+            weight_files.write(folder, weight_files.as_stored(_once(weights, model), model))
+        if self.adapter:
+            self.adapter.save(folder / "adapter", self.path, adapter)
         self.tokenizer.save_pretrained(folder)
         generation_config = copy.deepcopy(self.generation_config)
         if len(self.stop_ids) > 1 or generation_config.eos_token_id is None:
@@ -154,28 +214,102 @@ class ModelSource:
         generation_config.to_json_file(folder / "generation_config.json")
 
 
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return ((prefix + name, tensor) for name, tensor in weights)
+
+
+def _once(weights: Weights, model: Any) -> Weights:
+    """Each tensor of the model, and a tied one under its first name alone."""
+    missing = dict(model.named_parameters()).keys() | set()
+    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - missing
+    for name, tensor in weights:
+        missing.discard(name)
+        if name not in repeats:
+            yield name, tensor
+    if missing:
+        raise RuntimeError(f"The weights to export lack {sorted(missing)}.")
+
+
 def drop_weights(model: nn.Module) -> None:
     empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
     model.load_state_dict(empty, assign=True)
 
 
-def read_critic(key: str, path: str, policy: ModelSource) -> ModelSource:
-    """The critic reads the policy's token ids, so they must mean the same to it."""
-    critic = ModelSource.read(key, path, needs_tokenizer=False)
-    size, policy_size = critic.text_config.vocab_size, policy.text_config.vocab_size
-    if critic.tokenizer is None:
-        is_same = size == policy_size
-    else:  # a classifier may have added a padding token
-        vocabulary = critic.tokenizer.get_vocab().items()
-        is_same = policy.tokenizer.get_vocab().items() <= vocabulary and size >= policy_size
-    if not is_same:
+def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    # Given no files, transformers can make up a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise ValueError("It has no tokenizer files.")
+    return tokenizer
+
+
+def _overridden(config: Any, path: str, changes: dict[str, Any], key: str) -> Any:
+    """As if the changes were written into config.json."""
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(path)
+    known = [*stored, *config.to_dict(), "rope_scaling"]
+    for name, value in changes.items():
+        if name not in known:
+            raise ConfigError(f"{key}.{name}: {path} has no such field.{did_you_mean(name, known)}")
+        if name.startswith("rope_") and isinstance(value, dict):  # one field with two names
+            stored.pop("rope_scaling", None)
+            name, stored["rope_parameters"] = "rope_parameters", config.rope_parameters
+        are_mappings = isinstance(value, dict) and isinstance(stored.get(name), dict)
+        stored[name] = stored[name] | value if are_mappings else value
+    try:
+        changed = type(config).from_dict(stored)
+    except (*_UNREADABLE, KeyError, TypeError) as error:
+        raise ConfigError(f"{key} does not suit {path}: {' '.join(str(error).split())}") from None
+    changed.name_or_path = config.name_or_path
+    return changed
+
+
+def read_policy(cfg: Any) -> ModelSource:
+    """`cfg` is the `model` section of the settings."""
+    policy = ModelSource.read(
+        "model.path", cfg.path, True, cfg.tokenizer_path, cfg.override_config, cfg.trust_remote_code
+    )
+    size = policy.text_config.vocab_size
+    if cfg.tokenizer_path and len(policy.tokenizer) > size:
         raise ConfigError(
-            f"{critic.key}: {critic.path} has another vocabulary than {policy.path}. "
-            "Choose a critic with the policy's tokenizer, and no smaller an embedding table."
+            f"model.tokenizer_path has {len(policy.tokenizer)} tokens, and the model only {size}. "
+            "Choose the model's own tokenizer."
         )
+    if cfg.custom_chat_template:
+        policy.tokenizer.chat_template = cfg.custom_chat_template
+    if cfg.lora_adapter_path:
+        path = str(Path(cfg.lora_adapter_path).expanduser())
+        with _reading("model.lora_adapter_path", path):
+            policy = replace(policy, adapter=Adapter.read(path))
+    elif cfg.lora_rank > 0:
+        new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, cfg.target_modules, cfg.exclude_modules)
+        policy = replace(policy, adapter=new)
+    policy.empty_policy()  # what cannot be built is refused now
+    return policy
+
+
+def read_critic(cfg: Any, policy: ModelSource) -> ModelSource:
+    """The critic reads the policy's token ids, so they must mean the same to it."""
+    critic = ModelSource.read(
+        "critic.model.path", cfg.path, False, None, cfg.override_config, cfg.trust_remote_code
+    )
+    require_same_vocabulary(critic, policy)
     if critic.head_kind != "CausalLM" and critic.config.num_labels != 1:
         raise ConfigError(
             f"{critic.key}: {critic.path} has {critic.config.num_labels} labels, and a value "
             "head has one. Choose a one-label classifier or a language model."
         )
     return critic
+
+
+def require_same_vocabulary(other: ModelSource, policy: ModelSource) -> None:
+    size, policy_size = other.text_config.vocab_size, policy.text_config.vocab_size
+    if other.tokenizer is None or other.path == policy.path:
+        is_same = size == policy_size
+    else:  # a classifier may have added a padding token
+        vocabulary = other.tokenizer.get_vocab().items()
+        is_same = policy.tokenizer.get_vocab().items() <= vocabulary and size >= policy_size
+    if not is_same:
+        raise ConfigError(
+            f"{other.key}: {other.path} has another vocabulary than {policy.path}. "
+            "Choose a model with the policy's tokenizer, and no smaller an embedding table."
+        )

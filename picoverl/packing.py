@@ -89,6 +89,8 @@ class Pack:
     The shift by one happens here and nowhere else. A prefix is a prompt less its last token, and
     is computed once for its group. A response's segment is that last token and then the response
     less its own last token. So position t of the segment predicts response token t.
+
+    With sequence parallelism, the tensors hold only slice number `part` of `parts` equal ones.
     """
 
     def __init__(
@@ -97,7 +99,10 @@ class Pack:
         prompts: Sequence[Tensor],
         responses: Sequence[Tensor],
         device: torch.device,
+        part: int = 0,
+        parts: int = 1,
     ) -> None:
+        self.parts = parts
         self.segments: list[Segment] = []
         tokens, positions, is_response = [], [], []
 
@@ -115,10 +120,16 @@ class Pack:
             shifted = torch.cat([prompt[-1:], response[:-1]])
             add(shifted, len(prompt) - 1, prefix_of.get(group), predicts=True)
 
+        if spare := -sum(map(len, tokens)) % parts:
+            add(torch.zeros(spare, dtype=torch.int64), 0, None, predicts=False)
+
         def send(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=True)
 
-        self.input_ids = send(torch.cat(tokens))[None]
-        self.position_ids = send(torch.cat(positions))[None]
-        self.response_index = send(torch.cat(is_response).nonzero()[:, 0])
-        self.targets = send(torch.cat(list(responses)))
+        predicts = torch.cat(is_response).view(parts, -1)
+        counts = predicts.sum(-1).tolist()
+        self.input_ids = send(torch.cat(tokens).view(parts, 1, -1)[part])
+        self.position_ids = send(torch.cat(positions).view(parts, 1, -1)[part])
+        self.response_index = send(predicts[part].nonzero()[:, 0])
+        self.targets = send(torch.cat(list(responses)).split(counts)[part])
+        self.targets_elsewhere = (sum(counts[:part]), sum(counts[part + 1 :]))

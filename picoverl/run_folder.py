@@ -7,11 +7,13 @@ import os
 import shutil
 import tempfile
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from picoverl import checkpoints, distributed, files, schema
@@ -19,6 +21,7 @@ from picoverl.checkpoints import Checkpoint
 from picoverl.errors import ConfigError, notice
 from picoverl.loader import to_yaml
 from picoverl.models import ModelSource
+from picoverl.weight_files import Weights
 
 KEY = "trainer.default_local_dir"
 
@@ -192,14 +195,18 @@ class RunFolder:
         (checkpoint / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
         self.policy.save(checkpoint / "model")  # so that an export needs nothing else
 
-    def export(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Write hf/. Every rank helps to gather the weights."""
-        kept = {name: tensor.cpu() for name, tensor in weights if self.is_writer}
+    def export(self, weights: Weights, dtype: torch.dtype, adapter: dict[str, Tensor]) -> None:
+        """Write hf/. Every rank helps to gather the weights, even if the writing fails."""
 
         def write() -> None:
-            with files.new_folder(self.path / "hf") as folder:
-                self.policy.save(folder, kept)
+            try:
+                with files.new_folder(self.path / "hf") as folder:
+                    self.policy.save(folder, weights, dtype, adapter)
+            finally:
+                deque(weights, maxlen=0)
 
+        if not self.is_writer:
+            deque(weights, maxlen=0)
         distributed.on_first_rank(write)
 
 

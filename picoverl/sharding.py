@@ -1,26 +1,40 @@
 """FSDP2: wrapping a model, and the few things that must know that its tensors are shards."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from picoverl import distributed
+from picoverl.offload import Offload, local, with_activations_on_host
+from picoverl.weight_files import Weights
+
+
+def shard_count(model_engine: str, fsdp_size: int, ranks: int) -> int:
+    """Replication is sharding over groups of one rank, so every layout is the same code."""
+    if model_engine == "ddp":
+        return 1
+    return min(fsdp_size, ranks) if fsdp_size > 0 else ranks
 
 
 @functools.cache
-def _mesh(replicate: bool) -> DeviceMesh:
-    """Replication is sharding over groups of one rank, so both engines are the same code."""
-    device_type, ranks = distributed.device().type, distributed.size()
-    if replicate and ranks > 1:
-        return init_device_mesh(device_type, (ranks, 1), mesh_dim_names=("replicate", "shard"))
-    return init_device_mesh(device_type, (ranks,), mesh_dim_names=("shard",))
+def _mesh(shards: int) -> DeviceMesh:
+    device_type, replicas = distributed.device().type, distributed.size() // shards
+    if replicas == 1:
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replicate", "shard"))
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -31,45 +45,86 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def shard(
-    model: nn.Module,
-    engine: str,
-    dtype: torch.dtype,
-    frozen: bool = False,
-    recompute_activations: bool = False,
-) -> Any:
-    """Spread a float32 model over the ranks, to compute in `dtype`."""
-    if frozen:
-        model.requires_grad_(False)
-        for parameter in model.parameters():  # needs no masters; buffers keep their precision
-            parameter.data = parameter.data.to(dtype)
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    mesh = _mesh(replicate=engine == "ddp")
+def save_activation_memory(model: nn.Module, recompute: bool, offload: bool) -> None:
     for block in blocks_of(model):
-        if recompute_activations:
+        if recompute:
             # transformers' own switch works only in train mode, which would turn dropout on.
             block.forward = functools.partial(
                 checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
             )
-        fully_shard(block, mesh=mesh, mp_policy=policy)
+        if offload:
+            block.forward = with_activations_on_host(block.forward)
+
+
+def shard(model: nn.Module, weights: Weights, config: Any, fsdp: Any) -> Offload:
+    """Spread an empty model over the ranks, and fill each rank's shards from `weights`.
+
+    `fsdp` is the model's own section of `config`. Use the model inside the result's `on_device`.
+    """
+    device, dtype = distributed.device(), distributed.dtype_of(config.model.dtype)
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    options: dict[str, Any] = {
+        "mesh": _mesh(shard_count(config.model_engine, fsdp.fsdp_size, distributed.size())),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
+        "offload_policy": offload if fsdp.offload_policy else OffloadPolicy(),
+    }
+    blocks = [
+        fully_shard(block, reshard_after_forward=fsdp.reshard_after_forward, **options)
+        for block in blocks_of(model)
+    ]
     # The root takes what is left, so that tied embeddings stay one parameter.
-    return fully_shard(model, mesh=mesh, mp_policy=policy)
+    fully_shard(model, **options)
+    if fsdp.forward_prefetch:
+        for block, following in zip(blocks, blocks[1:], strict=False):
+            block.set_modules_to_forward_prefetch([following])
+
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device="cpu" if fsdp.offload_policy else device)
+    for name, buffer in buffers.items():  # to_empty wipes them, and most are in no file
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, buffer.to(device))
+    _fill(model, weights)
+    return Offload(model.parameters() if fsdp.param_offload and not fsdp.offload_policy else ())
 
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def full_tensors(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """The state dict, gathered a tensor at a time. Every rank must run it to its end."""
+@torch.no_grad()
+def _fill(model: nn.Module, weights: Weights) -> None:
     state = model.state_dict(keep_vars=True)
+    unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, whole in weights:
+        target = state[name]
+        if isinstance(target, DTensor):  # FSDP cuts the first dimension, as torch.chunk does
+            rows = -(-len(whole) // target.device_mesh.size(-1))
+            whole = whole[rows * target.device_mesh.get_local_rank("shard") :][:rows]
+        local(target).copy_(whole)
+        unfilled.pop(id(target), None)
+    if unfilled:
+        raise RuntimeError(f"There are no values for {sorted(unfilled.values())}.")
+
+
+def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
+    """A frozen weight needs no float32 master. Buffers keep their precision."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop what FSDP keeps gathered after a forward pass: a later update would leave it stale."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def full_tensors(state: dict[str, Tensor], dtype: torch.dtype | None = None) -> Weights:
+    """Gathered on the device, a tensor at a time. Every rank must run it to its end."""
     last_name = {id(tensor): name for name, tensor in state.items()}
     tied: dict[int, Tensor] = {}
     for name, tensor in state.items():
         if id(tensor) in tied:
             full = tied.pop(id(tensor))
         elif isinstance(tensor, DTensor):
-            full = cast(DTensor, tensor.detach().to(dtype)).full_tensor()
+            full = cast(DTensor, tensor.detach().to(distributed.device(), dtype)).full_tensor()
         else:
             full = tensor  # a buffer
         if name != last_name[id(tensor)]:
@@ -99,19 +154,27 @@ def clip_gradients(parameters: list[nn.Parameter], limit: float) -> float:
     return norm
 
 
+def adam_moments(parameters: Iterable[nn.Parameter], optimizer: torch.optim.AdamW) -> list[Tensor]:
+    """Make Adam's state now. torch's own helper would make it by taking a step."""
+    moments: list[Tensor] = []
+    for parameter in parameters:
+        first, second = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        step = torch.zeros((), device=parameter.device)
+        optimizer.state[parameter] = {"step": step, "exp_avg": first, "exp_avg_sq": second}
+        moments += [first, second]
+    return moments
+
+
 def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The live weights and Adam state by name. Loading into these tensors restores them."""
+    """The live trained weights and Adam state by name. Loading into these tensors restores them."""
     state: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
-        adam = optimizer.state[parameter]
-        if not adam:  # torch's own helper would make this state by taking a step
-            adam["step"] = torch.zeros((), device=parameter.device)
-            adam["exp_avg"] = torch.zeros_like(parameter)
-            adam["exp_avg_sq"] = torch.zeros_like(parameter)
-        state[f"weight/{name}"] = parameter.detach()
-        state[f"step/{name}"] = adam["step"].view(1)
-        state[f"exp_avg/{name}"] = adam["exp_avg"]
-        state[f"exp_avg_sq/{name}"] = adam["exp_avg_sq"]
+        if parameter.requires_grad:
+            adam = optimizer.state[parameter]
+            state[f"weight/{name}"] = parameter.detach()
+            state[f"step/{name}"] = adam["step"].view(1)
+            state[f"exp_avg/{name}"] = adam["exp_avg"]
+            state[f"exp_avg_sq/{name}"] = adam["exp_avg_sq"]
     persistent = model.state_dict()
     buffers = {name: each for name, each in model.named_buffers() if name in persistent}
     return state | {f"weight/{name}": buffer for name, buffer in buffers.items()}

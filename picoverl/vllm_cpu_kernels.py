@@ -15,6 +15,7 @@ from picoverl.attention import Rule, attend, causal_bias
 
 def install() -> None:
     from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.utils import cpu_triton_utils
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
@@ -22,6 +23,8 @@ def install() -> None:
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, _isa: weight.data
+    cpu_moe.cpu_fused_moe = experts
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # means any
     kernels: Any = torch.ops._C
     kernels.init_cpu_memory_env = lambda _nodes: None
@@ -97,6 +100,32 @@ def paged_attention(
         q = query[start:end].transpose(0, 1)[None]
         bias = causal_bias(end - start, length - first, rule.window, q) if end - start > 1 else None
         output[start:end] = attend(q, k, v, bias, rule)[0].transpose(0, 1)
+
+
+def experts(
+    output: Tensor,
+    hidden: Tensor,
+    gate_and_up: Tensor,
+    down: Tensor,
+    gate_and_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    shares: Tensor,
+    chosen: Tensor,
+    activation: str,
+    _isa: str,
+    is_weighted_already: bool,
+) -> None:
+    """Each token through its chosen experts, summed by the router's shares."""
+    has_bias = gate_and_up_bias is not None or down_bias is not None
+    if activation != "silu" or has_bias or is_weighted_already:
+        raise NotImplementedError("vLLM on a CPU lacks these experts. Use rollout.name=hf.")
+    total = torch.zeros(hidden.shape)  # `output` may share its memory with `hidden`
+    for expert in chosen.unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = (hidden[tokens] @ gate_and_up[expert].T).chunk(2, dim=-1)
+        result = (torch.nn.functional.silu(gate) * up) @ down[expert].T
+        total.index_add_(0, tokens, result * shares[tokens, places, None])
+    output.copy_(total)
 
 
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:

@@ -1,17 +1,22 @@
 """Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
 
+import atexit
 import importlib.metadata
 import logging
 import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from picoverl import vllm_cpu_kernels
 from picoverl.errors import ConfigError, did_you_mean
+from picoverl.models import ModelSource
 
 CPU_CACHE_BYTES = 1 << 30
 
@@ -57,6 +62,14 @@ def check_arguments(key: str, names: Collection[str]) -> None:
         raise ConfigError(
             *(f"{key}.{n}: vllm.LLM has no such argument.{did_you_mean(n, known)}" for n in unknown)
         )
+
+
+def config_folder(model: ModelSource) -> str:
+    """Where vLLM can read the config that the trainer uses. It needs no weights there."""
+    folder = tempfile.mkdtemp(prefix="picoverl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    model.save(Path(folder))
+    return folder
 
 
 def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:

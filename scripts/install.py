@@ -17,6 +17,7 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import tomllib
 
 TORCH = "torch==2.13.0"  # the release that vLLM is built for
+EXTRAS = "dev,lora,math"
 FOR_GPUS = re.compile(
     "torch|triton|nvidia|cuda|flashinfer|tilelang|quack|humming|tokenspeed|fastsafetensors"
     "|instanttensor|pynvvideo",
@@ -41,11 +42,11 @@ def requirements_of(package: str) -> list[str]:
 
 
 def main() -> None:
-    project = ["--editable", ".[dev,math]"]
+    project = ["--editable", f".[{EXTRAS}]"]
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pip(TORCH, *project)
     elif has_gpu():
-        pip(TORCH, "--editable", ".[dev,math,vllm]")
+        pip(TORCH, "--editable", f".[{EXTRAS},vllm]")
     else:
         with open("pyproject.toml", "rb") as file:
             (vllm,) = tomllib.load(file)["project"]["optional-dependencies"]["vllm"]

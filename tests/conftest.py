@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import tempfile
@@ -37,7 +38,10 @@ class Toy:
     def arguments(self, *changes, folder=None):
         """Each of `changes` holds one or more overrides, with spaces between them."""
         folder = folder or self.folder()
-        base = f"""model.path={self.model} model.dtype=float32 rollout.name=hf rollout.n=3
+        # At the usual eps, Adam turns a gradient entry that is 0 but for rounding into a full step,
+        # in a direction that depends on the machine.
+        base = f"""actor.optim.eps=1e-5 critic.optim.eps=1e-5
+            model.path={self.model} model.dtype=float32 rollout.name=hf rollout.n=3
             rollout.temperature=0.8 algorithm.adv_estimator=grpo actor.optim.lr=1e-3
             data.train_files={self.data} data.train_batch_size=4 actor.ppo_mini_batch_size=4
             data.max_prompt_length=32 data.max_response_length=12 trainer.total_training_steps=2
@@ -64,6 +68,21 @@ class Toy:
         arguments = [self.arguments(jobs[name], folder=folders[name]) for name in jobs]
         harness.launch(ranks, arguments, self.root)
         return {name: harness.Run(folder) for name, folder in folders.items()}
+
+    @functools.cached_property
+    def adapter(self):
+        """A saved adapter that already changes the model. A fresh one would hide a bad merge."""
+        import peft
+
+        settings = peft.LoraConfig(
+            r=3,
+            lora_alpha=5,
+            target_modules=["q_proj", "down_proj"],
+            init_lora_weights=False,
+            lora_dropout=0.5,
+        )
+        peft.get_peft_model(tiny.model(), settings).save_pretrained(self.root / "adapter")
+        return self.root / "adapter"
 
     @property
     def ppo(self):

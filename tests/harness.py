@@ -56,6 +56,10 @@ def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def write_json(path, value):
+    path.write_text(json.dumps(value))
+
+
 def gathered(tensors):
     return {
         name: (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().clone()
@@ -83,6 +87,7 @@ def train(arguments):
         gradients = {
             name: torch.zeros_like(p) if p.grad is None else p.grad
             for name, p in self.model.named_parameters()
+            if p.requires_grad
         }
         count = len(list(folder.glob(f"{self.role}-gradient-*")))
         save(gradients, f"{self.role}-gradient-{count:03}")
@@ -114,12 +119,20 @@ def torchrun_command(ranks, script, *arguments, options=()):
     return [*launcher, str(script), *map(str, arguments)]
 
 
-def execute(command, timeout=420, cwd=ROOT):
-    # What runs in this process have left in the environment is not for a new process.
+def environment():
+    """What runs in this process have left in the environment is not for a new process."""
     inherited = {k: x for k, x in os.environ.items() if k not in ("RANK", "LOCAL_RANK")}
-    inherited["PYTHONPATH"] = str(ROOT)
+    return inherited | {"PYTHONPATH": str(ROOT)}
+
+
+def execute(command, timeout=420, cwd=ROOT):
     process = subprocess.Popen(
-        command, cwd=cwd, env=inherited, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        command,
+        cwd=cwd,
+        env=environment(),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     )
     try:
         stdout, stderr = process.communicate(timeout=timeout)
@@ -134,7 +147,7 @@ def launch(ranks, jobs, folder):
     if torch.cuda.is_available() and len(jobs) > 1 and "rollout.name=vllm" in jobs[0]:
         # vLLM's sleep mode allows one engine in a process.
         return [launch(ranks, [job], folder) for job in jobs][-1]
-    (folder / "jobs.json").write_text(json.dumps(jobs))
+    write_json(folder / "jobs.json", jobs)
     result = execute(torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json"))
     assert result.returncode == 0, result.stderr[-6000:]
     return result

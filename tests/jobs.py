@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,7 @@ import torch
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
 import workers
-from picoverl import distributed, sharding
+from picoverl import distributed, offload
 from picoverl.errors import ConfigError
 
 
@@ -20,10 +21,22 @@ def infinite_gradient_on_rank_one():
 
     def poisoned(self, steps_done):
         if distributed.rank() == 1 and steps_done == 1:
-            sharding.local(self.parameters[0].grad).view(-1)[0] = torch.inf
+            offload.local(self.parameters[0].grad).view(-1)[0] = torch.inf
         return optimizer_step(self, steps_done)
 
     return mock.patch.object(workers.Learner, "optimizer_step", poisoned)
+
+
+def dying_once_on_rank_one():
+    update = workers.Actor.update
+
+    def dying(self, batch, step):
+        if distributed.rank() == 1 and not Path("died").exists():
+            Path("died").touch()
+            os._exit(1)
+        return update(self, batch, step)
+
+    return mock.patch.object(workers.Actor, "update", dying)
 
 
 @contextlib.contextmanager

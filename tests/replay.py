@@ -5,6 +5,7 @@ One sequence at a time, the model's own logits, Python loops, and no FSDP.
 
 import statistics
 
+import peft
 import torch
 from harness import relative_error
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -35,20 +36,34 @@ def aggregate(rows, mode, longest):
     return torch.cat(rows).sum() / divisors.get(mode, len(rows) * longest)
 
 
+def load_policy(config, adapter):
+    model = load(AutoModelForCausalLM, config["model"]["path"])
+    return (
+        peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+        if adapter
+        else model
+    )
+
+
 class Replay:
-    def __init__(self, run):
+    """With LoRA, `adapter` is the folder of the adapter that the run started from."""
+
+    def __init__(self, run, adapter=None):
         self.run, self.config = run, run.config
         config = self.config
         self.temperature = config["rollout"]["temperature"]
-        self.models = {"actor": load(AutoModelForCausalLM, config["model"]["path"])}
-        self.reference = load(AutoModelForCausalLM, config["model"]["path"])
+        self.models = {"actor": load_policy(config, adapter)}
+        self.reference = load_policy(config, adapter)
         if config["algorithm"]["adv_estimator"] == "gae":
             path = config["critic"]["model"]["path"]
             self.models["critic"] = load(AutoModelForSequenceClassification, path)
         self.optimizers = {
             role: torch.optim.AdamW(
                 model.parameters(),
-                **{key: config[role]["optim"][key] for key in ("lr", "betas", "weight_decay")},
+                **{
+                    key: config[role]["optim"][key]
+                    for key in ("lr", "betas", "eps", "weight_decay")
+                },
             )
             for role, model in self.models.items()
         }
@@ -63,7 +78,11 @@ class Replay:
         """The parameters under the trainer's names."""
         parameters = self.models[role].named_parameters()
         if role == "actor":
-            return {f"model.{name}": p for name, p in parameters}
+            return {
+                f"model.{name.removeprefix('base_model.model.')}": p
+                for name, p in parameters
+                if p.requires_grad
+            }
         return {name.replace("score.", "head."): p for name, p in parameters}
 
     def weights(self, role):
@@ -161,8 +180,8 @@ class Replay:
             self.metrics[-1]["critic/vf_loss"] = torch.stack(losses).mean()
 
 
-def assert_replays(run):
-    replay, state = Replay(run), run.state()
+def assert_replays(run, adapter=None):
+    replay, state = Replay(run, adapter), run.state()
     for role, expected in replay.gradients.items():
         errors = [relative_error(*pair) for pair in zip(run.gradients(role), expected, strict=True)]
         # After the first update, Adam has magnified the rounding in the smallest gradients.
@@ -184,3 +203,6 @@ def assert_replays(run):
         for model in (replay.models["actor"], replay.reference, exported)
     )
     assert (actual - trained).abs().max() < 1e-3 < (actual - base).abs().max()
+    if adapter:
+        apart = policy_outputs(load_policy(run.config, run.folder / "hf/adapter"), sample, 1.0)[0]
+        assert (apart - actual).abs().max() < 1e-4

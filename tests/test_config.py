@@ -281,7 +281,7 @@ def test_all_problems_come_at_once(toy):
 
 
 def test_check_plans_for_a_cluster_without_weights(toy, capsys, monkeypatch):
-    monkeypatch.setattr(ModelSource, "load", None)
+    monkeypatch.setattr(ModelSource, "weights", None)
     changes = "trainer.nnodes=2 trainer.n_gpus_per_node=8 trainer.total_training_steps=null --check"
     command = toy.command(toy.ppo, changes, "trainer.total_epochs=5")
     train_ppo.main(command)

@@ -121,7 +121,7 @@ def test_masters_are_float32_even_from_a_bfloat16_checkpoint(toy, tmp_path):
     }
 
     plain = dict(AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).named_buffers())
-    for worker in (actor, workers.Reference(setup.config, setup.policy)):
+    for worker in (actor, workers.Reference(setup.config, setup.policy, actor)):
         buffers = harness.gathered(dict(worker.model.model.named_buffers()))
         harness.assert_same_tensors(buffers, plain)
         assert {buffer.dtype for buffer in buffers.values()} == {torch.float32}

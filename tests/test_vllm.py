@@ -28,6 +28,9 @@ def one_rank(toy):
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
         "misconfigured": "rollout.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.1 "
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
+        "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
+        "lora": f"model.lora_adapter_path={toy.adapter} actor.fsdp_config.param_offload=true",
+        "overridden": "model.override_config.rms_norm_eps=0.1 trainer.total_training_steps=1",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
     }
     folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}
@@ -47,9 +50,13 @@ def two_ranks(toy):
     return toy.launch(2, {name: f"{VLLM} {job}" for name, job in jobs.items()})
 
 
-@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2"])
-def test_one_rank_replays(one_rank, name):
-    assert_replays(one_rank[name])
+@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora"])
+def test_one_rank_replays(toy, one_rank, name):
+    assert_replays(one_rank[name], toy.adapter if name == "lora" else None)
+
+
+def test_vllm_gets_the_overridden_config(one_rank):
+    assert one_rank["overridden"].series("rollout_corr/logprob_diff_max")[0] < 1e-4
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
@@ -98,8 +105,11 @@ def test_a_resumed_run_is_the_same_run(one_rank, step):
 
 
 @pytest.mark.slow
-def test_tensor_parallelism(toy):
-    assert_replays(toy.launch(2, {"": f"{VLLM} rollout.tensor_model_parallel_size=2"})[""])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_tensor_parallelism(toy, ranks):
+    run = toy.launch(ranks, {"": f"{VLLM} rollout.tensor_model_parallel_size=2"})[""]
+    assert_replays(run)
+    assert len(set(run.responses(1))) == 12
 
 
 @pytest.mark.slow

@@ -40,6 +40,8 @@ FAMILIES = {
     "granite": _DECODER
     | {"logits_scaling": 8.0, "attention_multiplier": 0.3, "embedding_multiplier": 3.0},
     "cohere": _DECODER | {"logit_scale": 0.125},
+    "qwen3_moe": _DECODER
+    | {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "phi": _DECODER,  # its head has a bias
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 512, "resid_pdrop": 0.5},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},

@@ -1,0 +1,107 @@
+"""Every way to lay the models out over ranks gives the plain replay's gradients and weights."""
+
+import subprocess
+
+import harness
+import pytest
+import tiny
+from harness import ROOT
+from replay import assert_replays
+
+pytestmark = pytest.mark.device
+
+
+def for_all_models(setting):
+    sections = ("actor.fsdp_config", "critic.fsdp", "ref.fsdp_config")
+    return " ".join(f"{section}.{setting}" for section in sections)
+
+
+SMALL = "actor.ppo_max_token_len_per_gpu=25 critic.ppo_max_token_len_per_gpu=25"
+SEQUENCE = "actor.ulysses_sequence_parallel_size={0} critic.ulysses_sequence_parallel_size={0}"
+ONE_SAMPLE = "rollout.n=1 data.train_batch_size=1 actor.ppo_mini_batch_size=1"
+OFFLOADED = f"""{for_all_models("param_offload=true")} actor.fsdp_config.optimizer_offload=true
+    critic.fsdp.optimizer_offload=true model.enable_activation_offload=true
+    critic.model.enable_activation_offload=true critic.model.enable_gradient_checkpointing=false"""
+# On top of PPO with a critic and a reference, by the number of ranks.
+LAYOUTS = {
+    2: {
+        "kept gathered": for_all_models("reshard_after_forward=false"),
+        "prefetched": for_all_models("forward_prefetch=true"),
+        "offloaded": f"{OFFLOADED} trainer.save_freq=1",
+        "offloaded by FSDP": for_all_models("offload_policy=true"),
+        "each its own": "actor.fsdp_config.fsdp_size=1 ref.ulysses_sequence_parallel_size=2",
+        "sequence parallel": SEQUENCE.format(2),
+        "sequence parallel, sliding windows": SEQUENCE.format(2) + " model.path={gemma2}",
+        "sequence parallel, three heads": SEQUENCE.format(2) + " model.path={odd}",
+        "experts": "model.path={moe}",
+        "LoRA, loaded": "model.lora_adapter_path={adapter} " + OFFLOADED,
+        "LoRA, new": "model.lora_rank=2 " + SEQUENCE.format(2),
+    },
+    3: {"sharded unevenly": "", "ranks without a sample": ONE_SAMPLE},
+    4: {
+        "hybrid": for_all_models("fsdp_size=2"),
+        "two teams": f"{SEQUENCE.format(2)} {for_all_models('fsdp_size=2')}",
+        "a team without a sample": f"{SEQUENCE.format(2)} {ONE_SAMPLE}",
+        "more ranks than key heads": SEQUENCE.format(4),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def runs(toy):
+    """Launches each number of ranks when it is first asked for."""
+    three_heads = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}
+    paths = {
+        "gemma2": tiny.save(toy.root / "layout-gemma2", tiny.model("gemma2")),
+        "odd": tiny.save(toy.root / "layout-odd", tiny.model(**three_heads)),
+        "moe": tiny.save(toy.root / "layout-moe", tiny.model("qwen3_moe")),
+        "adapter": toy.adapter,
+    }
+    base, launched = f"{toy.ppo} {SMALL} trainer.critic_warmup=0 trainer.total_training_steps=2", {}
+
+    def on(ranks):
+        if ranks not in launched:
+            jobs = {name: f"{base} {job.format(**paths)}" for name, job in LAYOUTS[ranks].items()}
+            launched[ranks] = None  # a launch that fails is not tried again for each test
+            launched[ranks] = toy.launch(ranks, jobs)
+        return launched[ranks]
+
+    return on
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(r, name) for r in LAYOUTS for name in LAYOUTS[r]])
+def test_replay(toy, runs, ranks, name):
+    adapter = toy.adapter if name == "LoRA, loaded" else None
+    if name == "LoRA, new":  # one rank must draw the same A
+        adapter = toy.train("model.lora_rank=2 actor.optim.lr=0").folder / "hf/adapter"
+    assert_replays(runs(ranks)[name], adapter)
+
+
+def test_offloaded_state_is_saved_and_restored(toy, runs):
+    saved = runs(2)["offloaded"]
+    start = f"trainer.resume_mode=resume_path trainer.resume_from_path={saved.folder}/global_step_2"
+    loaded = toy.train(toy.ppo, OFFLOADED, start, "trainer.total_training_steps=2")
+    harness.assert_same_tensors(loaded.state(), saved.state())
+
+
+@pytest.mark.slow
+def test_two_machines_with_a_restart(toy):
+    """Two torchrun agents. One rank dies once, after the first checkpoint."""
+    folder, port = toy.folder(), harness.free_port()
+    changes = f"{toy.ppo} trainer.nnodes=2 trainer.n_gpus_per_node=1 trainer.save_freq=1"
+    unbroken = toy.launch(2, {"": toy.ppo})[""]
+    jobs = toy.root / "two-machines.json"
+    harness.write_json(jobs, [["dying_once_on_rank_one", *toy.arguments(changes, folder=folder)]])
+    options = f"""--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --rdzv-id=test
+        --local-addr=127.0.0.1 --max-restarts=3"""
+    command = harness.torchrun_command(1, ROOT / "tests/jobs.py", jobs, options=options.split())
+    agents = [
+        subprocess.Popen(command, cwd=folder.parent, env=harness.environment()) for _ in range(2)
+    ]
+    try:
+        assert [agent.wait(400) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert (folder.parent / "died").exists()
+    harness.assert_same_tensors(harness.Run(folder).state(), unbroken.state())

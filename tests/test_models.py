@@ -1,0 +1,327 @@
+"""Loading, exporting, LoRA and offloading, on one rank."""
+
+import json
+import re
+import shutil
+import weakref
+
+import harness
+import pytest
+import tiny
+import torch
+from replay import assert_replays, load
+from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
+from transformers import AutoModelForCausalLM
+
+import config
+import train_ppo
+import workers
+from picoverl import distributed, export, forward, offload, out_of_memory, schema, weight_files
+from picoverl.errors import ConfigError
+
+pytestmark = pytest.mark.device
+
+
+def trainer_for(toy, *changes):
+    setup = toy.prepare(*changes)
+    distributed.start(60)
+    return train_ppo.Trainer(setup, folder=None)
+
+
+def copies(weights):
+    return {name: tensor.cpu().clone() for name, tensor in weights}
+
+
+@pytest.fixture
+def dirty_memory(monkeypatch):
+    """Memory that is reused can look right by chance."""
+    to_empty = torch.nn.Module.to_empty
+
+    def poisoning(self, **options):
+        for tensor in [*to_empty(self, **options).parameters(), *self.buffers()]:
+            tensor.detach().fill_(torch.nan)
+        return self
+
+    monkeypatch.setattr(torch.nn.Module, "to_empty", poisoning)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "phi", "qwen3_moe", "mamba"])
+def test_loading_and_exporting_in_pieces_equal_the_plain_way(
+    toy, tmp_path, family, dirty_memory, monkeypatch
+):
+    monkeypatch.setattr(weight_files, "FILE_BYTES", 20_000)
+    made = tiny.model(family)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    made.save_pretrained(tmp_path, max_shard_size=20_000)
+    own = trainer_for(toy, f"model.path={tmp_path}").actor.model.model
+    for kind in ("named_parameters", "named_buffers"):  # which also shows the same ties
+        harness.assert_same_tensors(
+            *(harness.gathered(dict(getattr(m, kind)())) for m in (own, made))
+        )
+
+    run = toy.train(f"model.path={tmp_path} actor.optim.lr=0 trainer.save_freq=2")
+    export.export(run.folder / "global_step_2", tmp_path / "again")
+    for folder in (run.folder / "hf", tmp_path / "again"):
+        listings = [
+            json.loads((each / "model.safetensors.index.json").read_text())
+            for each in (folder, tmp_path)
+        ]
+        assert listings[0]["weight_map"].keys() == listings[1]["weight_map"].keys()
+        harness.assert_same_tensors(
+            load(AutoModelForCausalLM, folder).state_dict(), made.state_dict()
+        )
+
+
+def test_no_whole_model_is_held_while_loading(toy, monkeypatch):
+    alive, most, read = weakref.WeakSet(), [], weight_files.read
+
+    def watching(path, model):
+        assert all(parameter.is_meta for parameter in model.parameters())
+        for name, tensor in read(path, model):
+            alive.add(tensor.untyped_storage())
+            most.append(len(alive))
+            yield name, tensor
+
+    monkeypatch.setattr(weight_files, "read", watching)
+    trainer_for(toy, toy.ppo)
+    assert len(most) > 60 and max(most) <= 3  # this one, the last one, and a tied one
+
+
+def test_weights_in_the_older_format(toy, tmp_path):
+    shutil.copytree(toy.model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ConfigError, match="no model.safetensors"):
+        trainer_for(toy, f"model.path={tmp_path}")
+    state = tiny.model().state_dict()
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    actor = trainer_for(toy, f"model.path={tmp_path}").actor
+    harness.assert_same_tensors(copies(actor.weights(torch.float32)), state)
+    torch.save(state | {"lm_head.weight": -state["lm_head.weight"]}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ConfigError, match="but they differ"):
+        trainer_for(toy, f"model.path={tmp_path}")
+
+
+def test_override_config_is_as_if_written_into_the_file(toy, tmp_path):
+    changes = {"rms_norm_eps": 0.1, "rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
+    written = toy.train(f"model.path={tiny.save(tmp_path, tiny.model(**changes))}")
+    run = toy.train("model.override_config={rms_norm_eps:0.1,rope_scaling:{rope_theta:7.0}}")
+    harness.assert_same_tensors(run.state(), written.state())
+    assert json.loads((run.folder / "hf/config.json").read_text()).items() >= changes.items()
+    critic = toy.prepare(toy.ppo, "critic.model.override_config.rms_norm_eps=0.2").critic
+    assert critic.config.rms_norm_eps == 0.2
+
+
+def test_a_tokenizer_from_elsewhere(toy, tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    run = toy.train(f"model.path={tmp_path} model.tokenizer_path={toy.model}")
+    assert run.rollouts(1)[0]["prompt_ids"] == toy.train().rollouts(1)[0]["prompt_ids"]
+    assert (run.folder / "hf/tokenizer.json").is_file()
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    folder = tiny.save(tmp_path / "own")
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    stored = json.loads((folder / "config.json").read_text())
+    harness.write_json(folder / "config.json", stored | {"model_type": "own", "auto_map": classes})
+    with pytest.raises(ConfigError, match="set trust_remote_code"):
+        toy.prepare(f"model.path={folder}")
+    assert not (tmp_path / "code").exists()
+    run = toy.train(f"model.path={folder} model.trust_remote_code=true trainer.save_freq=2")
+    harness.assert_same_tensors(run.state(), toy.train().state())
+    assert (run.folder / "hf/own.py").is_file()
+    export.export(run.folder / "global_step_2", tmp_path / "again", trust_remote_code=True)
+    assert (tmp_path / "again/own.py").is_file()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ("model.override_config.rms_norm_ep=1", "Did you mean rms_norm_eps?"),
+        ("model.override_config.hidden_size=wide", "model.override_config does not suit"),
+        ("model.override_config.vocab_size=70", "has the shape [64, 32]"),
+        ("model.tokenizer_path=/absent", "model.tokenizer_path: cannot load"),
+        ("model.lora_rank=2 model.target_modules=nope", "model.target_modules"),
+        ("model.lora_rank=2 model.target_modules=[lm_head]", "inside the blocks"),
+        ("model.lora_rank=2 model.target_modules=[embed_tokens]", "inside the blocks"),
+        ("model.lora_adapter_path=/absent", "model.lora_adapter_path: cannot load"),
+        ("actor.ulysses_sequence_parallel_size=2", "does not divide the number of ranks"),
+        ("critic.fsdp.fsdp_size=3 trainer.n_gpus_per_node=8 --check", "does not divide"),
+    ],
+)
+def test_refusals(toy, changes, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        toy.train(changes)
+
+
+# LoRA
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_a_new_adapter_trains_as_in_plain_peft(toy, tmp_path, family):
+    base = f"""model.path={tiny.save(tmp_path, tiny.model(family))} model.lora_rank=2
+        model.lora_alpha=6 actor.use_kl_loss=true actor.kl_loss_coef=0.5"""
+    start = toy.train(base, "actor.optim.lr=0").folder / "hf/adapter"
+    assert json.loads((start / "adapter_config.json").read_text())["lora_alpha"] == 6
+    assert_replays(toy.train(base), start)
+
+
+def test_the_targets_are_those_named(toy):
+    def adapted(changes):
+        actor = trainer_for(toy, "model.lora_rank=2", changes).actor
+        return {name.split(".")[-4] for name in actor.adapter()}
+
+    assert len(adapted("")) == 7
+    assert adapted("model.target_modules=[q_proj,up_proj]") == {"q_proj", "up_proj"}
+    assert adapted("model.target_modules=q_proj") == {"q_proj"}
+    assert adapted("model.exclude_modules=.*attn.*") == {"gate_proj", "up_proj", "down_proj"}
+
+
+def test_the_reference_is_no_copy_and_syncs_leave_the_base_alone(toy):
+    trainer = trainer_for(toy, f"model.lora_adapter_path={toy.adapter} actor.use_kl_loss=true")
+    assert trainer.reference.model is trainer.actor.model
+    before = harness.gathered(trainer.actor.model.state_dict())
+    for _ in range(10):
+        sent = copies(trainer.actor.weights(torch.float32))
+    harness.assert_same_tensors(harness.gathered(trainer.actor.model.state_dict()), before)
+    name, stored = (
+        "model.layers.1.mlp.down_proj",
+        load_file(toy.adapter / "adapter_model.safetensors"),
+    )
+    a, b = (stored[f"base_model.model.{name}.lora_{each}.weight"] for each in "AB")
+    expected = tiny.model().state_dict()[f"{name}.weight"] + 5 / 3 * b @ a
+    torch.testing.assert_close(sent[f"{name}.weight"], expected)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_the_base_is_narrowed_only_if_that_loses_nothing(toy, tmp_path, stored):
+    path = tiny.save(tmp_path, tiny.model().to(stored))
+    changes = f"model.path={path} model.lora_rank=2 model.dtype=bfloat16"
+    parameters = trainer_for(toy, changes).actor.model.parameters()
+    assert {(p.requires_grad, p.dtype) for p in parameters} == {
+        (True, torch.float32),
+        (False, stored),
+    }
+    assert min(toy.train(changes).series("actor/grad_norm")) > 0
+
+
+def test_a_lora_run_resumes_and_exports_from_a_checkpoint_of_the_adapter_alone(toy, tmp_path):
+    changes = f"{toy.ppo} model.lora_adapter_path={toy.adapter} trainer.save_freq=1"
+    whole, folder = toy.train(changes), toy.train(changes, "trainer.total_training_steps=2").folder
+    harness.assert_same_tensors(toy.train(changes, folder=folder).state(), whole.state())
+    assert all("lora_" in name for name in whole.state() if name.startswith("actor/weight"))
+    export.export(folder / "global_step_3", tmp_path / "out")
+    for file in ("model.safetensors", "adapter/adapter_model.safetensors"):
+        harness.assert_same_tensors(
+            load_file(tmp_path / "out" / file), load_file(folder / "hf" / file)
+        )
+    with pytest.raises(ConfigError, match="--base: cannot load"):
+        export.export(folder / "global_step_3", tmp_path / "other", base="/absent")
+    with pytest.raises(ConfigError, match="model.lora_adapter_path was"):
+        toy.train(changes, "model.lora_adapter_path=null", folder=folder)
+
+
+# The levers take effect. tests/test_layouts.py shows that they leave the update alone.
+
+
+def resident(tensors):
+    return {offload.local(tensor).untyped_storage().nbytes() > 0 for tensor in tensors}
+
+
+def test_offloaded_tensors_are_away_outside_their_phase(toy, monkeypatch):
+    trainers, seen = [], set()
+    make, run = train_ppo.Trainer.__init__, workers.Worker._forward
+
+    def looking(self, *arguments):
+        actor, critic, reference = (
+            getattr(trainers[0], k) for k in ("actor", "critic", "reference")
+        )
+        places = {
+            "actor": actor.parameters,
+            "ref": reference.model.model.model.layers.parameters(),
+            "critic's Adam": [each["exp_avg"] for each in critic.optimizer.state.values()],
+        }
+        seen.add((self.role, *(name for name, x in places.items() if resident(x) == {True})))
+        return run(self, *arguments)
+
+    monkeypatch.setattr(
+        train_ppo.Trainer, "__init__", lambda s, *a: trainers.append(s) or make(s, *a)
+    )
+    monkeypatch.setattr(workers.Worker, "_forward", looking)
+    toy.train(
+        toy.ppo,
+        "actor.fsdp_config.param_offload=true ref.fsdp_config.param_offload=true",
+        "critic.fsdp.optimizer_offload=true",
+    )
+    assert seen == {("actor", "actor"), ("ref", "ref"), ("critic",), ("critic", "critic's Adam")}
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_activations_go_to_the_host_and_weights_do_not(toy, monkeypatch, recompute):
+    moved, send = [], offload._send_away
+
+    def watching(tensor):
+        kept = send(tensor)
+        if kept[0].data_ptr() != tensor.data_ptr():
+            moved.append(tensor.shape)
+        return kept
+
+    monkeypatch.setattr(offload, "_send_away", watching)
+    toy.train(
+        f"model.enable_activation_offload=true model.enable_gradient_checkpointing={recompute}",
+        "trainer.total_training_steps=1",
+    )
+    assert len(moved) == 2 if recompute else len(moved) > 20  # with it, each block's input alone
+    assert (32, 48) not in moved and (48, 32) not in moved
+
+
+def test_fsdp_gets_its_settings(toy, monkeypatch):
+    prefetched, gathered_at_the_head, head = [], [], forward.head_logits
+    monkeypatch.setattr(
+        FSDPModule, "set_modules_to_forward_prefetch", lambda _, m: prefetched.extend(m)
+    )
+
+    def watching(model, hidden):
+        if hidden.requires_grad:
+            gathered_at_the_head.append(
+                not hasattr(model.model.layers[0].mlp.up_proj.weight, "placements")
+            )
+        return head(model, hidden)
+
+    monkeypatch.setattr(forward, "head_logits", watching)
+    toy.train()
+    assert not prefetched and set(gathered_at_the_head) == {False}
+    gathered_at_the_head.clear()
+    toy.train("actor.fsdp_config={forward_prefetch:true,reshard_after_forward:false}")
+    assert len(prefetched) == 1 and set(gathered_at_the_head) == {True}
+    block = trainer_for(
+        toy, "actor.fsdp_config.offload_policy=true"
+    ).actor.model.model.model.layers[0]
+    assert block._get_fsdp_state()._fsdp_param_groups[0].fsdp_params[0].offload_to_cpu
+
+
+def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypatch):
+    monkeypatch.setattr(
+        workers.Actor, "optimizer_step", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
+    with pytest.raises(RuntimeError) as crash:
+        toy.train()
+    (note,) = crash.value.__notes__
+    assert "update_actor" in note and "actor.ppo_max_token_len_per_gpu" in note
+    named = re.findall(r"\w+(?:\.\w+)+", " ".join(out_of_memory.ADVICE.values()))
+    assert set(named) <= schema.settings(config.Config()).keys()
