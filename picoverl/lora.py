@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from picoverl import distributed, weight_files
 from picoverl.errors import ConfigError
@@ -39,7 +40,7 @@ class Adapter:
     @classmethod
     def new(cls, rank: int, alpha: float, targets: Any, excluded: Any) -> "Adapter":
         def for_peft(names: tuple[str, ...]) -> Any:
-            """It reads a list as names, and text as a pattern or as all-linear."""
+            """It reads a list as names, and text as a pattern."""
             is_text = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
             return names[0] if is_text else list(names) or None
 
@@ -99,6 +100,16 @@ class Adapter:
         config.save_pretrained(str(folder))
         if weights:
             save_file({_file_key(name): x.cpu() for name, x in weights.items()}, folder / FILE)
+
+
+def linear_names(model: Any) -> tuple[str, ...]:
+    """The last part of the name of each linear layer but the output head."""
+    names = {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+    }
+    return tuple(sorted(names))
 
 
 def _layers(model: nn.Module) -> dict[str, Any]:

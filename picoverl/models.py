@@ -21,7 +21,7 @@ from transformers.initialization import no_init_weights
 
 from picoverl import weight_files
 from picoverl.errors import ConfigError, did_you_mean, first_line
-from picoverl.lora import Adapter
+from picoverl.lora import Adapter, linear_names
 from picoverl.weight_files import Weights
 
 _UNREADABLE = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
@@ -200,6 +200,7 @@ class ModelSource:
         model = self.empty(AutoModelForCausalLM, dtype)
         model.config.architectures, model.config.dtype = [type(model).__name__], dtype
         if not type(model).__module__.startswith("transformers."):
+            folder.mkdir(parents=True, exist_ok=True)
             custom_object_save(model, folder, config=model.config)
         model.config.save_pretrained(folder)
         if weights is not None:
@@ -281,7 +282,10 @@ def read_policy(cfg: Any) -> ModelSource:
         with _reading("model.lora_adapter_path", path):
             policy = replace(policy, adapter=Adapter.read(path))
     elif cfg.lora_rank > 0:
-        new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, cfg.target_modules, cfg.exclude_modules)
+        targets = cfg.target_modules
+        if targets == ("all-linear",):  # peft would add experts and routers, which are no layers
+            targets = linear_names(policy.empty_policy())
+        new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
         policy = replace(policy, adapter=new)
     policy.empty_policy()  # what cannot be built is refused now
     return policy
