@@ -20,6 +20,7 @@ from config import (
     AlgorithmConfig,
     Config,
     CriticConfig,
+    DistillationLossConfig,
     KLControlConfig,
     OptimConfig,
     RolloutCorrectionConfig,
@@ -491,6 +492,41 @@ def kl_in_reward(
     return kl_coef * kl, mean_kl, next_kl_coef(kl_coef, mean_kl, int(has_tokens.sum()), cfg.kl_ctrl)
 
 
+# Distillation: the KL to a teacher, on the policy's own samples
+
+
+def teacher_kl(
+    batch: Batch, outputs: Tensors, cfg: DistillationLossConfig
+) -> tuple[Tensor, Tensors]:
+    """Each token's divergence, and per-token metrics. Agarwal et al., On-Policy Distillation.
+
+    forward_kl_topk is the sum of p log(p / pi) over the teacher's K likeliest tokens. A partial
+    sum can be negative, and is then 0.
+    """
+    log_probs, teacher = masked(outputs["log_probs"], batch.mask), batch.teacher_log_probs
+    metrics = {"kl": log_probs - teacher}
+    if cfg.loss_mode == "forward_kl_topk":
+        own, teacher = outputs["log_probs_at_top"], batch.teacher_top_log_probs
+        metrics |= {"student_mass": own.exp().sum(-1), "teacher_mass": teacher.exp().sum(-1)}
+        if cfg.log_prob_min_clamp is not None:
+            own, teacher = (x.clamp(min=cfg.log_prob_min_clamp) for x in (own, teacher))
+        kl = (teacher.exp() * (teacher - own)).sum(-1).clamp(min=0)
+    else:
+        kl = kl_estimate(log_probs, masked(teacher, batch.mask), cfg.loss_mode)
+    limit = cfg.loss_max_clamp or math.inf
+    return kl.clamp(-limit, limit), metrics | {"abs_loss": kl.abs()}
+
+
+def teacher_gradient(kl: Tensor, inputs: dict[str, Any], cfg: DistillationLossConfig) -> Tensor:
+    """A policy loss, on these `inputs`, with minus the KL as each token's advantage."""
+    clips: dict[str, Any] = {k: x for k, x in vars(cfg).items() if k.startswith("clip_ratio")}
+    own = {
+        "advantages": masked(-kl.detach(), inputs["mask"]),
+        "cfg": replace(inputs["cfg"], **clips),
+    }
+    return token_losses(LOSSES[cfg.policy_loss_mode], inputs | own)[0]
+
+
 # Rollout correction, for samples that the engine drew from a slightly different policy
 
 
@@ -631,11 +667,18 @@ def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple
     return replace(batch, is_weights=weights, mask=kept), metrics
 
 
-def with_advantages(batch: Batch, cfg: AlgorithmConfig) -> Batch:
-    inputs = vars(batch) | {"cfg": cfg}
+def chosen_estimator(config: Config) -> Method:
+    """A run that only distils has advantages of 0. An unknown name is reported by `problems`."""
+    nothing = Method(lambda rewards: torch.zeros_like(rewards), ("rewards",))
+    name = config.algorithm.adv_estimator
+    return ESTIMATORS.get(name, nothing) if config.uses_task_rewards else nothing
+
+
+def with_advantages(batch: Batch, config: Config) -> Batch:
+    inputs = vars(batch) | {"cfg": config.algorithm}
     if batch.is_weights is None:
         inputs["is_weights"] = torch.ones_like(batch.rewards)
-    advantages, returns = estimate(ESTIMATORS[cfg.adv_estimator], inputs)
+    advantages, returns = estimate(chosen_estimator(config), inputs)
     dtype = batch.rewards.dtype
     return replace(batch, advantages=advantages.to(dtype), returns=returns.to(dtype))
 
@@ -692,13 +735,17 @@ def chosen_loss(config: Config) -> Method:
         whole_batch = bool(correction.rollout_rs or correction.rollout_is_batch_normalize)
         method = replace(method, whole_batch=whole_batch)
     has_other_terms = actor.entropy_coeff or (actor.use_kl_loss and actor.kl_loss_coef)
+    if config.distillation.enabled:
+        has_other_terms, own = True, config.distillation.distillation_loss
+        if own.use_policy_gradient and LOSSES[own.policy_loss_mode].whole_batch:
+            method = replace(method, whole_batch=True)
     return replace(method, skippable=method.skippable and not has_other_terms)
 
 
 def actor_loss(
     batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
 ) -> tuple[Tensor, Tensors]:
-    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL, and metrics."""
+    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
     cfg, correction = config.actor, config.algorithm.rollout_correction
     mask, weights, is_weights = batch.mask, batch.loss_weights, batch.is_weights
     log_probs = masked(outputs["log_probs"], mask)
@@ -714,13 +761,12 @@ def actor_loss(
             scale_factor = cfg.loss_scale_factor or config.data.max_response_length
             weights = loss_weights(mask, cfg.loss_agg_mode, scale_factor)
 
+    is_weights = torch.ones_like(log_probs) if is_weights is None else is_weights
     inputs: dict[str, Any] = {
         "log_probs": log_probs,
         "old_log_probs": masked(old_log_probs, batch.mask),
         "advantages": masked(batch.advantages, mask),
-        "is_weights": torch.ones_like(log_probs)
-        if is_weights is None
-        else masked(is_weights, mask),
+        "is_weights": masked(is_weights, mask),
         "mask": mask,
         "generator": generator,
         "cfg": cfg,
@@ -740,6 +786,14 @@ def actor_loss(
         kl = kl_estimate(log_probs, masked(batch.ref_log_probs, batch.mask), cfg.kl_loss_type)
         metrics["actor/kl_loss"] = weighted_sum(kl, batch.loss_weights)
         loss = loss + cfg.kl_loss_coef * metrics["actor/kl_loss"]
+    if config.distillation.enabled:
+        own = config.distillation.distillation_loss
+        kl, own_metrics = teacher_kl(batch, outputs, own)
+        metrics |= {f"distillation/{name}": mean(x, mask) for name, x in own_metrics.items()}
+        losses = teacher_gradient(kl, inputs, own) if own.use_policy_gradient else kl
+        metrics["distillation/loss"] = weighted_sum(losses, weights)
+        coef = own.distillation_loss_coef if own.use_task_rewards else 1.0
+        loss = loss + coef * metrics["distillation/loss"]
     return loss, metrics
 
 
@@ -776,9 +830,11 @@ def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
 def problems(config: Config) -> Iterator[str]:
     """The checks of settings that only this file can make."""
     correction = config.algorithm.rollout_correction
+    for_teacher = config.distillation.distillation_loss.policy_loss_mode
     for key, name, registry in (
         ("algorithm.adv_estimator", config.algorithm.adv_estimator, ESTIMATORS),
         ("actor.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, LOSSES),
+        ("distillation.distillation_loss.policy_loss_mode", for_teacher, LOSSES),
     ):
         if name not in registry:
             hint = did_you_mean(name, registry)

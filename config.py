@@ -50,6 +50,8 @@ class ModelConfig:
     """Recompute each block's activations in the backward pass: less memory, more time."""
     custom_chat_template: str | None = None
     """Jinja text that replaces the tokenizer's chat template."""
+    compile: bool = False
+    """torch.compile the blocks of the actor and the critic, once for all lengths."""
     enable_activation_offload: bool = False
     """Keep activations in host memory until the backward pass needs them."""
     tokenizer_path: str | None = None
@@ -273,6 +275,43 @@ class EngineKwargsConfig:
 
 
 @dataclass(frozen=True)
+class EnvironmentConfig:
+    """A game, a simulated user or a sandbox. Each sample gets an instance of its own."""
+
+    path: str | None = None
+    """The Python file that defines it."""
+    name: str = "Environment"
+    """The class. Its step(message) returns an observation, a reward, and whether it is done."""
+
+
+@dataclass(frozen=True)
+class MultiTurnConfig:
+    """Conversations. data.max_response_length counts all turns and observations together."""
+
+    enable: bool = False
+    """Let tools or an environment answer the model."""
+    function_tool_path: str | None = None
+    """A Python file whose public functions are the tools."""
+    format: Literal["hermes"] = "hermes"
+    """How the model calls a tool: JSON between <tool_call> and </tool_call>."""
+    max_assistant_turns: Count | None = None
+    """Turns of the model. null: until the tokens run out."""
+    max_user_turns: Count | None = None
+    """Times that the model is answered."""
+    max_turn_length: Count | None = None
+    """Tokens in one turn of the model. A turn that is cut off there is still answered."""
+    max_parallel_calls: Count = 1
+    """Tool calls in one turn. Further ones get an error as their reply."""
+    max_tool_response_length: Count = 256
+    """Characters in a tool's reply."""
+    tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
+    """Where to cut a longer one."""
+    timeout: Positive = 30.0
+    """Seconds for each call of a tool or of the environment."""
+    environment: EnvironmentConfig = EnvironmentConfig()
+
+
+@dataclass(frozen=True)
 class RolloutConfig:
     """Generation. From the model's generation_config.json only the stop ids are used."""
 
@@ -306,6 +345,7 @@ class RolloutConfig:
     enforce_eager: bool = False
     """vLLM on a GPU: no compilation and no CUDA graphs."""
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
     engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
 
 
@@ -333,6 +373,8 @@ class DataConfig:
     """The same for validation."""
     train_batch_size: Count = 1024
     """Prompts for each step."""
+    gen_batch_size: Count | None = None
+    """Prompts for each try of algorithm.filter_groups. null: train_batch_size."""
     max_prompt_length: Count = 512
     """Tokens in a prompt, with its template."""
     max_response_length: Count = 512
@@ -378,8 +420,8 @@ class CustomRewardConfig:
 class RewardManagerConfig:
     """How the custom scorer is called."""
 
-    name: Literal["naive", "batch"] = "naive"
-    """naive: once a sample. batch: once a rank, with lists of data_sources, solution_strs,
+    name: Literal["naive", "dapo", "batch"] = "naive"
+    """naive or dapo: once a sample. batch: once a rank, with lists of data_sources, solution_strs,
     ground_truths and extra_infos."""
 
 
@@ -517,6 +559,58 @@ class AlgorithmConfig:
 
 
 @dataclass(frozen=True)
+class DistillationLossConfig:
+    """How the student is drawn towards its teacher."""
+
+    loss_mode: KLEstimator | Literal["forward_kl_topk"] = "k3"
+    """An estimator of KL(student, teacher) on the sampled token; or forward_kl_topk, which is
+    KL(teacher, student) over the teacher's likeliest tokens."""
+    topk: Count = 32
+    """How many of those."""
+    use_task_rewards: bool = True
+    """Add this to the policy loss. false: there is no policy loss, and no scorer is needed."""
+    distillation_loss_coef: NonNegative = 1.0
+    """Its weight beside the policy loss."""
+    loss_max_clamp: Positive | None = None
+    """Limit each token's loss to this size."""
+    log_prob_min_clamp: float | None = None
+    """forward_kl_topk: a floor under both models' log-probabilities."""
+    use_policy_gradient: bool = False
+    """Take minus the KL as each token's advantage, instead of following the KL's own gradient."""
+    policy_loss_mode: str = "vanilla"
+    """The policy loss for those advantages."""
+    clip_ratio: Positive = 0.2
+    """Its clip range, on both sides."""
+    clip_ratio_low: Positive | None = WIRED
+    """The range below 1."""
+    clip_ratio_high: Positive | None = WIRED
+    """The range above 1."""
+
+
+@dataclass(frozen=True)
+class DistillationConfig:
+    """On-policy distillation: frozen teachers grade each token that the policy samples."""
+
+    enabled: bool = False
+    """Distil."""
+    teacher_models: dict[str, Any] = field(default_factory=dict)
+    """Teachers under names of your choice, as in teacher_models.maths.model_path=PATH. With
+    several, each also needs a key: the value of teacher_key in its rows."""
+    teacher_key: str = "data_source"
+    """The column that chooses a row's teacher."""
+    log_prob_max_token_len_per_gpu: Count | None = WIRED
+    """Packed tokens in a micro-batch of a teacher's pass."""
+    distillation_loss: DistillationLossConfig = DistillationLossConfig()
+    fsdp_config: FsdpConfig = FsdpConfig()
+
+    @property
+    def top_k(self) -> int:
+        """0 unless the loss reads the teacher's likeliest tokens."""
+        loss = self.distillation_loss
+        return loss.topk if self.enabled and loss.loss_mode == "forward_kl_topk" else 0
+
+
+@dataclass(frozen=True)
 class TrainerConfig:
     """The run."""
 
@@ -546,8 +640,12 @@ class TrainerConfig:
     """A folder for each step's samples."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the final model in hf/."""
-    logger: tuple[Literal["console"], ...] = ("console",)
+    validation_data_dir: str | None = None
+    """A folder for each validation's samples."""
+    logger: tuple[Literal["console", "tensorboard", "wandb"], ...] = ("console",)
     """Where progress goes, besides metrics.jsonl."""
+    log_val_generations: CountOrZero = 0
+    """Validation samples to show there."""
     save_freq: int = -1
     """Save a checkpoint every this many steps, and after the last. 0 or less: only on a signal."""
     max_actor_ckpt_to_keep: Count | None = None
@@ -562,6 +660,16 @@ class TrainerConfig:
     """Ranks on each machine, in the same way."""
     nccl_timeout: Count = 7200
     """Seconds that a rank waits for the others, as it does for the slowest generation."""
+
+
+@dataclass(frozen=True)
+class ProfilerConfig:
+    """Traces from torch.profiler, with the stages labelled."""
+
+    steps: tuple[int, ...] = ()
+    """The steps to trace."""
+    save_path: str = "outputs/profile"
+    """The folder for them: a file for each step and rank."""
 
 
 @dataclass(frozen=True)
@@ -581,25 +689,23 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    distillation: DistillationConfig = field(default_factory=DistillationConfig)
     trainer: TrainerConfig = TrainerConfig()
+    global_profiler: ProfilerConfig = ProfilerConfig()
 
-    def fsdp_of(self, role: str) -> Any:
-        return attrgetter(FSDP_KEYS[role])(self)
+    @property
+    def uses_task_rewards(self) -> bool:
+        return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
 
-
-FSDP_KEYS = {
-    "actor": "actor.fsdp_config",
-    "critic": "critic.fsdp",
-    "ref": "ref.fsdp_config",
-    "reward": "reward.reward_model.fsdp_config",
-}
+    def fsdp_sections(self) -> dict[str, FsdpConfig]:
+        owners = ("actor", "ref", "reward.reward_model", "distillation")
+        keys = ["critic.fsdp", *(f"{owner}.fsdp_config" for owner in owners)]
+        return {key: attrgetter(key)(self) for key in keys}
 
 
 # The command line
 
-_ONE_SWITCH = "the back end is chosen for all models at once. Use model_engine=dp or ddp."
 ADVICE = {
-    ".strategy": _ONE_SWITCH,
     "rollout.mode=sync": "there is one rollout mode, and it waits for each batch. Drop this.",
     **{
         f"model_engine={name}": f"{name} is not supported. Use model_engine=dp, which is FSDP2."
@@ -692,6 +798,7 @@ def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
         # Nobody asked for this checkpoint, so it must not be taken from another run.
         keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
         keys += ["data.train_max_samples", "data.train_batch_size", "data.seed"]
+        keys += ["data.gen_batch_size"]
     return keys
 
 
@@ -707,11 +814,15 @@ def problems(config: Config, needs: Collection[str], ranks: int) -> Iterator[str
     yield from _rollout_problems(config.rollout)
     yield from _reward_problems(config.reward)
     yield from _layout_problems(config, ranks)
+    if config.distillation.enabled:
+        yield from _distillation_problems(config)
     trainer, custom = config.trainer, config.data.custom_cls
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
     if trainer.resume_from_path and trainer.resume_mode != "resume_path":
         yield "trainer.resume_from_path needs trainer.resume_mode=resume_path."
+    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+        yield "trainer.rollout_data_dir and validation_data_dir would mix. Name two folders."
     if trainer.val_only and not config.data.val_files:
         yield "trainer.val_only has nothing to validate on. Set data.val_files."
     if not config.data.train_files and not trainer.val_only:
@@ -755,15 +866,16 @@ def _algorithm_problems(config: Config, needs: Collection[str]) -> Iterator[str]
         yield f"{estimator} needs a critic. Drop critic.enable=false, or use grpo."
     if config.trainer.critic_warmup > 1 and not make_plan(config, needs).critic:
         yield "trainer.critic_warmup would train nothing, as there is no critic. Set it to 0."
-    if algorithm.adv_estimator == "gdpo":
+    if algorithm.adv_estimator == "gdpo" and config.uses_task_rewards:
         keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
         if not keys:
             yield f"{estimator} needs algorithm.gdpo_reward_keys: keys of the scorer's result."
         if weights and len(weights) != len(keys):
             yield "algorithm.gdpo_reward_weights needs one weight for each of gdpo_reward_keys."
-    if algorithm.use_kl_in_reward and needs and "rewards" not in needs:
+    if algorithm.use_kl_in_reward and "rewards" not in needs:
         yield f"{estimator} cannot see algorithm.use_kl_in_reward. Use actor.use_kl_loss."
-    if loss.loss_mode == "dro" and loss.dro_beta is None:
+    modes = (loss.loss_mode, config.distillation.distillation_loss.policy_loss_mode)
+    if "dro" in modes and loss.dro_beta is None:
         yield "The dro loss needs actor.policy_loss.dro_beta. Set it, to 0.05 for example."
     if algorithm.rollout_correction.bypass_mode and loss.loss_mode != "vanilla":
         yield (
@@ -784,13 +896,22 @@ def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
             "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
             "validation can use them, in rollout.val_kwargs."
         )
+    turns = rollout.multi_turn
+    if turns.enable and not (turns.function_tool_path or turns.environment.path):
+        yield "rollout.multi_turn.enable needs its function_tool_path or its environment.path."
+
+
+def _distillation_problems(config: Config) -> Iterator[str]:
+    key, loss = "distillation.distillation_loss", config.distillation.distillation_loss
+    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
+        yield f"{key}.loss_mode=k1 has no gradient on average. Set use_policy_gradient, or use k3."
+    if not loss.use_task_rewards and config.algorithm.use_kl_in_reward:
+        yield f"{key}.use_task_rewards is false, so rewards go unread. Use actor.use_kl_loss."
 
 
 def _layout_problems(config: Config, ranks: int) -> Iterator[str]:
-    sizes = {
-        f"{key}.fsdp_size": min(config.fsdp_of(role).fsdp_size, ranks)
-        for role, key in FSDP_KEYS.items()
-    }
+    sections = config.fsdp_sections().items()
+    sizes = {f"{key}.fsdp_size": min(fsdp.fsdp_size, ranks) for key, fsdp in sections}
     for role in ("actor", "critic", "ref"):
         key = f"{role}.ulysses_sequence_parallel_size"
         sizes[key] = attrgetter(key)(config)
@@ -843,104 +964,3 @@ def model_problems(config: Config, key: str, model: Any) -> Iterator[str]:
             f"rollout.tensor_model_parallel_size ({parallel}) does not divide the model's "
             f"{heads} attention heads and {kv_heads} key-value heads. Lower it."
         )
-
-
-def warnings(command: Command[Config], plan: Plan, engine: str, on_gpu: bool) -> Iterator[str]:
-    config = command.config
-    unused = _without_effect(config, plan, engine, on_gpu)
-    for key in command.given:
-        for reason in [why for start, why in unused.items() if key.startswith(start)][:1]:
-            yield f"{key} has no effect in this run: {reason}."
-    if config.actor.use_kl_loss and config.actor.kl_loss_type in ("kl", "k1"):
-        yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
-
-
-def _without_effect(config: Config, plan: Plan, engine: str, on_gpu: bool) -> dict[str, str]:
-    """Maps the start of a key to the reason why such settings do nothing in this run."""
-    unused: dict[str, str] = {}
-
-    def unless(is_used: Any, reason: str, section: str, *names: str) -> None:
-        if not is_used:
-            unused.update({f"{section}.{name}": reason for name in names})
-
-    actor, algo, rollout, reward = config.actor, config.algorithm, config.rollout, config.reward
-    correction, loss = algo.rollout_correction, actor.policy_loss.loss_mode
-    for role, update in (("actor", actor), ("critic", config.critic)):
-        dynamic, optim = update.use_dynamic_bsz, update.optim
-        is_cosine = optim.lr_scheduler_type == "cosine"
-        is_normed = update.loss_agg_mode == "seq-mean-token-sum-norm"
-        by_ratio = optim.lr_warmup_steps <= 0
-        unless(dynamic, "use_dynamic_bsz is false", role, "ppo_max_token_len")
-        unless(not dynamic, "use_dynamic_bsz is true", role, "ppo_micro_batch_size")
-        unless(is_cosine, "the schedule is constant", role, "optim.min_lr", "optim.num_cycles")
-        unless(by_ratio, "lr_warmup_steps is set", role, "optim.lr_warmup_steps_ratio")
-        unless(is_normed, f"loss_agg_mode is {update.loss_agg_mode}", role, "loss_scale_factor")
-    model, has_lora = config.model, config.model.lora_rank or config.model.lora_adapter_path
-    unless(has_lora, "model.lora_rank is 0", "model", "lora_alpha", "target_", "exclude_")
-    why = "the adapter has its own"
-    unless(
-        not model.lora_adapter_path, why, "model", "lora_rank", "lora_alpha", "target_", "exclude_"
-    )
-    unless(not has_lora, "with LoRA the reference is inside the actor", "ref", "fsdp_config")
-    for role, key in FSDP_KEYS.items():
-        unless(config.model_engine == "dp", "model_engine is ddp", key, "fsdp_size")
-        by_fsdp = config.fsdp_of(role).offload_policy
-        unless(not by_fsdp, "offload_policy does more", key, "param_offload", "optimizer_offload")
-    names = ("model", "optim", "ppo", "loss", "cl", "use", "fsdp", "ulysses")
-    unless(plan.critic, "there is no critic", "critic", *names)
-    unless(plan.reference, "there is no reference", "ref", "")
-    unless(plan.old_policy_pass, "there is no old-policy pass", "rollout", "log_prob")
-    unless(actor.use_kl_loss, "actor.use_kl_loss is false", "actor", "kl_loss")
-    unless(algo.use_kl_in_reward, "algorithm.use_kl_in_reward is false", "algorithm", "kl_")
-    adaptive = algo.kl_ctrl.type == "adaptive"
-    unless(adaptive, "the control is fixed", "algorithm.kl_ctrl", "target_kl", "horizon")
-
-    why = f"the loss is {loss}"
-    unless(loss == "sapo", why, "actor", "tau_")
-    unless(loss == "clip_cov", why, "actor.policy_loss", "clip_cov")
-    unless(loss == "kl_cov", why, "actor.policy_loss", "kl_cov", "ppo_kl_coef")
-    unless(loss == "dro", why, "actor.policy_loss", "dro_beta")
-    unless(loss not in ("sapo", "gpg", "dro", "kl_cov"), why, "actor", "clip_ratio")
-    unless(loss not in ("gspo", "cispo", "geo_mean", "clip_cov"), why, "actor", "clip_ratio_c")
-    estimator, why = algo.adv_estimator, f"the estimator is {algo.adv_estimator}"
-    unless(estimator == "gae", why, "algorithm", "lam")
-    unless(estimator in ("gae", "reinforce_plus_plus"), why, "algorithm", "gamma")
-    unless(estimator == "gdpo", why, "algorithm", "gdpo")
-    unless("grpo" in estimator or estimator == "gdpo", why, "algorithm", "norm_adv")
-
-    section = "algorithm.rollout_correction"
-    ppo_bypass = correction.bypass_mode and correction.loss_type == "ppo_clip"
-    unless(correction.rollout_is, "rollout_is is null", section, "rollout_is_")
-    unless(not ppo_bypass, "ppo_clip's ratio is the importance weight", section, "rollout_is")
-    unless(correction.rollout_rs, "rollout_rs is null", section, "rollout_rs_")
-    unless(correction.bypass_mode, "bypass_mode is false", section, "loss_type")
-    unless(algo.filter_groups.enable, "it is not enabled", "algorithm.filter_groups", "m")
-
-    is_vllm, has_val = engine == "vllm", config.data.val_files
-    unless(is_vllm and on_gpu, "it is for vLLM on a GPU", "rollout", "gpu_memory", "enforce_eager")
-    unless(is_vllm, "the engine is hf", "rollout", "engine_kwargs")
-    unless(rollout.val_kwargs.do_sample, "do_sample is false", "rollout.val_kwargs", "t")
-    why = "data.val_files is empty"
-    unless(has_val, why, "rollout", "val_kwargs")
-    unless(has_val, why, "data", "val_max_samples")
-    unless(has_val, why, "trainer", "test_freq")
-    unless(config.data.shuffle, "data.shuffle is false", "data", "seed")
-    unless(not config.data.filter_overlong_prompts, "they are filtered", "data", "truncation")
-
-    custom, shaping = reward.custom_reward_function, reward.reward_kwargs
-    why = "it is not enabled"
-    unless(custom.path, "there is no path", "reward.custom_reward_function", "name", "reward_")
-    unless(reward.num_workers, "reward.num_workers is 0", "reward", "timeout")
-    unless(
-        reward.reward_model.enable,
-        why,
-        "reward.reward_model",
-        "m",
-        "label",
-        "weight",
-        "add",
-        "fsdp",
-        "trust",
-    )
-    unless(shaping.overlong_buffer_cfg.enable, why, "reward.reward_kwargs", "max_resp_len")
-    return unused

@@ -3,6 +3,7 @@
 Shapes, here and in every other file:
     B  samples in a batch: prompts times rollout.n, in prompt order and then sample order
     T  tokens of the batch's longest response; shorter ones are padded on the right
+    K  a teacher's likeliest tokens
 Entry [b, t] is about choosing token t of response b, given the prompt and the tokens before t.
 
 Each prompt is tokenised once, into an Arrow table on disk that all ranks of a machine share.
@@ -11,7 +12,8 @@ Each prompt is tokenised once, into an Arrow table on disk that all ranks of a m
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,10 +26,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from config import Config, DataConfig
-from picoverl import distributed, tables, user_code
+from picoverl import distributed, tables, user_code, validation
+from picoverl.chat import Messages
 from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
 
-Messages = list[dict[str, Any]]
 LATER: Any = None  # a later stage fills it in, if the run needs it
 
 GSM8K = "openai/gsm8k"
@@ -46,6 +48,7 @@ class Prompt:
     ground_truth: Any
     extra_info: dict[str, Any]
     origin: str  # its file and row
+    teacher_key: str = ""  # chooses among several teachers
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +60,11 @@ class Batch:
     group: Tensor  # [B]; equal for the samples of one prompt
     response_ids: Tensor  # [B, T]; as sampled, never decoded and encoded again
     lengths: Tensor  # [B]
-    mask: Tensor  # [B, T]; the tokens to learn from
+    mask: Tensor  # [B, T]; the tokens to learn from: no padding, and no observations
     truncated: Tensor  # [B]; cut off at the length limit
     rollout_log_probs: Tensor  # [B, T]
+    messages: list[Messages] = LATER  # [B]; with several turns, those after the prompt
+    turn_totals: dict[str, Tensor] = field(default_factory=dict)  # [B] each; reward, and counts
     # From the scorer
     scores: Tensor = LATER  # [B]
     score_parts: dict[str, Tensor] = field(default_factory=dict)  # [B] each; NaN where absent
@@ -70,6 +75,9 @@ class Batch:
     sum_pi_squared: Tensor = LATER  # over the vocabulary
     ref_log_probs: Tensor = LATER
     values: Tensor = LATER
+    teacher_log_probs: Tensor = LATER
+    teacher_top_ids: Tensor = LATER  # [B, T, K]
+    teacher_top_log_probs: Tensor = LATER  # [B, T, K]
     # From algos.py; all [B, T]
     rewards: Tensor = LATER
     is_weights: Tensor | None = None  # importance weights, with rollout correction
@@ -89,37 +97,41 @@ class Batch:
 
     def select(self, rows: list[int]) -> "Batch":
         index = torch.tensor(rows, dtype=torch.int64)
-        return replace(self._map(lambda x: x[index]), prompts=[self.prompts[row] for row in rows])
+        lists = {name: [x[row] for row in rows] for name, x in self._fields(list).items()}
+        return replace(self._map(lambda x: x[index]), **lists)
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda x: x.to(device, non_blocking=True))
 
+    def _fields(self, kind: type) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        changed: dict[str, Any] = {
-            name: change(x) for name, x in vars(self).items() if torch.is_tensor(x)
-        }
-        parts = {name: change(part) for name, part in self.score_parts.items()}
-        return replace(self, **changed, score_parts=parts)
+        changed: dict[str, Any] = {name: change(x) for name, x in self._fields(Tensor).items()}
+        for name, columns in self._fields(dict).items():
+            changed[name] = {key: change(x) for key, x in columns.items()}
+        return replace(self, **changed)
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
         """One batch of several, whose groups all have the same size."""
-        width = max(batch.mask.shape[1] for batch in batches)
-        wide = [
-            batch._map(lambda x: F.pad(x, (0, width - x.shape[1])) if x.dim() == 2 else x)
+        first, width = batches[0], max(batch.mask.shape[1] for batch in batches)
+        parts = [
+            vars(batch._map(lambda x: F.pad(x, (0, width - x.shape[1])) if x.dim() == 2 else x))
             for batch in batches
         ]
-        joined: dict[str, Any] = {
-            name: torch.cat([getattr(batch, name) for batch in wide])
-            for name, value in vars(wide[0]).items()
-            if torch.is_tensor(value)
-        }
-        joined["group"] = torch.arange(len(joined["group"])) // wide[0].group.bincount().max()
-        joined["score_parts"] = {
-            name: torch.cat([b.score_parts.get(name, b.scores * torch.nan) for b in batches])
-            for name in sorted({name for batch in batches for name in batch.score_parts})
-        }
-        return Batch(prompts=[prompt for batch in batches for prompt in batch.prompts], **joined)
+        joined: dict[str, Any] = {}
+        for name in first._fields(Tensor):
+            joined[name] = torch.cat([part[name] for part in parts])
+        for name in first._fields(list):
+            joined[name] = [each for part in parts for each in part[name]]
+        for name in first._fields(dict):
+            joined[name] = {
+                key: torch.cat([part[name].get(key, part["scores"] * torch.nan) for part in parts])
+                for key in sorted({key for part in parts for key in part[name]})
+            }
+        joined["group"] = torch.arange(len(joined["group"])) // first.group.bincount().max()
+        return Batch(**joined)
 
     def metrics(self) -> dict[str, Tensor]:
         """A summary of a batch with its advantages, under verl's names."""
@@ -133,7 +145,16 @@ class Batch:
         }
         metrics = {f"reward/{name}/mean": x.nanmean() for name, x in self.score_parts.items()}
         metrics["reward/timeouts"] = self.score_parts["timed_out"].sum()
+        metrics["perf/total_num_tokens"] = series["prompt_length"].sum() + self.lengths.sum()
+        # With one sample a prompt, the batch is the group.
+        size = int(self.group.bincount().max())
+        peers = self.scores.view(-1, size if size > 1 else len(self))
+        metrics["critic/score/equal_groups"] = (peers == peers[:, :1]).all(-1).float().mean()
         metrics["response_length/clip_ratio"] = self.truncated.float().mean()
+        metrics |= {f"multi_turn/{name}": x.sum() for name, x in self.turn_totals.items()}
+        if self.turn_totals:
+            del metrics["multi_turn/reward"], metrics["multi_turn/num_turns"]
+            series["num_turns"] = self.turn_totals["num_turns"]
         if self.values is not None and self.mask.sum() > 1:
             values = series["critic/values"] = self.values[self.mask]
             returns = series["critic/returns"]
@@ -149,28 +170,39 @@ class Batch:
                 }
         return metrics
 
-    def records(self, tokenizer: Any, step: int) -> Iterator[dict[str, Any]]:
-        """The lines of a rollout file."""
-        per_token = {
-            "response_ids": self.response_ids,
-            "response_mask": self.mask.int(),
-            "rollout_log_probs": self.rollout_log_probs,
-            "advantages": self.advantages,
-            "values": self.values,
+    def summary(self, row: int, tokenizer: Any, step: int) -> dict[str, Any]:
+        """A sample as text, with how it did."""
+        prompt, score = self.prompts[row], float(self.scores[row])
+        parts = {name: float(x[row]) for name, x in self.score_parts.items() if name != "score"}
+        parts = {name: value for name, value in parts.items() if math.isfinite(value)}
+        return {
+            "input": decode(tokenizer, prompt.ids),
+            "output": decode(tokenizer, self.response(row)),
+            **({"messages": prompt.messages + self.messages[row]} if self.messages else {}),
+            "gts": prompt.ground_truth,
+            "score": score,
+            "step": step,
+            "data_source": prompt.data_source,
+            "problem": validation.problem_id(prompt),
+            "outcome": validation.outcome(score, parts, bool(self.truncated[row])),
+            "parts": parts,
         }
-        for row, prompt in enumerate(self.prompts):
-            length = int(self.lengths[row])
-            yield {
-                "input": decode(tokenizer, prompt.ids),
-                "output": decode(tokenizer, self.response(row)),
-                "gts": prompt.ground_truth,
-                "score": float(self.scores[row]),
-                "step": step,
-                "group": int(self.group[row]),
-                "finish_reason": "length" if self.truncated[row] else "stop",
-                "prompt_ids": prompt.ids.tolist(),
-                **{k: x[row, :length].tolist() for k, x in per_token.items() if x is not None},
-            }
+
+    def record(self, row: int, tokenizer: Any, step: int) -> dict[str, Any]:
+        """A line of a rollout file."""
+        per_token = {
+            "response_ids": self.response_ids[row],
+            "response_mask": self.mask[row].int(),
+            "rollout_log_probs": self.rollout_log_probs[row],
+            "advantages": self.advantages[row],
+            **({} if self.values is None else {"values": self.values[row]}),
+        }
+        return self.summary(row, tokenizer, step) | {
+            "group": int(self.group[row]),
+            "finish_reason": "length" if self.truncated[row] else "stop",
+            "prompt_ids": self.prompts[row].ids.tolist(),
+            **{name: x[: self.lengths[row]].tolist() for name, x in per_token.items()},
+        }
 
 
 def decode(tokenizer: Any, ids: Tensor) -> str:
@@ -214,7 +246,7 @@ def _messages(value: Any, key: str, cfg: DataConfig, suffix: str | None) -> Mess
     return messages
 
 
-def parse_row(row: dict[str, Any], cfg: DataConfig) -> dict[str, Any]:
+def parse_row(row: dict[str, Any], cfg: DataConfig, teacher_column: str) -> dict[str, Any]:
     """A row in verl's schema, in the user's own columns, or of GSM8K as it was published."""
     prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
     source = _column(row, cfg.reward_fn_key) or cfg.default_source
@@ -235,7 +267,9 @@ def parse_row(row: dict[str, Any], cfg: DataConfig) -> dict[str, Any]:
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
+    teacher_key = source if teacher_column == "data_source" else _column(row, teacher_column)
     return {
+        "teacher_key": "" if teacher_key is None else str(teacher_key),
         "messages": _messages(_column(row, prompt_key), prompt_key, cfg, suffix),
         "data_source": source or "default",
         "ground_truth": truth,
@@ -284,6 +318,7 @@ _FEATURES = datasets.Features(
     length=datasets.Value("int32"),
     origin=datasets.Value("string"),
     data_source=datasets.Value("string"),
+    teacher_key=datasets.Value("string"),
     # As JSON text, since Arrow would make all rows' values the same type.
     ground_truth=datasets.Value("string"),
     messages=datasets.Value("string"),
@@ -292,7 +327,9 @@ _FEATURES = datasets.Features(
 _AS_JSON = ("ground_truth", "messages", "extra_info")
 
 
-def _tokenised(table: tables.Table, tokenizer: Any, cfg: DataConfig) -> datasets.Dataset:
+def _tokenised(
+    table: tables.Table, tokenizer: Any, cfg: DataConfig, teacher_column: str
+) -> datasets.Dataset:
     """From the cache, which is keyed by everything that goes into it, this file's code included."""
 
     def generate() -> Iterator[dict[str, Any]]:
@@ -305,7 +342,7 @@ def _tokenised(table: tables.Table, tokenizer: Any, cfg: DataConfig) -> datasets
             for number, row in chunk:
                 origin = f"{table.name}, row {number}"
                 try:
-                    record = parse_row(row, cfg)
+                    record = parse_row(row, cfg, teacher_column)
                     texts.append(render(record["messages"], tokenizer, cfg))
                 except ValueError as error:
                     raise ConfigError(f"{origin}: {error}.") from None
@@ -325,7 +362,7 @@ def _tokenised(table: tables.Table, tokenizer: Any, cfg: DataConfig) -> datasets
         ),
         backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
         (tokenizer.chat_template, tokenizer.special_tokens_map, leading_ids(tokenizer)),
-        (cfg.prompt_key, cfg.answer_key, cfg.reward_fn_key, cfg.default_source),
+        (cfg.prompt_key, cfg.answer_key, cfg.reward_fn_key, cfg.default_source, teacher_column),
         (cfg.system_prompt, cfg.prompt_suffix, cfg.apply_chat_template_kwargs),
     )
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
@@ -354,12 +391,23 @@ class Prompts:
     """The prompts of one split, "train" or "val". They stay on disk until they are asked for."""
 
     def __init__(
-        self, found: list[tables.Table], config: Config, split: str, tokenizer: Any
+        self,
+        found: list[tables.Table],
+        config: Config,
+        split: str,
+        tokenizer: Any,
+        tools: list[Any],
     ) -> None:
-        self.cfg = cfg = config.data
+        options = config.data.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
+        self.cfg = cfg = replace(config.data, apply_chat_template_kwargs=options)
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
         self.bos = leading_ids(tokenizer)
-        self.table = datasets.concatenate_datasets([_tokenised(t, tokenizer, cfg) for t in found])
+        is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
+        size_key = "gen_batch_size" if is_refilled else "train_batch_size"
+        self.batch_size: int = getattr(cfg, size_key)
+        self.table = datasets.concatenate_datasets(
+            [_tokenised(each, tokenizer, cfg, config.distillation.teacher_key) for each in found]
+        )
 
         rows = np.arange(len(self.table))
         wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
@@ -386,9 +434,9 @@ class Prompts:
             self.summary += f"; {len(overlong)} of those kept are truncated"
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
-        if split == "train" and len(self) < cfg.train_batch_size:
+        if split == "train" and len(self) < self.batch_size:
             raise ConfigError(
-                f"data.train_batch_size is {cfg.train_batch_size}, which is more prompts than "
+                f"data.{size_key} is {self.batch_size}, which is more prompts than "
                 f"there are: {self.summary}. Lower it."
             )
 
@@ -406,31 +454,32 @@ class Prompts:
             row = self.table[int(self.rows[index])]
             ids = truncate(row["ids"], cfg.max_prompt_length, cfg.truncation, self.bos)
             fields = {name: json.loads(row[name]) for name in _AS_JSON}
-            prompts.append(
-                Prompt(
-                    torch.tensor(ids),
-                    data_source=row["data_source"],
-                    origin=row["origin"],
-                    **fields,
-                )
-            )
+            fields |= {name: row[name] for name in ("data_source", "origin", "teacher_key")}
+            prompts.append(Prompt(torch.tensor(ids), **fields))
         return prompts
 
     @property
     def batches_per_epoch(self) -> int:
         """As in verl, the prompts that do not fill a last batch sit that epoch out."""
-        return len(self) // self.cfg.train_batch_size
+        return len(self) // self.batch_size
 
     def batch(self, number: int) -> list[Prompt]:
         """The run's batch with this number, from 0. It depends on nothing but the seed."""
         epoch, position = divmod(number, self.batches_per_epoch)
-        size = self.cfg.train_batch_size
+        size = self.batch_size
         order = self._order(len(self), self.seed, "epoch", epoch)
         return self.take(order[position * size : (position + 1) * size])
 
-    def answers(self) -> Iterator[tuple[str, str, Any]]:
-        """(origin, data source, ground truth) of every row that was read."""
-        names = ["origin", "data_source", "ground_truth"]
-        for chunk in self.table.select_columns(names).iter(batch_size=10_000):
-            truths = map(json.loads, chunk["ground_truth"])
-            yield from zip(chunk["origin"], chunk["data_source"], truths, strict=True)
+    def columns(self, *names: str) -> Iterator[tuple[Any, ...]]:
+        """These fields of every row that was read."""
+        for chunk in self.table.select_columns(list(names)).iter(batch_size=10_000):
+            columns = [map(json.loads, chunk[n]) if n in _AS_JSON else chunk[n] for n in names]
+            yield from zip(*columns, strict=True)
+
+    def check_teachers(self, keys: Collection[str]) -> None:
+        for origin, key in self.columns("origin", "teacher_key") if len(keys) > 1 else ():
+            if key not in keys:
+                raise ConfigError(
+                    f"{origin}: the column that distillation.teacher_key names holds {key!r}, and "
+                    f"the teachers' keys are {', '.join(keys)}. Add a teacher, or mend the row."
+                )

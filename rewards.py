@@ -12,15 +12,16 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from config import Config, DataConfig, RewardShapingConfig
-from data import GSM8K, Batch, Prompt, Prompts, decode
+from data import GSM8K, Batch, Prompts, decode
 from picoverl import distributed, interrupt, sharding, user_code
+from picoverl.chat import Messages
 from picoverl.errors import ConfigError, notice
 from picoverl.models import ModelSource
 from picoverl.pool import TIMED_OUT, CallError, Pool
@@ -28,8 +29,9 @@ from picoverl.pool import TIMED_OUT, CallError, Pool
 Parts = dict[str, float]  # "score", and whatever else the scorer reports
 
 
-# Rules
+# Rules. Each says whether the answer is right, or gives None if it finds no answer.
 
+Rule = Callable[[str, Any, bool], float | None]
 _NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
 
 
@@ -44,37 +46,38 @@ def as_number(value: Any) -> Fraction | None:
         return None
 
 
-def gsm8k(response: str, truth: Any, truncated: bool) -> bool:
+def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
     """The number after the last #### equals the answer."""
     # The second group makes no number of the start of something else, such as 1,23 or 2e5.
     answers = re.findall(rf"####\s*[$*]*\s*({_NUMBER})([,.:e^*/+-]\d)?", response)
-    return bool(answers) and as_number("".join(answers[-1])) == as_number(truth)
+    return as_number("".join(answers[-1])) == as_number(truth) if answers else None
 
 
-def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool:
+def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
     """verl's rule: the same characters, within the last 300. It marks `#### 18.` wrong."""
     answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
-    return bool(answers) and answers[-1].replace(",", "") == str(truth)
+    return answers[-1].replace(",", "") == str(truth) if answers else None
 
 
-def arithmetic(response: str, truth: Any, truncated: bool) -> bool:
+def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
     """The demo's rule: the response ends by itself, and its last number is right."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
-    return not truncated and bool(numbers) and as_number(numbers[-1]) == as_number(truth)
+    return (not truncated and as_number(numbers[-1]) == as_number(truth)) if numbers else None
 
 
-def competition_maths(response: str, truth: Any, truncated: bool) -> bool:
+def competition_maths(response: str, truth: Any, truncated: bool) -> bool | None:
     """The final expression is equivalent to the answer."""
     from math_verify import parse, verify
 
     # Its own time limits would turn a slow check into a wrong answer, so they are off.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     gold = parse(rf"\boxed{{{str(truth).strip('$ ')}}}", parsing_timeout=None)
-    return bool(verify(gold, parse(response, parsing_timeout=None), timeout_seconds=None))
+    answer = parse(response, parsing_timeout=None)
+    return bool(verify(gold, answer, timeout_seconds=None)) if answer else None
 
 
 # A pattern for data_source, and its rule. Add yours here, or use reward.custom_reward_function.
-RULES: dict[str, Callable[[str, Any, bool], float]] = {
+RULES: dict[str, Rule] = {
     f"{GSM8K}|gsm8k": gsm8k,
     "arithmetic": arithmetic,
     "math|MATH|math_dapo(_reasoning)?|aime.*|numina_.*|lighteval/MATH|HuggingFaceH4/MATH-500"
@@ -82,7 +85,7 @@ RULES: dict[str, Callable[[str, Any, bool], float]] = {
 }
 
 
-def rule_for(data_source: str) -> Callable[[str, Any, bool], float] | None:
+def rule_for(data_source: str) -> Rule | None:
     return next((rule for name, rule in RULES.items() if re.fullmatch(name, data_source)), None)
 
 
@@ -94,6 +97,19 @@ def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
 
 
 # Scoring a batch
+
+
+class Sample(NamedTuple):
+    # A custom scorer's arguments
+    data_source: str
+    solution_str: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+    # For rules and reward models
+    prompt: Messages
+    turns: Messages
+    truncated: bool
+    origin: str
 
 
 def as_parts(result: Any) -> Parts:
@@ -121,6 +137,10 @@ class Scorer:
         custom, model = self.cfg.custom_reward_function, self.cfg.reward_model
         self.is_batched = self.cfg.reward_manager.name == "batch"
         self.uses_rules = not custom.path and (model.add_rule_reward or not model.enable)
+        # Then a row that no rule can score is no mistake.
+        self.rules_are_optional = not config.uses_task_rewards or (
+            config.rollout.multi_turn.enable and bool(config.rollout.multi_turn.environment.path)
+        )
         self.model = RewardModel(config) if model.enable and model.model_path else None
         self.function = None
         if custom.path:
@@ -141,9 +161,11 @@ class Scorer:
         key, rules = self.config.data.answer_key, {}
         # A scorer of the user's may need no answers. But one that is named, or that other rows of
         # the source have, is not missing on purpose.
-        is_required = self.uses_rules or key != DataConfig.answer_key
+        is_required = (
+            self.uses_rules and not self.rules_are_optional
+        ) or key != DataConfig.answer_key
         answered, unanswered = set(), dict[str, str]()
-        for origin, source, truth in prompts.answers():
+        for origin, source, truth in prompts.columns("origin", "data_source", "ground_truth"):
             if source not in rules:
                 rules[source] = self._checked_rule(origin, source) if self.uses_rules else None
             if truth is None or truth == "" or truth != truth:
@@ -151,7 +173,7 @@ class Scorer:
                 continue
             answered.add(source)
             is_no_number = rules[source] in (gsm8k, arithmetic) and as_number(truth) is None
-            if is_no_number or (self.uses_rules and isinstance(truth, list | dict)):
+            if is_no_number or (rules[source] and isinstance(truth, list | dict)):
                 raise ConfigError(
                     f"{origin}: column {key} holds {truth!r}, which the scorer for {source} "
                     "cannot compare. Mend it."
@@ -162,8 +184,10 @@ class Scorer:
                     f"{origin}: column {key} is missing or null. Fill it, or set data.answer_key."
                 )
 
-    def _checked_rule(self, origin: str, source: str) -> Callable[..., float]:
+    def _checked_rule(self, origin: str, source: str) -> Rule | None:
         rule = rule_for(source)
+        if rule is None and self.rules_are_optional:
+            return None
         if rule is None:
             problem = "is missing" if source == "default" else f"is {source!r}, which has no scorer"
             raise ConfigError(
@@ -175,7 +199,7 @@ class Scorer:
         except ImportError as error:
             raise ConfigError(
                 f"{origin}: the scorer for {source} needs {error.name}. "
-                "Run `pip install '.[math]'`."
+                "Run `pip install math-verify`."
             ) from None
         return rule
 
@@ -191,14 +215,13 @@ class Scorer:
 
     def score(self, batch: Batch, training: bool) -> Batch:
         rows = distributed.share(len(batch))
-        prompts = [batch.prompts[row] for row in rows]
-        texts = [decode(self.tokenizer, batch.response(row)) for row in rows]
+        samples = [self._sample(batch, row) for row in rows]
         own = [{"score": 0.0} for _ in rows]
         if self.function or self.uses_rules:
             with interrupt.abandonable():
-                own = self._by_function(prompts, texts, batch.truncated[rows].tolist())
+                own = self._by_function(samples)
         if self.model:
-            for parts, more in zip(own, self.model.score(prompts, texts, len(batch)), strict=True):
+            for parts, more in zip(own, self.model.score(samples, len(batch)), strict=True):
                 parts |= more
                 parts["score"] += self.cfg.reward_model.weight * more["reward_model"]
 
@@ -216,6 +239,9 @@ class Scorer:
                 f"reward.timeout ({self.cfg.timeout:g} s). They score {self.cfg.timeout_score:g}."
             )
         columns["timed_out"] = columns.get("timed_out", torch.zeros(len(batch))).nan_to_num()
+        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
+            columns["environment"] = batch.turn_totals["reward"]
+            columns["score"] = columns["score"] + columns["environment"]
         scores = columns["score"]
         if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
             scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
@@ -225,19 +251,23 @@ class Scorer:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
 
-    def _by_function(
-        self, prompts: list[Prompt], texts: list[str], truncated: list[bool]
-    ) -> list[Parts]:
-        samples = [
-            (prompt.data_source, text, prompt.ground_truth, dict(prompt.extra_info), is_cut)
-            for prompt, text, is_cut in zip(prompts, texts, truncated, strict=True)
-        ]
+    def _sample(self, batch: Batch, row: int) -> Sample:
+        prompt, text = batch.prompts[row], decode(self.tokenizer, batch.response(row))
+        turns, extra_info = [{"role": "assistant", "content": text}], dict(prompt.extra_info)
+        if batch.messages:
+            turns = batch.messages[row]
+            extra_info["messages"] = prompt.messages + turns
+            extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
+        arguments = (prompt.data_source, text, prompt.ground_truth, extra_info)
+        return Sample(*arguments, prompt.messages, turns, bool(batch.truncated[row]), prompt.origin)
+
+    def _by_function(self, samples: list[Sample]) -> list[Parts]:
         size = max(1, len(samples)) if self.is_batched else 1
         calls = [samples[start : start + size] for start in range(0, len(samples), size)]
         try:
             results = self.pool.map(calls, self.cfg.timeout * size)
         except CallError as error:
-            where = "the batch that starts at " * self.is_batched + prompts[error.index].origin
+            where = "the batch that starts at " * self.is_batched + samples[error.index].origin
             raise RuntimeError(f"Scoring failed on {where}:\n{error}") from None
         late = {"score": self.cfg.timeout_score, "timed_out": 1.0}
         return [
@@ -247,19 +277,21 @@ class Scorer:
         ]
 
     def _arguments(self, values: Any) -> dict[str, Any]:
-        names = ("data_source", "solution_str", "ground_truth", "extra_info")
-        return {
-            name + "s" * self.is_batched: each for name, each in zip(names, values, strict=False)
-        }
+        names = [name + "s" * self.is_batched for name in Sample._fields[:4]]
+        return dict(zip(names, values, strict=False))
 
-    def _call(self, samples: list[tuple[Any, ...]]) -> Any:
+    def _call(self, samples: list[Sample]) -> Any:
         """Runs in a worker process. Returns a list of `Parts`, or an awaitable of one."""
         if self.function is None:
-            ((source, text, truth, _, truncated),) = samples
-            rule = rule_for(source)
-            assert rule is not None, "`check` has seen every source"
+            (sample,) = samples
+            rule = rule_for(sample.data_source)
+            if rule is None or sample.ground_truth is None:  # `check` has allowed that
+                return [{"score": 0.0}]
             rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
-            return [as_parts(rule(text, truth, truncated))]
+            # A tool that echoes the answer earns nothing.
+            said = "\n".join(m["content"] for m in sample.turns if m["role"] == "assistant")
+            mark = rule(said, sample.ground_truth, sample.truncated)
+            return [as_parts(mark or 0.0) | {"unparsable": float(mark is None)}]
 
         def checked(result: Any) -> list[Parts]:
             results = list(result) if self.is_batched else [result]
@@ -317,14 +349,13 @@ class RewardModel:
         weights = self.source.weights(self.source.auto_class)
         self.offload = sharding.shard(self.model, weights, self.config, self.cfg.fsdp_config)
 
-    def encode(self, prompt: Prompt, response: str) -> tuple[Tensor, bool]:
+    def encode(self, sample: Sample) -> tuple[Tensor, bool]:
         """The ids, and whether their start had to be cut off to fit the model's context."""
         tokenizer = self.source.tokenizer
         if tokenizer.chat_template:
-            messages = [*prompt.messages, {"role": "assistant", "content": response}]
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            text = tokenizer.apply_chat_template(sample.prompt + sample.turns, tokenize=False)
         else:
-            text = "\n\n".join(message.get("content", "") for message in prompt.messages) + response
+            text = "\n\n".join(m.get("content", "") for m in sample.prompt) + sample.solution_str
         options = {"add_special_tokens": not tokenizer.chat_template}
         context = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
         limit = min(context, tokenizer.model_max_length)
@@ -336,9 +367,9 @@ class RewardModel:
         return torch.tensor(ids), True
 
     @torch.no_grad()
-    def score(self, prompts: list[Prompt], responses: list[str], total: int) -> list[Parts]:
+    def score(self, samples: list[Sample], total: int) -> list[Parts]:
         """For this rank's share of `total` samples."""
-        encoded = [self.encode(*each) for each in zip(prompts, responses, strict=True)]
+        encoded = [self.encode(sample) for sample in samples]
         has_padding = self.source.text_config.pad_token_id is not None
         size = self.cfg.micro_batch_size_per_gpu if has_padding else 1
         scores: list[float] = []

@@ -2,12 +2,14 @@
 
 The only way to generate is `Engine.generate`, and it always loads the trainer's weights first,
 so an engine cannot be stale. Each sample has its own seed and is generated on one engine, so
-the samples do not depend on the number of ranks. Shapes are named in data.py.
+the samples do not depend on the number of ranks. A single turn is the shortest case of the turn
+loop in `Engine._converse`. Shapes are named in data.py.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,8 @@ from torch import Tensor
 
 from config import Config
 from data import Batch, Prompt
-from picoverl import attention, distributed, interrupt, vllm_setup
+from picoverl import attention, cpu, distributed, interrupt, vllm_setup
+from picoverl.counterpart import Counterpart, Dialogue, Turn
 from picoverl.decoding import PlainDecoder, SharedPromptDecoder
 from picoverl.errors import ConfigError
 from picoverl.models import ModelSource, drop_weights
@@ -33,8 +36,8 @@ class Sampling:
 
 
 class Request(NamedTuple):
-    group: int
-    prompt_ids: Tensor
+    prompt_ids: Tensor  # with all earlier turns
+    max_tokens: int
     seed: int
 
 
@@ -44,16 +47,59 @@ class Response(NamedTuple):
     truncated: bool
 
 
+class Conversation:
+    """One sample, as token ids. What the model sampled is never decoded and encoded again."""
+
+    def __init__(self, dialogue: Dialogue, seed: int, max_tokens: int) -> None:
+        self.dialogue, self.seed = dialogue, seed
+        self.room = max_tokens
+        self.turns = 0
+        self.truncated = False
+        # For each token after the prompt:
+        self.ids = torch.zeros(0, dtype=torch.int64)
+        self.log_probs = torch.zeros(0)
+        self.is_sampled = torch.zeros(0, dtype=torch.bool)
+
+    def request(self, max_turn_length: int | None) -> Request:
+        so_far = torch.cat([self.dialogue.prompt.ids, self.ids])
+        seed = distributed.derive_seed(self.seed, self.turns) if self.turns else self.seed
+        return Request(so_far, min(self.room, max_turn_length or self.room), seed)
+
+    def say(self, response: Response) -> None:
+        self._append(response.ids, response.log_probs, is_sampled=True)
+        self.turns += 1
+        self.truncated = response.truncated
+
+    def hear(self, observation: list[int] | None) -> bool:
+        """Returns whether there is another turn."""
+        if observation is None:
+            return False
+        self.truncated = len(observation) >= self.room  # a sample always ends on a sampled token
+        if not self.truncated:
+            ids = torch.tensor(observation, dtype=torch.int64)
+            self._append(ids, torch.zeros(len(ids)), is_sampled=False)
+        return not self.truncated
+
+    def _append(self, ids: Tensor, log_probs: Tensor, is_sampled: bool) -> None:
+        self.ids = torch.cat([self.ids, ids])
+        self.log_probs = torch.cat([self.log_probs, log_probs])
+        self.is_sampled = torch.cat([self.is_sampled, torch.full(ids.shape, is_sampled)])
+        self.room -= len(ids)
+
+
 class Engine(ABC):
     """To add an engine, write `load`, `complete` and `sleep`."""
+
+    counterpart: Counterpart | None = None  # tools or an environment, to answer the model
 
     def __init__(self, config: Config, model: ModelSource) -> None:
         self.config = config
         self.dtype = distributed.dtype_of(config.rollout.dtype)
         self.skeleton = model.skeleton(self.dtype)
-        self.max_tokens = config.data.max_response_length
         self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
         self.ranks = config.rollout.tensor_model_parallel_size
+        if self.ranks > 1:
+            distributed.team(self.ranks)  # now, as a team without samples would not ask later
 
     @abstractmethod
     def load(self, weights: Weights) -> None:
@@ -71,20 +117,45 @@ class Engine(ABC):
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
     ) -> Batch:
         """`sampling.n` samples for each prompt. Every rank returns the whole batch."""
-        requests = [
-            Request(slot, prompt.ids, distributed.derive_seed(seed, slot, index))
-            for slot, prompt in enumerate(prompts)
-            for index in range(sampling.n)
-        ]
-        rows = distributed.share(len(requests), self.ranks)
+        everyone = [prompt for prompt in prompts for _ in range(sampling.n)]
+        own = {}
+        for row in distributed.share(len(everyone), self.ranks):
+            slot, index = divmod(row, sampling.n)
+            dialogue = Dialogue(prompts[slot], distributed.derive_seed(seed, slot))
+            own_seed = distributed.derive_seed(seed, slot, index)
+            own[row] = Conversation(dialogue, own_seed, self.config.data.max_response_length)
         self.load(self._checked(weights))
         with interrupt.abandonable(self.ranks == 1):
-            responses = self.complete([requests[row] for row in rows], sampling) if rows else []
+            self._converse(list(own.values()), sampling)
         self.sleep()
         # The ranks of a tensor-parallel engine hold the same responses, so one reports them.
         is_reporter = distributed.rank() % self.ranks == 0
-        own = dict(zip(rows, responses, strict=True)) if is_reporter else {}
-        return self._gather([prompts[each.group] for each in requests], sampling.n, own)
+        return self._gather(everyone, sampling.n, own if is_reporter else {})
+
+    def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
+        """The turn loop. All live conversations take each turn together."""
+        cfg = self.config.rollout.multi_turn
+        max_turn_length = cfg.max_turn_length if self.counterpart else None
+        while live:
+            responses = self.complete([each.request(max_turn_length) for each in live], sampling)
+            for conversation, response in zip(live, responses, strict=True):
+                conversation.say(response)
+            observations = self._answers(live, responses)
+            live = [each for each, ids in zip(live, observations, strict=True) if each.hear(ids)]
+
+    def _answers(
+        self, live: list[Conversation], responses: list[Response]
+    ) -> list[list[int] | None]:
+        """The ids that follow each turn, or None where the conversation is over."""
+        counterpart, cfg = self.counterpart, self.config.rollout.multi_turn
+        if counterpart is None:
+            return [None] * len(live)
+        max_turns = min(cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1)
+        turns = [
+            Turn(each.dialogue, response.ids.tolist(), each.turns >= max_turns, each.room)
+            for each, response in zip(live, responses, strict=True)
+        ]
+        return distributed.on_team_leader(self.ranks, lambda: counterpart.answer(turns))
 
     def _checked(self, weights: Weights) -> Weights:
         """vLLM only warns of a tensor that was left out, and goes on with the old one."""
@@ -97,25 +168,34 @@ class Engine(ABC):
         if missing:
             raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
 
-    def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Response]) -> Batch:
+    def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Conversation]) -> Batch:
         ends = torch.zeros(len(prompts), 2, dtype=torch.int64)
-        for row, response in own.items():
-            ends[row] = torch.tensor([len(response.ids), response.truncated])
+        for row, each in own.items():
+            ends[row] = torch.tensor([len(each.ids), each.truncated])
         lengths, truncated = distributed.total(ends).unbind(1)
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        ids, log_probs = torch.zeros(mask.shape, dtype=torch.int64), torch.zeros(mask.shape)
-        for row, response in own.items():
-            ids[row, : len(response.ids)] = response.ids
-            log_probs[row, : len(response.ids)] = response.log_probs
-        return Batch(
+        is_token = torch.arange(int(lengths.max())) < lengths[:, None]
+
+        def matrix(name: str, dtype: torch.dtype) -> Tensor:
+            padded = torch.zeros(is_token.shape, dtype=dtype)
+            for row, each in own.items():
+                padded[row, : len(each.ids)] = getattr(each, name)
+            return distributed.gather_tokens(padded, is_token)
+
+        batch = Batch(
             prompts=prompts,
             group=torch.arange(len(prompts)) // n,
-            response_ids=distributed.gather_tokens(ids, mask),
+            response_ids=matrix("ids", torch.int64),
             lengths=lengths,
-            mask=mask,
+            mask=matrix("is_sampled", torch.uint8).bool(),
             truncated=truncated.bool(),
-            rollout_log_probs=distributed.gather_tokens(log_probs, mask),
+            rollout_log_probs=matrix("log_probs", torch.float32),
         )
+        if self.counterpart is None:
+            return batch
+        records = distributed.gather_lists([each.dialogue.record() for each in own.values()])
+        messages, totals = zip(*records, strict=True)
+        columns = {k: torch.tensor([t[k] for t in totals], dtype=torch.float64) for k in totals[0]}
+        return replace(batch, messages=list(messages), turn_totals=columns)
 
 
 class VllmEngine(Engine):
@@ -124,7 +204,7 @@ class VllmEngine(Engine):
     def __init__(self, config: Config, model: ModelSource) -> None:
         super().__init__(config, model)
         rollout = config.rollout
-        max_length = config.data.max_prompt_length + self.max_tokens
+        max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
         options = {
             "model": vllm_setup.config_folder(model)
@@ -182,7 +262,7 @@ class VllmEngine(Engine):
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
                 seed=request.seed,
-                max_tokens=self.max_tokens,
+                max_tokens=request.max_tokens,
                 ignore_eos=True,  # stop at our ids, and at none of vLLM's choosing
                 stop_token_ids=list(self.stop_ids),
                 logprobs=0,  # the sampled token's alone
@@ -219,21 +299,31 @@ class BuiltinEngine(Engine):
     def load(self, weights: Weights) -> None:
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
+        cpu.use_onednn(self.model, is_fixed=True)
 
     def sleep(self) -> None:
         drop_weights(self.model)
+        cpu.use_onednn(self.model)
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        size = self.config.rollout.max_num_seqs
-        waves = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [response for wave in waves for response in self._decode(wave, sampling)]
+        # Equal prompts become neighbours, so that the decoder can share them.
+        rows = sorted(range(len(requests)), key=lambda r: requests[r].prompt_ids.numpy().tobytes())
+        size, responses = self.config.rollout.max_num_seqs, dict[int, Response]()
+        for wave in (rows[start : start + size] for start in range(0, len(rows), size)):
+            decoded = self._decode([requests[row] for row in wave], sampling)
+            responses.update(zip(wave, decoded, strict=True))
+        return [responses[row] for row in range(len(requests))]
 
     @torch.inference_mode()
     def _decode(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        device, shape = distributed.device(), (len(requests), self.max_tokens)
-        prompts = {request.group: request.prompt_ids for request in requests}
-        groups = torch.tensor([request.group for request in requests])
-        decoder = self.decoder(self.model, list(prompts.values()), groups - groups[0], shape[1])
+        prompts, prompt_of_row = [requests[0].prompt_ids], []
+        for request in requests:
+            if not torch.equal(request.prompt_ids, prompts[-1]):
+                prompts.append(request.prompt_ids)
+            prompt_of_row.append(len(prompts) - 1)
+        device, limits = distributed.device(), [request.max_tokens for request in requests]
+        shape, max_tokens = (len(requests), max(limits)), torch.tensor(limits, device=device)
+        decoder = self.decoder(self.model, prompts, torch.tensor(prompt_of_row), shape[1])
         # Drawn up front from each sample's own seed, so that no sample depends on another.
         generators = [distributed.generator(request.seed) for request in requests]
         uniform = torch.stack([torch.rand(shape[1], generator=g) for g in generators]).to(device)
@@ -244,23 +334,20 @@ class BuiltinEngine(Engine):
         stop_ids = torch.tensor(self.stop_ids, dtype=torch.int64, device=device)
         live = torch.arange(shape[0], device=device)
         logits = decoder.start()
-        for t in range(self.max_tokens):
+        for t in range(shape[1]):
             tokens, log_probs[live, t] = sample_tokens(logits, sampling, uniform[live, t])
             ids[live, t] = tokens
             lengths[live] += 1
-            stopped = torch.isin(tokens, stop_ids)
-            if stopped.any():
-                order = decoder.keep(~stopped)
-                live, tokens = live[order], tokens[order]
-            if len(live) == 0 or t + 1 == self.max_tokens:
+            is_over = torch.isin(tokens, stop_ids) | (max_tokens[live] == t + 1)
+            if (finished := int(is_over.sum())) == len(live):
                 break
+            if finished:
+                order = decoder.keep(~is_over)
+                live, tokens = live[order], tokens[order]
             logits = decoder.advance(tokens)
 
-        ids, log_probs, unfinished = ids.cpu(), log_probs.cpu(), set(live.tolist())
-        return [
-            Response(ids[row, :length], log_probs[row, :length], row in unfinished)
-            for row, length in enumerate(lengths.tolist())
-        ]
+        rows = zip(ids.cpu(), log_probs.cpu(), lengths.tolist(), strict=True)
+        return [Response(x[:n], p[:n], int(x[n - 1]) not in self.stop_ids) for x, p, n in rows]
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -291,8 +378,8 @@ def check_engine(config: Config, on_gpu: bool) -> None:
     name = engine_name(config, on_gpu)
     if name == "vllm" and vllm_setup.version() is None:
         raise ConfigError(
-            "rollout.name=vllm, but vLLM is not installed. Run `make setup`, or on a GPU "
-            "`pip install '.[vllm]'`; or use rollout.name=hf."
+            "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
+            "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
         )
     if name == "vllm" and config.rollout.engine_kwargs.vllm:
         vllm_setup.check_arguments("rollout.engine_kwargs.vllm", config.rollout.engine_kwargs.vllm)
@@ -300,7 +387,10 @@ def check_engine(config: Config, on_gpu: bool) -> None:
         raise ConfigError("rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm.")
 
 
-def make_engine(config: Config, model: ModelSource, is_packed: bool) -> Engine:
-    if engine_name(config, torch.cuda.is_available()) == "vllm":
-        return VllmEngine(config, model)
-    return BuiltinEngine(config, model, is_packed)
+def make_engine(
+    config: Config, model: ModelSource, is_packed: bool, counterpart: Counterpart | None
+) -> Engine:
+    uses_vllm = engine_name(config, torch.cuda.is_available()) == "vllm"
+    engine = VllmEngine(config, model) if uses_vllm else BuiltinEngine(config, model, is_packed)
+    engine.counterpart = counterpart
+    return engine

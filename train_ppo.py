@@ -16,7 +16,6 @@ if __name__ == "__main__":
         command = settings.from_command_line(sys.argv[1:])
 
 import signal
-from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 
@@ -28,17 +27,18 @@ import data
 import rollout
 from config import Config, Plan
 from data import Batch, Prompt, Prompts
-from picoverl import distributed, interrupt, schema
+from picoverl import distributed, interrupt, loggers, perf, schema, unused
 from picoverl.checkpoints import Checkpoint
-from picoverl.console import Console
+from picoverl.counterpart import Counterpart
 from picoverl.describe import describe
 from picoverl.loader import Command
-from picoverl.models import ModelSource, read_critic, read_policy
+from picoverl.models import ModelSource, read_critic, read_policy, read_teachers
+from picoverl.monitor import Monitor
 from picoverl.out_of_memory import advice_on_memory
 from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
 from rewards import Scorer, score_part
 from rollout import Sampling
-from workers import Actor, Critic, Reference
+from workers import Actor, Critic, Reference, Teachers
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Setup:
     plan: Plan
     policy: ModelSource
     critic: ModelSource | None
+    teachers: dict[str, ModelSource]
+    counterpart: Counterpart | None  # tools or an environment
     prompts: Prompts | None  # None only with trainer.val_only
     val_prompts: Prompts | None
     scorer: Scorer
@@ -70,11 +72,13 @@ class Trainer:
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         config, policy, steps = setup.config, setup.policy, setup.steps
         self.setup, self.config, self.folder = setup, config, folder
-        self.log = Console("console" in config.trainer.logger, steps)
+        self.log = Monitor(config, folder, steps)
         self.actor = Actor(config, policy, steps)
         self.critic = Critic(config, setup.critic, steps) if setup.critic else None
         self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
-        self.engine = rollout.make_engine(config, policy, self.actor.model.is_packed)
+        self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
+        is_packed = self.actor.model.is_packed
+        self.engine = rollout.make_engine(config, policy, is_packed, setup.counterpart)
 
     def step(self, before: Progress) -> Progress:
         """Sample, score, work out the advantages, and update."""
@@ -89,13 +93,16 @@ class Trainer:
         if self.reference:
             with log.phase("ref"):
                 batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
+        if self.teachers:
+            with log.phase("teacher"):
+                batch = self.teachers.grade(batch)
         if self.critic:
             with log.phase("values"):
                 batch = replace(batch, values=self.critic.values(batch))
         with log.phase("adv"):
             batch, kl_coef, kl_metrics = algos.with_rewards(batch, before.kl_coef, algorithm)
             batch, corrections = algos.with_rollout_correction(batch, algorithm.rollout_correction)
-            batch = algos.with_advantages(batch, algorithm)
+            batch = algos.with_advantages(batch, self.config)
             log.add({**kl_metrics, **corrections, **batch.metrics()})
         if self.critic:
             with log.phase("update_critic"):
@@ -103,8 +110,8 @@ class Trainer:
         if actor_learns:
             with log.phase("update_actor"):
                 log.add(self.actor.update(batch, step))
-
-        self.folder.write_rollouts(step, batch.records(self.setup.policy.tokenizer, step))
+        with log.phase("dump_rollout_generations"):
+            self.folder.write_rollouts(step, batch)
         return Progress(step, batches_drawn, kl_coef)
 
     def sample(self, prompts: list[Prompt], sampling: Sampling, split: str, number: int) -> Batch:
@@ -119,7 +126,8 @@ class Trainer:
     def draw(self, number: int) -> Batch:
         """Scored samples for the run's batch of prompts with this number."""
         assert self.setup.prompts is not None
-        cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
+        with self.log.phase("data"):
+            cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
         batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
         if self.setup.plan.greedy_baseline:
             greedy = self.sample(prompts, Sampling(), "train", number)
@@ -157,23 +165,21 @@ class Trainer:
         self.log.add({"train/num_gen_batches": tries})
         return Batch.join(kept), drawn + tries
 
-    def validate(self, prompts: Prompts) -> dict[str, float]:
-        """Each data source's mean score. The seeds are the same every time, so steps compare."""
+    def validate(self, prompts: Prompts, step: int) -> None:
+        """The seeds are the same every time, so that steps compare."""
         cfg, size = self.config.rollout.val_kwargs, max(1024, self.config.data.train_batch_size)
         sampling = Sampling(cfg.n, cfg.temperature if cfg.do_sample else 0.0, cfg.top_k, cfg.top_p)
-        columns = defaultdict(list)
+        records, tokenizer = [], self.setup.policy.tokenizer
         with self.log.phase("testing", whole=True):
             for start in range(0, len(prompts), size):
                 some = prompts.take(range(start, min(start + size, len(prompts))))
                 batch = self.sample(some, sampling, "val", start)
-                parts = {name: x for name, x in batch.score_parts.items() if name != "score"}
-                for row, prompt in enumerate(batch.prompts):
-                    columns[f"val-core/{prompt.data_source}/reward"].append(batch.scores[row])
-                    for name, part in parts.items():
-                        columns[f"val-aux/{prompt.data_source}/{name}"].append(part[row])
-        return {
-            f"{key}/mean@{cfg.n}": float(torch.stack(x).nanmean()) for key, x in columns.items()
-        }
+                if self.teachers:
+                    kl = self.actor.log_probs(batch) - self.teachers.grade(batch).teacher_log_probs
+                    batch.score_parts["teacher_kl"] = algos.row_mean(kl, batch.mask)[:, 0]
+                records += [batch.summary(row, tokenizer, step) for row in range(len(batch))]
+        self.log.add_validation(step, records)
+        self.log.report(step)
 
     def run(self, progress: Progress) -> None:
         trainer, last_step = self.config.trainer, self.setup.steps
@@ -185,15 +191,15 @@ class Trainer:
             is_time = is_due(trainer.test_freq) if progress.step else trainer.val_before_train
             is_wanted = is_time and not self.folder.has_validation(progress.step)
             if self.setup.val_prompts and (is_wanted or trainer.val_only):
-                self.log.add(self.validate(self.setup.val_prompts))
-                self.report(progress.step)
+                self.validate(self.setup.val_prompts, progress.step)
 
         try:
             validate_if_due()
             while progress.step < last_step:
-                with self.log.phase("step"):
+                trace = perf.profiling(self.config.global_profiler, progress.step + 1)
+                with trace, self.log.phase("step"):
                     progress = self.step(progress)
-                self.report(progress.step)
+                self.log.report(progress.step)
                 interrupt.release()
                 validate_if_due()
                 if trainer.save_freq > 0 and is_due(trainer.save_freq):
@@ -208,10 +214,7 @@ class Trainer:
         if not trainer.val_only:
             dtype = distributed.dtype_of(trainer.export_dtype)
             self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
-            self.log.say(f"Done. The model is in {self.folder.path / 'hf'}")
-
-    def report(self, step: int) -> None:
-        self.folder.write_metrics(step, self.log.report(step))
+            self.log.summarise()
 
     def state(self) -> dict[str, torch.Tensor]:
         return self.actor.state() | (self.critic.state() if self.critic else {})
@@ -221,7 +224,7 @@ class Trainer:
             self.log.metrics.clear()  # those of a step that a signal cut short
             with self.log.phase("save_checkpoint"):
                 self.folder.save_checkpoint(asdict(progress), self.state())
-            self.report(progress.step)
+            self.log.report(progress.step)
 
     def resume(self, checkpoint: Checkpoint | None) -> Progress:
         kl_ctrl = self.config.algorithm.kl_ctrl
@@ -242,8 +245,7 @@ class Trainer:
 def prepare(command: Command[Config]) -> Setup:
     """Read the data and the models' configs, and raise every problem that shows, all at once."""
     config, trainer, problems = command.config, command.config.trainer, Problems()
-    estimator = algos.ESTIMATORS.get(config.algorithm.adv_estimator)
-    needs = estimator.needs if estimator else ()
+    needs = algos.chosen_estimator(config).needs
     plan = settings.make_plan(config, needs)
     with problems.collect():
         schema.check_limits(config)
@@ -256,17 +258,22 @@ def prepare(command: Command[Config]) -> Setup:
     if not command.check_only:
         problems.add(*settings.launch_problems(trainer, nodes, per_node))
     problems.add(*settings.problems(config, needs, ranks), *algos.problems(config))
+    problems.add(*loggers.problems(trainer.logger))
     with problems.collect():
         rollout.check_engine(config, on_gpu)
 
-    policy = critic = scorer = None
+    policy = critic = scorer = counterpart = None
+    teachers: dict[str, ModelSource] = {}
     with problems.collect():
         policy = read_policy(config.model)
-        problems.add(*settings.model_problems(config, policy.key, policy.text_config))
         if plan.critic:
             critic = read_critic(config.critic.model, policy)
-        if critic and (critic.path != policy.path or config.model.override_config):
-            problems.add(*settings.model_problems(config, critic.key, critic.text_config))
+        if config.distillation.enabled:
+            teachers = read_teachers(config, policy)
+        if config.rollout.multi_turn.enable:
+            counterpart = Counterpart(config, policy)
+    for model in filter(None, [policy, critic, *teachers.values()]):
+        problems.add(*settings.model_problems(config, model.key, model.text_config))
     with problems.collect():
         scorer = Scorer(config)
 
@@ -275,7 +282,9 @@ def prepare(command: Command[Config]) -> Setup:
         with problems.collect():
             tables = data.find_tables(config.data, split, policy and policy.tokenizer)
             if tables and policy and has_valid_numbers:
-                splits[split] = Prompts(tables, config, split, policy.tokenizer)
+                tools = counterpart.schemas if counterpart else []
+                splits[split] = Prompts(tables, config, split, policy.tokenizer, tools)
+                splits[split].check_teachers(teachers)
             if scorer and split in splits:
                 scorer.check(splits[split])
     problems.raise_if_any()
@@ -284,7 +293,8 @@ def prepare(command: Command[Config]) -> Setup:
     prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
     if prompts:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
-    return Setup(config, plan, policy, critic, prompts, val_prompts, scorer, steps, ranks, on_gpu)
+    models = (policy, critic, teachers, counterpart)
+    return Setup(config, plan, *models, prompts, val_prompts, scorer, steps, ranks, on_gpu)
 
 
 def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
@@ -304,7 +314,7 @@ def train(setup: Setup) -> None:
             trainer = Trainer(setup, folder)
         progress = trainer.resume(checkpoint)
         folder.begin(progress.step)
-        stack.enter_context(trainer.log.showing(progress.step))
+        stack.enter_context(trainer.log.watching(progress.step))
         stack.enter_context(interrupt.listening())
         trainer.run(progress)
 
@@ -314,7 +324,7 @@ def main(command: Command[Config]) -> None:
     setup = prepare(command)
     config = setup.config
     engine = rollout.engine_name(config, setup.on_gpu)
-    for warning in settings.warnings(command, setup.plan, engine, setup.on_gpu):
+    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu):
         notice(f"warning: {warning}")
     if command.check_only or config.trainer.logger:
         notice(describe(setup, engine), sys.stdout)

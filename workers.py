@@ -1,4 +1,4 @@
-"""The actor, the critic and the frozen reference, under FSDP.
+"""The actor, the critic, the reference and the teachers, under FSDP.
 
 A worker takes the whole batch, runs its rank's micro-batches, and gathers the outputs before it
 returns. So its callers, and the losses in algos.py, never see a rank. Shapes are named in data.py.
@@ -18,9 +18,9 @@ from torch import Tensor
 
 import algos
 from algos import Tensors
-from config import Config, LearnerFsdpConfig, UpdateConfig
+from config import Config, CriticConfig, FsdpConfig, UpdateConfig
 from data import Batch
-from picoverl import distributed, interrupt, lora, sequence_parallel, sharding
+from picoverl import distributed, interrupt, lora, perf, sequence_parallel, sharding
 from picoverl.errors import ConfigError, notice
 from picoverl.forward import PolicyModel, ValueModel
 from picoverl.models import ModelSource, prefixed
@@ -38,7 +38,7 @@ class Worker:
     A team of ranks runs each micro-batch. Without sequence parallelism, a team is one rank.
     """
 
-    role: str
+    role = "actor"  # the section with its settings
 
     def __init__(self, model: Any, offload: Offload, config: Config, team_size: int) -> None:
         self.model, self.offload, self.config = model, offload, config
@@ -76,13 +76,18 @@ class Worker:
                 results.append(self._run_micro_batch(batch, own_rows, names, loss))
             sharding.reshard(self.model)
 
-        outputs = {name: torch.zeros(batch.mask.shape) for name in names}
+        outputs = {name: self._zeros(name, *batch.mask.shape) for name in names}
         if distributed.rank() % self.team_size == 0:  # one rank reports for its team
             for own_rows, result in zip(micro_batches, results, strict=True):
                 for name, value in result.items():
                     outputs[name][own_rows] = value.cpu()
         is_token = batch.is_token()
         return {name: distributed.gather_tokens(each, is_token) for name, each in outputs.items()}
+
+    def _zeros(self, name: str, *shape: int, device: torch.device | None = None) -> Tensor:
+        """Outputs about a teacher's likeliest tokens have K entries for each token."""
+        shape = (*shape, self.config.distillation.top_k) if "top" in name else shape
+        return torch.zeros(shape, dtype=torch.int64 if "ids" in name else None, device=device)
 
     def _own_micro_batches(
         self, batch: Batch, budget: Budget, rows: Tensor | None
@@ -96,35 +101,36 @@ class Worker:
         teams, own_team = distributed.size() // self.team_size, distributed.rank() // self.team_size
         return plan_micro_batches(samples, budget, teams)[own_team::teams]
 
-    def _forward(
-        self,
-        groups: list[int],
-        prompts: list[Tensor],
-        responses: list[Tensor],
-        names: tuple[str, ...],
-    ) -> Tensors:
-        """Flat outputs: an entry for each response token."""
+    def _pack(self, batch: Batch, rows: list[int], with_candidates: bool) -> Pack:
+        if rows:
+            groups, prompts = batch.group[rows].tolist(), [batch.prompts[row].ids for row in rows]
+            responses = [batch.response(row) for row in rows]
+            ids = batch.teacher_top_ids[rows][batch.is_token(rows)] if with_candidates else None
+        else:  # a rank without samples must still join FSDP's collectives
+            token = torch.zeros(1, dtype=torch.int64)
+            groups, prompts, responses = [0], [token], [token]
+            ids = self._zeros("top_ids", 1) if with_candidates else None
         part = distributed.rank() % self.team_size
-        pack = Pack(groups, prompts, responses, self.device, part, self.team_size)
-        own = self.model(pack, names)
-        return {name: sequence_parallel.with_the_other_slices(own[name], pack) for name in names}
+        return Pack(groups, prompts, responses, self.device, part, self.team_size, ids)
 
     def _run_micro_batch(
         self, batch: Batch, rows: list[int], names: tuple[str, ...], loss: MicroLoss | None
     ) -> Tensors:
-        if not rows:  # a rank without samples must still join FSDP's collectives
-            token = torch.zeros(1, dtype=torch.int64)
-            flat = self._forward([0], [token], [token], names)
+        pack = self._pack(batch, rows, with_candidates="log_probs_at_top" in names)
+        own = self.model(pack, names)
+        self.model.flops.add(pack)
+        # An entry for each response token, and then the same as [rows, T].
+        flat = {name: sequence_parallel.with_the_other_slices(own[name], pack) for name in names}
+        if not rows:
             if loss:
                 (0 * flat[names[0]].sum()).backward()
             return {}
-
-        prompts = [batch.prompts[row].ids for row in rows]
-        responses = [batch.response(row) for row in rows]
-        flat = self._forward(batch.group[rows].tolist(), prompts, responses, names)
-        places = batch.is_token(rows).flatten().nonzero()[:, 0].to(self.device, non_blocking=True)
-        padded = torch.zeros(len(rows) * batch.mask.shape[1], device=self.device)
-        outputs = {n: padded.index_copy(0, places, flat[n]).view(len(rows), -1) for n in names}
+        is_token = batch.is_token(rows)
+        places = tuple(is_token.nonzero().T.to(self.device, non_blocking=True))
+        outputs = {
+            name: self._zeros(name, *is_token.shape, device=self.device).index_put(places, x)
+            for name, x in flat.items()
+        }
         if loss:
             # FSDP averages gradients over the ranks, and the loss is a sum over them.
             (loss(rows, outputs) * distributed.size()).backward()
@@ -137,11 +143,12 @@ class Learner(Worker, ABC):
     def __init__(
         self, model: Any, weights: Weights, config: Config, cfg: UpdateConfig, steps: int
     ) -> None:
-        fsdp: LearnerFsdpConfig = config.fsdp_of(self.role)
+        fsdp = cfg.fsdp if isinstance(cfg, CriticConfig) else config.actor.fsdp_config
         offload = sharding.shard(model, weights, config, fsdp)
         super().__init__(model, offload, config, cfg.ulysses_sequence_parallel_size)
         self.cfg = cfg
         self.total_steps = steps
+        self.matrix_rate = perf.matrix_rate(distributed.dtype_of(config.model.dtype))
         self.parameters = [each for each in model.parameters() if each.requires_grad]
         optim = cfg.optim
         self.optimizer = torch.optim.AdamW(
@@ -214,9 +221,11 @@ class Learner(Worker, ABC):
 
         def loss(own_rows: list[int], own: Tensors) -> Tensor:
             terms = [own[name] * slopes[name][own_rows].to(self.device) for name in slopes]
-            return torch.stack(terms).sum()
+            return torch.stack([term.sum() for term in terms]).sum()
 
-        has_slope = torch.stack([slope.ne(0).any(-1) for slope in slopes.values()]).any(0)
+        has_slope = torch.stack([slope.ne(0).flatten(1).any(-1) for slope in slopes.values()]).any(
+            0
+        )
         self.run(mini, names, budget, loss, has_slope)
         return outputs, {name: value.detach() for name, value in metrics.items()}
 
@@ -248,26 +257,24 @@ class Learner(Worker, ABC):
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Returns each metric's mean over the updates, but the count of the skipped ones."""
-        series = defaultdict(list)
+        series, start, flops = defaultdict(list), perf.now(), self.model.flops.total
         with self.offload.on_device(), self.adam_offload.on_device():
             for metrics in self._updates(batch, step):
                 for name, value in metrics.items():
                     series[name].append(float(value))
+        rate = (self.model.flops.total - flops) / (perf.now() - start)
+        series[f"perf/mfu/{self.role}"] = [rate / self.matrix_rate]
         skipped = f"{self.role}/skipped_updates"
         return {name: (sum if name == skipped else fmean)(each) for name, each in series.items()}
 
 
 class Actor(Learner):
-    role = "actor"
-
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
         cfg, dtype = config.model, distributed.dtype_of(config.model.dtype)
         model = PolicyModel(source.empty_policy(), config.rollout.temperature)
         if source.config.dtype == dtype:  # so no digit of the weights under a LoRA adapter is lost
             sharding.store_frozen_as(model, dtype)
-        sharding.save_activation_memory(
-            model, cfg.enable_gradient_checkpointing, cfg.enable_activation_offload
-        )
+        sharding.wrap_blocks(model, cfg, cfg.compile)
         weights = prefixed("model.", source.policy_weights(config.trainer.seed))
         super().__init__(model, weights, config, config.actor, steps)
 
@@ -284,9 +291,13 @@ class Actor(Learner):
         state = self.model.model.state_dict(keep_vars=True)
         return lora.split(self.offload.wherever_they_are(state))
 
+    def log_probs(self, batch: Batch) -> Tensor:
+        budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
+        return self.run(batch, ("log_probs",), budget)["log_probs"]
+
     def with_old_policy(self, batch: Batch) -> tuple[Batch, Tensors]:
         """Score the responses before any update has moved the policy."""
-        needs = algos.ESTIMATORS[self.config.algorithm.adv_estimator].needs
+        needs = algos.chosen_estimator(self.config).needs
         extra = ("sum_pi_squared",) if "sum_pi_squared" in needs else ()
         budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
         outputs = self.run(batch, ("log_probs", "entropy", *extra), budget)
@@ -295,7 +306,9 @@ class Actor(Learner):
         return replace(batch, **fields), metrics
 
     def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-        method, names = algos.chosen_loss(self.config), ("log_probs", "entropy")
+        method = algos.chosen_loss(self.config)
+        for_teacher = ("log_probs_at_top",) if self.config.distillation.top_k else ()
+        names = ("log_probs", "entropy", *for_teacher)
         generator = distributed.generator(self.config.trainer.seed, "loss", step)
         steps_done = step - max(1, self.config.trainer.critic_warmup)
 
@@ -331,10 +344,8 @@ class Critic(Learner):
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
         generator = distributed.generator(config.trainer.seed, "value head")
         backbone, head, weights = source.critic(generator)
-        cfg, model = config.critic.model, ValueModel(backbone, head)
-        sharding.save_activation_memory(
-            model, cfg.enable_gradient_checkpointing, cfg.enable_activation_offload
-        )
+        model = ValueModel(backbone, head)
+        sharding.wrap_blocks(model, config.critic.model, config.model.compile)
         super().__init__(model, weights, config, config.critic, steps)
 
     def values(self, batch: Batch) -> Tensor:
@@ -356,9 +367,11 @@ class Reference(Worker):
 
     def __init__(self, config: Config, source: ModelSource, actor: Actor) -> None:
         self.is_in_actor = source.adapter is not None
-        model, offload = (
-            (actor.model, actor.offload) if self.is_in_actor else frozen(source, config, "ref")
-        )
+        if self.is_in_actor:
+            model, offload = actor.model, actor.offload
+        else:
+            model = PolicyModel(source.empty_policy(), config.rollout.temperature)
+            offload = load_frozen(model, source, config, config.ref.fsdp_config)
         super().__init__(model, offload, config, config.ref.ulysses_sequence_parallel_size)
 
     def log_probs(self, batch: Batch) -> Tensor:
@@ -367,8 +380,36 @@ class Reference(Worker):
             return self.run(batch, ("log_probs",), budget)["log_probs"]
 
 
-def frozen(source: ModelSource, config: Config, role: str) -> tuple[PolicyModel, Offload]:
-    model = PolicyModel(source.empty_policy().requires_grad_(False), config.rollout.temperature)
-    sharding.store_frozen_as(model, distributed.dtype_of(config.model.dtype))
+class Teachers:
+    """Frozen models that grade the policy's tokens. As in verl, their temperature is 1."""
+
+    def __init__(
+        self, config: Config, sources: dict[str, ModelSource], student: ModelSource
+    ) -> None:
+        self.cfg = cfg = config.distillation
+        self.workers = {}
+        for key, source in sources.items():
+            model = PolicyModel(
+                source.empty_policy(), 1.0, cfg.top_k, student.text_config.vocab_size
+            )
+            offload = load_frozen(model, source, config, cfg.fsdp_config)
+            team_size = config.actor.ulysses_sequence_parallel_size
+            self.workers[key] = Worker(model, offload, config, team_size)
+
+    def grade(self, batch: Batch) -> Batch:
+        names = ("log_probs", "top_ids", "top_log_probs") if self.cfg.top_k else ("log_probs",)
+        parts, is_alone = [], len(self.workers) == 1
+        for key, worker in self.workers.items():
+            rows = torch.tensor([is_alone or each.teacher_key == key for each in batch.prompts])
+            budget = worker.budget(batch, self.cfg.log_prob_max_token_len_per_gpu)
+            parts.append(worker.run(batch, names, budget, rows=rows))
+        fields: dict[str, Any] = {f"teacher_{n}": sum(part[n] for part in parts) for n in names}
+        return replace(batch, **fields)
+
+
+def load_frozen(
+    model: PolicyModel, source: ModelSource, config: Config, fsdp: FsdpConfig
+) -> Offload:
+    sharding.store_frozen_as(model.requires_grad_(False), distributed.dtype_of(config.model.dtype))
     weights = prefixed("model.", source.policy_weights(config.trainer.seed))
-    return model, sharding.shard(model, weights, config, config.fsdp_of(role))
+    return sharding.shard(model, weights, config, fsdp)

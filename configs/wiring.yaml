@@ -22,3 +22,8 @@ reward:
     max_resp_len: ${data.max_response_length}
 trainer:
   default_local_dir: checkpoints/${.project_name}/${.experiment_name}
+distillation:
+  log_prob_max_token_len_per_gpu: ${actor.ppo_max_token_len_per_gpu}
+  distillation_loss:
+    clip_ratio_low: ${.clip_ratio}
+    clip_ratio_high: ${.clip_ratio}

@@ -32,6 +32,7 @@ class Layout(Protocol):
         """Returns [batch, tokens, heads, head size]."""
 
 
+@torch.compiler.disable  # a layout differs with every micro-batch
 def _dispatch(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:

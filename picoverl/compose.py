@@ -7,14 +7,14 @@ the overrides. `resolve` fills in the `${...}` afterwards.
 import copy
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.interpolate import resolve
-from picoverl.values import MAX_DEPTH, MISSING, Keys, dotted, parse_value, plain
+from picoverl.values import MAX_DEPTH, MISSING, Keys, dotted, leaves, parse_value, plain
 from picoverl.yaml_files import YamlFile
 
 __all__ = ["Assignment", "Composer", "ConfigError", "Override", "compose", "resolve"]
@@ -232,9 +232,16 @@ class Composer:
 
     With `strict`, an override must say by its `+` whether its key is new, as in Hydra. A caller
     that checks the keys against a schema of its own needs no such rule.
+    `translate` may rename or drop each assignment, and is told where that comes from.
     """
 
-    def __init__(self, folders: Sequence[Path], strict: bool = True) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        strict: bool = True,
+        translate: Callable[[Keys, Any, str], tuple[Keys, Any] | None] = lambda *given: given[:2],
+    ) -> None:
+        self.translate = translate
         self.folders = folders
         self.strict = strict
         self.tree: dict[str, Any] = {}
@@ -259,7 +266,16 @@ class Composer:
             self.merge_file(file, package)
         for override in overrides:
             if not self.is_group(override):
-                self.apply(override)
+                for each in self.translated(override):
+                    self.apply(each)
+
+    def translated(self, override: Override) -> list[Override]:
+        *path, name = override.key.split(".")
+        given = [((*path, *keys), value) for keys, value in leaves({name: override.value})]
+        own = [self.translate(keys, value, override.where) for keys, value in given]
+        if own == given:
+            return [override]
+        return [replace(override, key=dotted(keys), value=x) for keys, x in filter(None, own)]
 
     def is_group(self, override: Override) -> bool:
         group = override.key.partition("@")[0]
@@ -268,19 +284,20 @@ class Composer:
 
     def merge_file(self, file: YamlFile, package: str) -> None:
         prefix = package.split(".") if package else []
-        for keys, value in _leaves(file.tree):
+        entries = list(leaves(file.tree))
+        if not entries:  # an empty file still makes its package
+            self.tree = _merge(self.tree, _nested(tuple(prefix), {}))
+        for keys, value in entries:
             where = f"{file.path}:{file.lines.get(keys, 1)}"
-            self.history.append(Assignment((*prefix, *keys), value, where, file.path))
-        content = file.tree
-        for key in reversed(prefix):
-            content = {key: content}
-        self.tree = _merge(self.tree, content)
+            if own := self.translate((*prefix, *keys), value, where):
+                self.history.append(Assignment(*own, where, file.path))
+                self.tree = _merge(self.tree, _nested(*own))
 
     def apply(self, override: Override) -> None:
         keys = override.key.split(".")
         if len(keys) > MAX_DEPTH:
             raise ConfigError(f"A key is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-        for inner, value in _leaves({keys[-1]: override.value}):
+        for inner, value in leaves({keys[-1]: override.value}):
             self.history.append(Assignment((*keys[:-1], *inner), value, override.where))
 
         parent, key, exists = self.locate(keys, override)
@@ -317,6 +334,12 @@ class Composer:
         return parent, key, exists
 
 
+def _nested(keys: Keys, value: Any) -> Any:
+    for key in reversed(keys):
+        value = {key: value}
+    return value
+
+
 def _merge(old: Any, new: Any) -> Any:
     """Mappings merge key by key; `???` keeps what was there; anything else replaces it."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -329,11 +352,3 @@ def _has(old: Any, new: Any) -> bool:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return True
     return all(key in old and _has(old[key], new[key]) for key in new)
-
-
-def _leaves(tree: dict[Any, Any]) -> Iterator[tuple[Keys, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from (((key, *keys), leaf) for keys, leaf in _leaves(value))
-        else:
-            yield (key,), value

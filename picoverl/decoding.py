@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from picoverl.attention import PackedLayout, Rule, scale_and_cap
-from picoverl.forward import head_logits
+from picoverl.head import head_logits
 from picoverl.packing import Segment
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens

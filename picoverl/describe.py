@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from picoverl import distributed
-from picoverl.forward import CHUNK_LOGITS
+from picoverl.head import CHUNK_LOGITS
 from picoverl.packing import default_tokens
 
 BATCH_BYTES_PER_TOKEN = 46  # the ids, the mask and nine float32 matrices

@@ -1,9 +1,8 @@
 """The process group, and the few ways in which ranks share work."""
 
-import ctypes
+import functools
 import hashlib
 import os
-import platform
 import sys
 import time
 import traceback
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from picoverl import cpu
 from picoverl.errors import ConfigError
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def start(timeout_seconds: int) -> None:
         torch.cuda.set_device(device())
         backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
     else:
-        _keep_freed_memory()
+        cpu.keep_freed_memory()
     timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
@@ -93,17 +93,6 @@ def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: flo
         else:
             time.sleep(0.01)
     return name
-
-
-def _keep_freed_memory() -> None:
-    """What CUDA's caching allocator does for a GPU.
-
-    glibc would hand each large tensor back to the system, and fault its pages in again next time.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 @contextmanager
@@ -146,7 +135,9 @@ def total(tensor: Tensor) -> Tensor:
 
 def gather_tokens(padded: Tensor, is_token: Tensor) -> Tensor:
     """`total` for a padded matrix. Only its tokens travel."""
-    return padded.masked_scatter_(is_token, total(padded[is_token])) if size() > 1 else padded
+    if size() > 1:
+        padded[is_token] = total(padded[is_token])
+    return padded
 
 
 def gather_lists(items: list[T]) -> list[T]:
@@ -170,6 +161,20 @@ def on_first_rank(function: Callable[[], T]) -> T:
     if isinstance(result, ConfigError):
         raise result
     return result
+
+
+@functools.cache
+def team(ranks: int) -> Any:
+    """The process group of this rank and its neighbours. All ranks ask for it at the same time."""
+    return dist.new_subgroups(ranks)[0]
+
+
+def on_team_leader(ranks: int, function: Callable[[], T]) -> T:
+    """Call `function` on the first rank of each team. The whole team gets its result."""
+    box: list[Any] = [function() if rank() % ranks == 0 else None]
+    if ranks > 1:
+        dist.broadcast_object_list(box, group=team(ranks), group_src=0)
+    return box[0]
 
 
 def derive_seed(*parts: int | str) -> int:

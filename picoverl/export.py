@@ -1,15 +1,14 @@
-"""A checkpoint to a Hugging Face folder, on one process: `python -m picoverl.export IN OUT`."""
+"""A checkpoint to a Hugging Face folder, on one process: `picoverl export IN OUT`."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import transformers
-import tyro
 
 from picoverl import distributed, files, lora
 from picoverl.checkpoints import Checkpoint
-from picoverl.errors import ConfigError, exit_on_config_error
+from picoverl.errors import ConfigError
 from picoverl.models import ModelSource
 
 
@@ -30,6 +29,7 @@ def export(
         base: For a LoRA checkpoint: where its model is, if no longer at the run's model.path.
         trust_remote_code: Run the model's own Python code.
     """
+    transformers.logging.disable_progress_bar()
     saved = Checkpoint.open(checkpoint.expanduser())
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
@@ -46,9 +46,3 @@ def export(
     with files.new_folder(output) as draft:
         source.save(draft, weights, distributed.dtype_of(dtype), adapter)
     print(f"Wrote {output}")
-
-
-if __name__ == "__main__":
-    transformers.logging.disable_progress_bar()
-    with exit_on_config_error():
-        tyro.cli(export)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from picoverl import schema
+from picoverl import schema, verl
 from picoverl.compose import OVERRIDE, Override
 from picoverl.errors import ConfigError
 from picoverl.schema import Setting
@@ -59,7 +59,9 @@ def parse_command_line(
             texts = given.get(key, words[1:]) or ["true"]
             override = Override("", key, None, where)
         if texts:
-            override = replace(override, value=_value(texts, known.get(override.key)))
+            override = replace(
+                override, value=_value(texts, known.get(verl.own_name(override.key)))
+            )
         if key in option_settings and key != "recipe":
             try:
                 options[key] = schema.parse(override.value, known[key].kind)

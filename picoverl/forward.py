@@ -2,45 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from picoverl import attention, distributed
+from picoverl import attention, cpu, distributed
 from picoverl.errors import first_line, notice
+from picoverl.head import Wanted, chunked_statistics, head_logits, token_statistics
 from picoverl.packing import Pack
+from picoverl.perf import FlopCounter
 from picoverl.sequence_parallel import SharedRow
-
-# How many logits exist at once. A GPU needs larger chunks to stay busy.
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
-
-
-def head_logits(model: Any, hidden: Tensor) -> Tensor:
-    """The output layer, and what the model's own forward method does after it."""
-    config = model.config.get_text_config()
-    logits: Tensor = model.get_output_embeddings()(hidden).float()
-    if scale := getattr(config, "logit_scale", None):  # Cohere
-        logits = logits * scale
-    if divisor := getattr(config, "logits_scaling", None):  # Granite
-        logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma 2
-        logits = torch.tanh(logits / cap) * cap
-    return logits
-
-
-def token_statistics(
-    logits: Tensor, targets: Tensor, temperature: float, names: Collection[str]
-) -> dict[str, Tensor]:
-    """`log_probs`, and of `entropy` and `sum_pi_squared` those in `names`."""
-    all_log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    outputs = {"log_probs": all_log_probs.gather(-1, targets[:, None])[:, 0].clone()}
-    if "entropy" in names:
-        outputs["entropy"] = -torch.linalg.vecdot(all_log_probs.exp(), all_log_probs)
-    if "sum_pi_squared" in names:
-        outputs["sum_pi_squared"] = (2 * all_log_probs).exp().sum(-1)
-    return outputs
 
 
 class TokenModel(nn.Module):
@@ -57,6 +30,8 @@ class TokenModel(nn.Module):
             obstacle = _why_not_packable(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
         model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
+        cpu.use_onednn(model)
+        self.flops = FlopCounter(model)
         if not self.is_packed:
             notice(
                 f"note: {type(model).__name__} takes the plain forward pass, one sample at a "
@@ -73,29 +48,19 @@ class TokenModel(nn.Module):
 
 
 class PolicyModel(TokenModel):
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(
+        self, model: Any, temperature: float, top_k: int = 0, top_among: int | None = None
+    ) -> None:
         super().__init__(model)
-        self.temperature = temperature
+        self.wanted = Wanted((), temperature, top_k, top_among)
 
     def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
-        if not self.is_packed:
-            logits = _own_pass(self.model, pack).float()
-            return token_statistics(logits, pack.targets, self.temperature, names)
-
-        def head(hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-            logits = head_logits(self.model, hidden)
-            return token_statistics(logits, targets, self.temperature, names)
-
-        # A chunk's logits are dropped at once, and computed again in the backward pass.
-        vocabulary = self.model.config.get_text_config().vocab_size
-        size = max(1, CHUNK_LOGITS[pack.targets.device.type] // vocabulary)
-        chunks = [
-            checkpoint(head, hidden, targets, use_reentrant=False, preserve_rng_state=False)
-            for hidden, targets in zip(
-                self.hidden(pack).split(size), pack.targets.split(size), strict=True
-            )
-        ]
-        return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        wanted = replace(self.wanted, names=names)
+        if self.is_packed:
+            outputs = chunked_statistics(self.model, self.hidden(pack), pack.targets, wanted)
+        else:
+            outputs = token_statistics(_own_pass(self.model, pack).float(), pack.targets, wanted)
+        return {name: outputs[name] for name in names}
 
 
 class ValueModel(TokenModel):
@@ -162,12 +127,12 @@ def _why_not_packable(model: Any) -> str:
     ids = torch.randint(config.vocab_size, (18,), generator=distributed.generator("probe"))
     first, second, *responses = ids.split([5, 3, 4, 3, 3])
     samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
-    cpu = torch.device("cpu")
+    host = torch.device("cpu")
     model.set_attn_implementation("eager")
-    expected = torch.cat([_own_pass(model, Pack([g], [p], [r], cpu)) for g, p, r in samples])
+    expected = torch.cat([_own_pass(model, Pack([g], [p], [r], host)) for g, p, r in samples])
 
     groups, prompts, responses = map(list, zip(*samples, strict=True))
-    pack = Pack(groups, prompts, responses, cpu)
+    pack = Pack(groups, prompts, responses, host)
     layout = attention.PackedLayout(pack.segments)
     try:
         model.set_attn_implementation(attention.NAME)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from picoverl import schema, yaml_files
+from picoverl import schema, verl, yaml_files
 from picoverl.compose import Assignment, Composer, Override
-from picoverl.errors import ConfigError, Problems, did_you_mean
+from picoverl.errors import ConfigError, Problems, did_you_mean, notice
 from picoverl.flags import Options, parse_command_line
 from picoverl.interpolate import escape, resolve
 from picoverl.values import MISSING, Bare, plain
@@ -28,8 +28,7 @@ class Command(Generic[T]):
 class Loader(Generic[T]):
     """`underlays` names further files to put under the root file, given what is set so far.
 
-    `advice` maps a `key` or a `key=value` that is refused to what to use instead. A key that
-    begins with a dot stands for that name in any section.
+    `advice` maps a `key=value` that is refused to what to use instead.
     """
 
     root: type[T]
@@ -49,11 +48,14 @@ class Loader(Generic[T]):
         if options.resolve and not options.cfg:
             raise ConfigError("--resolve goes with --cfg job.")
 
-        composer, tree = self.compose(options, overrides, [])
+        translator = verl.Translator(schema.settings(self.root()))
+        composer, tree = self.compose(options, overrides, [], translator)
         so_far = schema.settings(schema.build(self.root, tree)).values()
         is_filled = all(each.default != MISSING for each in so_far)  # an underlay must not fill it
         if is_filled and (underlays := self.underlays(tree)):
-            composer, tree = self.compose(options, overrides, underlays)
+            composer, tree = self.compose(options, overrides, underlays, translator)
+        if translator.not_needed:
+            notice(f"note: accepted, and not needed here: {', '.join(translator.not_needed)}.")
         if options.cfg and not options.resolve:
             _answer(yaml_files.dump(tree))
         resolved = self.parse(resolve(tree), composer.history, pending_ok=False)
@@ -61,11 +63,16 @@ class Loader(Generic[T]):
         if options.cfg:
             _answer(to_yaml(config))
         if options.explain:
-            _answer(self.explain(options.explain.replace("-", "_"), config, composer.history))
+            key = verl.own_name(options.explain.replace("-", "_"))
+            _answer(self.explain(key, config, composer.history))
         return Command(config, options.check, self.given(composer.history, config))
 
     def compose(
-        self, options: Options, overrides: list[Override], underlays: list[str]
+        self,
+        options: Options,
+        overrides: list[Override],
+        underlays: list[str],
+        translator: verl.Translator,
     ) -> tuple[Composer, dict[str, Any]]:
         folders = [self.config_dir]
         if options.config_path:
@@ -78,12 +85,15 @@ class Loader(Generic[T]):
                 problems.add(f"{override.where}: {advice}")
         problems.raise_if_any()
 
-        composer = Composer([self.config_dir], strict=False)
+        composer = Composer([self.config_dir], strict=False, translate=translator)
         for name in ["wiring", *underlays]:
             composer.add(name)
         composer.folders = folders
         composer.add(options.config_name, overrides)
-        return composer, self.parse(composer.tree, composer.history, pending_ok=True)
+        with translator.problems.collect():
+            tree = self.parse(composer.tree, composer.history, pending_ok=True)
+        translator.problems.raise_if_any()
+        return composer, tree
 
     def parse(
         self, tree: dict[str, Any], history: list[Assignment], pending_ok: bool
@@ -139,8 +149,6 @@ class Loader(Generic[T]):
             if step.value in (None, {}):  # deleted, or empty
                 return []
             return [f"{where}: this is a section. Set a key in it, such as {inner[0]}, or drop it."]
-        if advice := self.advice.get(key) or self.advice.get(name):
-            return [f"{where}: {advice}"]
         return [f"{where}: no such setting.{_nearest(key, settings)}"]
 
     def given(self, history: list[Assignment], config: T) -> list[str]:

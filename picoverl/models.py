@@ -296,7 +296,7 @@ def read_critic(cfg: Any, policy: ModelSource) -> ModelSource:
     critic = ModelSource.read(
         "critic.model.path", cfg.path, False, None, cfg.override_config, cfg.trust_remote_code
     )
-    require_same_vocabulary(critic, policy)
+    require_same_vocabulary(critic, policy, may_have_more=True)  # a padding token, say
     if critic.head_kind != "CausalLM" and critic.config.num_labels != 1:
         raise ConfigError(
             f"{critic.key}: {critic.path} has {critic.config.num_labels} labels, and a value "
@@ -305,13 +305,36 @@ def read_critic(cfg: Any, policy: ModelSource) -> ModelSource:
     return critic
 
 
-def require_same_vocabulary(other: ModelSource, policy: ModelSource) -> None:
+def read_teachers(config: Any, policy: ModelSource) -> dict[str, ModelSource]:
+    """By the value of `teacher_key` that chooses each. A lone teacher takes every row."""
+    section, teachers = "distillation.teacher_models", dict[str, ModelSource]()
+    entries = config.distillation.teacher_models
+    if not entries:
+        raise ConfigError(f"distillation.enabled needs {section}.teacher_model.model_path.")
+    for name, entry in entries.items():
+        key, fields = f"{section}.{name}", entry if isinstance(entry, dict) else {}
+        for unknown in fields.keys() - {"model_path", "key"}:
+            raise ConfigError(f"{key}.{unknown}: no such setting. Use model_path and key.")
+        if not fields.get("model_path"):
+            raise ConfigError(f"{key} needs a model_path.")
+        if len(entries) > 1 and (fields.get("key") is None or str(fields["key"]) in teachers):
+            raise ConfigError(f"{key} needs a key of its own, since there are several teachers.")
+        path, trust = str(fields["model_path"]), config.model.trust_remote_code
+        teacher = ModelSource.read(f"{key}.model_path", path, False, trust_remote_code=trust)
+        require_same_vocabulary(teacher, policy, may_have_more=False)
+        teachers[str(fields.get("key"))] = teacher
+    if config.distillation.top_k > policy.text_config.vocab_size:
+        raise ConfigError("distillation.distillation_loss.topk exceeds the vocabulary. Lower it.")
+    return teachers
+
+
+def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_more: bool) -> None:
     size, policy_size = other.text_config.vocab_size, policy.text_config.vocab_size
     if other.tokenizer is None or other.path == policy.path:
         is_same = size == policy_size
-    else:  # a classifier may have added a padding token
-        vocabulary = other.tokenizer.get_vocab().items()
-        is_same = policy.tokenizer.get_vocab().items() <= vocabulary and size >= policy_size
+    else:
+        own, wanted = other.tokenizer.get_vocab().items(), policy.tokenizer.get_vocab().items()
+        is_same = (wanted <= own if may_have_more else wanted == own) and size >= policy_size
     if not is_same:
         raise ConfigError(
             f"{other.key}: {other.path} has another vocabulary than {policy.path}. "

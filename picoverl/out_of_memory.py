@@ -10,6 +10,8 @@ ADVICE = {
     "reward": "a lower reward.reward_model.micro_batch_size_per_gpu, or " + _OFFLOAD,
     "old_log_prob": f"a lower rollout.log_prob_max_token_len_per_gpu, or {_OFFLOAD}",
     "ref": f"a lower ref.log_prob_max_token_len_per_gpu, or {_OFFLOAD}",
+    "teacher": "a lower distillation.log_prob_max_token_len_per_gpu, or "
+    "distillation.fsdp_config.offload_policy=true",
     "values": "a lower critic.ppo_max_token_len_per_gpu, or critic.fsdp.optimizer_offload=true",
     "adv": "a lower data.train_batch_size, or a lower data.max_response_length",
     "update_critic": f"a lower critic.ppo_max_token_len_per_gpu, {_OFFLOAD}, or for one long "

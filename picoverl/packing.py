@@ -90,6 +90,7 @@ class Pack:
     is computed once for its group. A response's segment is that last token and then the response
     less its own last token. So position t of the segment predicts response token t.
 
+    `candidates` are further ids to score, a row for each response token.
     With sequence parallelism, the tensors hold only slice number `part` of `parts` equal ones.
     """
 
@@ -101,6 +102,7 @@ class Pack:
         device: torch.device,
         part: int = 0,
         parts: int = 1,
+        candidates: Tensor | None = None,
     ) -> None:
         self.parts = parts
         self.segments: list[Segment] = []
@@ -131,5 +133,7 @@ class Pack:
         self.input_ids = send(torch.cat(tokens).view(parts, 1, -1)[part])
         self.position_ids = send(torch.cat(positions).view(parts, 1, -1)[part])
         self.response_index = send(predicts[part].nonzero()[:, 0])
-        self.targets = send(torch.cat(list(responses)).split(counts)[part])
+        targets = torch.cat(list(responses))[:, None]
+        targets = targets if candidates is None else torch.cat([targets, candidates], -1)
+        self.targets = send(targets.split(counts)[part])
         self.targets_elsewhere = (sum(counts[:part]), sum(counts[part + 1 :]))

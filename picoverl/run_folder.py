@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from picoverl import checkpoints, distributed, files, schema
+from picoverl import checkpoints, distributed, files, schema, validation
 from picoverl.checkpoints import Checkpoint
 from picoverl.errors import ConfigError, notice
 from picoverl.loader import to_yaml
@@ -24,6 +24,7 @@ from picoverl.models import ModelSource
 from picoverl.weight_files import Weights
 
 KEY = "trainer.default_local_dir"
+EXAMPLES = 6  # responses kept for the report
 
 
 def flat_settings(config: Any) -> dict[str, Any]:
@@ -110,7 +111,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         """The lock goes with the process, however that ends. Forked children do not hold it."""
-        for key in (KEY, "trainer.rollout_data_dir"):
+        for key in (KEY, "trainer.rollout_data_dir", "trainer.validation_data_dir"):
             if name := flat_settings(self.config)[key]:
                 try:
                     Path(name).expanduser().mkdir(parents=True, exist_ok=True)
@@ -158,6 +159,11 @@ class RunFolder:
                 each["step"]: each for each in lines if only_looks or each["step"] <= step
             }
         self._rewrite_metrics()
+        for path in () if only_looks else self.path.glob("samples/*.json"):
+            kind, _, number = path.stem.partition("-")
+            is_later = number.isdecimal() and int(number) > step
+            if kind in ("train", "val") and (is_later or step == 0):
+                path.unlink()
 
     def has_validation(self, step: int) -> bool:
         return distributed.on_first_rank(
@@ -181,10 +187,35 @@ class RunFolder:
         lines = _json_lines(self.lines[step] for step in sorted(self.lines))
         files.write_lines(self.path / "metrics.jsonl", lines)
 
-    def write_rollouts(self, step: int, records: Iterable[dict[str, Any]]) -> None:
-        folder = self.config.trainer.rollout_data_dir
-        if folder and self.is_writer:
+    def write_rollouts(self, step: int, batch: Any) -> None:
+        if not self.is_writer:
+            return
+        tokenizer = self.policy.tokenizer
+        records = (batch.record(row, tokenizer, step) for row in range(len(batch)))
+        self._dump(self.config.trainer.rollout_data_dir, step, records)
+        rows = validation.spread(EXAMPLES, len(batch))
+        examples = [batch.summary(row, tokenizer, step) for row in rows]
+        self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
+
+    def write_validation(self, step: int, records: list[validation.Record]) -> None:
+        if not self.is_writer:
+            return
+        self._dump(self.config.trainer.validation_data_dir, step, records)
+        sources = validation.by_source(records, self.config.rollout.val_kwargs.n)
+        scores = {
+            source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
+            for source, problems in sources.items()
+        }
+        examples = [records[row] for row in validation.spread(EXAMPLES, len(records))]
+        self._keep(f"val-{step}", step=step, examples=examples, scores=scores)
+
+    def _dump(self, folder: str | None, step: int, records: Iterable[dict[str, Any]]) -> None:
+        if folder:
             files.write_lines(Path(folder).expanduser() / f"{step}.jsonl", _json_lines(records))
+
+    def _keep(self, name: str, **content: Any) -> None:
+        """For the report."""
+        files.write_lines(self.path / "samples" / f"{name}.json", [json.dumps(content)])
 
     def save_checkpoint(self, progress: dict[str, Any], state: dict[str, Tensor]) -> None:
         self._require_shared()

@@ -4,7 +4,6 @@ Each rank holds a slice of the tokens. Only attention needs the whole row, so ar
 trade: from some of the tokens with all heads, to all the tokens with some of the heads, and back.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,13 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from picoverl.attention import Layout, Rule
+from picoverl.distributed import team
 from picoverl.packing import Pack
-
-
-@functools.cache
-def _team(size: int) -> Any:
-    """The process group of this rank and its neighbours. All ranks ask for it at the same time."""
-    return dist.new_subgroups(size)[0]
 
 
 class _Trade(torch.autograd.Function):
@@ -29,7 +23,7 @@ class _Trade(torch.autograd.Function):
     def forward(context: Any, rows: Tensor) -> Tensor:
         rows = rows.contiguous()
         received = torch.empty_like(rows)
-        dist.all_to_all_single(received, rows, group=_team(len(rows)))
+        dist.all_to_all_single(received, rows, group=team(len(rows)))
         return received
 
     @staticmethod
@@ -68,6 +62,7 @@ def with_the_other_slices(own: Tensor, pack: Pack) -> Tensor:
     if pack.parts == 1:
         return own
     before, after = pack.targets_elsewhere
-    everyone = F.pad(own.detach(), (before, after))
-    dist.all_reduce(everyone, group=_team(pack.parts))
+    everyone = own.new_zeros(before + len(own) + after, *own.shape[1:])
+    everyone[before : before + len(own)] = own.detach()
+    dist.all_reduce(everyone, group=team(pack.parts))
     return torch.cat([everyone[:before], own, everyone[before + len(own) :]])

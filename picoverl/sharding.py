@@ -1,11 +1,13 @@
 """FSDP2: wrapping a model, and the few things that must know that its tensors are shards."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -14,7 +16,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.checkpoint import checkpoint
 
 from picoverl import distributed
@@ -45,14 +47,17 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def save_activation_memory(model: nn.Module, recompute: bool, offload: bool) -> None:
+def wrap_blocks(model: nn.Module, cfg: Any, compiled: bool) -> None:
+    """`cfg` is the `model` or the `critic.model` section of the settings."""
     for block in blocks_of(model):
-        if recompute:
+        if compiled:
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if cfg.enable_gradient_checkpointing:
             # transformers' own switch works only in train mode, which would turn dropout on.
             block.forward = functools.partial(
                 checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
             )
-        if offload:
+        if cfg.enable_activation_offload:
             block.forward = with_activations_on_host(block.forward)
 
 
@@ -117,14 +122,27 @@ def reshard(model: nn.Module) -> None:
 
 
 def full_tensors(state: dict[str, Tensor], dtype: torch.dtype | None = None) -> Weights:
-    """Gathered on the device, a tensor at a time. Every rank must run it to its end."""
+    """Gathered on the device, a tensor at a time. Every rank must run it to its end.
+
+    The next tensor travels while the caller works on this one.
+    """
+    started = itertools.chain(_start_gathering(state, dtype), [None])
+    for current, _following in itertools.pairwise(started):
+        assert current is not None
+        name, full = current
+        yield name, full.wait() if isinstance(full, AsyncCollectiveTensor) else full
+
+
+def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Weights:
     last_name = {id(tensor): name for name, tensor in state.items()}
     tied: dict[int, Tensor] = {}
     for name, tensor in state.items():
         if id(tensor) in tied:
             full = tied.pop(id(tensor))
         elif isinstance(tensor, DTensor):
-            full = cast(DTensor, tensor.detach().to(distributed.device(), dtype)).full_tensor()
+            shard = cast(DTensor, tensor.detach().to(distributed.device(), dtype))
+            everywhere = [Replicate()] * shard.device_mesh.ndim
+            full = shard.redistribute(placements=everywhere, async_op=True).to_local()
         else:
             full = tensor  # a buffer
         if name != last_name[id(tensor)]:

@@ -6,16 +6,25 @@ import importlib.util
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from picoverl.errors import ConfigError, did_you_mean, first_line
 
 
-def load(key: str, path: str, name: str) -> Any:
-    """`key` is the section that holds the settings `path` and `name`."""
+def load(section: str, path: str, name: str) -> Any:
+    """`section` holds the settings `path` and `name`."""
+    module = load_module(f"{section}.path", path)
+    if not callable(getattr(module, name, None)):
+        hint = did_you_mean(name, vars(module))
+        raise ConfigError(f"{section}.name: {path} defines no {name}.{hint}")
+    return getattr(module, name)
+
+
+def load_module(key: str, path: str) -> ModuleType:
     file = Path(path).expanduser().resolve()
     if not file.is_file():
-        raise ConfigError(f"{key}.path: there is no file {path}. Check the path.")
+        raise ConfigError(f"{key}: there is no file {path}. Check the path.")
     # A name of its own, since the file may well be called rewards.py or data.py.
     module_name = f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     loader = importlib.machinery.SourceFileLoader(module_name, str(file))
@@ -30,10 +39,7 @@ def load(key: str, path: str, name: str) -> Any:
         frames = traceback.extract_tb(error.__traceback__)
         line = "".join([f":{f.lineno}" for f in frames if f.filename == str(file)][-1:])
         raise ConfigError(
-            f"{key}.path: importing {path}{line} raised {type(error).__name__}: "
+            f"{key}: importing {path}{line} raised {type(error).__name__}: "
             f"{first_line(error)}. Mend that file."
         ) from None
-    if not callable(getattr(module, name, None)):
-        hint = did_you_mean(name, vars(module))
-        raise ConfigError(f"{key}.name: {path} defines no {name}.{hint}")
-    return getattr(module, name)
+    return module

@@ -1,6 +1,7 @@
 """Hydra's grammar for a value on the command line: `1e-6`, `'a, b'`, `[x, y]`, `{k: v}`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,14 @@ class Bare:
 
 def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
+
+
+def leaves(tree: dict[Any, Any]) -> Iterator[tuple[Keys, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from (((key, *keys), leaf) for keys, leaf in leaves(value))
+        else:
+            yield (key,), value
 
 
 def plain(node: Any) -> Any:

@@ -35,7 +35,8 @@ class Run:
         return [line[name] for line in self.metrics if name in line]
 
     def untimed_metrics(self):
-        return [{k: x for k, x in line.items() if "timing" not in k} for line in self.metrics]
+        timed = ("timing_s/", "perf/")
+        return [{k: x for k, x in m.items() if not k.startswith(timed)} for m in self.metrics]
 
     def rollouts(self, step):
         return read_jsonl(self.folder / "rollouts" / f"{step}.jsonl")

@@ -26,9 +26,9 @@ def advantages(name, scores):
     batch = batch_of(
         mask, rewards=scores, group=torch.zeros(len(mask), dtype=torch.int64), values=0 * scores
     )
-    return algos.with_advantages(batch, replace(DEFAULTS.algorithm, adv_estimator=name)).advantages[
-        :, 0
-    ]
+    return algos.with_advantages(
+        batch, replace(DEFAULTS, algorithm=replace(DEFAULTS.algorithm, adv_estimator=name))
+    ).advantages[:, 0]
 
 
 def test_grpo_on_near_equal_rewards():

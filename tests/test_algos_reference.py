@@ -82,7 +82,7 @@ def advantage(x, cfg):
         sum_pi_squared=x.get("sum_pi_squared"),
         is_weights=x.get("rollout_is_weights"),
     )
-    batch = algos.with_advantages(batch, cfg.algorithm)
+    batch = algos.with_advantages(batch, cfg)
     return {"advantages": batch.advantages, "returns": batch.returns}
 
 

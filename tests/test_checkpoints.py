@@ -250,7 +250,9 @@ def test_format_version_1_still_loads(toy, tmp_path, monkeypatch):
     run = harness.train([*arguments, "trainer.total_training_steps=3"])
     assert run.series("actor/reward_kl_penalty_coeff")[-1] == expected["kl_coef"]
     assert [sample["prompt_ids"] for sample in run.rollouts(3)] == expected["prompt_ids"]
-    result = execute([sys.executable, "-m", "picoverl.export", "run/global_step_2", "out"], cwd=".")
+    result = execute(
+        [sys.executable, "-m", "picoverl", "export", "run/global_step_2", "out"], cwd="."
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert harness.Path("out/model.safetensors").exists()
 

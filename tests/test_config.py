@@ -12,7 +12,7 @@ import yaml
 
 import config
 import train_ppo
-from picoverl import schema
+from picoverl import schema, unused
 from picoverl.errors import ConfigError
 from picoverl.loader import to_yaml
 from picoverl.models import ModelSource
@@ -300,7 +300,7 @@ def test_check_plans_for_a_cluster_without_weights(toy, capsys, monkeypatch):
 
 def warnings_of(command):
     needs = train_ppo.algos.ESTIMATORS[command.config.algorithm.adv_estimator].needs
-    return list(config.warnings(command, config.make_plan(command.config, needs), "hf", False))
+    return list(unused.warnings(command, config.make_plan(command.config, needs), "hf", False))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import peft
 import pytest
 import tiny
 import torch
@@ -10,7 +11,7 @@ from harness import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picoverl import attention, distributed, forward
+from picoverl import attention, cpu, distributed, forward, head
 from picoverl.decoding import PlainDecoder, SharedPromptDecoder
 from picoverl.packing import Budget, Pack, Sample, plan_micro_batches
 
@@ -61,7 +62,7 @@ def compare(family, dtype=torch.float32):
 
 @pytest.mark.parametrize("family", PACKABLE)
 def test_packed_pass_has_the_models_own_values_and_gradients(family, monkeypatch):
-    monkeypatch.setitem(forward.CHUNK_LOGITS, DEVICE.type, 4 * tiny.VOCAB_SIZE)
+    monkeypatch.setitem(head.CHUNK_LOGITS, DEVICE.type, 4 * tiny.VOCAB_SIZE)
     assert max(compare(family)) < 1e-5
 
 
@@ -122,20 +123,63 @@ def test_a_window_that_only_the_mask_knows_is_not_ignored():
 
 
 def test_logits_never_exist_whole(monkeypatch):
-    monkeypatch.setitem(forward.CHUNK_LOGITS, "cpu", 4 * tiny.VOCAB_SIZE)
-    fast, rows, saved = forward.PolicyModel(tiny.model(), 1.0), [], []
-    fast.model.lm_head.register_forward_hook(lambda _m, _in, out: rows.append(len(out)))
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 29 * 16)
+    fast, shapes, saved = forward.PolicyModel(tiny.model(), 1.0), [], []
+    monkeypatch.setattr(
+        head, "as_the_model_does", lambda logits, _: shapes.append(logits.shape) or logits
+    )
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: saved.append(x.shape) or x, lambda x: x
     ):
         fast(Pack(*samples(), torch.device("cpu")), ["entropy"])
-    assert max(rows) == 4 and sum(rows) == 29  # the response tokens, and none of the prompts'
-    assert (4, tiny.VOCAB_SIZE) not in saved
+    assert shapes == [(29, 16)] * 4  # the response tokens, and none of the prompts'
+    assert (29, 16) not in saved and (29, tiny.VOCAB_SIZE) not in saved
 
 
-def test_temperature_and_entropy():
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("chunk", [1, 100, 10_000])
+def test_the_chunked_head_is_its_definition(monkeypatch, chunk, adapted):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", chunk)
+    model = tiny.model("phi", final_logit_softcapping=2.0)
+    if adapted:
+        settings = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+        peft.inject_adapter_in_model(settings, model)
+    ids = torch.randint(64, (7, 4))
+    ids[0] = 5  # the sampled token may be among the candidates
+    wanted = head.Wanted(["sum_pi_squared"], temperature=0.6, top_k=3, top_among=50)
+    hidden = torch.randn(7, 32, requires_grad=True)
+    inputs = [hidden, *(p for p in model.lm_head.parameters() if p.requires_grad)]
+    expected = head.token_statistics(head.head_logits(model, hidden), ids, wanted)
+    actual = head.chunked_statistics(model, hidden, ids, wanted)
+    torch.testing.assert_close(actual, expected)
+    for name in ("log_probs", "log_probs_at_top", "entropy", "sum_pi_squared"):
+        slope = torch.randn_like(actual[name])
+        both = (torch.autograd.grad(x[name], inputs, slope, True) for x in (actual, expected))
+        torch.testing.assert_close(*both)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="for a CPU")
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_products_through_onednn(family, monkeypatch):
+    calls, product = [], cpu.times_transposed
+    monkeypatch.setattr(cpu, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(cpu, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(
+        cpu, "times_transposed", lambda *a, **k: calls.append(1) or product(*a, **k)
+    )
+    assert max(compare(family)) < 1e-5 and calls
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_temperature_and_entropy(chunked):
     logits = torch.tensor([[0.0, math.log(3)]], requires_grad=True)
-    outputs = forward.token_statistics(logits, torch.tensor([1]), 0.5, ["entropy"])
+    ids, wanted = torch.tensor([[1]]), head.Wanted(["entropy"], 0.5)
+    outputs = head.token_statistics(logits, ids, wanted)
+    if chunked:
+        model = tiny.model()
+        model.lm_head = torch.nn.Linear(2, 2, bias=False)
+        torch.nn.init.eye_(model.lm_head.weight)
+        outputs = head.chunked_statistics(model, logits, ids, wanted)
     outputs["entropy"].sum().backward()
     assert outputs["log_probs"].item() == pytest.approx(-0.10536, abs=1e-5)
     assert outputs["entropy"].item() == pytest.approx(0.32508, abs=1e-5)
@@ -144,9 +188,9 @@ def test_temperature_and_entropy():
 
 def test_a_value_does_not_depend_on_its_own_token():
     critic = forward.ValueModel(tiny.model().model, torch.nn.Linear(32, 1))
-    prompt, cpu = torch.tensor([5, 6]), torch.device("cpu")
+    prompt, host = torch.tensor([5, 6]), torch.device("cpu")
     first, second = (
-        critic(Pack([0], [prompt], [torch.tensor([7, token, 9])], cpu), [])["values"]
+        critic(Pack([0], [prompt], [torch.tensor([7, token, 9])], host), [])["values"]
         for token in (8, 20)
     )
     assert torch.equal(first[:2], second[:2]) and first[2] != second[2]

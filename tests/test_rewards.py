@@ -48,7 +48,7 @@ FUNCTION = "reward.custom_reward_function"
     ],
 )
 def test_gsm8k(response, truth, right):
-    assert rewards.gsm8k(response, truth, False) is right
+    assert bool(rewards.gsm8k(response, truth, False)) is right
 
 
 @given(
@@ -68,7 +68,7 @@ def test_gsm8k_agrees_with_every_published_mark(gsm8k):
         problem = json.loads(line)
         truth = problem["ground_truth"].rpartition("A:")[2].strip()
         for each in filter(lambda value: isinstance(value, dict), problem.values()):
-            ours = rewards.gsm8k(each["solution"].replace("A:", "####"), truth, False)
+            ours = bool(rewards.gsm8k(each["solution"].replace("A:", "####"), truth, False))
             marks.append(ours == each["is_correct"] or (each["solution"][-60:], truth))
     assert len(marks) == 5276 and [mark for mark in marks if mark is not True] == []
 

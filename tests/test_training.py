@@ -203,7 +203,7 @@ def test_the_run_folder(toy, capsys):
         rollout_corr/logprob_diff_max"""
     assert set(names.split()) <= run.metrics[-1].keys()
     fields = """input output gts score step group prompt_ids response_ids response_mask
-        finish_reason rollout_log_probs advantages values"""
+        finish_reason rollout_log_probs advantages values data_source problem outcome parts"""
     assert run.series("reward/timeouts") == [0, 0, 0]
     assert run.rollouts(1)[0].keys() == set(fields.split())
 

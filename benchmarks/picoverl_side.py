@@ -1,0 +1,68 @@
+"""picoverl on a `Job`: the real trainer, with FSDP and all its checks."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import config
+import rollout
+import train_ppo
+from benchmarks import job as shared
+from benchmarks import techniques
+from benchmarks.job import Job
+from picoverl.monitor import Monitor
+
+
+def arguments(job: Job, folder: Path) -> list[str]:
+    data = folder / "prompts.jsonl"
+    data.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.prompts))
+    words = f"""model.dtype={job.dtype}
+        algorithm.adv_estimator=grpo actor.use_kl_loss={job.kl} rollout.n={len(job.lengths)}
+        rollout.name={"vllm" if job.vllm else "hf"} rollout.ignore_eos=true
+        data.train_batch_size={len(job.prompts)} actor.ppo_mini_batch_size={len(job.prompts)}
+        data.max_prompt_length=1024 data.max_response_length={max(job.lengths)}
+        trainer.total_training_steps=1000 trainer.logger=[]"""
+    paths = {
+        "model.path": job.model,
+        "data.train_files": data,
+        "reward.custom_reward_function.path": shared.__file__,
+        "trainer.default_local_dir": folder,
+    }
+    return [*words.split(), *(f"{key}={path}" for key, path in paths.items()), *job.settings]
+
+
+def main(job: Job, folder: Path) -> None:
+    converse, report = rollout.Engine._converse, Monitor.report
+    run = train_ppo.Trainer.run
+
+    def with_forced_lengths(engine: Any, conversations: Any, sampling: Any) -> None:
+        for row, conversation in enumerate(conversations):
+            conversation.room = job.lengths[row % len(job.lengths)]
+        converse(engine, conversations, sampling)
+
+    def after_a_turn(trainer: Any, progress: Any) -> None:
+        shared.wait_for_turn()
+        run(trainer, progress)
+
+    def reporting(monitor: Any, step: int) -> None:
+        metrics = dict(monitor.metrics)
+        report(monitor, step)
+        seconds = {k.removeprefix("timing_s/"): x for k, x in metrics.items() if "timing_s/" in k}
+        samples = len(job.prompts) * len(job.lengths)
+        shared.report(seconds, metrics["response_length/mean"] * samples)
+        shared.wait_for_turn()
+
+    with (
+        mock.patch.object(rollout.Engine, "_converse", with_forced_lengths),
+        mock.patch.object(train_ppo.Trainer, "run", after_a_turn),
+        mock.patch.object(Monitor, "report", reporting),
+        techniques.turned_off(job.without),
+    ):
+        train_ppo.main(config.from_command_line(arguments(job, folder)))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Job.from_command_line(), Path(scratch))

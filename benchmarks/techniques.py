@@ -1,0 +1,5 @@
+import contextlib
+
+
+def turned_off(x):
+    return contextlib.nullcontext()

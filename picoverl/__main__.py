@@ -1,0 +1,3 @@
+from picoverl.cli import main
+
+main()

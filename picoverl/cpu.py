@@ -1,0 +1,74 @@
+"""The two things that only a CPU needs in order to be fast."""
+
+import ctypes
+import functools
+import platform
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+SMALLEST_WEIGHT = 2**16  # below this, oneDNN's set-up for each new shape costs more than it saves
+
+
+def keep_freed_memory() -> None:
+    """What CUDA's caching allocator does for a GPU.
+
+    glibc would hand each large tensor back to the system, and fault its pages in again next time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """torch's float32 default, MKL, runs at half speed on AMD's cores with AVX-512."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and torch.backends.mkldnn.is_available() and not torch.cuda.is_available()
+
+
+def times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x, weight)
+        return times_transposed(x, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = context.saved_tensors, context.needs_input_grad
+        slope = slopes[0].flatten(0, -2).contiguous()
+        for_weight = None
+        if needs[1]:
+            operands = (each.to_mkldnn() for each in (slope, x.flatten(0, -2)))
+            for_weight = torch.mkldnn_linear_backward_weights(*operands, weight, False)[0]
+        for_x = times_transposed(slope, weight.T).view(x.shape) if needs[0] else None
+        return for_x, for_weight, slope.sum(0) if needs[2] else None
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    is_large = weight.numel() >= SMALLEST_WEIGHT and x.numel() > 0
+    is_worth_it = is_large and weight.dtype == torch.float32 and onednn_is_faster()
+    product: Tensor = (_Linear.apply if is_worth_it else F.linear)(x, weight, bias)
+    return product
+
+
+def use_onednn(model: nn.Module, is_fixed: bool = False) -> None:
+    """With `is_fixed`, each layer keeps its present weight in oneDNN's own order as well."""
+    for layer in model.modules() if onednn_is_faster() else ():
+        if type(layer) is not nn.Linear:
+            continue
+        if is_fixed and not layer.weight.is_meta and layer.weight.numel() >= SMALLEST_WEIGHT:
+            ordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
+            layer.forward = functools.partial(times_transposed, weight=ordered, bias=layer.bias)
+        else:
+            layer.forward = lambda x, layer=layer: linear(x, layer.weight, layer.bias)

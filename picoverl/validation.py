@@ -1,0 +1,89 @@
+"""What a validation run says: means with intervals, pass@k, and why answers were not right."""
+
+import hashlib
+import json
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+Record = dict[str, Any]  # a sample: see `Batch.summary`
+OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
+Z = 1.959964
+
+
+def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
+    """The first of `OUTCOMES` that holds."""
+    is_right = parts.get("acc", score) > 0.5
+    holds = (is_right, parts.get("timed_out"), truncated, parts.get("unparsable"), True)
+    return next(name for name, is_so in zip(OUTCOMES, holds, strict=True) if is_so)
+
+
+def problem_id(prompt: Any) -> str:
+    """The same in every run that has this problem, wherever it stands in its file."""
+    text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    """95% for the mean: Wilson's if the values are all 0 or 1, else Student's."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1}:
+        centre = (count * mean + Z**2 / 2) / (count + Z**2)
+        reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
+        return max(0.0, centre - reach), min(1.0, centre + reach)
+    return student_interval(values)
+
+
+def student_interval(values: Sequence[float]) -> tuple[float, float]:
+    count, mean = len(values), statistics.fmean(values)
+    if count < 2:
+        return math.nan, math.nan
+    freedom = count - 1
+    series = Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5559 / freedom**3
+    t = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, series)
+    reach = t * statistics.stdev(values) / math.sqrt(count)
+    return mean - reach, mean + reach
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of the samples hold a right one. Chen et al., Codex."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def by_source(records: Sequence[Record], n: int) -> dict[str, list[Sequence[Record]]]:
+    """Each data source's problems, and each problem's `n` samples."""
+    sources = defaultdict(list)
+    for start in range(0, len(records), n):
+        sources[records[start]["data_source"]].append(records[start : start + n])
+    return sources
+
+
+def mean_score(samples: Sequence[Record]) -> float:
+    return statistics.fmean(sample["score"] for sample in samples)
+
+
+def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for source, problems in by_source(records, n).items():
+        aux, samples = f"val-aux/{source}", [sample for each in problems for sample in each]
+        # The samples of a problem are not independent, so the interval counts problems.
+        means = [mean_score(each) for each in problems]
+        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(means)
+        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means)
+        rights = [sum(sample["outcome"] == "right" for sample in each) for each in problems]
+        for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+            found[f"{aux}/pass@{k}"] = statistics.fmean(pass_at(k, each, n) for each in rights)
+        counts = Counter(sample["outcome"] for sample in samples)
+        found |= {f"{aux}/count/{name}": counts[name] for name in OUTCOMES}
+        for name in sorted({name for sample in samples for name in sample["parts"]}):
+            values = [sample["parts"][name] for sample in samples if name in sample["parts"]]
+            found[f"{aux}/{name}/mean@{n}"] = statistics.fmean(values)
+    return found
+
+
+def spread(count: int, total: int) -> list[int]:
+    """Rows to show as examples: from all over the batch, and the same every time."""
+    count = min(count, total)
+    return [index * total // count for index in range(count)]
