@@ -97,7 +97,7 @@ class Batch:
 
     def select(self, rows: list[int]) -> "Batch":
         index = torch.tensor(rows, dtype=torch.int64)
-        lists = {name: [x[row] for row in rows] for name, x in self._fields(list).items()}
+        lists: dict[str, Any] = {k: [x[row] for row in rows] for k, x in self._fields(list).items()}
         return replace(self._map(lambda x: x[index]), **lists)
 
     def to(self, device: torch.device) -> "Batch":

@@ -73,6 +73,8 @@ class Conversation:
     def hear(self, observation: list[int] | None) -> bool:
         """Returns whether there is another turn."""
         if observation is None:
+            # To an environment, a turn of max_turn_length is a whole move.
+            self.truncated &= self.room == 0 or self.dialogue.environment is None
             return False
         self.truncated = len(observation) >= self.room  # a sample always ends on a sampled token
         if not self.truncated:
@@ -297,13 +299,15 @@ class BuiltinEngine(Engine):
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
 
     def load(self, weights: Weights) -> None:
+        cpu.empty_cache()
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
         cpu.use_onednn(self.model, is_fixed=True)
 
     def sleep(self) -> None:
         drop_weights(self.model)
-        cpu.use_onednn(self.model)
+        cpu.use_onednn(self.model)  # which drops its copies
+        cpu.empty_cache()
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.

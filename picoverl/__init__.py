@@ -13,5 +13,6 @@ for _name, _value in {
     "HF_HUB_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large host tensors: see cpu.py
 }.items():
     os.environ.setdefault(_name, _value)

@@ -35,7 +35,8 @@ def train(arguments: list[str]) -> None:
 
         if torch.cuda.device_count() > 1:
             options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=gpu"]
-            return torch.distributed.run.main([*options, "--", *script])
+            torch.distributed.run.main([*options, "--", *script])
+            return
     os.execv(sys.executable, [sys.executable, *script])  # one rank needs no launcher
 
 

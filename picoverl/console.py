@@ -61,10 +61,10 @@ class Console:
         """`lines` are those of metrics.jsonl."""
         series: dict[str, list[str]] = {}
         for line in lines:
-            scores = list(_scores(line))
+            found = list(_scores(line))
             if line.get("critic/score/mean") is not None:
-                scores.append(("Training score", f"{line['critic/score/mean']:.3f}"))
-            for name, score in scores:
+                found.append(("Training score", f"{line['critic/score/mean']:.3f}"))
+            for name, score in found:
                 series.setdefault(name, []).append(f"{score} at step {line['step']}")
         self.say("")
         for name, scores in series.items():

@@ -9,18 +9,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+IS_GLIBC = platform.libc_ver()[0] == "glibc"
 SMALLEST_WEIGHT = 2**16  # below this, oneDNN's set-up for each new shape costs more than it saves
 
 
 def keep_freed_memory() -> None:
-    """What CUDA's caching allocator does for a GPU.
+    """Roughly what CUDA's caching allocator does for a GPU.
 
-    glibc would hand each large tensor back to the system, and fault its pages in again next time.
+    glibc would hand each tensor back to the system, and fault its pages in again next time. Those
+    over 32 MB still go back, as they would fragment the heap; huge pages make that cheap.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    if IS_GLIBC:
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def empty_cache() -> None:
+    """Between generating and training, whose tensors do not fit each other's gaps."""
+    if IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @functools.cache
@@ -47,8 +55,8 @@ class _Linear(torch.autograd.Function):
         slope = slopes[0].flatten(0, -2).contiguous()
         for_weight = None
         if needs[1]:
-            operands = (each.to_mkldnn() for each in (slope, x.flatten(0, -2)))
-            for_weight = torch.mkldnn_linear_backward_weights(*operands, weight, False)[0]
+            left, right = slope.to_mkldnn(), x.flatten(0, -2).to_mkldnn()
+            for_weight = torch.mkldnn_linear_backward_weights(left, right, weight, False)[0]
         for_x = times_transposed(slope, weight.T).view(x.shape) if needs[0] else None
         return for_x, for_weight, slope.sum(0) if needs[2] else None
 
@@ -62,13 +70,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product
 
 
-def use_onednn(model: nn.Module, is_fixed: bool = False) -> None:
-    """With `is_fixed`, each layer keeps its present weight in oneDNN's own order as well."""
+def use_onednn(model: Any, is_fixed: bool = False) -> None:
+    """With `is_fixed`, each layer keeps a copy of its present weight in oneDNN's own order."""
     for layer in model.modules() if onednn_is_faster() else ():
-        if type(layer) is not nn.Linear:
+        if layer.__class__.forward is not nn.Linear.forward:
             continue
-        if is_fixed and not layer.weight.is_meta and layer.weight.numel() >= SMALLEST_WEIGHT:
+        layer.forward = functools.partial(_forward, layer)
+        if is_fixed and layer.weight.numel() >= SMALLEST_WEIGHT and _can_order(layer.weight.dtype):
             ordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
             layer.forward = functools.partial(times_transposed, weight=ordered, bias=layer.bias)
-        else:
-            layer.forward = lambda x, layer=layer: linear(x, layer.weight, layer.bias)
+
+
+def _can_order(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported()
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias)

@@ -117,13 +117,15 @@ def _value(texts: list[str], setting: Setting | None) -> Any:
 
 def _run_tyro(flags: list[str], defaults: Any, description: str) -> dict[str, list[str]]:
     """Let tyro match the flags to the fields, or print --help."""
-    fields = [*_fields_as_text(Options()), *_fields_as_text(defaults)]
+    # It takes a while over each field, so it gets only those that are asked about.
+    asked = ("",) if set(flags) & set(_HELP) else tuple(filter(None, map(_key, flags)))
+    fields = [*_fields_as_text(Options(), asked), *_fields_as_text(defaults, asked)]
     parsed: Any = tyro.cli(_frozen(fields, description), args=flags)
     found = schema.settings(parsed)
     return {key: each.default for key, each in found.items() if each.default is not None}
 
 
-def _fields_as_text(section: Any) -> list[Any]:
+def _fields_as_text(section: Any, asked: tuple[str, ...]) -> list[Any]:
     """The section's fields, each to hold the words after its flag, or None if that is absent.
 
     Values are parsed only after merging, as they may be interpolations. And None tells a flag
@@ -132,6 +134,8 @@ def _fields_as_text(section: Any) -> list[Any]:
     own = schema.settings(section)
     fields: list[Any] = []
     for name, value in vars(section).items():
+        if not any(key.partition(".")[0] in ("", name) for key in asked):
+            continue
         if name in own:
             shown = value if isinstance(value, str) else json.dumps(value)
             flag = tyro.conf.arg(
@@ -141,7 +145,8 @@ def _fields_as_text(section: Any) -> list[Any]:
             )
             fields.append((name, Annotated[list[str] | None, flag, tyro.conf.DisallowNone], None))
         else:
-            inner = _frozen(_fields_as_text(value), type(value).__doc__)
+            within = tuple(key.partition(".")[2] for key in asked)
+            inner = _frozen(_fields_as_text(value, within), type(value).__doc__)
             fields.append((name, inner, inner()))
     return fields
 

@@ -152,15 +152,8 @@ def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Wei
 
 @torch.no_grad()
 def clip_gradients(parameters: list[nn.Parameter], limit: float) -> float:
-    """Clip by the norm of the whole gradient, and return that norm: the same on every rank.
-
-    A parameter without a gradient gets zeros, so that Adam steps it as if nothing was skipped.
-    """
-    gradients = []
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        gradients.append(local(parameter.grad))
+    """Clip by the norm of the whole gradient, and return that norm: the same on every rank."""
+    gradients = [local(each.grad) for each in parameters if each.grad is not None]
     # Row by row, because a float32 sum over a whole embedding table loses digits.
     squares = [torch.linalg.vector_norm(each, dim=-1).double().square().sum() for each in gradients]
     first = parameters[0]

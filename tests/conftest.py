@@ -85,6 +85,30 @@ class Toy:
         return self.root / "adapter"
 
     @property
+    def game(self):
+        """Conversations of one to four turns, some of which are cut off."""
+        return f"""data.max_response_length=40 rollout.multi_turn.enable=true
+            rollout.multi_turn.environment.path={harness.ROOT}/tests/environments.py
+            rollout.multi_turn.max_assistant_turns=4 rollout.multi_turn.max_turn_length=7"""
+
+    @functools.cached_property
+    def caller(self):
+        """A model with whole tool calls among its tokens, so that it makes some by chance."""
+        calls = [f'{{"name": "add", "arguments": {{"a": 1, "b": {b}}}}}' for b in (1, 2, 3, "")]
+        words = tiny.tokenizer(
+            tokens=[*tiny.TOKENS, *(f"<tool_call>{c}</tool_call>" for c in calls)]
+        )
+        path = tiny.save(self.root / "caller", tiny.model(max_position_embeddings=1024), words)
+        return f"model.path={path} data.max_prompt_length=900"
+
+    @functools.cached_property
+    def teacher(self):
+        path = tiny.save(self.root / "teacher", tiny.model("qwen2", seed=5))
+        return (
+            f"distillation.enabled=true distillation.teacher_models.teacher_model.model_path={path}"
+        )
+
+    @property
     def ppo(self):
         """PPO with all that carries state, or that is weighted by a count."""
         return f"""algorithm.adv_estimator=gae algorithm.gamma=0.95 algorithm.lam=0.9

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -55,6 +56,13 @@ class Run:
 
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def code_in(page, words):
+    """The block of code in a page of the manual that has these words."""
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (block,) = [each for each in blocks if words in each]
+    return block
 
 
 def write_json(path, value):

@@ -15,16 +15,31 @@ def load(auto_class, path):
     return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def policy_outputs(model, sample, temperature):
+def sampled(sample, per_token):
+    """As if the observations were not there."""
+    return torch.as_tensor(per_token)[torch.tensor(sample["response_mask"]).bool()]
+
+
+def policy_of(model, sample, temperature):
     prompt, response = sample["prompt_ids"], sample["response_ids"]
     logits = model(torch.tensor([prompt + response]), use_cache=False).logits
-    policy = torch.distributions.Categorical(logits=logits[0, len(prompt) - 1 : -1] / temperature)
-    return policy.log_prob(torch.tensor(response)), policy.entropy()
+    logits = sampled(sample, logits[0, len(prompt) - 1 : -1])
+    return torch.distributions.Categorical(logits=logits / temperature)
+
+
+def policy_outputs(model, sample, temperature):
+    policy = policy_of(model, sample, temperature)
+    return policy.log_prob(sampled(sample, sample["response_ids"])), policy.entropy()
 
 
 def value_outputs(critic, sample):
     hidden = critic.model(torch.tensor([sample["prompt_ids"] + sample["response_ids"]]))[0]
-    return critic.score(hidden)[0, len(sample["prompt_ids"]) - 1 : -1, 0]
+    return sampled(sample, critic.score(hidden)[0, len(sample["prompt_ids"]) - 1 : -1, 0])
+
+
+def clipped_gain(ratio, advantages, low, high, cap):
+    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+    return torch.where(advantages < 0, torch.maximum(gain, cap * advantages), gain)
 
 
 def aggregate(rows, mode, longest):
@@ -54,7 +69,14 @@ class Replay:
         self.temperature = config["rollout"]["temperature"]
         self.models = {"actor": load_policy(config, adapter)}
         self.reference = load_policy(config, adapter)
-        if config["algorithm"]["adv_estimator"] == "gae":
+        distillation = config["distillation"]
+        self.distilling = distillation["enabled"] and distillation["distillation_loss"]
+        self.has_rewards = not self.distilling or self.distilling["use_task_rewards"]
+        self.teachers = {
+            each.get("key"): load(AutoModelForCausalLM, each["model_path"])
+            for each in (distillation["teacher_models"].values() if self.distilling else ())
+        }
+        if config["algorithm"]["adv_estimator"] == "gae" and self.has_rewards:
             path = config["critic"]["model"]["path"]
             self.models["critic"] = load(AutoModelForSequenceClassification, path)
         self.optimizers = {
@@ -93,13 +115,15 @@ class Replay:
             for s in samples:
                 s["old"], s["entropy"] = policy_outputs(self.models["actor"], s, self.temperature)
                 s["ref"], _ = policy_outputs(self.reference, s, self.temperature)
-                engine = torch.tensor(s["rollout_log_probs"])
+                engine = sampled(s, s["rollout_log_probs"])
                 torch.testing.assert_close(engine, s["old"], atol=2e-4, rtol=0)
         self.metrics.append({"actor/entropy": torch.cat([s["entropy"] for s in samples]).mean()})
         self.rewards(samples)
-        self.gae(samples) if "critic" in self.models else self.grpo(samples)
+        if self.has_rewards:
+            self.gae(samples) if "critic" in self.models else self.grpo(samples)
         for s in samples:
-            torch.testing.assert_close(torch.tensor(s["advantages"]), s["A"], atol=2e-4, rtol=0)
+            s.setdefault("A", torch.zeros_like(s["r"]))
+            torch.testing.assert_close(sampled(s, s["advantages"]), s["A"], atol=2e-4, rtol=0)
         if "critic" in self.models:
             self.update("critic", samples, self.critic_loss)
         if step >= self.config["trainer"]["critic_warmup"]:
@@ -128,7 +152,7 @@ class Replay:
         gamma, lam = self.config["algorithm"]["gamma"], self.config["algorithm"]["lam"]
         for s in samples:
             s["V"] = value_outputs(self.models["critic"], s)
-            torch.testing.assert_close(torch.tensor(s["values"]), s["V"], atol=2e-4, rtol=0)
+            torch.testing.assert_close(sampled(s, s["values"]), s["V"], atol=2e-4, rtol=0)
             deltas = s["r"] + gamma * torch.cat([s["V"][1:], torch.zeros(1)]) - s["V"]
             discounts = (gamma * lam) ** torch.arange(len(deltas))
             s["A"] = torch.stack(
@@ -144,13 +168,33 @@ class Replay:
         cfg = self.config["actor"]
         log_probs, entropy = policy_outputs(self.models["actor"], s, self.temperature)
         ratio = (log_probs - s["old"]).exp()
-        clipped = ratio.clamp(1 - cfg["clip_ratio_low"], 1 + cfg["clip_ratio_high"])
-        gain = torch.minimum(ratio * s["A"], clipped * s["A"])
-        gain = torch.where(s["A"] < 0, torch.maximum(gain, cfg["clip_ratio_c"] * s["A"]), gain)
+        clips = (cfg["clip_ratio_low"], cfg["clip_ratio_high"], cfg["clip_ratio_c"])
+        loss = -clipped_gain(ratio, s["A"], *clips) - cfg["entropy_coeff"] * entropy
         k3 = (s["ref"] - log_probs).exp() - (s["ref"] - log_probs) - 1
-        return (
-            -gain - cfg["entropy_coeff"] * entropy + cfg["use_kl_loss"] * cfg["kl_loss_coef"] * k3
-        )
+        loss = loss + cfg["use_kl_loss"] * cfg["kl_loss_coef"] * k3
+        return loss + self.distillation_loss(s, log_probs, ratio) if self.distilling else loss
+
+    def distillation_loss(self, s, log_probs, ratio):
+        cfg, teacher = self.distilling, self.teachers.get(None) or self.teachers[s["data_source"]]
+        with torch.no_grad():
+            taught = policy_of(teacher, s, 1.0)
+        gap = log_probs - taught.log_prob(sampled(s, s["response_ids"]))
+        kl = {"k1": gap, "k2": gap**2 / 2, "k3": ((-gap).exp() + gap - 1).clamp(max=10)}
+        if cfg["loss_mode"] == "forward_kl_topk":
+            own = policy_of(self.models["actor"], s, self.temperature).logits
+            top, ids = taught.logits[:, : own.shape[1]].topk(cfg["topk"])
+            top, own = (
+                x.clamp(min=cfg["log_prob_min_clamp"] or -1e9) for x in (top, own.gather(1, ids))
+            )
+            kl["forward_kl_topk"] = (top.exp() * (top - own)).sum(1).relu()
+        limit = cfg["loss_max_clamp"] or 1e9
+        loss = kl[cfg["loss_mode"]].clamp(-limit, limit)
+        if cfg["use_policy_gradient"] and cfg["policy_loss_mode"] == "gpg":
+            loss = loss.detach() * log_probs
+        elif cfg["use_policy_gradient"]:
+            clips = (cfg["clip_ratio_low"], cfg["clip_ratio_high"], 3)
+            loss = -clipped_gain(ratio, -loss.detach(), *clips)
+        return loss * (cfg["distillation_loss_coef"] if self.has_rewards else 1)
 
     def critic_loss(self, s):
         reach = self.config["critic"]["cliprange_value"]

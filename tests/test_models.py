@@ -245,7 +245,7 @@ def resident(tensors):
 
 def test_offloaded_tensors_are_away_outside_their_phase(toy, monkeypatch):
     trainers, seen = [], set()
-    make, run = train_ppo.Trainer.__init__, workers.Worker._forward
+    make, run = train_ppo.Trainer.__init__, workers.Worker._run_micro_batch
 
     def looking(self, *arguments):
         actor, critic, reference = (
@@ -262,7 +262,7 @@ def test_offloaded_tensors_are_away_outside_their_phase(toy, monkeypatch):
     monkeypatch.setattr(
         train_ppo.Trainer, "__init__", lambda s, *a: trainers.append(s) or make(s, *a)
     )
-    monkeypatch.setattr(workers.Worker, "_forward", looking)
+    monkeypatch.setattr(workers.Worker, "_run_micro_batch", looking)
     toy.train(
         toy.ppo,
         "actor.fsdp_config.param_offload=true ref.fsdp_config.param_offload=true",
@@ -291,19 +291,19 @@ def test_activations_go_to_the_host_and_weights_do_not(toy, monkeypatch, recompu
 
 
 def test_fsdp_gets_its_settings(toy, monkeypatch):
-    prefetched, gathered_at_the_head, head = [], [], forward.head_logits
+    prefetched, gathered_at_the_head, head = [], [], forward.chunked_statistics
     monkeypatch.setattr(
         FSDPModule, "set_modules_to_forward_prefetch", lambda _, m: prefetched.extend(m)
     )
 
-    def watching(model, hidden):
+    def watching(model, hidden, *more):
         if hidden.requires_grad:
             gathered_at_the_head.append(
                 not hasattr(model.model.layers[0].mlp.up_proj.weight, "placements")
             )
-        return head(model, hidden)
+        return head(model, hidden, *more)
 
-    monkeypatch.setattr(forward, "head_logits", watching)
+    monkeypatch.setattr(forward, "chunked_statistics", watching)
     toy.train()
     assert not prefetched and set(gathered_at_the_head) == {False}
     gathered_at_the_head.clear()

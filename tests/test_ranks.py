@@ -74,7 +74,11 @@ def test_replay(runs, name):
 
 
 def test_only_one_rank_speaks(runs):
-    assert runs["output"].count("Done.") == runs["output"].count("Passes") == len(runs["jobs"])
+    assert (
+        runs["output"].count("The model is in")
+        == runs["output"].count("Passes")
+        == len(runs["jobs"])
+    )
 
 
 def test_a_new_value_head_is_the_same_on_any_layout(toy, runs):

@@ -24,11 +24,12 @@ def one_rank(toy):
     # Longer than a cache block, and the same at every step: a stale prefix cache would show.
     long = tiny.write_rows(toy.root / "long.jsonl", [tiny.row("long " * 40)] * 4)
     jobs = {
+        # First, as vLLM makes its process groups once, and one of them only for experts.
+        "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
         "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data}",
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
         "misconfigured": "rollout.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.1 "
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
-        "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
         "lora": f"model.lora_adapter_path={toy.adapter} actor.fsdp_config.param_offload=true",
         "overridden": "model.override_config.rms_norm_eps=0.1 trainer.total_training_steps=1",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
@@ -47,6 +48,7 @@ def one_rank(toy):
 def two_ranks(toy):
     untied = tiny.save(toy.root / "untied", tiny.model("qwen3"))
     jobs = {"grpo": f"model.path={untied} actor.ppo_max_token_len_per_gpu=1", "ppo": toy.ppo}
+    jobs["conversations"] = f"{toy.game} {toy.teacher}"
     return toy.launch(2, {name: f"{VLLM} {job}" for name, job in jobs.items()})
 
 
@@ -59,7 +61,7 @@ def test_vllm_gets_the_overridden_config(one_rank):
     assert one_rank["overridden"].series("rollout_corr/logprob_diff_max")[0] < 1e-4
 
 
-@pytest.mark.parametrize("name", ["grpo", "ppo"])
+@pytest.mark.parametrize("name", ["grpo", "ppo", "conversations"])
 def test_two_ranks_replay(two_ranks, name):
     assert_replays(two_ranks[name])
 
@@ -107,7 +109,7 @@ def test_a_resumed_run_is_the_same_run(one_rank, step):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_tensor_parallelism(toy, ranks):
-    run = toy.launch(ranks, {"": f"{VLLM} rollout.tensor_model_parallel_size=2"})[""]
+    run = toy.launch(ranks, {"": f"{VLLM} {toy.game} rollout.tensor_model_parallel_size=2"})[""]
     assert_replays(run)
     assert len(set(run.responses(1))) == 12
 

@@ -1,0 +1,34 @@
+"""Environments for the tests."""
+
+import zlib
+
+
+class Environment:
+    """When it ends, and its rewards, depend on all that has been said to it."""
+
+    def __init__(self, ground_truth, seed):
+        self.state = zlib.crc32(f"{ground_truth} {seed}".encode())
+
+    def step(self, message):
+        self.state = zlib.crc32(message.encode(), self.state)
+        return "o" * (self.state % 4), self.state % 7 / 8, self.state % 5 < 2
+
+
+class Logged:
+    def __init__(self, ground_truth, extra_info, seed):
+        self.how, self.log, self.seed = ground_truth, extra_info["log"], seed
+
+    async def step(self, message):
+        if self.how == "raise":
+            raise OSError("the sandbox is down")
+        return None if self.how == "nonsense" else (f"seed {self.seed}", 0.25, False)
+
+    def close(self):
+        with open(self.log, "a") as file:
+            file.write("closed\n")
+
+
+class Demanding:
+    def __init__(self, board): ...
+
+    def step(self, message): ...

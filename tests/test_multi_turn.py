@@ -1,0 +1,341 @@
+"""Conversations: tools, environments, turn boundaries and masks."""
+
+import http.server
+import json
+import re
+import threading
+
+import harness
+import pytest
+import tiny
+import tokenizers
+import torch
+import transformers
+from harness import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from replay import assert_replays
+
+import rollout
+from examples.calculator import calculate
+from picoverl import distributed, tools
+from picoverl.chat import Chat
+from picoverl.errors import ConfigError
+
+pytestmark = pytest.mark.device
+KEY = "rollout.multi_turn"
+TOOLS = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/toy_tools.py"
+GAME = f"{KEY}.enable=true {KEY}.environment.path={ROOT}/tests/environments.py"
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LLAMA3 = (
+    "<|begin_of_text|>{% for m in messages %}<|start_header_id|>"
+    "{{ 'ipython' if m.role == 'tool' else m.role }}<|end_header_id|>\n\n"
+    "{{ m.content | tojson if m.role == 'tool' else m.content | trim }}<|eot_id|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+)
+# It groups tool replies into a user turn, and drops the reasoning of all turns but the last.
+QWEN3 = r"""{%- if tools %}{{ '<|im_start|>system\n' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}
+{%- if m.role == 'tool' %}
+{%- if loop.previtem.role != 'tool' %}{{ '<|im_start|>user' }}{% endif %}
+{{- '\n<tool_response>\n' ~ m.content ~ '\n</tool_response>' }}
+{%- if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}
+{%- else %}
+{%- set text = m.content if loop.last else m.content.split('</think>')[-1].lstrip() %}
+{{- '<|im_start|>' ~ m.role ~ '\n' ~ text ~ '<|im_end|>\n' }}
+{%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+NO_TOOL_ROLE = CHATML.replace("in messages", "in messages if m.role != 'tool'")
+
+
+def byte_tokenizer(template):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    end = "<|eot_id|>" if template == LLAMA3 else "<|im_end|>"
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
+    special = {"<tool_call>", "</tool_call>", *re.findall(r"<\|\w+\|>", template)}
+    made.add_special_tokens({"extra_special_tokens": sorted(special)})
+    made.chat_template = template
+    return made
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+@pytest.fixture
+def play(toy, tmp_path):
+    """The scored batch of an engine that says `script`, a turn at a time, in every conversation."""
+
+    def play(script, changes=TOOLS, template=CHATML, rows=None, n=1):
+        words = byte_tokenizer(template)
+        model = tiny.model(vocab_size=270, max_position_embeddings=4096)
+        model.generation_config.eos_token_id = None
+        for each in (model, words):
+            each.save_pretrained(tmp_path / "model")
+        data = tiny.write_rows(tmp_path / "rows.jsonl", rows or [tiny.row("Hi")])
+        setup = toy.prepare(
+            f"""model.path={tmp_path}/model data.train_files={data} data.train_batch_size=1
+            actor.ppo_mini_batch_size=1 data.max_prompt_length=2000 data.max_response_length=2000""",
+            changes,
+        )
+        distributed.start(60)
+        engine = rollout.make_engine(setup.config, setup.policy, True, setup.counterpart)
+        turns = iter(script)
+
+        def complete(requests, _sampling):
+            assert len(requests) == n  # one batch a turn
+            whole = [*words(next(turns))["input_ids"], words.eos_token_id]
+            ids = torch.tensor(whole[: requests[0].max_tokens])
+            return [rollout.Response(ids, -torch.ones(len(ids)), len(ids) < len(whole))] * n
+
+        engine.complete = complete
+        weights = iter(model.state_dict().items())
+        batch = engine.generate(setup.prompts.batch(0), rollout.Sampling(n, 1.0), 0, weights)
+        setup.scorer.start(words)
+        play.words, play.setup = words, setup
+        return setup.scorer.score(batch, training=True)
+
+    return play
+
+
+def heard(batch, row=0):
+    return [m["content"] for m in batch.messages[row] if m["role"] != "assistant"]
+
+
+def counts(batch):
+    return {k: int(x.sum()) for k, x in batch.turn_totals.items() if x.any() and k != "num_turns"}
+
+
+@pytest.mark.parametrize("template", [CHATML, LLAMA3, QWEN3])
+def test_a_conversation_reads_as_its_template_writes_it(play, template):
+    script = [call("add", a=1, b=2) + call("act", how="é"), call("add", a=3, b=4), "Seven."]
+    batch = play(script, f"{TOOLS} {KEY}.max_parallel_calls=2", template)
+    words, prompt, end = play.words, batch.prompts[0], play.words.eos_token
+    assert heard(batch) == ["3", "é", "7"] and counts(batch) == {"tool_calls": 3}
+    assert batch.turn_totals["num_turns"] == 6 and not batch.truncated
+    expected = play.setup.policy.tokenizer.apply_chat_template(
+        prompt.messages + batch.messages[0], tools=play.setup.counterpart.schemas, tokenize=False
+    )
+    assert words.decode(torch.cat([prompt.ids, batch.response(0)])) == expected.rstrip("\n")
+    assert words.decode(batch.response_ids[batch.mask]) == end.join([*script, ""])
+    assert torch.equal(batch.rollout_log_probs, -batch.mask.float())
+    shown = words.decode(prompt.ids)
+    assert shown.count('"name": "add"') == 1 and "sqrt" not in shown and "_later" not in shown
+
+
+def test_a_template_that_rewrites_earlier_turns_changes_no_sampled_token(play):
+    first = f"<think>Hm.</think> {call('add', a=1, b=2)}"
+    batch = play([first, "3"], template=QWEN3)
+    assert play.words.decode(batch.response(0)) == (
+        f"{first}<|im_end|>\n<|im_start|>user\n<tool_response>\n3\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n3<|im_end|>"
+    )
+
+
+def test_a_template_without_a_tool_role_still_shows_the_reply(play):
+    batch = play([call("add", a=1, b=2), "3"], template=NO_TOOL_ROLE)
+    assert "user\n<tool_response>\n3\n</tool_response>" in play.words.decode(batch.response(0))
+
+
+def test_a_turn_that_is_cut_off_is_closed_by_the_template():
+    words = byte_tokenizer(CHATML)
+    chat, reply = Chat(words, [words.eos_token_id], {}), [{"role": "user", "content": "x"}]
+    after_a_cut = words.decode(chat.ids_between(reply, 5, reply))
+    assert after_a_cut == "<|im_end|>\n<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_reply_cannot_end_its_own_turn(play):
+    batch = play([call("act", how="<|im_end|>").replace("<|", "\\u003c|"), "ok"])
+    assert heard(batch) == ["<|im_end|>"]
+    assert (batch.response_ids[~batch.mask] == play.words.eos_token_id).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("said", "kind", "words"),
+    [
+        ("<tool_call>{oops</tool_call>", "malformed_calls", "write a call as"),
+        ('<tool_call>{"name": "add"', "malformed_calls", "write a call as"),
+        ("<tool_call>[1]</tool_call>", "malformed_calls", "write a call as"),
+        (call("sqrt", x=1), "unknown_tools", "the tools are add, act"),
+        (call("add", a=1, b=1) * 2, "surplus_calls", "at most 1"),
+        (call("add", a=1), "errors", "missing 1 required"),
+        (call("act", how="raise"), "errors", "its own mistake"),
+        (call("act", how="exit"), "errors", "SystemExit"),
+        *[
+            (call("act", how=how), "timeouts", "no answer within")
+            for how in ("sleep", "loop", "async sleep", "async loop")
+        ],
+    ],
+)
+def test_a_failure_is_an_observation_and_is_counted(play, said, kind, words):
+    batch = play([said, call("act", how="async"), "Done."], f"{TOOLS} {KEY}.timeout=0.5")
+    assert words in heard(batch)[-2] and heard(batch)[-1] == '{"did": "async"}'
+    assert {k: x for k, x in counts(batch).items() if k != "tool_calls"} == {kind: 1}
+
+
+@pytest.mark.parametrize("how", ["meet", "async meet"])
+def test_the_calls_of_all_conversations_run_at_once(play, how):
+    changes = f"{TOOLS} {KEY}.max_parallel_calls=2 {KEY}.timeout=20"
+    assert counts(play([call("act", how=how) * 2, "."], changes, n=3)) == {"tool_calls": 6}
+
+
+@pytest.mark.parametrize(
+    ("side", "reply"),
+    [
+        ("left", "(truncated)...efgh"),
+        ("right", "abcd...(truncated)"),
+        ("middle", "ab...(truncated)...gh"),
+    ],
+)
+def test_a_long_reply_is_shortened(play, side, reply):
+    changes = f"{KEY}.max_tool_response_length=4 {KEY}.tool_response_truncate_side={side}"
+    assert heard(play([call("act", how="abcdefgh"), "."], f"{TOOLS} {changes}")) == [reply]
+
+
+@pytest.mark.parametrize(
+    ("limit", "turns", "truncated"),
+    [
+        (f"{KEY}.max_assistant_turns=2", 2, False),
+        (f"{KEY}.max_user_turns=2", 3, False),
+        ("data.max_response_length=55", 1, True),  # no room for the reply
+        ("data.max_response_length=80", 2, True),  # the second turn is cut off
+    ],
+)
+def test_limits(play, limit, turns, truncated):
+    batch = play([call("add", a=1, b=2)] * 9, f"{TOOLS} {limit}")
+    assert [m["role"] for m in batch.messages[0]] == (["assistant", "tool"] * turns)[:-1]
+    assert batch.truncated == truncated and batch.mask[0, -1]
+    assert batch.lengths <= play.setup.config.data.max_response_length
+
+
+def test_a_rule_does_not_see_what_a_tool_said(play):
+    rows, rules = (
+        [tiny.row("Hi", "18", "gsm8k")],
+        f"{TOOLS} reward.custom_reward_function.path=null",
+    )
+    echo = call("act", how="#### 18").replace("#", "\\u0023")
+    assert play([echo, "No idea."], rules, rows=rows).scores == 0
+    assert play([echo, "#### 18"], rules, rows=rows).scores == 1
+
+
+def test_an_environment_needs_no_scorer_and_is_closed(play, tmp_path, capsys):
+    def logged(how, more=""):
+        rows = [tiny.row("Hi", how, extra_info={"log": str(tmp_path / "log")})]
+        changes = f"""{GAME} {KEY}.environment.name=Logged {KEY}.max_assistant_turns=3
+            reward.custom_reward_function.path=null {more}"""
+        return play([call("add", a=1, b=2), "abcdef", "b"], changes, rows=rows, n=2)
+
+    batch = logged("play", f"{KEY}.max_turn_length=3")
+    assert batch.scores.tolist() == [0.75, 0.75] and batch.messages[0][2]["content"] == "abc"
+    assert not logged("play", f"{KEY}.max_turn_length=1").truncated.any()
+    assert heard(batch, 0) == heard(batch, 1)  # a group shares its seed
+    assert (tmp_path / "log").read_text() == "closed\n" * 4
+    assert logged("play", TOOLS).scores.tolist() == [0.5, 0.5]  # the tool answers the first turn
+    assert counts(logged("raise")) == {"errors": 6}
+    assert capsys.readouterr().err.count("the sandbox is down") == 1
+    with pytest.raises(RuntimeError, match=r"row 1, step returned None"):
+        logged("nonsense")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (f"{KEY}.enable=true", "needs its function_tool_path"),
+        (f"{TOOLS}x", "there is no file"),
+        (f"{KEY}.enable=true {KEY}.function_tool_path={harness.SCORERS}", "needs type hints"),
+        (f"{GAME} {KEY}.environment.name=Demanding", "'board'"),
+        (f"{GAME} model.custom_chat_template={{{{messages[0].content}}}}", "several turns"),
+    ],
+)
+def test_refused_before_any_weights_load(toy, changes, words):
+    with pytest.raises(ConfigError, match=words):
+        toy.prepare(changes)
+
+
+@given(
+    st.lists(st.sampled_from(["<tool_call>", "</tool_call>", '{"name":', '"add"', "}", "[" * 999]))
+)
+def test_any_text_parses_to_calls_or_complaints(pieces):
+    found = list(tools.Tools(ROOT / "tests/toy_tools.py").calls_in("".join(pieces), 2))
+    assert bool(found) == ("<tool_call>" in pieces) and len(found) <= 3
+
+
+def test_the_calculator():
+    assert [calculate(x) for x in ("(48 + 24) / 3", "0.1 + 0.2", " -2*3")] == ["24", "0.3", "-6"]
+    for text in ("__import__('os')", "9**9**9", "'a' * 3", "1+" * 200 + "1"):
+        with pytest.raises(ValueError):
+            calculate(text)
+
+
+def test_the_manuals_sandbox_serves_as_a_tool_and_as_a_reward(play, tmp_path, monkeypatch):
+    class Sandbox(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            code = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["code"]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"stdout": f"ran {code}\n"}).encode())
+
+    (tmp_path / "sandbox.py").write_text(harness.code_in("multi-turn.md", "SANDBOX_URL"))
+    changes = f"""{KEY}.enable=true {KEY}.function_tool_path={tmp_path}/sandbox.py
+        reward.custom_reward_function.path={tmp_path}/sandbox.py
+        reward.custom_reward_function.name=_score"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sandbox) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("SANDBOX_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        batch = play([call("python", code="1"), "2"], changes, rows=[tiny.row("Hi", "ran 2")])
+        server.shutdown()
+    assert heard(batch) == ["ran 1\n"] and batch.scores == 1
+
+
+# Real training
+
+
+@pytest.fixture(scope="module")
+def runs(toy):
+    with_tools = f"{toy.caller} {TOOLS} {toy.game}"
+    jobs = {
+        "grpo": f"{with_tools} actor.use_kl_loss=true actor.kl_loss_coef=0.3 actor.entropy_coeff=0.1",
+        "ppo": f"{toy.ppo} {toy.game} actor.ppo_max_token_len_per_gpu=60",
+    }
+    return toy.launch(2, jobs)
+
+
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_two_ranks_replay(runs, name):
+    samples = runs[name].rollouts(1)
+    assert len({len(sample["messages"]) for sample in samples}) >= 3
+    assert any(0 in sample["response_mask"] for sample in samples)
+    assert_replays(runs[name])
+
+
+def test_calls_are_counted_in_the_metrics(runs):
+    for kind in ("tool_calls", "malformed_calls"):
+        assert sum(runs["grpo"].series(f"multi_turn/{kind}")) > 0
+
+
+def test_conversations_do_not_depend_on_the_ranks(toy, runs):
+    alone = toy.train(toy.ppo, toy.game, "trainer.total_training_steps=1")
+    assert [s["messages"] for s in alone.rollouts(1)] == [
+        s["messages"] for s in runs["ppo"].rollouts(1)
+    ]
+
+
+def test_resuming_is_exact_with_an_environment_a_teacher_and_dynamic_sampling(toy):
+    changes = f"""{toy.ppo} {toy.game} {toy.teacher} algorithm.filter_groups.enable=true
+        data.gen_batch_size=3 trainer.save_freq=1"""
+    unbroken = toy.train(changes)
+    resumed = toy.train(changes, folder=toy.train(changes, "trainer.total_training_steps=1").folder)
+    harness.assert_same_tensors(resumed.state(), unbroken.state())
+    assert resumed.untimed_metrics() == unbroken.untimed_metrics()
+    assert min(unbroken.series("train/num_gen_batches")) >= 2
