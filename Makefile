@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
 
-.PHONY: setup train test test-slow test-gpu lint self-check docs
+.PHONY: setup train test test-slow test-gpu lint self-check docs bench
 
 setup: $(SETUP)
 
@@ -35,3 +35,12 @@ self-check: setup
 
 docs: setup
 	$(PYTHON) -m scripts.settings_reference > docs/settings.md
+
+# TRL gets an environment of its own, with vLLM where there is a GPU.
+.venv-trl/.ready:
+	python3 -m venv .venv-trl
+	.venv-trl/bin/pip install 'trl==1.20.*' torch==2.13.0 $(if $(filter gpu,$(RANKS)),vllm==0.32.0)
+	touch $@
+
+bench: setup .venv-trl/.ready
+	$(PYTHON) -m benchmarks.speed $(ARGS)

@@ -198,6 +198,7 @@ class Learner(Worker, ABC):
             return objective(mini.select(own_rows).to(self.device), outputs)[0]
 
         budget = self.update_budget(mini)
+        sharding.reserve_gradients(self.parameters)
         outputs = self.run(mini, names, budget, loss, rows)
         if not rows.all():
             rest = self.run(mini, names, budget, rows=~rows)
@@ -226,6 +227,7 @@ class Learner(Worker, ABC):
         has_slope = torch.stack([slope.ne(0).flatten(1).any(-1) for slope in slopes.values()]).any(
             0
         )
+        sharding.reserve_gradients(self.parameters)
         self.run(mini, names, budget, loss, has_slope)
         return outputs, {name: value.detach() for name, value in metrics.items()}
 
@@ -242,7 +244,7 @@ class Learner(Worker, ABC):
         else:
             notice(f"warning: the {self.role}'s gradient is not finite. Skipping this update.")
             self.skipped_in_a_row += 1
-        self.optimizer.zero_grad(set_to_none=False)
+        self.optimizer.zero_grad()
         if self.skipped_in_a_row >= self.config.trainer.max_skipped_updates:
             raise FloatingPointError(
                 f"The {self.role}'s gradient was not finite {int(self.skipped_in_a_row)} times in "
@@ -259,14 +261,9 @@ class Learner(Worker, ABC):
         """Returns each metric's mean over the updates, but the count of the skipped ones."""
         series, start, flops = defaultdict(list), perf.now(), self.model.flops.total
         with self.offload.on_device(), self.adam_offload.on_device():
-            # Made before any activations, the gradients leave no gaps in memory. And Adam steps
-            # every parameter, even if all the samples are skipped.
-            for parameter in self.parameters:
-                parameter.grad = torch.zeros_like(parameter)
             for metrics in self._updates(batch, step):
                 for name, value in metrics.items():
                     series[name].append(float(value))
-            self.optimizer.zero_grad(set_to_none=True)  # the engine needs the room
         rate = (self.model.flops.total - flops) / (perf.now() - start)
         series[f"perf/mfu/{self.role}"] = [rate / self.matrix_rate]
         skipped = f"{self.role}/skipped_updates"

@@ -58,7 +58,7 @@ def main(job: Job, folder: Path) -> None:
         mock.patch.object(rollout.Engine, "_converse", with_forced_lengths),
         mock.patch.object(train_ppo.Trainer, "run", after_a_turn),
         mock.patch.object(Monitor, "report", reporting),
-        techniques.turned_off(job.without),
+        techniques.SWITCHES[job.without](),
     ):
         train_ppo.main(config.from_command_line(arguments(job, folder)))
 

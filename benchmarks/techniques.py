@@ -1,5 +1,103 @@
-import contextlib
+"""Turns picoverl's techniques off, one at a time, to show what each is worth."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import config
+import rollout
+import workers
+from picoverl import cpu, forward, head
+from picoverl.decoding import SharedPromptDecoder
 
 
-def turned_off(x):
-    return contextlib.nullcontext()
+def _own_prompt_in_training() -> Any:
+    run = workers.Worker.run
+
+    def ungrouped(worker: Any, batch: Any, *more: Any, **options: Any) -> Any:
+        return run(worker, replace(batch, group=torch.arange(len(batch))), *more, **options)
+
+    return mock.patch.object(workers.Worker, "run", ungrouped)
+
+
+class _OwnPromptDecoder(SharedPromptDecoder):
+    def __init__(
+        self, model: Any, prompts: Any, prompt_of_row: Tensor, max_new_tokens: int
+    ) -> None:
+        copies = [prompts[index] for index in prompt_of_row]
+        super().__init__(model, copies, torch.arange(len(copies)), max_new_tokens)
+
+
+def _finished_rows_kept() -> Any:
+    complete = rollout.BuiltinEngine.complete
+
+    def to_the_longest(engine: Any, requests: Any, sampling: Any) -> Any:
+        longest = max(request.max_tokens for request in requests)
+        whole = complete(engine, [each._replace(max_tokens=longest) for each in requests], sampling)
+        ends = zip(whole, (request.max_tokens for request in requests), strict=True)
+        return [rollout.Response(x.ids[:end], x.log_probs[:end], True) for x, end in ends]
+
+    return mock.patch.object(rollout.BuiltinEngine, "complete", to_the_longest)
+
+
+def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.Wanted) -> Any:
+    return head.token_statistics(head.head_logits(model, hidden), ids, wanted)
+
+
+def _old_policy_pass() -> Any:
+    plan = config.make_plan
+    return mock.patch.object(
+        config, "make_plan", lambda *given: replace(plan(*given), old_policy_pass="it is forced")
+    )
+
+
+@contextmanager
+def _padded_pass() -> Iterator[None]:
+    """The usual way: a row for each sample, the model's own attention, and all its logits."""
+    make_pack = workers.Worker._pack
+
+    def with_rows(worker: Any, batch: Any, rows: list[int], with_candidates: bool) -> Any:
+        pack: Any = make_pack(worker, batch, rows, with_candidates)
+        whole = [torch.cat([batch.prompts[row].ids, batch.response(row)]) for row in rows]
+        pack.rows = pad_sequence(whole, batch_first=True).to(worker.device)
+        starts = torch.tensor([len(batch.prompts[row].ids) - 1 for row in rows])[:, None]
+        offsets = torch.arange(pack.rows.shape[1]) - starts
+        pack.predicts = (offsets >= 0) & (offsets < batch.lengths[rows, None])
+        return pack
+
+    def own_pass(module: Any, pack: Any) -> Any:
+        module.model.set_attn_implementation("sdpa")
+        return module.model(input_ids=pack.rows, use_cache=False)[0][pack.predicts]
+
+    def policy(module: Any, pack: Any, names: Any) -> Any:
+        outputs = head.token_statistics(own_pass(module, pack).float(), pack.targets, module.wanted)
+        return {name: outputs[name] for name in names}
+
+    with (
+        mock.patch.object(workers.Worker, "_pack", with_rows),
+        mock.patch.object(forward.TokenModel, "hidden", own_pass),
+        mock.patch.object(forward.PolicyModel, "forward", policy),
+        _own_prompt_in_training(),
+    ):
+        yield
+
+
+SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+    "": nullcontext,
+    "a prompt computed once in training": _own_prompt_in_training,
+    "a prompt computed once in generation": lambda: mock.patch.object(
+        rollout, "SharedPromptDecoder", _OwnPromptDecoder
+    ),
+    "the chunked head": lambda: mock.patch.object(forward, "chunked_statistics", _whole_logits),
+    "leaving out the old-policy pass": _old_policy_pass,
+    "products through oneDNN": lambda: mock.patch.object(cpu, "onednn_is_faster", lambda: False),
+    "keeping freed memory": lambda: mock.patch.object(cpu, "IS_GLIBC", False),
+    "dropping finished rows": _finished_rows_kept,
+    "the packed pass": _padded_pass,
+}

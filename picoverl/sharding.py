@@ -150,15 +150,33 @@ def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Wei
         yield name, full
 
 
+def _replicas(parameter: Tensor) -> int:
+    return distributed.size() // cast(DTensor, parameter).device_mesh.size(-1)
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """A parameter without a gradient gets zeros, so that Adam steps it as if nothing was skipped."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(local(parameter.grad))
+    return gradients
+
+
+def reserve_gradients(parameters: list[nn.Parameter]) -> None:
+    """Made in the midst of the activations, they would leave the memory full of gaps."""
+    if _replicas(parameters[0]) == 1:  # with replicas, FSDP adds them up in buffers of its own
+        _gradients(parameters)
+
+
 @torch.no_grad()
 def clip_gradients(parameters: list[nn.Parameter], limit: float) -> float:
     """Clip by the norm of the whole gradient, and return that norm: the same on every rank."""
-    gradients = [local(each.grad) for each in parameters if each.grad is not None]
+    gradients = _gradients(parameters)
     # Row by row, because a float32 sum over a whole embedding table loses digits.
     squares = [torch.linalg.vector_norm(each, dim=-1).double().square().sum() for each in gradients]
-    first = parameters[0]
-    assert isinstance(first, DTensor)
-    replicas = distributed.size() // first.device_mesh.size(-1)
+    replicas = _replicas(parameters[0])
     norm = float((distributed.total(torch.stack(squares).sum().cpu()) / replicas).sqrt())
     if norm > limit:
         torch._foreach_mul_(gradients, limit / (norm + 1e-6))

@@ -1,0 +1,191 @@
+"""Step time and memory against TRL, and what each technique is worth: `make bench`.
+
+The processes of a comparison take their steps in turn, so that a machine's moods reach all alike.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+
+from benchmarks.job import REPORT, Job
+from benchmarks.techniques import SWITCHES
+from data import GSM8K, GSM8K_INSTRUCTION
+from picoverl import distributed, perf, tables, vllm_setup
+from picoverl.errors import ConfigError
+from picoverl.models import ModelSource
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Reports = list[dict[str, Any]]
+Part = Literal["short", "long", "uneven", "kl", "bf16", "ppo", "techniques"]
+
+
+def questions() -> list[str]:
+    shared = os.environ.get("PICOVERL_SHARED")
+    try:
+        source = f"{shared}/gsm8k/train.jsonl" if shared else GSM8K
+        (table,) = tables.find("GSM8K", source, "train", header_words=())
+        return [row["question"] for _, row in islice(table.rows(), 40)]
+    except ConfigError:
+        print("GSM8K is out of reach, so made-up problems of its length stand in for it.")
+        return [
+            f"A baker makes {n} loaves each morning and sells a third of them before noon. In the "
+            f"afternoon she sells {n // 4} more, at 3 dollars each. How many loaves are left?"
+            for n in range(24, 64)
+        ]
+
+
+def workloads() -> dict[str, Job]:
+    texts, tokenizer = questions(), ModelSource.read("model", MODEL).tokenizer
+    asked = [f"{text} {GSM8K_INSTRUCTION}" for text in texts]
+    joined = (" ".join(texts[start : start + 20]) for start in (0, 20))
+    long = [tokenizer.decode(tokenizer(text)["input_ids"][:520]) for text in joined]
+    vllm = torch.cuda.is_available() and vllm_setup.version() is not None
+    return {
+        "short": Job(MODEL, asked[:4], [64] * 8, vllm=vllm),
+        "long": Job(MODEL, long, [32] * 8, vllm=vllm),
+        "uneven": Job(MODEL, asked[:1], list(range(64, 513, 64)), vllm=vllm),
+    }
+
+
+def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
+    """Each side is (interpreter, module, job). A first step warms it up, and is not reported."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        processes: list[Any] = []
+        for index, (python, module, job) in enumerate(sides):
+            (folder / f"{index}.json").write_text(json.dumps(asdict(job)))
+            process = subprocess.Popen(
+                [python, "-m", f"benchmarks.{module}", folder / f"{index}.json"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stack.enter_context((folder / f"{index}.log").open("w")),
+                text=True,
+                env=_environment(module),
+            )
+            processes.append(stack.enter_context(process))
+        reports: list[Reports] = [[] for _ in sides]
+        for _ in range(1 + steps):
+            for index, process in enumerate(processes):
+                print(file=process.stdin, flush=True)
+                line = next((x for x in process.stdout if x.startswith(REPORT)), None)
+                if line is None:
+                    sys.exit((folder / f"{index}.log").read_text())
+                reports[index].append(json.loads(line.removeprefix(REPORT)))
+    assert len({report["tokens"] for each in reports for report in each}) == 1, "unequal work"
+    return [each[1:] for each in reports]
+
+
+def _environment(module: str) -> dict[str, str]:
+    """TRL runs as it comes, without the variable that importing picoverl has set here."""
+    own = {"THP_MEM_ALLOC_ENABLE"} if module == "trl_side" else set()
+    return {name: value for name, value in os.environ.items() if name not in own}
+
+
+def ours(job: Job, **changes: Any) -> tuple[str, str, Job]:
+    return sys.executable, "picoverl_side", replace(job, **changes)
+
+
+def median(reports: Reports, phase: str = "step") -> float:
+    return float(statistics.median(report["seconds"].get(phase, 0) for report in reports))
+
+
+def needed_flops(job: Job) -> float:
+    """Of one GRPO step with each prompt computed once. Every side is credited with the same."""
+    source = ModelSource.read("model", MODEL)
+    counter = perf.FlopCounter(source.empty_policy())
+    chats = [[{"role": "user", "content": text}] for text in job.prompts]
+    ids = source.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompts = [len(each) for each in ids]
+    sampled = len(prompts) * sum(job.lengths)
+    pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in job.lengths) for p in prompts)
+    one_pass = counter.per_token * (sum(prompts) + sampled) + counter.per_target * sampled
+    return float((4 + job.kl) * (one_pass + counter.per_pair * pairs))
+
+
+def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
+    results = in_turn([(trl_python, "trl_side", job), ours(job)], steps)
+    least = needed_flops(job) / perf.matrix_rate(distributed.dtype_of(job.dtype))
+    for side, reports in zip(("TRL", "picoverl"), results, strict=True):
+        times, step = [report["seconds"]["step"] for report in reports], median(reports)
+        peak, generating = reports[-1]["peak"], median(reports, "gen")
+        print(
+            f"| {name} | {side} | {step:.1f} s ({min(times):.1f} to {max(times):.1f}) "
+            f"| {generating:.1f} s | {step - generating:.1f} s | {reports[0]['tokens'] / step:.0f} "
+            f"| {least / step:.0%} | {peak / 1e9:.2f} GB "
+            f"| {median(results[0]) / step:.1f} | {peak / results[0][-1]['peak']:.2f} |",
+            flush=True,
+        )
+
+
+def compare(title: str, variants: dict[str, tuple[str, str, Job]], steps: int) -> None:
+    """The first variant is the yardstick. They run a few at a time, for the sake of memory."""
+    print(f"\n| {title} | step | time against the first | peak memory |\n|---|---|---|---|")
+    first, *others = variants
+    for start in range(0, len(others), 3):
+        names = [first, *others[start : start + 3]]
+        results = in_turn([variants[name] for name in names], steps)
+        for name, reports in list(zip(names, results, strict=True))[start > 0 :]:
+            ratio, peak = median(reports) / median(results[0]), reports[-1]["peak"] / 1e9
+            print(f"| {name} | {median(reports):.1f} s | {ratio:.2f} | {peak:.2f} GB |", flush=True)
+
+
+def main(
+    parts: tuple[Part, ...] = ("short", "long", "uneven", "kl", "bf16", "ppo", "techniques"),
+    steps: int = 3,
+    trl_python: str = ".venv-trl/bin/python",
+) -> None:
+    """Print the tables of docs/benchmarks.md.
+
+    Args:
+        parts: What to measure.
+        steps: Timed steps for each process.
+        trl_python: The interpreter of an environment with TRL.
+    """
+    jobs = workloads()
+    short, uneven = jobs["short"], jobs["uneven"]
+    jobs["kl"] = replace(short, kl=True)
+    if distributed.dtype_of("auto") == torch.bfloat16:
+        jobs["bf16"] = replace(short, dtype="bfloat16")
+    rate = perf.matrix_rate(torch.float32) / 1e9
+    print(
+        f"{distributed.device()}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s in fp32\n"
+    )
+    print(
+        "| workload | trainer | step (range) | generating | the rest | new tokens a second "
+        "| share of the matrix rate | peak memory | speed against TRL | memory against TRL |"
+    )
+    print("|---" * 10 + "|")
+    for name in parts:
+        if name in jobs:
+            against_trl(name, jobs[name], trl_python, steps)
+    if "ppo" in parts:
+        ppo = ["algorithm.adv_estimator=gae"]
+        variants = {
+            "packed": ours(short, settings=ppo),
+            "padded": ours(short, settings=ppo, without="the packed pass"),
+        }
+        compare("a PPO step on `short`", variants, steps)
+    if "techniques" in parts:
+        *general, on_uneven, _ = SWITCHES
+        variants = {name or "nothing": ours(short, without=name) for name in general}
+        no_recomputing = ["model.enable_gradient_checkpointing=false"]
+        variants["activation checkpointing"] = ours(short, settings=no_recomputing)
+        compare("turned off, on `short`", variants, steps)
+        variants = {name or "nothing": ours(uneven, without=name) for name in ("", on_uneven)}
+        compare("turned off, on `uneven`", variants, steps)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
