@@ -94,7 +94,7 @@ def masked(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def mean(x: Tensor, mask: Tensor) -> Tensor:
-    return masked(x, mask).sum() / mask.sum().clamp(min=1)
+    return masked(x, mask).sum() / mask.count_nonzero().clamp(min=1)
 
 
 def row_mean(x: Tensor, mask: Tensor) -> Tensor:
@@ -694,24 +694,24 @@ def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
 # From a model's outputs to its loss
 
 
-def loss_weights(mask: Tensor, mode: str, scale_factor: float | None) -> Tensor:
+def loss_weights(
+    mask: Tensor, mode: str, scale_factor: float | None, dtype: torch.dtype = torch.float64
+) -> Tensor:
     """Each token's weight in its mini-batch's loss.
 
     They are worked out once, for the whole mini-batch. The loss is then a plain weighted sum,
     which is the same however it is split over micro-batches and ranks.
     """
-    tokens = mask.double()
-    samples = mask.any(-1).sum().clamp(min=1)
-    if mode == "token-mean":
-        return tokens / tokens.sum().clamp(min=1)
-    if mode == "token-sum":
-        return tokens
-    if mode == "seq-mean-token-sum":
-        return tokens / samples
-    if mode == "seq-mean-token-mean":
-        return tokens / tokens.sum(-1, keepdim=True).clamp(min=1) / samples
-    assert mode == "seq-mean-token-sum-norm" and scale_factor, "needs loss_scale_factor"
-    return tokens / samples / scale_factor
+    tokens = mask.sum(-1, keepdim=True, dtype=torch.int32).double()
+    samples = tokens.count_nonzero().clamp(min=1).double()
+    divisors = {
+        "token-mean": tokens.sum().clamp(min=1),
+        "token-sum": torch.ones_like(samples),
+        "seq-mean-token-sum": samples,
+        "seq-mean-token-mean": samples * tokens.clamp(min=1),
+        "seq-mean-token-sum-norm": samples * (scale_factor or math.nan),
+    }
+    return masked((1 / divisors[mode]).to(dtype), mask)
 
 
 def weighted_sum(per_token: Tensor, weights: Tensor) -> Tensor:
@@ -773,10 +773,9 @@ def actor_loss(
     }
     losses, own_metrics = token_losses(chosen_loss(config), inputs)
     loss = metrics["actor/pg_loss"] = weighted_sum(losses, weights)
-    never = torch.zeros_like(mask)
-    usual = {"pg_clipfrac": never, "pg_clipfrac_lower": never}
-    usual["ppo_kl"] = -log_ratio(log_probs, inputs["old_log_probs"])
-    for name, per_token in (usual | own_metrics).items():
+    metrics["actor/pg_clipfrac"] = metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())
+    own_metrics = {"ppo_kl": log_ratio(inputs["old_log_probs"], log_probs)} | own_metrics
+    for name, per_token in own_metrics.items():
         metrics[f"actor/{name}"] = mean(per_token.to(log_probs.dtype), mask)
 
     if cfg.entropy_coeff:

@@ -135,11 +135,16 @@ class Batch:
 
     def metrics(self) -> dict[str, Tensor]:
         """A summary of a batch with its advantages, under verl's names."""
+        mask = self.mask.numpy()  # NumPy picks by a mask several times faster
+
+        def tokens(x: Tensor) -> Tensor:
+            return torch.from_numpy(x.numpy()[mask])
+
         series = {
             "critic/score": self.scores,
             "critic/rewards": self.rewards.sum(-1),
-            "critic/advantages": self.advantages[self.mask],
-            "critic/returns": self.returns[self.mask],
+            "critic/advantages": tokens(self.advantages),
+            "critic/returns": tokens(self.returns),
             "response_length": self.lengths.float(),
             "prompt_length": torch.tensor([float(len(prompt.ids)) for prompt in self.prompts]),
         }
@@ -156,7 +161,7 @@ class Batch:
             del metrics["multi_turn/reward"], metrics["multi_turn/num_turns"]
             series["num_turns"] = self.turn_totals["num_turns"]
         if self.values is not None and self.mask.sum() > 1:
-            values = series["critic/values"] = self.values[self.mask]
+            values = series["critic/values"] = tokens(self.values)
             returns = series["critic/returns"]
             metrics["critic/vf_explained_var"] = 1 - (returns - values).var() / (
                 returns.var() + 1e-5
@@ -175,9 +180,10 @@ class Batch:
         prompt, score = self.prompts[row], float(self.scores[row])
         parts = {name: float(x[row]) for name, x in self.score_parts.items() if name != "score"}
         parts = {name: value for name, value in parts.items() if math.isfinite(value)}
+        question, answer = decode(tokenizer, [prompt.ids, self.response(row)])
         return {
-            "input": decode(tokenizer, prompt.ids),
-            "output": decode(tokenizer, self.response(row)),
+            "input": question,
+            "output": answer,
             **({"messages": prompt.messages + self.messages[row]} if self.messages else {}),
             "gts": prompt.ground_truth,
             "score": score,
@@ -205,9 +211,13 @@ class Batch:
         }
 
 
-def decode(tokenizer: Any, ids: Tensor) -> str:
+def decode(tokenizer: Any, rows: Sequence[Tensor]) -> list[str]:
     """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
-    return str(tokenizer.decode(ids[ids < len(tokenizer)].tolist(), skip_special_tokens=True))
+    if backend := getattr(tokenizer, "backend_tokenizer", None):  # it uses all the cores
+        chunks = ([ids.tolist() for ids in rows[i : i + 256]] for i in range(0, len(rows), 256))
+        return [text for chunk in chunks for text in backend.decode_batch(chunk)]
+    known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
+    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
 
 
 # One row to one prompt

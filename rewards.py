@@ -215,7 +215,8 @@ class Scorer:
 
     def score(self, batch: Batch, training: bool) -> Batch:
         rows = distributed.share(len(batch))
-        samples = [self._sample(batch, row) for row in rows]
+        texts = decode(self.tokenizer, [batch.response(row) for row in rows])
+        samples = [self._sample(batch, *each) for each in zip(rows, texts, strict=True)]
         own = [{"score": 0.0} for _ in rows]
         if self.function or self.uses_rules:
             with interrupt.abandonable():
@@ -251,8 +252,8 @@ class Scorer:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
 
-    def _sample(self, batch: Batch, row: int) -> Sample:
-        prompt, text = batch.prompts[row], decode(self.tokenizer, batch.response(row))
+    def _sample(self, batch: Batch, row: int, text: str) -> Sample:
+        prompt = batch.prompts[row]
         turns, extra_info = [{"role": "assistant", "content": text}], dict(prompt.extra_info)
         if batch.messages:
             turns = batch.messages[row]

@@ -72,7 +72,8 @@ class Worker:
         with self.offload.on_device(), nullcontext() if loss else torch.no_grad():
             for index, own_rows in enumerate(micro_batches, start=1):
                 interrupt.check()
-                self.model.set_requires_all_reduce(index == len(micro_batches))  # between replicas
+                if index in (1, len(micro_batches)):  # replicas meet only after the last
+                    self.model.set_requires_all_reduce(index == len(micro_batches))
                 results.append(self._run_micro_batch(batch, own_rows, names, loss))
             sharding.reshard(self.model)
 
@@ -183,8 +184,10 @@ class Learner(Worker, ABC):
         for _ in range(cfg.ppo_epochs):
             for rows in torch.arange(len(batch)).split(size):
                 mini = batch.select(rows.tolist())
-                weights = algos.loss_weights(mini.mask, cfg.loss_agg_mode, scale_factor)
-                yield replace(mini, loss_weights=weights.float())
+                weights = algos.loss_weights(
+                    mini.mask, cfg.loss_agg_mode, scale_factor, torch.float32
+                )
+                yield replace(mini, loss_weights=weights)
 
     def backward(
         self, mini: Batch, names: tuple[str, ...], objective: Objective, rows: Tensor

@@ -9,12 +9,12 @@ data:
   val_files: examples/guessing_game.csv
   answer_key: secret
   system_prompt: Reply with one digit.
-  train_batch_size: 7
+  train_batch_size: 9
   max_prompt_length: 64
   max_response_length: 64
 rollout:
-  n: 8
-  val_kwargs: {n: 32, do_sample: true, temperature: 1.0}
+  n: 4
+  val_kwargs: {n: 16, do_sample: true, temperature: 1.0}
   multi_turn:
     enable: true
     environment:
@@ -25,11 +25,11 @@ algorithm:
   adv_estimator: grpo
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
-  entropy_coeff: 0.02
+  entropy_coeff: 0.01
   optim:
-    lr: 1e-5
+    lr: 2e-5
 trainer:
-  total_training_steps: 60
+  total_training_steps: 40
   test_freq: 10
   experiment_name: guessing_game
   default_local_dir: null

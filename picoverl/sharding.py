@@ -155,7 +155,7 @@ def _replicas(parameter: Tensor) -> int:
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
-    """A parameter without a gradient gets zeros, so that Adam steps it as if nothing was skipped."""
+    """A missing one becomes zeros, so that Adam steps as if nothing had been skipped."""
     gradients = []
     for parameter in parameters:
         if parameter.grad is None:

@@ -33,7 +33,9 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
         centre = (count * mean + Z**2 / 2) / (count + Z**2)
         reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
         return max(0.0, centre - reach), min(1.0, centre + reach)
-    return student_interval(values)
+    low, high = student_interval(values)
+    are_shares = count > 1 and min(values) >= 0 and max(values) <= 1
+    return (max(0.0, low), min(1.0, high)) if are_shares else (low, high)
 
 
 def student_interval(values: Sequence[float]) -> tuple[float, float]:

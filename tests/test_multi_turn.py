@@ -85,7 +85,7 @@ def play(toy, tmp_path):
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows or [tiny.row("Hi")])
         setup = toy.prepare(
             f"""model.path={tmp_path}/model data.train_files={data} data.train_batch_size=1
-            actor.ppo_mini_batch_size=1 data.max_prompt_length=2000 data.max_response_length=2000""",
+            actor.ppo_mini_batch_size=1 data.max_prompt_length=999 data.max_response_length=999""",
             changes,
         )
         distributed.start(60)
@@ -304,8 +304,9 @@ def test_the_manuals_sandbox_serves_as_a_tool_and_as_a_reward(play, tmp_path, mo
 @pytest.fixture(scope="module")
 def runs(toy):
     with_tools = f"{toy.caller} {TOOLS} {toy.game}"
+    kl = "actor.use_kl_loss=true actor.kl_loss_coef=0.3"
     jobs = {
-        "grpo": f"{with_tools} actor.use_kl_loss=true actor.kl_loss_coef=0.3 actor.entropy_coeff=0.1",
+        "grpo": f"{with_tools} {kl} actor.entropy_coeff=0.1",
         "ppo": f"{toy.ppo} {toy.game} actor.ppo_max_token_len_per_gpu=60",
     }
     return toy.launch(2, jobs)

@@ -1,0 +1,63 @@
+"""A wheel and a git URL, each in an environment without vLLM, used from a stranger's folder."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import harness
+import pytest
+from harness import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install(toy, tmp_path, source):
+    home, work = tmp_path / "env", tmp_path / "work"
+    work.mkdir()
+    for name in ("config.py", "data.py", "workers.py"):
+        (work / name).write_text("raise RuntimeError('this file is not for picoverl')")
+    environment = {k: x for k, x in harness.environment().items() if k != "PYTHONPATH"}
+
+    def run(*command, status=0, cwd=work):
+        result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert result.returncode == status, result.stderr[-3000:]
+        return result.stdout + result.stderr
+
+    run(sys.executable, "-m", "venv", home)
+    if source == "wheel":
+        run("git", "clone", ROOT, tmp_path / "clone")
+        run(home / "bin/pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone")
+        run(home / "bin/pip", "install", next(tmp_path.glob("*.whl")))
+    else:
+        run(home / "bin/pip", "install", f"picoverl[report] @ git+{ROOT.as_uri()}")
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home, "platbase": home}))
+    assert not {"config.py", "data.py", "workers.py", "configs", "tests"} & {*os.listdir(packages)}
+
+    picoverl, folder = home / "bin/picoverl", work / "run"
+    arguments = toy.arguments("rollout.name=auto trainer.save_freq=2", folder=folder)
+    assert "rollouts on hf" in run(picoverl, "train", *arguments)
+    assert "pip install vllm" in run(picoverl, "train", *arguments, "rollout.name=vllm", status=2)
+    assert "adv_estimator: grpo" in run(picoverl, "train", "--recipe", "dapo", "--cfg", "job")
+    run(picoverl, "export", folder / "global_step_2", "exported")
+    weights = [
+        (each / "model.safetensors").read_bytes() for each in (work / "exported", folder / "hf")
+    ]
+    assert len(weights[0]) == len(weights[1])
+    assert "ok " in run(picoverl, "self-check")
+    if source == "wheel":
+        assert "pip install matplotlib" in run(picoverl, "report", folder, status=2)
+    else:
+        run(picoverl, "report", folder)
+        assert "Training reward" in (work / "report.html").read_text()
+
+    run(picoverl, "fork", "mine")
+    script = work / "mine/train_ppo.py"
+    script.write_text(
+        script.read_text().replace(
+            "    setup = prepare(", "    print('edited')\n    setup = prepare("
+        )
+    )
+    assert "edited" in run(home / "bin/python", "train_ppo.py", *toy.arguments(), cwd=script.parent)

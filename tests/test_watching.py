@@ -1,0 +1,233 @@
+"""The console, the loggers, warnings, validation statistics, the report and the profiler."""
+
+import base64
+import html.parser
+import json
+import math
+import re
+import shutil
+import sys
+
+import harness
+import pytest
+import tiny
+import torch
+
+from picoverl import cli, loggers, perf, report, validation
+from picoverl.errors import ConfigError
+from picoverl.health import Health
+from picoverl.packing import Pack
+
+NASTY = "<script>document.title='run'</script><img src=x>$^$\x1b[2J"
+
+
+@pytest.fixture(scope="module")
+def watched(toy):
+    rows = [tiny.row(f"{i}+", str(i), NASTY if i < 2 else "toy") for i in range(6)]
+    return f"""data.val_files={tiny.write_rows(toy.root / "watched.jsonl", rows)}
+        trainer.log_val_generations=2 rollout.val_kwargs.n=4 rollout.val_kwargs.do_sample=true
+        rollout.val_kwargs.temperature=1"""
+
+
+def test_the_console(toy, watched, capsys):
+    run = toy.train(watched, f"trainer.validation_data_dir={toy.root}/dumped")
+    out = capsys.readouterr().out
+    assert "\x1b" not in out and "\r" not in out and out.count("\n    -> ") == 4
+    heading, *steps = re.findall(r"^(?: +score .*|step \d/2 +-?\d.*)$", out, re.MULTILINE)
+    assert [len(line) for line in steps] == [len(heading)] * 2
+    first, last = run.series("val-core/toy/reward/mean@4")
+    assert re.search(rf"\ntoy: {first:.3f} \(.*step 0 -> {last:.3f} \(.*step 2\n", out)
+    assert out.endswith(f"The model is in {run.folder}/hf\n")
+    dumped = [
+        s for s in harness.read_jsonl(toy.root / "dumped/2.jsonl") if s["data_source"] == "toy"
+    ]
+    assert sum(sample["score"] for sample in dumped) / 16 == pytest.approx(last)
+
+
+def test_tensorboard(toy, watched):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    changes = f"{watched} trainer.logger=tensorboard trainer.save_freq=2"
+    folder = toy.train(changes).folder
+    run = toy.train(changes, "trainer.total_training_steps=3", folder=folder)
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    logged = {event.step: event.value for event in events.Scalars("actor/grad_norm")}
+    assert logged == pytest.approx(dict(enumerate(run.series("actor/grad_norm"), start=1)))
+    text = events.Tensors("val/generations/text_summary")[0].tensor_proto.string_val[0].decode()
+    assert text.count("output: ") == 2 and all(x.startswith("    ") for x in text.split("\n"))
+
+
+def test_wandb(toy, watched, monkeypatch, tmp_path):
+    import wandb
+
+    for name in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = toy.train(watched, "trainer.logger=wandb trainer.project_name=named")
+    wandb.teardown()
+    (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
+    stored = file.read_bytes()
+    assert b"named" in stored and b"actor/grad_norm" in stored
+    assert all(repr(norm).encode() in stored for norm in run.series("actor/grad_norm"))
+    table = json.loads(next(file.parent.glob("files/media/table/val/*")).read_text())
+    assert table["columns"] == ["input", "output", "score"] and len(table["data"]) == 2
+
+
+@pytest.mark.parametrize("method", ["__init__", "log", "close"])
+def test_a_logger_that_fails_does_not_end_the_run(toy, monkeypatch, capsys, method):
+    monkeypatch.setattr(loggers.TensorBoard, method, lambda *_: 1 / 0)
+    assert len(toy.train("trainer.logger=tensorboard").metrics) == 2
+    assert capsys.readouterr().err.count("the logger tensorboard failed") == 1
+
+
+def test_a_logger_that_is_not_installed_is_refused(toy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ConfigError, match="pip install wandb"):
+        toy.prepare("trainer.logger=[console,wandb]")
+
+
+def test_a_run_that_cannot_learn_is_told_once(toy, capsys):
+    toy.train("reward.custom_reward_function.name=constant trainer.total_training_steps=5")
+    assert capsys.readouterr().err.count("every group's rewards have been equal") == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "bad", "words"),
+    [
+        ("critic/score/equal_groups", 1, "equal"),
+        ("response_length/clip_ratio", 0.6, "cut off"),
+        ("rollout_corr/logprob_diff_mean", 0.02, "further apart"),
+        ("actor/entropy", 0.05, "collapsed"),
+    ],
+)
+def test_a_warning_needs_three_steps_in_a_row(toy, key, bad, words):
+    health = Health(toy.command().config)
+    good = {"critic/score/equal_groups": 0.9, "response_length/clip_ratio": 0.4}
+    good |= {"rollout_corr/logprob_diff_mean": 1e-4, "actor/entropy": 1.0}
+    said = [health.warnings(good | {key: bad} if c == "x" else good) for c in ".xx.xxxx.xxx"]
+    assert [len(each) for each in said] == [0] * 6 + [1] + [0] * 5 and words in said[6][0]
+
+
+def test_intervals_and_pass_at_k():
+    assert validation.interval([1] * 8 + [0] * 2) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert validation.interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
+    for count, t in ((2, 12.706), (6, 2.571), (31, 2.042)):
+        values = torch.arange(2.0, 2 + count)
+        reach = validation.interval(values.tolist())[1] - values.mean().item()
+        assert reach == pytest.approx(t * values.std().item() / math.sqrt(count), rel=2e-3)
+    assert [validation.pass_at(k, 1, 4) for k in (1, 2, 4)] == [0.25, 0.5, 1]
+
+
+def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeypatch):
+    import rollout
+
+    words, texts = tiny.tokenizer(), ["#### 1", "#### 2", "one", "#### 2", "hm", "#### 3"]
+
+    def complete(*_):
+        ids = [torch.tensor(words(text)["input_ids"][1:]) for text in texts]
+        return [rollout.Response(x, torch.zeros(len(x)), i == 4) for i, x in enumerate(ids)]
+
+    monkeypatch.setattr(rollout.BuiltinEngine, "complete", complete)
+    rows = tiny.write_rows(tmp_path / "v.jsonl", [tiny.row(text, "1", "gsm8k") for text in "ab"])
+    (line,) = toy.train(
+        f"data.val_files={rows} trainer.val_only=true reward.custom_reward_function.path=null",
+        "rollout.val_kwargs.n=3",
+    ).metrics
+    assert [line[f"val-aux/gsm8k/count/{name}"] for name in validation.OUTCOMES] == [1, 0, 1, 1, 3]
+    passes = [line[f"val-aux/gsm8k/pass@{k}"] for k in (1, 2, 3)]
+    assert passes == pytest.approx([1 / 6, 1 / 3, 1 / 2])
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts, self.pictures = set(), [], {}
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            own = dict(attributes)
+            self.pictures[own["alt"]] = base64.b64decode(own["src"].partition(",")[2])
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+@pytest.fixture(scope="module")
+def compared(toy, watched):
+    runs = [toy.train(watched, toy.ppo, f"actor.optim.lr={lr}") for lr in (0.001, 0.02)]
+    for file in runs[0].folder.glob("samples/*"):  # the tiny model has no < among its tokens
+        content = json.loads(file.read_text())
+        content["examples"][0]["output"] = "</div></td></table>" + NASTY
+        harness.write_json(file, content)
+    with (runs[1].folder / "metrics.jsonl").open("a") as file:
+        last = runs[1].metrics[-1]
+        file.write('{"step": 4, "actor/ent')  # as in a run that is still going
+    report.report([run.folder for run in runs], toy.root / "report.html")
+    return runs[0].metrics[-1], last, toy.root / "report.html"
+
+
+def test_the_report(compared):
+    first, second, path = compared
+    page = Page(path.read_text())
+    assert page.pictures.keys() == report.CHARTS.keys()
+    assert all(b"<svg" in svg and b"<script" not in svg for svg in page.pictures.values())
+    assert not page.tags & {"script", "link", "a"} and any(NASTY in text for text in page.texts)
+    assert "actor.optim.lr" in page.texts and "rollout.n" not in page.texts
+    change = second["val-core/toy/reward/mean@4"] - first["val-core/toy/reward/mean@4"]
+    assert change and any(text.startswith(f"{change:+.3f} (") for text in page.texts)
+
+
+def test_the_report_on_a_run_without_validation_or_steps(toy, tmp_path):
+    folder, output = toy.train().folder, tmp_path / "report.html"
+    report.report([folder], output)
+    assert f"Responses of {folder.name}" in Page(output.read_text()).texts
+    (folder / "metrics.jsonl").write_text("")
+    report.report([folder], output)
+    assert "No steps yet." in Page(output.read_text()).texts
+    with pytest.raises(ConfigError, match="no metrics.jsonl"):
+        report.report([tmp_path], output)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_report_in_a_browser(compared, tmp_path):
+    options = f"""--headless --disable-gpu --no-sandbox --disable-background-networking
+        --user-data-dir={tmp_path} --dump-dom"""
+    shown = harness.execute(["chromium", *options.split(), compared[2].as_uri()]).stdout
+    assert "<title>picoverl report</title>" in shown and "&lt;script&gt;" in shown
+    assert "script" not in Page(shown).tags
+
+
+def test_timings_cover_the_step_and_the_profiler_labels_them(toy, tmp_path):
+    run = toy.train(toy.ppo, f"global_profiler.steps=[2] global_profiler.save_path={tmp_path}")
+    line, (trace,) = run.metrics[1], tmp_path.iterdir()
+    phases = {key[9:] for key in line if key.startswith("timing_s/")}
+    events = json.loads(trace.read_text())["traceEvents"]
+    spans = [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("name") in phases - {"step"}]
+    products = [event["ts"] for event in events if event.get("name") == "aten::mm"]
+    assert products and all(any(start <= x <= end for start, end in spans) for x in products)
+    assert trace.name == "step2-rank0.json" and phases <= {event.get("name") for event in events}
+    tokens = sum(len(s["prompt_ids"]) + len(s["response_ids"]) for s in run.rollouts(2))
+    assert line["perf/throughput"] == pytest.approx(tokens / line["timing_s/step"])
+    assert line["perf/mfu/actor"] > 0 and line["perf/max_memory_allocated_gb"] > 0
+
+
+def test_the_count_of_operations_is_torchs():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, ids = tiny.model(head_dim=8), torch.arange(40)
+    counter = perf.FlopCounter(model)
+    counter.add(Pack([0], [ids[:1]], [ids], torch.device("cpu")))
+    with FlopCounterMode(display=False) as mode:
+        model(ids[None]).logits.sum().backward()
+    masked_out = 3 * counter.per_pair * 40 * 40 / 2  # the eager pass computes these too
+    assert counter.total + masked_out == pytest.approx(mode.get_total_flops(), rel=0.02)
+
+
+def test_fork_overwrites_nothing(tmp_path):
+    (tmp_path / "data.py").write_text("mine")
+    with pytest.raises(ConfigError, match="already has data.py"):
+        cli.fork(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["data.py"]
