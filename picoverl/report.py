@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from picoverl import validation
-from picoverl.errors import ConfigError, first_line
+from picoverl.errors import ConfigError, first_line, printable
 from picoverl.values import dotted, leaves, plain
 from picoverl.yaml_files import YamlFile
 
@@ -25,16 +25,16 @@ CHARTS = {
     "KL": r"(?:actor/)?(kl_loss|reward_kl_penalty|ppo_kl|distillation/kl|rollout_corr/kl)",
     "Entropy": r"actor/entropy",
     "Response length": r"response_length/mean",
-    "Seconds by phase": r"timing_s/(?!step$|testing$|save_checkpoint$)(.*)",
+    "Seconds by phase": r"timing_s/(?!step$|testing$|save_checkpoint$|data$|dump_)(.*)",
 }
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)) }
 img { width: 100% }
-table { border-collapse: collapse; margin-bottom: 1em; width: 100%; table-layout: fixed }
+table { border-collapse: collapse; margin-bottom: 1em; width: 100% }
 th, td { border-bottom: 1px solid #ddd; padding: .4em .8em .4em 0; text-align: left }
-td { overflow-wrap: anywhere; vertical-align: top }
-td div { max-height: 16em; overflow-y: auto; white-space: pre-wrap }
+td { vertical-align: top }
+td div { max-height: 16em; max-width: 28em; overflow: auto; white-space: pre-wrap }
 """
 
 
@@ -86,30 +86,40 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
     """An SVG picture, or None if no run has such a metric."""
     from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    names = list(dict.fromkeys(name for run in runs for _, name in run.matching(pattern)))
+    if not names:
+        return None
+
+    def look(run: int, name: str) -> dict[str, Any]:
+        """Colours tell the metrics apart if there are several, and else the runs."""
+        if len(names) == 1:
+            return {"color": f"C{run}"}
+        colour = f"C{names.index(name)}" if name in names else "grey"
+        return {"color": colour, "linestyle": ("-", "--", ":", "-.")[run % 4]}
 
     with rc_context({"text.parse_math": False, "axes.spines.top": 0, "axes.spines.right": 0}):
-        figure = Figure(figsize=(5, 3.4), layout="constrained")
-        axes, colours = figure.subplots(), dict[str, str]()
+        figure = Figure(figsize=(5, 3.6), layout="constrained")
+        axes = figure.subplots()
         for index, run in enumerate(runs):
             for key, name in run.matching(pattern):
-                colour = colours.setdefault(name or run.name, f"C{len(colours)}")
-                points, style = run.series(key), ("-", "--", ":", "-.")[index % 4 if name else 0]
-                label = ": ".join(filter(None, [run.name[-24:] if runs[1:] else "", name[:32]]))
-                label = "".join(c if c.isprintable() else "?" for c in label) or "_"
-                axes.plot(list(points), list(points.values()), style, color=colour, label=label)
-                if len(points) < 12:
-                    axes.scatter(list(points), list(points.values()), s=10, color=colour)
+                points, style = run.series(key), look(index, name)
+                marker = "." if len(points) < 12 else ""
+                axes.plot(list(points), list(points.values()), marker=marker, **style)
                 low, high = (run.series(f"val-aux/{name}/reward/ci95_{x}") for x in ("low", "high"))
                 if key.startswith("val-core/") and low:
                     band = (list(low), list(low.values()), list(high.values()))
-                    axes.fill_between(*band, color=colour, alpha=0.15, linewidth=0)
-        if not colours:
-            return None
+                    axes.fill_between(*band, color=style["color"], alpha=0.15, linewidth=0)
+        entries = [(name, look(0, name)) for name in names if name and (names[1:] or not runs[1:])]
+        entries += [(run.name, look(index, "")) for index, run in enumerate(runs) if runs[1:]]
+        if entries:
+            handles = [Line2D([], [], **style) for _, style in entries]
+            labels = [printable(label)[-24:] for label, _ in entries]
+            figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
         axes.grid(alpha=0.25)
-        if axes.get_legend_handles_labels()[1]:
-            figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
         figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
     return picture.getvalue()
 

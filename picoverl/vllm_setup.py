@@ -19,6 +19,13 @@ from picoverl.errors import ConfigError, did_you_mean
 from picoverl.models import ModelSource
 
 CPU_CACHE_BYTES = 1 << 30
+_EXPERTS = "vllm.model_executor.layers.fused_moe"
+_MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for it
+    "torch._library.triton",
+    f"{_EXPERTS}.config",
+    f"{_EXPERTS}.oracle.mxfp4",
+    f"{_EXPERTS}.experts.gpt_oss_triton_kernels_moe",
+)
 
 # Kept until exit: an engine that is garbage-collected destroys the trainer's process group too.
 _engines: list[Any] = []
@@ -46,6 +53,8 @@ def _import_vllm() -> Any:
         torch._dynamo.config.disable = True
         # It would report the kernels that are being replaced as missing.
         logging.getLogger("vllm.platforms.cpu").addFilter(lambda r: r.levelno > logging.WARNING)
+        for name in _MISSING_TRITON:
+            logging.getLogger(name).addFilter(lambda record: "Triton" not in str(record.msg))
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     import vllm

@@ -325,3 +325,25 @@ def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypat
     assert "update_actor" in note and "actor.ppo_max_token_len_per_gpu" in note
     named = re.findall(r"\w+(?:\.\w+)+", " ".join(out_of_memory.ADVICE.values()))
     assert set(named) <= schema.settings(config.Config()).keys()
+
+
+def test_blocks_are_compiled_once_for_all_lengths(toy, monkeypatch):
+    graphs, compile, counts = [], torch.compile, []
+    step = train_ppo.Trainer.step
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    def counting(*arguments):
+        progress = step(*arguments)
+        counts.append(len(graphs))
+        return progress
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **more: compile(f, backend=backend, **more))
+    monkeypatch.setattr(train_ppo.Trainer, "step", counting)
+    changes = "actor.ppo_max_token_len_per_gpu=45 actor.entropy_coeff=0.01"
+    run = toy.train(changes, "model.compile=true trainer.total_training_steps=4")
+    assert counts == [counts[0]] * 4 and counts[0] > 0
+    assert_replays(run)

@@ -1,4 +1,4 @@
-"""Real models that must learn, and runs that are killed. `make test-slow` takes about an hour."""
+"""Real models that must learn, and runs that are killed. `make test-slow` takes an hour or two."""
 
 import os
 import random
@@ -12,6 +12,7 @@ from statistics import fmean
 import harness
 import pytest
 from harness import ROOT, execute, torchrun_command
+from replay import assert_replays
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.slow
@@ -103,3 +104,17 @@ def test_thirty_kills_change_nothing(toy):
     weights = (load_file(each / "hf/model.safetensors") for each in (folder, unbroken.folder))
     harness.assert_same_tensors(*weights)
     assert harness.Run(folder).untimed_metrics() == unbroken.untimed_metrics()
+
+
+def test_a_game_that_needs_the_feedback(tmp_path):
+    run = train(1, tmp_path, "--config-path examples --config-name guessing_game")
+    assert run.series("val-core/default/reward/mean@16")[-1] > 1 / 3 + 0.2  # blind play's best
+
+
+def test_distillation_lowers_the_kl_on_unseen_prompts(tmp_path):
+    kl = train(1, tmp_path, "--recipe distill").series("val-aux/questions/teacher_kl/mean@1")
+    assert kl[-1] <= 0.75 * kl[0]
+
+
+def test_compiled_blocks_replay(toy):
+    assert_replays(toy.train("model.compile=true actor.entropy_coeff=0.01"))

@@ -116,7 +116,9 @@ def test_a_plain_command_trains(toy, tmp_path):
     words = [*QUICK_START.split(), *own.split()]
     command = harness.torchrun_command(1, harness.ROOT / "train_ppo.py", *words)
     result = harness.execute(command, cwd=tmp_path)
-    assert result.returncode == 0 and result.stderr == "", result.stderr[-3000:]
+    assert result.returncode == 0 and result.stderr == "" and "riton" not in result.stdout, (
+        result.stderr[-3000:]
+    )
     assert len(harness.Run(tmp_path / "checkpoints/picoverl/run").series("actor/kl_loss")) == 2
 
 

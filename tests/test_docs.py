@@ -1,0 +1,103 @@
+"""The manual's commands run, on the tiny model, and what it names exists."""
+
+import operator
+import re
+import shlex
+import subprocess
+import sys
+
+import harness
+import pytest
+import tiny
+from harness import ROOT
+
+import config
+import train_ppo
+from benchmarks import estimates
+from picoverl import cli, schema
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def small(toy):
+    """Gives the overrides that shrink a command."""
+    model = tiny.save(toy.root / "long-context", tiny.model(max_position_embeddings=4096))
+    rows = [tiny.row(f"{i}+1", str(i + 1), "gsm8k") for i in range(4)]
+    data = tiny.write_rows(toy.root / "manual.jsonl", rows)
+
+    def overrides(words):
+        cfg = config.from_command_line(words).config
+        changes = f"""model.path={model} rollout.name=hf reward.num_workers=0 data.train_batch_size=2
+            actor.ppo_mini_batch_size=2 data.max_response_length=40 data.max_prompt_length=999
+            data.val_max_samples=2 data.train_max_samples=4"""
+        if not cfg.trainer.val_only and cfg.trainer.total_training_steps != 4:
+            changes += " trainer.total_training_steps=1"
+        if "openai/gsm8k" in cfg.data.train_files:
+            changes += f" data.train_files={data} data.val_files={data}"
+        if cfg.distillation.enabled:
+            changes += f" distillation.teacher_models.teacher_model.model_path={model}"
+        return changes.split()
+
+    return overrides
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
+def test_the_commands_run(page, small, tmp_path, monkeypatch):
+    """Launchers, make, pip and the algorithm example have tests of their own."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "experiments").mkdir()
+    (tmp_path / "experiments/mine.yaml").write_text(
+        harness.code_in("configuration.md", "mine.yaml")
+    )
+    for words in commands(page):
+        if words[:2] == ["picoverl", "train"]:
+            words = ["train_ppo.py", *words[2:]]
+        if "--help" in words or "actor.policy_loss.loss_mode=capped" in words:
+            continue
+        if "train_ppo.py" in words:
+            own = words[words.index("train_ppo.py") + 1 :]
+            train_ppo.main(config.from_command_line([*own, *small(own)]))
+        elif words[0] == "picoverl":
+            monkeypatch.setattr(sys, "argv", words)
+            cli.main()
+        elif words[0] == "make":
+            subprocess.run(["make", "-n", words[1]], cwd=ROOT, check=True, capture_output=True)
+        elif words[:2] == ["python", "-m"]:
+            assert (ROOT / f"{words[2].replace('.', '/')}.py").is_file()
+        else:
+            assert words[0] in ("source", "pip") or words == ["python", "algos.py"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [re.sub(r"[^\w -]", "", x).lower() for x in re.findall("^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in [each.replace(" ", "-") for each in headings], anchor
+
+
+def test_the_functions_and_settings_that_it_names_exist():
+    step = (ROOT / "docs/design.md").read_text().partition("Five decisions")[0]
+    names = re.findall(r"`(data|rollout|rewards|algos|workers)\.((?!py)[\w.]+)`", step)
+    assert len(names) > 10 and all(operator.attrgetter(y)(sys.modules[x]) for x, y in names)
+    known = [*schema.settings(config.Config()), "rollout.seed", "actor.shuffle", "actor.grad_clip"]
+    sections = "model|actor|ref|rollout|critic|reward|algorithm|trainer|distillation"
+    for page in PAGES:
+        for key in re.findall(rf"`((?:{sections})\.(?!py)[a-z_.]*[a-z])[`=]", page.read_text()):
+            assert any(f"{each}.".startswith(f"{key}.") for each in known), (page.name, key)
+
+
+def test_the_tables_are_current():
+    assert estimates.table() in (ROOT / "docs/scaling.md").read_text()
+    lengths = re.findall(r"\| `(\w+\.py)` \| ([\d,]+) \|", (ROOT / "README.md").read_text())
+    assert {name for name, _ in lengths} == {path.name for path in ROOT.glob("*.py")}
+    for name, stated in lengths:
+        actual = len((ROOT / name).read_text().splitlines())
+        assert int(stated.replace(",", "")) == pytest.approx(actual, rel=0.1), name
