@@ -24,8 +24,7 @@ PLANS = (
     ("7B", 8, ""),
     ("7B", 4, OFFLOAD),
     ("7B", 1, "model.lora_rank=32"),
-    ("32B", 32, f"{TENSOR}=4"),
-    ("32B", 16, f"{TENSOR}=4 {OFFLOAD} actor.ppo_max_token_len_per_gpu=8192"),
+    ("32B", 32, f"{TENSOR}=4 actor.ppo_max_token_len_per_gpu=8192"),
     ("32B", 4, f"{TENSOR}=4 model.lora_rank=32"),
 )
 

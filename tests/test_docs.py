@@ -33,8 +33,9 @@ def small(toy):
 
     def overrides(words):
         cfg = config.from_command_line(words).config
-        changes = f"""model.path={model} rollout.name=hf reward.num_workers=0 data.train_batch_size=2
-            actor.ppo_mini_batch_size=2 data.max_response_length=40 data.max_prompt_length=999
+        changes = f"""model.path={model} rollout.name=hf reward.num_workers=0
+            data.train_batch_size=2 actor.ppo_mini_batch_size=2
+            data.max_response_length=40 data.max_prompt_length=999
             data.val_max_samples=2 data.train_max_samples=4"""
         if not cfg.trainer.val_only and cfg.trainer.total_training_steps != 4:
             changes += " trainer.total_training_steps=1"

@@ -112,13 +112,12 @@ def test_a_plain_command_trains(toy, tmp_path):
     model = tiny.save(tmp_path / "model", tiny.model(max_position_embeddings=1024))
     rows = [tiny.row(f"{i}+1", str(i + 1), "openai/gsm8k") for i in range(16)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
-    own = f"actor_rollout_ref.model.path={model} data.train_files=rows.parquet data.val_files=rows.parquet"
-    words = [*QUICK_START.split(), *own.split()]
+    files = ["data.train_files=rows.parquet", "data.val_files=rows.parquet"]
+    words = [*QUICK_START.split(), f"actor_rollout_ref.model.path={model}", *files]
     command = harness.torchrun_command(1, harness.ROOT / "train_ppo.py", *words)
     result = harness.execute(command, cwd=tmp_path)
-    assert result.returncode == 0 and result.stderr == "" and "riton" not in result.stdout, (
-        result.stderr[-3000:]
-    )
+    assert result.returncode == 0 and result.stderr == "", result.stderr[-3000:]
+    assert "Triton" not in result.stdout
     assert len(harness.Run(tmp_path / "checkpoints/picoverl/run").series("actor/kl_loss")) == 2
 
 
@@ -127,7 +126,7 @@ def test_a_plain_command_trains(toy, tmp_path):
     [
         ("actor_rollout_ref.actor.grad_clip=0.5", "actor.optim.clip_grad", 0.5),
         ("--actor-rollout-ref.rollout.n=3", "rollout.n", 3),
-        ("actor_rollout_ref.actor.optim={lr:0.5,warmup_style:cosine}", "actor.optim.lr_scheduler_type", "cosine"),
+        ("actor.optim={lr:0.5,warmup_style:cosine}", "actor.optim.lr_scheduler_type", "cosine"),
         ("actor_rollout_ref.model.custom_chat_template=[x]", "model.custom_chat_template", "[x]"),
         ("critic.optim.lr=${actor_rollout_ref.actor.clip_ratio}", "critic.optim.lr", 0.2),
         ("critic.model.fsdp_config.param_offload=True", "critic.fsdp.param_offload", True),
@@ -229,9 +228,9 @@ def test_each_default_is_verls_or_is_listed_as_differing(verls_defaults):
     differing = set()
     for key, value in verls_defaults.items():
         name, is_old_name = verl.own_name(key), verl.class_of(key) == "renamed"
-        if name in SETTINGS and not (is_old_name and value is None):
-            if value_of(ours, name) not in (value, [value], value or []):
-                differing.add(name)
+        is_set = name in SETTINGS and not (is_old_name and value is None)
+        if is_set and value_of(ours, name) not in (value, [value], value or []):
+            differing.add(name)
     assert [name for name in sorted(differing) if f"`{name}`" not in listed] == []
 
 
