@@ -32,7 +32,7 @@ def test_an_install(toy, tmp_path, source):
         run(home / "bin/pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path / "clone")
         run(home / "bin/pip", "install", next(tmp_path.glob("*.whl")))
     else:
-        run(home / "bin/pip", "install", f"picoverl[report] @ git+{ROOT.as_uri()}")
+        run(home / "bin/pip", "install", f"picoverl[report] @ git+file://localhost{ROOT}")
     packages = Path(sysconfig.get_path("purelib", vars={"base": home, "platbase": home}))
     assert not {"config.py", "data.py", "workers.py", "configs", "tests"} & {*os.listdir(packages)}
 

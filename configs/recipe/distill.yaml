@@ -1,14 +1,15 @@
 # @package _global_
-# On-policy distillation: SmolLM2-360M teaches SmolLM2-135M, with no reward.
+# On-policy distillation: SmolLM2-360M teaches SmolLM2-135M on the demo's prompts.
+# The scores are only shown: nothing learns from them.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   enable_gradient_checkpointing: false
 data:
-  train_files: builtin:questions
-  val_files: builtin:questions
+  train_files: builtin:arithmetic
+  val_files: builtin:arithmetic
   train_batch_size: 16
   max_prompt_length: 64
-  max_response_length: 32
+  max_response_length: 16
 rollout:
   val_kwargs:
     do_sample: true
@@ -20,16 +21,15 @@ distillation:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
   distillation_loss:
     loss_mode: forward_kl_topk
-    topk: 64
     use_task_rewards: false
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
   optim:
-    lr: 5e-5
+    lr: 3e-5
     lr_warmup_steps: 3
     lr_scheduler_type: cosine
 trainer:
-  total_training_steps: 40
-  test_freq: 20
+  total_training_steps: 20
+  test_freq: 10
   experiment_name: distill
   default_local_dir: null
