@@ -170,19 +170,20 @@ def main(
     for name in parts:
         if name in jobs:
             against_trl(name, jobs[name], trl_python, steps)
+    group = replace(short, prompts=short.prompts[:1])  # the techniques act inside a group
     if "ppo" in parts:
         ppo = ["algorithm.adv_estimator=gae"]
         variants = {
-            "packed": ours(short, settings=ppo),
-            "padded": ours(short, settings=ppo, without="the packed pass"),
+            "packed": ours(group, settings=ppo),
+            "padded": ours(group, settings=ppo, without="the packed pass"),
         }
-        compare("a PPO step on `short`", variants, steps)
+        compare("a PPO step on one prompt of `short`", variants, steps)
     if "techniques" in parts:
         *general, on_uneven, _ = SWITCHES
-        variants = {name or "nothing": ours(short, without=name) for name in general}
+        variants = {name or "nothing": ours(group, without=name) for name in general}
         no_recomputing = ["model.enable_gradient_checkpointing=false"]
-        variants["activation checkpointing"] = ours(short, settings=no_recomputing)
-        compare("turned off, on `short`", variants, steps)
+        variants["activation checkpointing"] = ours(group, settings=no_recomputing)
+        compare("turned off, on one prompt of `short`", variants, steps)
         variants = {name or "nothing": ours(uneven, without=name) for name in ("", on_uneven)}
         compare("turned off, on `uneven`", variants, steps)
 

@@ -28,6 +28,8 @@ def install() -> None:
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # means any
     kernels: Any = torch.ops._C
     kernels.init_cpu_memory_env = lambda _nodes: None
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # looked up, but never called
+        setattr(kernels, name, None)
     kernels.fused_gumbel_argmax = sample
     kernels.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
 

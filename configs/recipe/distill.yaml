@@ -7,10 +7,11 @@ model:
 data:
   train_files: builtin:arithmetic
   val_files: builtin:arithmetic
-  train_batch_size: 16
+  train_batch_size: 8
   max_prompt_length: 64
   max_response_length: 16
 rollout:
+  n: 4
   val_kwargs:
     do_sample: true
     temperature: 1.0
@@ -20,13 +21,13 @@ distillation:
     teacher_model:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
   distillation_loss:
-    loss_mode: forward_kl_topk
+    loss_mode: k1
+    use_policy_gradient: true
     use_task_rewards: false
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
   optim:
-    lr: 3e-5
-    lr_warmup_steps: 3
+    lr: 1e-5
     lr_scheduler_type: cosine
 trainer:
   total_training_steps: 20
