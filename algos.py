@@ -495,22 +495,32 @@ def kl_in_reward(
 # Distillation: the KL to a teacher, on the policy's own samples
 
 
+def with_the_rest(log_probs: Tensor) -> Tensor:
+    rest = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
+    return torch.cat([log_probs, rest.log()], -1)
+
+
 def teacher_kl(
     batch: Batch, outputs: Tensors, cfg: DistillationLossConfig
 ) -> tuple[Tensor, Tensors]:
     """Each token's divergence, and per-token metrics. Agarwal et al., On-Policy Distillation.
 
     forward_kl_topk is the sum of p log(p / pi) over the teacher's K likeliest tokens. A partial
-    sum can be negative, and is then 0.
+    sum can be negative, and is then 0. reverse_kl_topk is the sum of pi log(pi / p) over those
+    tokens and "any other".
     """
     log_probs, teacher = masked(outputs["log_probs"], batch.mask), batch.teacher_log_probs
     metrics = {"kl": log_probs - teacher}
-    if cfg.loss_mode == "forward_kl_topk":
+    if cfg.loss_mode.endswith("topk"):
         own, teacher = outputs["log_probs_at_top"], batch.teacher_top_log_probs
         metrics |= {"student_mass": own.exp().sum(-1), "teacher_mass": teacher.exp().sum(-1)}
         if cfg.log_prob_min_clamp is not None:
             own, teacher = (x.clamp(min=cfg.log_prob_min_clamp) for x in (own, teacher))
-        kl = (teacher.exp() * (teacher - own)).sum(-1).clamp(min=0)
+        if cfg.loss_mode == "forward_kl_topk":
+            kl = (teacher.exp() * (teacher - own)).sum(-1).clamp(min=0)
+        else:
+            own, teacher = with_the_rest(own), with_the_rest(teacher)
+            kl = (own.exp() * (own - teacher)).sum(-1)
     else:
         kl = kl_estimate(log_probs, masked(teacher, batch.mask), cfg.loss_mode)
     limit = cfg.loss_max_clamp or math.inf

@@ -562,9 +562,9 @@ class AlgorithmConfig:
 class DistillationLossConfig:
     """How the student is drawn towards its teacher."""
 
-    loss_mode: KLEstimator | Literal["forward_kl_topk"] = "k3"
-    """An estimator of KL(student, teacher) on the sampled token; or forward_kl_topk, which is
-    KL(teacher, student) over the teacher's likeliest tokens."""
+    loss_mode: KLEstimator | Literal["forward_kl_topk", "reverse_kl_topk"] = "k3"
+    """An estimator of KL(student, teacher) on the sampled token. Over the teacher's likeliest
+    tokens, reverse_kl_topk is that KL, and forward_kl_topk is KL(teacher, student)."""
     topk: Count = 32
     """How many of those."""
     use_task_rewards: bool = True
@@ -574,7 +574,7 @@ class DistillationLossConfig:
     loss_max_clamp: Positive | None = None
     """Limit each token's loss to this size."""
     log_prob_min_clamp: float | None = None
-    """forward_kl_topk: a floor under both models' log-probabilities."""
+    """The topk losses: a floor under both models' log-probabilities."""
     use_policy_gradient: bool = False
     """Take minus the KL as each token's advantage, instead of following the KL's own gradient."""
     policy_loss_mode: str = "vanilla"
@@ -607,7 +607,7 @@ class DistillationConfig:
     def top_k(self) -> int:
         """0 unless the loss reads the teacher's likeliest tokens."""
         loss = self.distillation_loss
-        return loss.topk if self.enabled and loss.loss_mode == "forward_kl_topk" else 0
+        return loss.topk if self.enabled and loss.loss_mode.endswith("topk") else 0
 
 
 @dataclass(frozen=True)

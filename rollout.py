@@ -299,7 +299,6 @@ class BuiltinEngine(Engine):
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
 
     def load(self, weights: Weights) -> None:
-        cpu.empty_cache()
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
         cpu.use_onednn(self.model, is_fixed=True)
@@ -307,7 +306,6 @@ class BuiltinEngine(Engine):
     def sleep(self) -> None:
         drop_weights(self.model)
         cpu.use_onednn(self.model)  # which drops its copies
-        cpu.empty_cache()
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.

@@ -25,12 +25,6 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
-def empty_cache() -> None:
-    """Between generating and training, whose tensors do not fit each other's gaps."""
-    if IS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 @functools.cache
 def onednn_is_faster() -> bool:
     """torch's float32 default, MKL, runs at half speed on AMD's cores with AVX-512."""

@@ -33,7 +33,8 @@ class Health:
                 "every group's rewards have been equal, so there is nothing to learn from. Check "
                 "the scorer, or use prompts that the model sometimes gets right."
             )
-        may_be_cut = config.rollout.ignore_eos or config.reward.reward_model.enable
+        is_builtin = all(name.startswith("builtin:") for name in config.data.train_files)
+        may_be_cut = config.rollout.ignore_eos or is_builtin  # their limits are short on purpose
         is_mostly_cut = metrics["response_length/clip_ratio"] > 0.5
         if is_mostly_cut and config.uses_task_rewards and not may_be_cut:
             yield "most responses have been cut off. Raise data.max_response_length."

@@ -180,13 +180,15 @@ class Replay:
             taught = policy_of(teacher, s, 1.0)
         gap = log_probs - taught.log_prob(sampled(s, s["response_ids"]))
         kl = {"k1": gap, "k2": gap**2 / 2, "k3": ((-gap).exp() + gap - 1).clamp(max=10)}
-        if cfg["loss_mode"] == "forward_kl_topk":
+        if cfg["loss_mode"].endswith("topk"):
             own = policy_of(self.models["actor"], s, self.temperature).logits
             top, ids = taught.logits[:, : own.shape[1]].topk(cfg["topk"])
             top, own = (
                 x.clamp(min=cfg["log_prob_min_clamp"] or -1e9) for x in (top, own.gather(1, ids))
             )
             kl["forward_kl_topk"] = (top.exp() * (top - own)).sum(1).relu()
+            p, q = (torch.cat([x.exp(), 1 - x.exp().sum(1, keepdim=True)], 1) for x in (own, top))
+            kl["reverse_kl_topk"] = (p * (p / q).log()).sum(1)
         limit = cfg["loss_max_clamp"] or 1e9
         loss = kl[cfg["loss_mode"]].clamp(-limit, limit)
         if cfg["use_policy_gradient"] and cfg["policy_loss_mode"] == "gpg":

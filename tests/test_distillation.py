@@ -20,6 +20,7 @@ ALONE = f"""{LOSS}.use_task_rewards=false reward.custom_reward_function.path=nul
         f"{LOSS}.distillation_loss_coef=0.3",
         f"{ALONE} {LOSS}.loss_mode=k2 {LOSS}.loss_max_clamp=0.5",
         f"{TOP} {LOSS}.log_prob_min_clamp=-4 distillation.log_prob_max_token_len_per_gpu=1",
+        f"{TOP} {LOSS}.loss_mode=reverse_kl_topk",
         f"{ALONE} {TOP} distillation.fsdp_config.param_offload=true",
         f"""{LOSS}.loss_mode=k1 {LOSS}.use_policy_gradient=true {LOSS}.clip_ratio=0.02
         {LOSS}.clip_ratio_high=0.05 actor.ppo_mini_batch_size=2""",

@@ -67,7 +67,9 @@ def made_small(toy, overrides, ranks):
         problems = [tiny.row(f"{i}+1", str(i + 1), "openai/gsm8k") for i in range(8)]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(problems), rows)
     static = "ppo_micro_batch_size=" in " ".join(overrides)
-    small = f"""actor_rollout_ref.model.path={toy.model} critic.model.path={toy.model}
+    # One launch leaves RLOO with one sample a prompt, which is refused here.
+    small = f"""actor_rollout_ref.rollout.n=2
+        actor_rollout_ref.model.path={toy.model} critic.model.path={toy.model}
         reward_model.model.path={toy.critic} data.train_files={rows} data.val_files={rows}
         data.train_batch_size=4 data.max_prompt_length=32 data.max_response_length=8
         actor_rollout_ref.actor.ppo_mini_batch_size=2 trainer.total_training_steps=2

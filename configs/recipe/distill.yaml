@@ -7,11 +7,11 @@ model:
 data:
   train_files: builtin:arithmetic
   val_files: builtin:arithmetic
-  train_batch_size: 8
+  train_batch_size: 16
   max_prompt_length: 64
   max_response_length: 16
 rollout:
-  n: 4
+  n: 2
   val_kwargs:
     do_sample: true
     temperature: 1.0
@@ -21,16 +21,16 @@ distillation:
     teacher_model:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
   distillation_loss:
-    loss_mode: k1
-    use_policy_gradient: true
+    loss_mode: reverse_kl_topk
     use_task_rewards: false
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
   optim:
-    lr: 1e-5
+    lr: 5e-5
+    lr_warmup_steps: 3
     lr_scheduler_type: cosine
 trainer:
-  total_training_steps: 20
+  total_training_steps: 40
   test_freq: 10
   experiment_name: distill
   default_local_dir: null
