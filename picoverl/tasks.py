@@ -49,7 +49,32 @@ def reviews(split: str) -> list[Row]:
     ]
 
 
+def questions(split: str) -> list[Row]:
+    """Everyday questions with no marked answer. Validation has topics that training never names."""
+    seen = (
+        "rivers volcanoes bees bicycles libraries chess coffee sleep trains deserts music rain "
+        "computers gardens bread whales planets forests bridges money painting football vaccines "
+        "maps clocks electricity languages mountains cats photography farming airplanes poetry "
+        "friendship exercise recycling stars schools oceans robots"
+    )
+    unseen = "glaciers tea owls ships theatre magnets cheese hospitals"
+    forms = (
+        "Tell me about {}.", "Give me one fact about {}.", "Why do people care about {}?",
+        "Explain {} to a child.", "Write a sentence about {}.", "Give me a tip about {}.",
+        "What is surprising about {}?", "Describe {} briefly.", "Ask me a question about {}.",
+        "What is the history of {}?", "Start a story about {}.", "How can I learn about {}?",
+        "Name a myth about {}.", "Write a slogan for {}.", "What is the future of {}?",
+        "Write a short poem about {}.",
+    )  # fmt: skip
+    return [
+        {"data_source": "questions", "prompt": form.format(topic)}
+        for topic in (unseen if split == "val" else seen).split()
+        for form in forms
+    ]
+
+
 TASKS: dict[str, Callable[[str], list[Row]]] = {
     "builtin:arithmetic": arithmetic,
     "builtin:reviews": reviews,
+    "builtin:questions": questions,
 }

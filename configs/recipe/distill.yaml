@@ -1,18 +1,19 @@
 # @package _global_
-# On-policy distillation: SmolLM2-360M teaches SmolLM2-135M on the demo's prompts.
-# The scores are only shown: nothing learns from them.
+# On-policy distillation: SmolLM2-360M teaches SmolLM2-135M, with no reward.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   enable_gradient_checkpointing: false
 data:
-  train_files: builtin:arithmetic
-  val_files: builtin:arithmetic
-  train_batch_size: 16
+  train_files: builtin:questions
+  val_files: builtin:questions
+  system_prompt: Answer briefly.
+  train_batch_size: 12
   max_prompt_length: 64
   max_response_length: 16
 rollout:
   n: 2
   val_kwargs:
+    n: 2
     do_sample: true
     temperature: 1.0
 distillation:
@@ -22,6 +23,7 @@ distillation:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
   distillation_loss:
     loss_mode: reverse_kl_topk
+    topk: 64
     use_task_rewards: false
 actor:
   ppo_mini_batch_size: ${data.train_batch_size}
@@ -31,6 +33,6 @@ actor:
     lr_scheduler_type: cosine
 trainer:
   total_training_steps: 40
-  test_freq: 10
+  test_freq: 20
   experiment_name: distill
   default_local_dir: null
