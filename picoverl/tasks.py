@@ -50,14 +50,8 @@ def reviews(split: str) -> list[Row]:
 
 
 def questions(split: str) -> list[Row]:
-    """Everyday questions with no marked answer. Validation has topics that training never names."""
-    seen = (
-        "rivers volcanoes bees bicycles libraries chess coffee sleep trains deserts music rain "
-        "computers gardens bread whales planets forests bridges money painting football vaccines "
-        "maps clocks electricity languages mountains cats photography farming airplanes poetry "
-        "friendship exercise recycling stars schools oceans robots"
-    )
-    unseen = "glaciers tea owls ships theatre magnets cheese hospitals"
+    """Everyday questions with no marked answer. Validation pairs a form and a topic anew."""
+    topics = "rivers bees chess coffee sleep trains music rain bread whales planets maps"
     forms = (
         "Tell me about {}.", "Give me one fact about {}.", "Why do people care about {}?",
         "Explain {} to a child.", "Write a sentence about {}.", "Give me a tip about {}.",
@@ -68,8 +62,9 @@ def questions(split: str) -> list[Row]:
     )  # fmt: skip
     return [
         {"data_source": "questions", "prompt": form.format(topic)}
-        for topic in (unseen if split == "val" else seen).split()
-        for form in forms
+        for row, topic in enumerate(topics.split())
+        for column, form in enumerate(forms)
+        if ((row + column) % 4 == 0) == (split == "val")
     ]
 
 

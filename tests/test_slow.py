@@ -112,7 +112,7 @@ def test_a_game_that_needs_the_feedback(tmp_path):
 
 
 def test_distillation_lowers_the_kl_on_unseen_prompts(tmp_path):
-    kl = train(1, tmp_path, "--recipe distill").series("val-aux/questions/teacher_kl/mean@2")
+    kl = train(1, tmp_path, "--recipe distill").series("val-aux/questions/teacher_kl/mean@4")
     assert kl[-1] <= 0.75 * kl[0]
 
 

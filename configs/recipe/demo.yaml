@@ -18,7 +18,7 @@ actor:
 algorithm:
   adv_estimator: grpo
 trainer:
-  total_training_steps: 20
+  total_training_steps: 30
   test_freq: 10
   experiment_name: demo
   default_local_dir: null

@@ -13,7 +13,7 @@ data:
 rollout:
   n: 2
   val_kwargs:
-    n: 2
+    n: 4
     do_sample: true
     temperature: 1.0
 distillation:
@@ -32,7 +32,7 @@ actor:
     lr_warmup_steps: 3
     lr_scheduler_type: cosine
 trainer:
-  total_training_steps: 40
-  test_freq: 20
+  total_training_steps: 80
+  test_freq: 40
   experiment_name: distill
   default_local_dir: null
