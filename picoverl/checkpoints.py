@@ -167,6 +167,8 @@ class Writer:
         path = self.folder / f"global_step_{progress['step']}"
         roles = sorted({key.partition("/")[0] for key in state})
         manifest = {"format_version": FORMAT_VERSION, "progress": progress, "roles": roles}
+        # Never in the background: they build a model, under hooks that all threads would share.
+        self._settle(path, lambda: self._begin(path))
         options: dict[str, Any] = {"process_group": self.group}
         options["storage_writer"] = dcp.HuggingFaceStorageWriter(
             str(files.partial(path) / "state"), save_distributed=True
@@ -210,9 +212,13 @@ class Writer:
                 "intact: free some space, and run the same command again."
             )
 
+    def _begin(self, path: Path) -> None:
+        if distributed.rank() == 0:
+            files.partial(path).mkdir(exist_ok=True)
+            self.write_extras(files.partial(path))
+
     def _publish(self, path: Path, manifest: dict[str, Any]) -> None:
         draft = files.partial(path)
-        self.write_extras(draft)
         sizes = {
             str(f.relative_to(draft)): f.stat().st_size for f in draft.rglob("*") if f.is_file()
         }

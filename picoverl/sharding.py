@@ -124,7 +124,7 @@ def reshard(model: nn.Module) -> None:
 def full_tensors(state: dict[str, Tensor], dtype: torch.dtype | None = None) -> Weights:
     """Gathered on the device, a tensor at a time. Every rank must run it to its end.
 
-    The next tensor travels while the caller works on this one.
+    On a GPU, the next tensor travels while the caller works on this one.
     """
     started = itertools.chain(_start_gathering(state, dtype), [None])
     for current, _following in itertools.pairwise(started):
@@ -142,7 +142,8 @@ def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Wei
         elif isinstance(tensor, DTensor):
             shard = cast(DTensor, tensor.detach().to(distributed.device(), dtype))
             everywhere = [Replicate()] * shard.device_mesh.ndim
-            full = shard.redistribute(placements=everywhere, async_op=True).to_local()
+            # Over gloo, two of these at once have corrupted the heap.
+            full = shard.redistribute(placements=everywhere, async_op=shard.is_cuda).to_local()
         else:
             full = tensor  # a buffer
         if name != last_name[id(tensor)]:

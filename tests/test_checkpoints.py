@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import harness
 import pytest
@@ -19,6 +20,7 @@ import workers
 from picoverl import checkpoints, files, forward
 from picoverl.errors import ConfigError
 from picoverl.export import export
+from picoverl.models import ModelSource
 
 pytestmark = pytest.mark.device
 
@@ -320,3 +322,12 @@ def test_torchrun_restarts_after_a_rank_is_ended_in_mid_step(toy, stateful, two_
         *(load_file(f / "hf/model.safetensors") for f in (folder, two_ranks[0].folder))
     )
     assert harness.Run(folder).untimed_metrics() == two_ranks[0].untimed_metrics()
+
+
+def test_a_background_save_builds_no_model_beside_the_training(toy, monkeypatch):
+    threads, empty = set(), ModelSource.empty
+    monkeypatch.setattr(
+        ModelSource, "empty", lambda *a: threads.add(threading.current_thread()) or empty(*a)
+    )
+    toy.train("trainer.save_freq=1 actor.checkpoint.async_save=true")
+    assert threads == {threading.main_thread()}

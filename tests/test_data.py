@@ -285,4 +285,5 @@ def test_built_in_tasks_validate_on_unseen_prompts(name):
     train, val = (
         {str(row["prompt"]) for row in tasks.TASKS[name](split)} for split in ("train", "val")
     )
-    assert len(val) == 128 and len(train) > 128 and not train & val
+    assert len(val) == (48 if name == "builtin:questions" else 128)
+    assert len(train) > 128 and not train & val

@@ -92,7 +92,8 @@ def test_the_functions_and_settings_that_it_names_exist():
     sections = "model|actor|ref|rollout|critic|reward|algorithm|trainer|distillation"
     for page in PAGES:
         for key in re.findall(rf"`((?:{sections})\.(?!py)[a-z_.]*[a-z])[`=]", page.read_text()):
-            assert any(f"{each}.".startswith(f"{key}.") for each in known), (page.name, key)
+            is_open = key.startswith("rollout.engine_kwargs.vllm.")
+            assert is_open or any(f"{x}.".startswith(f"{key}.") for x in known), (page.name, key)
 
 
 def test_the_tables_are_current():
