@@ -142,7 +142,7 @@ def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Wei
         elif isinstance(tensor, DTensor):
             shard = cast(DTensor, tensor.detach().to(distributed.device(), dtype))
             everywhere = [Replicate()] * shard.device_mesh.ndim
-            # Over gloo, two of these at once have corrupted the heap.
+            # Not over gloo, where the asynchronous form can crash.
             full = shard.redistribute(placements=everywhere, async_op=shard.is_cuda).to_local()
         else:
             full = tensor  # a buffer
