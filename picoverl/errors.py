@@ -57,7 +57,9 @@ def printable(text: str) -> str:
 def notice(message: str, file: TextIO | None = None) -> None:
     """Print on rank 0, by default to standard error. It works before the ranks have met."""
     if os.environ.get("RANK", "0") == "0":
-        print(printable(message), file=file or sys.stderr, flush=True)
+        file = file or sys.stderr
+        clear_the_bar = "\r\x1b[K" if file.isatty() else ""
+        print(clear_the_bar + printable(message), file=file, flush=True)
 
 
 @contextmanager
