@@ -608,11 +608,10 @@ def importance_weights(
     else:
         weights = masked(weights, mask & (low <= weights) & (weights <= high))
     average = mean(weights, mask)
+    effective_share = (average**2 / mean(weights**2, mask)).nan_to_num()
     metrics = {
         "rollout_corr/rollout_is_mean": average,
-        "rollout_corr/rollout_is_eff_sample_size": (
-            average**2 / mean(weights**2, mask)
-        ).nan_to_num(),
+        "rollout_corr/rollout_is_eff_sample_size": effective_share,
     }
     if cfg.rollout_is_batch_normalize:
         average = mean(row_mean(weights, mask)[:, 0], mask.any(-1)) if by_sequence else average
@@ -670,7 +669,7 @@ def with_rewards(
 
 
 def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple[Batch, Tensors]:
-    if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):  # bypass: see `actor_loss`
+    if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):  # bypass: see `_loss_inputs`
         return batch, {}
     old, engine = batch.old_log_probs, batch.rollout_log_probs
     weights, kept, metrics = rollout_correction(old, engine, batch.mask, cfg)
@@ -752,13 +751,12 @@ def chosen_loss(config: Config) -> Method:
     return replace(method, skippable=method.skippable and not has_other_terms)
 
 
-def actor_loss(
-    batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
-) -> tuple[Tensor, Tensors]:
-    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
+def _loss_inputs(
+    batch: Batch, log_probs: Tensor, config: Config
+) -> tuple[dict[str, Any], Tensor, Tensors]:
+    """What a policy loss may ask for, each token's weight in that loss, and metrics."""
     cfg, correction = config.actor, config.algorithm.rollout_correction
     mask, weights, is_weights = batch.mask, batch.loss_weights, batch.is_weights
-    log_probs = masked(outputs["log_probs"], mask)
     # With one update a step the old policy is this one, and needs no pass of its own.
     old_log_probs = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
     metrics: Tensors = {}
@@ -770,17 +768,25 @@ def actor_loss(
         if correction.rollout_rs:
             scale_factor = cfg.loss_scale_factor or config.data.max_response_length
             weights = loss_weights(mask, cfg.loss_agg_mode, scale_factor)
-
-    is_weights = torch.ones_like(log_probs) if is_weights is None else is_weights
-    inputs: dict[str, Any] = {
+    inputs = {
         "log_probs": log_probs,
         "old_log_probs": masked(old_log_probs, batch.mask),
         "advantages": masked(batch.advantages, mask),
-        "is_weights": masked(is_weights, mask),
+        "is_weights": mask.to(log_probs.dtype) if is_weights is None else masked(is_weights, mask),
         "mask": mask,
-        "generator": generator,
         "cfg": cfg,
     }
+    return inputs, weights, metrics
+
+
+def actor_loss(
+    batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
+) -> tuple[Tensor, Tensors]:
+    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
+    cfg, log_probs = config.actor, masked(outputs["log_probs"], batch.mask)
+    inputs, weights, metrics = _loss_inputs(batch, log_probs, config)
+    inputs["generator"], mask = generator, inputs["mask"]
+
     losses, own_metrics = token_losses(chosen_loss(config), inputs)
     loss = metrics["actor/pg_loss"] = weighted_sum(losses, weights)
     metrics["actor/pg_clipfrac"] = metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())

@@ -705,28 +705,6 @@ class Config:
 
 # The command line
 
-ADVICE = {
-    "rollout.mode=sync": "there is one rollout mode, and it waits for each batch. Drop this.",
-    **{
-        f"model_engine={name}": f"{name} is not supported. Use model_engine=dp, which is FSDP2."
-        for name in ("megatron", "veomni", "torchtitan", "mindspeed", "fsdp", "fsdp2")
-    },
-    **{
-        f"model_engine={name}": f"{name} is a rollout engine. Set rollout.name to vllm or hf; "
-        "model_engine is dp or ddp."
-        for name in ("vllm", "hf", "sglang", "trtllm")
-    },
-    **{
-        f"rollout.name={name}": f"{name} is not supported. Use rollout.name=vllm or hf."
-        for name in ("sglang", "trtllm")
-    },
-    **{
-        f"rollout.name={name}": f"{name} is a training back end. Set model_engine to dp or ddp; "
-        "rollout.name is vllm or hf."
-        for name in ("dp", "ddp", "fsdp", "fsdp2", "megatron", "veomni", "torchtitan", "mindspeed")
-    },
-}
-
 
 def _underlays(tree: dict[str, Any]) -> list[str]:
     """Files whose values apply unless the user's own say otherwise."""
@@ -739,7 +717,7 @@ def _underlays(tree: dict[str, Any]) -> list[str]:
 
 
 def from_command_line(argv: Sequence[str]) -> Command[Config]:
-    return Loader(Config, CONFIG_DIR, _underlays, ADVICE).load(argv)
+    return Loader(Config, CONFIG_DIR, _underlays).load(argv)
 
 
 # What the settings imply

@@ -5,30 +5,22 @@ Shapes, here and in every other file:
     T  tokens of the batch's longest response; shorter ones are padded on the right
     K  a teacher's likeliest tokens
 Entry [b, t] is about choosing token t of response b, given the prompt and the tokens before t.
-
-Each prompt is tokenised once, into an Arrow table on disk that all ranks of a machine share.
 """
 
-import hashlib
-import itertools
-import json
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import datasets
-import jinja2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from config import Config, DataConfig
-from picoverl import distributed, tables, user_code, validation
-from picoverl.chat import Messages
-from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
+from picoverl import distributed, tables, tokens, user_code
+from picoverl.errors import ConfigError, Problems, did_you_mean
+from picoverl.prompt_cache import PromptCache
+from picoverl.tokens import Messages
 
 LATER: Any = None  # a later stage fills it in, if the run needs it
 
@@ -133,94 +125,25 @@ class Batch:
         joined["group"] = torch.arange(len(joined["group"])) // first.group.bincount().max()
         return Batch(**joined)
 
-    def metrics(self) -> dict[str, Tensor]:
-        """A summary of a batch with its advantages, under verl's names."""
-        mask = self.mask.numpy()  # NumPy picks by a mask several times faster
-
-        def tokens(x: Tensor) -> Tensor:
-            return torch.from_numpy(x.numpy()[mask])
-
-        series = {
-            "critic/score": self.scores,
-            "critic/rewards": self.rewards.sum(-1),
-            "critic/advantages": tokens(self.advantages),
-            "critic/returns": tokens(self.returns),
-            "response_length": self.lengths.float(),
-            "prompt_length": torch.tensor([float(len(prompt.ids)) for prompt in self.prompts]),
-        }
-        metrics = {f"reward/{name}/mean": x.nanmean() for name, x in self.score_parts.items()}
-        metrics["reward/timeouts"] = self.score_parts["timed_out"].sum()
-        metrics["perf/total_num_tokens"] = series["prompt_length"].sum() + self.lengths.sum()
-        # With one sample a prompt, the batch is the group.
-        size = int(self.group.bincount().max())
-        peers = self.scores.view(-1, size if size > 1 else len(self))
-        metrics["critic/score/equal_groups"] = (peers == peers[:, :1]).all(-1).float().mean()
-        metrics["response_length/clip_ratio"] = self.truncated.float().mean()
-        metrics |= {f"multi_turn/{name}": x.sum() for name, x in self.turn_totals.items()}
-        if self.turn_totals:
-            del metrics["multi_turn/reward"], metrics["multi_turn/num_turns"]
-            series["num_turns"] = self.turn_totals["num_turns"]
-        if self.values is not None and self.mask.sum() > 1:
-            values = series["critic/values"] = tokens(self.values)
-            returns = series["critic/returns"]
-            metrics["critic/vf_explained_var"] = 1 - (returns - values).var() / (
-                returns.var() + 1e-5
-            )
-        for name, x in series.items():
-            if len(x):  # rejection may leave no token
-                metrics |= {
-                    f"{name}/mean": x.mean(),
-                    f"{name}/max": x.max(),
-                    f"{name}/min": x.min(),
-                }
-        return metrics
-
-    def summary(self, row: int, tokenizer: Any, step: int) -> dict[str, Any]:
-        """A sample as text, with how it did."""
-        prompt, score = self.prompts[row], float(self.scores[row])
-        parts = {name: float(x[row]) for name, x in self.score_parts.items() if name != "score"}
-        parts = {name: value for name, value in parts.items() if math.isfinite(value)}
-        question, answer = decode(tokenizer, [prompt.ids, self.response(row)])
-        return {
-            "input": question,
-            "output": answer,
-            **({"messages": prompt.messages + self.messages[row]} if self.messages else {}),
-            "gts": prompt.ground_truth,
-            "score": score,
-            "step": step,
-            "data_source": prompt.data_source,
-            "problem": validation.problem_id(prompt),
-            "outcome": validation.outcome(score, parts, bool(self.truncated[row])),
-            "parts": parts,
-        }
-
-    def record(self, row: int, tokenizer: Any, step: int) -> dict[str, Any]:
-        """A line of a rollout file."""
-        per_token = {
-            "response_ids": self.response_ids[row],
-            "response_mask": self.mask[row].int(),
-            "rollout_log_probs": self.rollout_log_probs[row],
-            "advantages": self.advantages[row],
-            **({} if self.values is None else {"values": self.values[row]}),
-        }
-        return self.summary(row, tokenizer, step) | {
-            "group": int(self.group[row]),
-            "finish_reason": "length" if self.truncated[row] else "stop",
-            "prompt_ids": self.prompts[row].ids.tolist(),
-            **{name: x[: self.lengths[row]].tolist() for name, x in per_token.items()},
-        }
-
-
-def decode(tokenizer: Any, rows: Sequence[Tensor]) -> list[str]:
-    """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
-    if backend := getattr(tokenizer, "backend_tokenizer", None):  # it uses all the cores
-        chunks = ([ids.tolist() for ids in rows[i : i + 256]] for i in range(0, len(rows), 256))
-        return [text for chunk in chunks for text in backend.decode_batch(chunk)]
-    known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
-    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
-
 
 # One row to one prompt
+
+
+class RowSettings(NamedTuple):
+    """All that `parse_row` may read, since the cache must know when to parse again."""
+
+    prompt_key: str
+    answer_key: str
+    reward_fn_key: str
+    default_source: str | None
+    system_prompt: str | None
+    prompt_suffix: str | None
+    teacher_key: str
+
+    @classmethod
+    def of(cls, config: Config) -> "RowSettings":
+        known = vars(config.data) | {"teacher_key": config.distillation.teacher_key}
+        return cls(*(known[name] for name in cls._fields))
 
 
 def _column(row: Any, key: str) -> Any:
@@ -236,7 +159,7 @@ def _column(row: Any, key: str) -> Any:
     return _column(_column(row, outer), inner) if inner else None
 
 
-def _messages(value: Any, key: str, cfg: DataConfig, suffix: str | None) -> Messages:
+def _messages(value: Any, key: str, cfg: RowSettings, suffix: str | None) -> Messages:
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(messages, list) or not all(
         isinstance(message, dict)
@@ -256,7 +179,7 @@ def _messages(value: Any, key: str, cfg: DataConfig, suffix: str | None) -> Mess
     return messages
 
 
-def parse_row(row: dict[str, Any], cfg: DataConfig, teacher_column: str) -> dict[str, Any]:
+def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     """A row in verl's schema, in the user's own columns, or of GSM8K as it was published."""
     prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
     source = _column(row, cfg.reward_fn_key) or cfg.default_source
@@ -277,7 +200,7 @@ def parse_row(row: dict[str, Any], cfg: DataConfig, teacher_column: str) -> dict
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
-    teacher_key = source if teacher_column == "data_source" else _column(row, teacher_column)
+    teacher_key = source if cfg.teacher_key == "data_source" else _column(row, cfg.teacher_key)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
         "messages": _messages(_column(row, prompt_key), prompt_key, cfg, suffix),
@@ -287,99 +210,7 @@ def parse_row(row: dict[str, Any], cfg: DataConfig, teacher_column: str) -> dict
     }
 
 
-def render(messages: Messages, tokenizer: Any, cfg: DataConfig) -> str:
-    if not tokenizer.chat_template:  # a base model simply continues the text
-        return "\n\n".join(message.get("content", "") for message in messages)
-    options = {"add_generation_prompt": True, **cfg.apply_chat_template_kwargs, "tokenize": False}
-    try:
-        text = str(tokenizer.apply_chat_template(messages, **options))
-        text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot
-    except (jinja2.TemplateError, TypeError, UnicodeError) as error:
-        raise ValueError(f"the chat template fails on its prompt: {first_line(error)}") from None
-    if not text:
-        raise ValueError("the chat template makes nothing of its prompt")
-    return text
-
-
-def leading_ids(tokenizer: Any) -> list[int]:
-    """The BOS, if this tokenizer starts a text with one."""
-    bos = [tokenizer.bos_token_id]
-    return bos if tokenizer("a")["input_ids"][:1] == bos else []
-
-
-def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
-    """Exactly one BOS where the model uses one, whether or not its template writes it."""
-    bos = leading_ids(tokenizer)
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
-    return [ids if ids[: len(bos)] == bos else bos + ids for ids in encoded]
-
-
-def truncate(ids: list[int], limit: int, side: str, bos: list[int]) -> list[int]:
-    if len(ids) <= limit:
-        return ids
-    head = {"left": len(bos), "middle": max(limit // 2, len(bos)), "right": limit}[side]
-    return ids[:head] + ids[len(ids) - (limit - head) :]
-
-
 # Files to prompts
-
-_FEATURES = datasets.Features(
-    ids=datasets.List(datasets.Value("int32")),
-    length=datasets.Value("int32"),
-    origin=datasets.Value("string"),
-    data_source=datasets.Value("string"),
-    teacher_key=datasets.Value("string"),
-    # As JSON text, since Arrow would make all rows' values the same type.
-    ground_truth=datasets.Value("string"),
-    messages=datasets.Value("string"),
-    extra_info=datasets.Value("string"),
-)
-_AS_JSON = ("ground_truth", "messages", "extra_info")
-
-
-def _tokenised(
-    table: tables.Table, tokenizer: Any, cfg: DataConfig, teacher_column: str
-) -> datasets.Dataset:
-    """From the cache, which is keyed by everything that goes into it, this file's code included."""
-
-    def generate() -> Iterator[dict[str, Any]]:
-        rows = table.rows()
-        chunk = list(itertools.islice(rows, 1000))
-        if not chunk:
-            raise ConfigError(f"{table.name} has no rows. Fill it, or leave it out.")
-        while chunk:
-            records, texts = [], []
-            for number, row in chunk:
-                origin = f"{table.name}, row {number}"
-                try:
-                    record = parse_row(row, cfg, teacher_column)
-                    texts.append(render(record["messages"], tokenizer, cfg))
-                except ValueError as error:
-                    raise ConfigError(f"{origin}: {error}.") from None
-                as_json = {name: json.dumps(record[name]) for name in _AS_JSON}
-                records.append(record | as_json | {"origin": origin})
-            for record, ids in zip(records, encode(texts, tokenizer), strict=True):
-                yield record | {"ids": ids, "length": len(ids)}
-            chunk = list(itertools.islice(rows, 1000))
-
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    inputs = (
-        (
-            table.name,
-            table.fingerprint,
-            Path(__file__).read_text(),
-            Path(tables.__file__).read_text(),
-        ),
-        backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
-        (tokenizer.chat_template, tokenizer.special_tokens_map, leading_ids(tokenizer)),
-        (cfg.prompt_key, cfg.answer_key, cfg.reward_fn_key, cfg.default_source, teacher_column),
-        (cfg.system_prompt, cfg.prompt_suffix, cfg.apply_chat_template_kwargs),
-    )
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    try:  # datasets locks the cache, so one rank does the work while the others wait
-        return datasets.Dataset.from_generator(generate, features=_FEATURES, fingerprint=key)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise (error.__cause__ or error) from None
 
 
 def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Table]:
@@ -408,40 +239,17 @@ class Prompts:
         tokenizer: Any,
         tools: list[Any],
     ) -> None:
-        options = config.data.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
-        self.cfg = cfg = replace(config.data, apply_chat_template_kwargs=options)
+        self.cfg = cfg = config.data
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
-        self.bos = leading_ids(tokenizer)
+        self.bos = tokens.leading_ids(tokenizer)
+        options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
+        self.cache = PromptCache(found, parse_row, RowSettings.of(config), tokenizer, options)
+        self.rows, self.summary = self._choose_rows(split)
+        self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), cfg.max_prompt_length)
+
         is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
         size_key = "gen_batch_size" if is_refilled else "train_batch_size"
         self.batch_size: int = getattr(cfg, size_key)
-        self.table = datasets.concatenate_datasets(
-            [_tokenised(each, tokenizer, cfg, config.distillation.teacher_key) for each in found]
-        )
-
-        rows = np.arange(len(self.table))
-        wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
-        if wanted > 0:
-            # Runs with different seeds are still validated on the same rows.
-            order = self._order(len(rows), self.seed if split == "train" else 0, "subset")
-            rows = np.sort(order[:wanted])
-        lengths = self.table.data["length"].to_numpy()
-        overlong = rows[lengths[rows] > cfg.max_prompt_length]
-        if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
-            raise ConfigError(
-                f"{self.table[int(overlong[0])]['origin']}: the prompt has {lengths[overlong[0]]} "
-                f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
-                "rows are over it). Raise it, or set data.filter_overlong_prompts or "
-                "data.truncation."
-            )
-        self.rows = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
-        self.longest = min(int(lengths[self.rows].max(initial=0)), cfg.max_prompt_length)
-        self.summary = (
-            f"{len(self.table)} rows read, {len(self)} kept, {len(rows) - len(self)} dropped as "
-            f"overlong, {len(self.table) - len(rows)} beyond data.{split}_max_samples"
-        )
-        if len(overlong) and not cfg.filter_overlong_prompts:
-            self.summary += f"; {len(overlong)} of those kept are truncated"
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
         if split == "train" and len(self) < self.batch_size:
@@ -449,6 +257,32 @@ class Prompts:
                 f"data.{size_key} is {self.batch_size}, which is more prompts than "
                 f"there are: {self.summary}. Lower it."
             )
+
+    def _choose_rows(self, split: str) -> tuple[Any, str]:
+        """The rows to use, and an account of the others."""
+        cfg, lengths = self.cfg, self.cache.lengths
+        rows = np.arange(len(lengths))
+        wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
+        if wanted > 0:
+            # Runs with different seeds are still validated on the same rows.
+            order = self._order(len(rows), self.seed if split == "train" else 0, "subset")
+            rows = np.sort(order[:wanted])
+        overlong = rows[lengths[rows] > cfg.max_prompt_length]
+        if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
+            raise ConfigError(
+                f"{self.cache.row(overlong[0])['origin']}: the prompt has {lengths[overlong[0]]} "
+                f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
+                "rows are over it). Raise it, or set data.filter_overlong_prompts or "
+                "data.truncation."
+            )
+        kept = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
+        summary = (
+            f"{len(lengths)} rows read, {len(kept)} kept, {len(rows) - len(kept)} dropped as "
+            f"overlong, {len(lengths) - len(rows)} beyond data.{split}_max_samples"
+        )
+        if len(overlong) and not cfg.filter_overlong_prompts:
+            summary += f"; {len(overlong)} of those kept are truncated"
+        return kept, summary
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -461,11 +295,12 @@ class Prompts:
     def take(self, indices: Sequence[int]) -> list[Prompt]:
         cfg, prompts = self.cfg, []
         for index in indices:
-            row = self.table[int(self.rows[index])]
-            ids = truncate(row["ids"], cfg.max_prompt_length, cfg.truncation, self.bos)
-            fields = {name: json.loads(row[name]) for name in _AS_JSON}
-            fields |= {name: row[name] for name in ("data_source", "origin", "teacher_key")}
-            prompts.append(Prompt(torch.tensor(ids), **fields))
+            row = self.cache.row(self.rows[index])
+            ids = row.pop("ids")
+            if len(ids) > cfg.max_prompt_length:
+                start, end = tokens.ends(ids, cfg.max_prompt_length, cfg.truncation, len(self.bos))
+                ids = start + end
+            prompts.append(Prompt(torch.tensor(ids), **row))
         return prompts
 
     @property
@@ -480,14 +315,8 @@ class Prompts:
         order = self._order(len(self), self.seed, "epoch", epoch)
         return self.take(order[position * size : (position + 1) * size])
 
-    def columns(self, *names: str) -> Iterator[tuple[Any, ...]]:
-        """These fields of every row that was read."""
-        for chunk in self.table.select_columns(list(names)).iter(batch_size=10_000):
-            columns = [map(json.loads, chunk[n]) if n in _AS_JSON else chunk[n] for n in names]
-            yield from zip(*columns, strict=True)
-
     def check_teachers(self, keys: Collection[str]) -> None:
-        for origin, key in self.columns("origin", "teacher_key") if len(keys) > 1 else ():
+        for origin, key in self.cache.columns("origin", "teacher_key") if len(keys) > 1 else ():
             if key not in keys:
                 raise ConfigError(
                     f"{origin}: the column that distillation.teacher_key names holds {key!r}, and "

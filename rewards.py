@@ -16,15 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from config import Config, DataConfig, RewardShapingConfig
-from data import GSM8K, Batch, Prompts, decode
-from picoverl import distributed, interrupt, sharding, user_code
-from picoverl.chat import Messages
+from data import GSM8K, Batch, Prompts
+from picoverl import distributed, interrupt, tokens, user_code
 from picoverl.errors import ConfigError, notice
-from picoverl.models import ModelSource
 from picoverl.pool import TIMED_OUT, CallError, Pool
+from picoverl.reward_model import RewardModel
+from picoverl.tokens import Messages
 
 Parts = dict[str, float]  # "score", and whatever else the scorer reports
 
@@ -137,11 +136,14 @@ class Scorer:
         custom, model = self.cfg.custom_reward_function, self.cfg.reward_model
         self.is_batched = self.cfg.reward_manager.name == "batch"
         self.uses_rules = not custom.path and (model.add_rule_reward or not model.enable)
+        turns = config.rollout.multi_turn
+        has_environment = turns.enable and bool(turns.environment.path)
         # Then a row that no rule can score is no mistake.
-        self.rules_are_optional = not config.uses_task_rewards or (
-            config.rollout.multi_turn.enable and bool(config.rollout.multi_turn.environment.path)
-        )
+        self.rules_are_optional = has_environment or not config.uses_task_rewards
         self.model = RewardModel(config) if model.enable and model.model_path else None
+        # Only a run that distils may have nothing to score. `check` finds the rules in use.
+        has_own_scorer = bool(custom.path or self.model or has_environment)
+        self.gives_scores = config.uses_task_rewards or has_own_scorer
         self.function = None
         if custom.path:
             self.function = user_code.load(
@@ -161,11 +163,10 @@ class Scorer:
         key, rules = self.config.data.answer_key, {}
         # A scorer of the user's may need no answers. But one that is named, or that other rows of
         # the source have, is not missing on purpose.
-        is_required = (
-            self.uses_rules and not self.rules_are_optional
-        ) or key != DataConfig.answer_key
+        needs_answers = self.uses_rules and not self.rules_are_optional
+        is_required = needs_answers or key != DataConfig.answer_key
         answered, unanswered = set(), dict[str, str]()
-        for origin, source, truth in prompts.columns("origin", "data_source", "ground_truth"):
+        for origin, source, truth in prompts.cache.columns("origin", "data_source", "ground_truth"):
             if source not in rules:
                 rules[source] = self._checked_rule(origin, source) if self.uses_rules else None
             if truth is None or truth == "" or truth != truth:
@@ -178,6 +179,7 @@ class Scorer:
                     f"{origin}: column {key} holds {truth!r}, which the scorer for {source} "
                     "cannot compare. Mend it."
                 )
+        self.gives_scores |= any(rules[source] for source in answered)
         for source, origin in unanswered.items():
             if is_required or source in answered:
                 raise ConfigError(
@@ -214,8 +216,23 @@ class Scorer:
         self.pool.close()
 
     def score(self, batch: Batch, training: bool) -> Batch:
+        parts = self._as_columns(distributed.gather_lists(self._own_scores(batch)))
+        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
+            parts["environment"] = batch.turn_totals["reward"]
+            parts["score"] = parts["score"] + parts["environment"]
+        scores = parts["score"]
+        if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
+            scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
+        batch = replace(batch, scores=scores, score_parts=parts)
+        if training and self.config.algorithm.adv_estimator == "gdpo":
+            for key in self.config.algorithm.gdpo_reward_keys:
+                batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
+        return batch
+
+    def _own_scores(self, batch: Batch) -> list[Parts]:
+        """Of this rank's share: a rule's or a function's score, plus the reward model's."""
         rows = distributed.share(len(batch))
-        texts = decode(self.tokenizer, [batch.response(row) for row in rows])
+        texts = tokens.decode([batch.response(row) for row in rows], self.tokenizer)
         samples = [self._sample(batch, *each) for each in zip(rows, texts, strict=True)]
         own = [{"score": 0.0} for _ in rows]
         if self.function or self.uses_rules:
@@ -225,32 +242,20 @@ class Scorer:
             for parts, more in zip(own, self.model.score(samples, len(batch)), strict=True):
                 parts |= more
                 parts["score"] += self.cfg.reward_model.weight * more["reward_model"]
+        return own
 
-        everyone = distributed.gather_lists(own)
-        names = sorted({name for parts in everyone for name in parts})
-        columns = {
-            name: torch.tensor(
-                [parts.get(name, math.nan) for parts in everyone], dtype=torch.float64
-            )
-            for name in names
-        }
-        if "timed_out" in columns:
+    def _as_columns(self, results: list[Parts]) -> dict[str, Tensor]:
+        columns = {}
+        for name in sorted({"timed_out"}.union(*results)):
+            absent = 0.0 if name == "timed_out" else math.nan
+            column = [parts.get(name, absent) for parts in results]
+            columns[name] = torch.tensor(column, dtype=torch.float64)
+        if late := int(columns["timed_out"].count_nonzero()):
             notice(
-                f"warning: scoring {int(columns['timed_out'].nansum())} samples took over "
-                f"reward.timeout ({self.cfg.timeout:g} s). They score {self.cfg.timeout_score:g}."
+                f"warning: scoring {late} samples took over reward.timeout "
+                f"({self.cfg.timeout:g} s). They score {self.cfg.timeout_score:g}."
             )
-        columns["timed_out"] = columns.get("timed_out", torch.zeros(len(batch))).nan_to_num()
-        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
-            columns["environment"] = batch.turn_totals["reward"]
-            columns["score"] = columns["score"] + columns["environment"]
-        scores = columns["score"]
-        if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
-            scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
-        batch = replace(batch, scores=scores, score_parts=columns)
-        if training and self.config.algorithm.adv_estimator == "gdpo":
-            for key in self.config.algorithm.gdpo_reward_keys:
-                batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
-        return batch
+        return columns
 
     def _sample(self, batch: Batch, row: int, text: str) -> Sample:
         prompt = batch.prompts[row]
@@ -324,73 +329,3 @@ def score_part(batch: Batch, name: str, setting: str) -> Tensor:
             f"Its keys are {', '.join(batch.score_parts)}."
         )
     return part
-
-
-class RewardModel:
-    """A frozen, sharded classifier. It reads text, so its vocabulary may be any."""
-
-    def __init__(self, config: Config) -> None:
-        self.config, self.cfg = config, config.reward.reward_model
-        key = "reward.reward_model"
-        self.source = ModelSource.read(
-            f"{key}.model_path",
-            str(self.cfg.model_path),
-            trust_remote_code=self.cfg.trust_remote_code,
-        )
-        if self.source.head_kind != "SequenceClassification":
-            raise ConfigError(f"{key}.model_path: {self.source.path} is no sequence classifier.")
-        labels = {name: index for index, name in self.source.config.id2label.items()}
-        if len(labels) > 1 and self.cfg.label not in labels:
-            raise ConfigError(f"{key}.label must be one of the model's: {', '.join(labels)}.")
-        self.label = labels[self.cfg.label] if len(labels) > 1 else None
-
-    def load(self) -> None:
-        self.model = self.source.empty(self.source.auto_class).requires_grad_(False)
-        sharding.store_frozen_as(self.model, distributed.dtype_of(self.config.model.dtype))
-        weights = self.source.weights(self.source.auto_class)
-        self.offload = sharding.shard(self.model, weights, self.config, self.cfg.fsdp_config)
-
-    def encode(self, sample: Sample) -> tuple[Tensor, bool]:
-        """The ids, and whether their start had to be cut off to fit the model's context."""
-        tokenizer = self.source.tokenizer
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(sample.prompt + sample.turns, tokenize=False)
-        else:
-            text = "\n\n".join(m.get("content", "") for m in sample.prompt) + sample.solution_str
-        options = {"add_special_tokens": not tokenizer.chat_template}
-        context = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
-        limit = min(context, tokenizer.model_max_length)
-        ids = tokenizer(text, **options)["input_ids"]
-        if len(ids) <= limit:
-            return torch.tensor(ids), False
-        tokenizer.truncation_side = "left"
-        ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
-        return torch.tensor(ids), True
-
-    @torch.no_grad()
-    def score(self, samples: list[Sample], total: int) -> list[Parts]:
-        """For this rank's share of `total` samples."""
-        encoded = [self.encode(sample) for sample in samples]
-        has_padding = self.source.text_config.pad_token_id is not None
-        size = self.cfg.micro_batch_size_per_gpu if has_padding else 1
-        scores: list[float] = []
-        # Every rank runs as many passes as the largest share needs, so that FSDP pairs up.
-        with self.offload.on_device():
-            for start in range(0, math.ceil(total / distributed.size()), size):
-                interrupt.check()
-                rows = [ids for ids, _ in encoded[start : start + size]]
-                scores += self._forward(rows or [torch.zeros(1, dtype=torch.int64)])[: len(rows)]
-            sharding.reshard(self.model)
-        if not all(map(math.isfinite, scores)):
-            raise RuntimeError("The reward model gave a score that is not finite.")
-        return [
-            {"reward_model": score, "reward_model_truncated": float(is_cut)}
-            for score, (_, is_cut) in zip(scores, encoded, strict=True)
-        ]
-
-    def _forward(self, rows: list[Tensor]) -> list[float]:
-        pad_id, device = self.source.text_config.pad_token_id or 0, distributed.device()
-        ids = pad_sequence(rows, batch_first=True, padding_value=pad_id)
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        logits: Tensor = self.model(ids.to(device), attention_mask=mask.to(device)).logits.float()
-        return (logits[:, 0] if self.label is None else logits.softmax(-1)[:, self.label]).tolist()

@@ -92,10 +92,9 @@ class Conversation:
 class Engine(ABC):
     """To add an engine, write `load`, `complete` and `sleep`."""
 
-    counterpart: Counterpart | None = None  # tools or an environment, to answer the model
-
-    def __init__(self, config: Config, model: ModelSource) -> None:
+    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
         self.config = config
+        self.counterpart = counterpart  # tools or an environment, to answer the model
         self.dtype = distributed.dtype_of(config.rollout.dtype)
         self.skeleton = model.skeleton(self.dtype)
         self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
@@ -203,15 +202,14 @@ class Engine(ABC):
 class VllmEngine(Engine):
     """vLLM inside each rank. On a GPU it sleeps while the trainer works."""
 
-    def __init__(self, config: Config, model: ModelSource) -> None:
-        super().__init__(config, model)
+    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
+        super().__init__(config, model, counterpart)
         rollout = config.rollout
         max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
+        folder = vllm_setup.config_folder(model) if config.model.override_config else model.path
         options = {
-            "model": vllm_setup.config_folder(model)
-            if config.model.override_config
-            else model.path,
+            "model": folder,
             "trust_remote_code": model.trust_remote_code,
             "dtype": str(self.dtype).removeprefix("torch."),
             "load_format": "dummy",  # the weights come from the trainer
@@ -292,8 +290,10 @@ class VllmEngine(Engine):
 class BuiltinEngine(Engine):
     """Needs only transformers. It runs each prompt once for its group and drops finished rows."""
 
-    def __init__(self, config: Config, model: ModelSource, is_packed: bool) -> None:
-        super().__init__(config, model)
+    def __init__(
+        self, config: Config, model: ModelSource, counterpart: Counterpart | None, is_packed: bool
+    ) -> None:
+        super().__init__(config, model, counterpart)
         self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
         self.model = self.skeleton
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
@@ -392,7 +392,6 @@ def check_engine(config: Config, on_gpu: bool) -> None:
 def make_engine(
     config: Config, model: ModelSource, is_packed: bool, counterpart: Counterpart | None
 ) -> Engine:
-    uses_vllm = engine_name(config, torch.cuda.is_available()) == "vllm"
-    engine = VllmEngine(config, model) if uses_vllm else BuiltinEngine(config, model, is_packed)
-    engine.counterpart = counterpart
-    return engine
+    if engine_name(config, torch.cuda.is_available()) == "vllm":
+        return VllmEngine(config, model, counterpart)
+    return BuiltinEngine(config, model, counterpart, is_packed)

@@ -27,7 +27,7 @@ import data
 import rollout
 from config import Config, Plan
 from data import Batch, Prompt, Prompts
-from picoverl import distributed, interrupt, loggers, perf, schema, unused
+from picoverl import distributed, interrupt, loggers, perf, schema, summaries, unused
 from picoverl.checkpoints import Checkpoint
 from picoverl.counterpart import Counterpart
 from picoverl.describe import describe
@@ -72,7 +72,7 @@ class Trainer:
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         config, policy, steps = setup.config, setup.policy, setup.steps
         self.setup, self.config, self.folder = setup, config, folder
-        self.log = Monitor(config, folder, steps)
+        self.log = Monitor(config, folder, steps, setup.scorer.gives_scores)
         self.actor = Actor(config, policy, steps)
         self.critic = Critic(config, setup.critic, steps) if setup.critic else None
         self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
@@ -103,7 +103,7 @@ class Trainer:
             batch, kl_coef, kl_metrics = algos.with_rewards(batch, before.kl_coef, algorithm)
             batch, corrections = algos.with_rollout_correction(batch, algorithm.rollout_correction)
             batch = algos.with_advantages(batch, self.config)
-            log.add({**kl_metrics, **corrections, **batch.metrics()})
+            log.add({**kl_metrics, **corrections, **summaries.metrics(batch)})
         if self.critic:
             with log.phase("update_critic"):
                 log.add(self.critic.update(batch, step))
@@ -177,7 +177,7 @@ class Trainer:
                 if self.teachers:
                     kl = self.actor.log_probs(batch) - self.teachers.grade(batch).teacher_log_probs
                     batch.score_parts["teacher_kl"] = algos.row_mean(kl, batch.mask)[:, 0]
-                records += [batch.summary(row, tokenizer, step) for row in range(len(batch))]
+                records += [summaries.sample(batch, i, tokenizer, step) for i in range(len(batch))]
         self.log.add_validation(step, records)
         self.log.report(step)
 
@@ -245,35 +245,13 @@ class Trainer:
 def prepare(command: Command[Config]) -> Setup:
     """Read the data and the models' configs, and raise every problem that shows, all at once."""
     config, trainer, problems = command.config, command.config.trainer, Problems()
-    needs = algos.chosen_estimator(config).needs
-    plan = settings.make_plan(config, needs)
+    plan = settings.make_plan(config, algos.chosen_estimator(config).needs)
     with problems.collect():
         schema.check_limits(config)
     has_valid_numbers = not problems.found
-
-    # --check plans for the stated size, and for GPUs if that names any, even on a laptop.
-    nodes, per_node = distributed.launched()
-    ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
-    on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
-    if not command.check_only:
-        problems.add(*settings.launch_problems(trainer, nodes, per_node))
-    problems.add(*settings.problems(config, needs, ranks), *algos.problems(config))
-    problems.add(*loggers.problems(trainer.logger))
-    with problems.collect():
-        rollout.check_engine(config, on_gpu)
-
-    policy = critic = scorer = counterpart = None
-    teachers: dict[str, ModelSource] = {}
-    with problems.collect():
-        policy = read_policy(config.model)
-        if plan.critic:
-            critic = read_critic(config.critic.model, policy)
-        if config.distillation.enabled:
-            teachers = read_teachers(config, policy)
-        if config.rollout.multi_turn.enable:
-            counterpart = Counterpart(config, policy)
-    for model in filter(None, [policy, critic, *teachers.values()]):
-        problems.add(*settings.model_problems(config, model.key, model.text_config))
+    ranks, on_gpu = check_settings(command, problems)
+    policy, critic, teachers, counterpart = read_models(config, plan, problems)
+    scorer = None
     with problems.collect():
         scorer = Scorer(config)
 
@@ -295,6 +273,42 @@ def prepare(command: Command[Config]) -> Setup:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
     models = (policy, critic, teachers, counterpart)
     return Setup(config, plan, *models, prompts, val_prompts, scorer, steps, ranks, on_gpu)
+
+
+def check_settings(command: Command[Config], problems: Problems) -> tuple[int, bool]:
+    """Returns the number of ranks that they were checked for, and whether those have GPUs."""
+    config, trainer = command.config, command.config.trainer
+    # --check plans for the stated size, and for GPUs if that names any, even on a laptop.
+    nodes, per_node = distributed.launched()
+    ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
+    on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
+    if not command.check_only:
+        problems.add(*settings.launch_problems(trainer, nodes, per_node))
+    problems.add(*settings.problems(config, algos.chosen_estimator(config).needs, ranks))
+    problems.add(*algos.problems(config), *loggers.problems(trainer.logger))
+    with problems.collect():
+        rollout.check_engine(config, on_gpu)
+    return ranks, on_gpu
+
+
+def read_models(
+    config: Config, plan: Plan, problems: Problems
+) -> tuple[ModelSource | None, ModelSource | None, dict[str, ModelSource], Counterpart | None]:
+    """The policy, the critic, the teachers and the counterpart, as far as they can be had."""
+    policy = critic = counterpart = None
+    teachers: dict[str, ModelSource] = {}
+    with problems.collect():
+        policy = read_policy(config.model)
+        if plan.critic:
+            critic = read_critic(config.critic.model, policy)
+        if config.distillation.enabled:
+            teachers = read_teachers(config, policy)
+        if config.rollout.multi_turn.enable:
+            counterpart = Counterpart(config, policy)
+    for model in filter(None, [policy, critic, *teachers.values()]):
+        if model is policy or (policy and model.config != policy.config):  # say each thing once
+            problems.add(*settings.model_problems(config, model.key, model.text_config))
+    return policy, critic, teachers, counterpart
 
 
 def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:

@@ -31,6 +31,13 @@ from picoverl.weight_files import Weights
 Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
 MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
 
+# These outputs have K entries for each token, one for each of a teacher's likeliest tokens.
+ABOUT_THE_TOP = {
+    "top_ids": torch.int64,
+    "top_log_probs": torch.float32,
+    "log_probs_at_top": torch.float32,
+}
+
 
 class Worker:
     """A sharded model that turns a batch into [B, T] outputs.
@@ -86,9 +93,9 @@ class Worker:
         return {name: distributed.gather_tokens(each, is_token) for name, each in outputs.items()}
 
     def _zeros(self, name: str, *shape: int, device: torch.device | None = None) -> Tensor:
-        """Outputs about a teacher's likeliest tokens have K entries for each token."""
-        shape = (*shape, self.config.distillation.top_k) if "top" in name else shape
-        return torch.zeros(shape, dtype=torch.int64 if "ids" in name else None, device=device)
+        if name in ABOUT_THE_TOP:
+            shape = (*shape, self.config.distillation.top_k)
+        return torch.zeros(shape, dtype=ABOUT_THE_TOP.get(name), device=device)
 
     def _own_micro_batches(
         self, batch: Batch, budget: Budget, rows: Tensor | None
@@ -227,9 +234,7 @@ class Learner(Worker, ABC):
             terms = [own[name] * slopes[name][own_rows].to(self.device) for name in slopes]
             return torch.stack([term.sum() for term in terms]).sum()
 
-        has_slope = torch.stack([slope.ne(0).flatten(1).any(-1) for slope in slopes.values()]).any(
-            0
-        )
+        has_slope = torch.cat([slope.flatten(1) != 0 for slope in slopes.values()], 1).any(1)
         sharding.reserve_gradients(self.parameters)
         self.run(mini, names, budget, loss, has_slope)
         return outputs, {name: value.detach() for name, value in metrics.items()}

@@ -8,11 +8,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import jinja2
+from picoverl import tokens
+from picoverl.errors import ConfigError
+from picoverl.tokens import Messages
 
-from picoverl.errors import ConfigError, first_line
-
-Messages = list[dict[str, Any]]
 MARKER = "\ue000sampled\ue000"  # private-use characters, which no template treats specially
 _QUESTION = [{"role": "user", "content": "question"}]
 
@@ -23,7 +22,7 @@ class Chat:
         added = tokenizer.added_tokens_decoder.values()
         special = [re.escape(token.content) for token in added if token.special]
         self.special = re.compile("|".join(special) or "(?!)")
-        if not self._shows("user"):
+        if not (tokenizer.chat_template and self._shows("user")):
             raise ConfigError(
                 "rollout.multi_turn needs a chat template that can write several turns. "
                 "Set model.custom_chat_template, or use a chat model."
@@ -31,19 +30,15 @@ class Chat:
         self.has_tool_role = self._shows("tool")
 
     def _shows(self, role: str) -> bool:
+        observation = {"role": role, "content": "\ue001"}
         try:
-            return "\ue001" in self._after_the_turn(
-                _QUESTION, [{"role": role, "content": "\ue001"}]
-            )
+            return "\ue001" in self._after_the_turn(_QUESTION, [observation])
         except ValueError:
             return False
 
     def render(self, messages: Messages, **more: Any) -> str:
-        options = {**self.options, "add_generation_prompt": True, "tokenize": False, **more}
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template fails: {first_line(error)}") from None
+        options = {**self.options, "add_generation_prompt": True, **more}
+        return tokens.render(messages, self.tokenizer, options)
 
     def shows_tools(self, schemas: list[Any]) -> bool:
         return self.render(_QUESTION, tools=schemas) != self.render(_QUESTION, tools=None)

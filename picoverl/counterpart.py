@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from picoverl import tools, user_code
 from picoverl.calls import Outcome, call_all
-from picoverl.chat import Chat, Messages
+from picoverl.chat import Chat
 from picoverl.errors import ConfigError, printable
 from picoverl.models import ModelSource
+from picoverl.tokens import Messages
 
 KEY = "rollout.multi_turn.environment"
 ENVIRONMENT_INPUTS = ("data_source", "ground_truth", "extra_info", "messages", "seed")

@@ -4,47 +4,48 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from picoverl import tokens
 from picoverl.memory import dtype_there, estimate
 
 SHOWN_CHARACTERS = 400
+Lines = Iterator[tuple[str, str]]  # each with its label
 
 
 def describe(setup: Any, engine: str) -> str:
-    return "\n".join(f"{label:11}{text}" for label, text in _lines(setup, engine))
+    lines = [*_data(setup), *_size(setup, engine), *_models(setup)]
+    lines += [("Passes", ", ".join(_passes(setup))), ("Memory", str(estimate(setup)))]
+    return "\n".join(f"{label:11}{text}" for label, text in lines)
 
 
-def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
-    config, plan = setup.config, setup.plan
-    actor, prompts_a_step = config.actor, config.data.train_batch_size
-    if config.data.train_files == ("builtin:arithmetic",):
+def _data(setup: Any) -> Lines:
+    if setup.config.data.train_files == ("builtin:arithmetic",):
         yield "Task", "the demo, two-digit arithmetic. For your own, give data.train_files."
     for label, prompts in (("Training", setup.prompts), ("Validation", setup.val_prompts)):
         yield label, prompts.summary if prompts else "none"
     first = (setup.prompts or setup.val_prompts).take([0])[0]
     text = setup.policy.tokenizer.decode(first.ids)
     if len(text) > SHOWN_CHARACTERS:
-        text = f"{text[: SHOWN_CHARACTERS // 2]} [...] {text[-SHOWN_CHARACTERS // 2 :]}"
+        text = " [...] ".join(tokens.ends(text, SHOWN_CHARACTERS, "middle"))
     yield "A prompt", repr(text)
 
+
+def _size(setup: Any, engine: str) -> Lines:
+    config = setup.config
+    actor, prompts = config.actor, config.data.train_batch_size
     method = f"{config.algorithm.adv_estimator}, {actor.policy_loss.loss_mode} loss"
-    updates = actor.ppo_epochs * math.ceil(prompts_a_step / actor.ppo_mini_batch_size)
-    yield (
-        "Steps",
-        (
-            f"{setup.steps} in all; each has {prompts_a_step} prompts, "
-            f"{prompts_a_step * config.rollout.n} samples and "
-            f"{updates} actor update{'s' * (updates > 1)} "
-            f"({method if config.uses_task_rewards else 'distillation alone'})"
-        ),
-    )
+    method = method if config.uses_task_rewards else "distillation alone"
+    count = actor.ppo_epochs * math.ceil(prompts / actor.ppo_mini_batch_size)
+    batch = f"{prompts} prompts, {prompts * config.rollout.n} samples"
+    updates = f"{count} actor update{'s' * (count > 1)}"
+    yield "Steps", f"{setup.steps} in all; each has {batch} and {updates} ({method})"
+
+    ranks = f"{setup.ranks} on {'GPUs' if setup.on_gpu else 'the CPU'}"
     dtype = str(dtype_there(setup, config.model.dtype)).removeprefix("torch.")
-    yield (
-        "Ranks",
-        (
-            f"{setup.ranks} on {'GPUs' if setup.on_gpu else 'the CPU'}; "
-            f"model_engine {config.model_engine}; {dtype}; rollouts on {engine}"
-        ),
-    )
+    yield "Ranks", f"{ranks}; model_engine {config.model_engine}; {dtype}; rollouts on {engine}"
+
+
+def _models(setup: Any) -> Lines:
+    plan = setup.plan
     yield "Actor", setup.policy.path
     yield "Critic", f"{setup.critic.path}, because {plan.critic}" if setup.critic else "none"
     yield "Reference", f"a frozen actor, because {plan.reference}" if plan.reference else "none"
@@ -52,8 +53,12 @@ def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
         yield "Teacher", teacher.path + f", for {key}" * (len(setup.teachers) > 1)
     if setup.counterpart:
         names = [schema["function"]["name"] for schema in setup.counterpart.schemas]
-        environment = config.rollout.multi_turn.environment.path
+        environment = setup.config.rollout.multi_turn.environment.path
         yield "Turns", "answered by " + ", ".join(filter(None, [*names, environment]))
+
+
+def _passes(setup: Any) -> list[str]:
+    plan = setup.plan
     passes = {
         "generate": True,
         f"greedy baseline ({plan.greedy_baseline})": plan.greedy_baseline,
@@ -64,5 +69,4 @@ def _lines(setup: Any, engine: str) -> Iterator[tuple[str, str]]:
         "values, update the critic": plan.critic,
         "update the actor": setup.steps,
     }
-    yield "Passes", ", ".join(name for name, runs in passes.items() if runs)
-    yield "Memory", str(estimate(setup))
+    return [name for name, runs in passes.items() if runs]

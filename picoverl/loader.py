@@ -26,15 +26,11 @@ class Command(Generic[T]):
 
 @dataclass(frozen=True)
 class Loader(Generic[T]):
-    """`underlays` names further files to put under the root file, given what is set so far.
-
-    `advice` maps a `key=value` that is refused to what to use instead.
-    """
+    """`underlays` names further files to put under the root file, given what is set so far."""
 
     root: type[T]
     config_dir: Path
     underlays: Callable[[dict[str, Any]], list[str]]
-    advice: Mapping[str, str]
 
     def load(self, argv: Sequence[str]) -> Command[T]:
         """Parse a command line. --help, --cfg and --explain print their answer and exit."""
@@ -81,7 +77,7 @@ class Loader(Generic[T]):
                 raise ConfigError(f"--config-path: there is no folder {options.config_path}.")
         problems = Problems()
         for override in overrides:  # a refused group option would only be "not found"
-            if advice := self.advice.get(f"{override.key}={plain(override.value)}"):
+            if advice := verl.ADVICE.get(f"{override.key}={plain(override.value)}"):
                 problems.add(f"{override.where}: {advice}")
         problems.raise_if_any()
 
@@ -123,7 +119,7 @@ class Loader(Generic[T]):
                     target[name] = schema.parse(value, setting.kind)
             except ValueError as error:
                 places = [f" ({each.where})" for each in history if each.key == key]
-                advice = self.advice.get(f"{key}={plain(value)}", error)
+                advice = verl.ADVICE.get(f"{key}={plain(value)}", error)
                 problems.add(f"{key}{''.join(places[-1:])}: {advice}")
         problems.raise_if_any()
         return parsed

@@ -4,8 +4,9 @@
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -48,65 +49,99 @@ def dtype_there(setup: Any, name: str) -> torch.dtype:
     return distributed.dtype_of("bfloat16" if name == "auto" and is_elsewhere else name)
 
 
+class Need(NamedTuple):
+    """One model's bytes on a rank."""
+
+    held: float  # all the time
+    working: float  # on top of that, in its own phase
+
+
 def estimate(setup: Any) -> Memory:
     config = setup.config
-    itemsize = dtype_there(setup, config.model.dtype).itemsize
-    longest = (setup.prompts or setup.val_prompts).longest
-    length = longest + config.data.max_response_length
-    samples = config.data.train_batch_size * config.rollout.n
-    own_samples = math.ceil(samples / setup.ranks)
-    held = updating = 0.0
-
-    def keep(size: float, fsdp: Any, is_offloaded: bool) -> float:
-        """Counts a rank's share as held, or returns it if it comes only for its own phase."""
-        nonlocal held
-        share = size / shard_count(config.model_engine, fsdp.fsdp_size, setup.ranks)
-        if setup.on_gpu and (fsdp.offload_policy or is_offloaded):
-            return 0.0 if fsdp.offload_policy else share
-        held += share
-        return 0.0
-
-    for role, source, cfg, fsdp, options in (
-        ("actor", setup.policy, config.actor, config.actor.fsdp_config, config.model),
-        ("critic", setup.critic, config.critic, config.critic.fsdp, config.critic.model),
-    ):
-        if not source:
-            continue
-        model = source.empty_policy() if role == "actor" else source.empty(source.auto_class)
-        trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-        frozen = _count(model) - trained
-        stored = itemsize if source.config.dtype == torch.bfloat16 else 4
-        fetched = keep(4 * trained + stored * frozen, fsdp, fsdp.param_offload)
-        fetched += keep(8 * trained, fsdp, fsdp.optimizer_offload)
-        shards = shard_count(config.model_engine, fsdp.fsdp_size, setup.ranks)
-        gradients = 0 if setup.on_gpu and fsdp.offload_policy else 4 * trained / shards
-
-        team = cfg.ulysses_sequence_parallel_size
-        budget = cfg.ppo_max_token_len_per_gpu or default_tokens(role, setup.on_gpu, longest)
-        if not cfg.use_dynamic_bsz:
-            summed = (cfg.ppo_micro_batch_size or 0) / setup.ranks
-            budget = (cfg.ppo_micro_batch_size_per_gpu or summed / team) * length
-        packed = own_samples * (config.data.max_response_length + longest / config.rollout.n)
-        tokens = max(min(budget, packed), length / team)
-        passing = tokens * itemsize * _numbers_per_token(source, options, setup.on_gpu)
-        passing += 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
-        gathered = _gathered(model, fsdp, itemsize, is_frozen=frozen > trained)
-        updating = max(updating, fetched + gradients + SLACK * passing + gathered)
-
-    others = [(teacher, config.distillation.fsdp_config) for teacher in setup.teachers.values()]
-    if setup.plan.reference and not setup.policy.adapter:
-        others.append((setup.policy, config.ref.fsdp_config))
-    if setup.scorer.model:
-        others.append((setup.scorer.model.source, config.reward.reward_model.fsdp_config))
-    for source, fsdp in others:
-        updating = max(updating, keep(source.parameter_count * itemsize, fsdp, fsdp.param_offload))
-
-    cached_tokens = min(own_samples, config.rollout.max_num_seqs) * length
-    numbers = setup.policy.parameter_count + cached_tokens * setup.policy.cache_numbers_per_token
-    generating = numbers * dtype_there(setup, config.rollout.dtype).itemsize
-    generating /= config.rollout.tensor_model_parallel_size
+    needs = [_learner(setup, "actor"), *_frozen(setup)]
+    if setup.critic:
+        needs.append(_learner(setup, "critic"))
     per_token = BATCH_BYTES_PER_TOKEN + 16 * config.distillation.top_k
-    return Memory(held, updating, generating, samples * config.data.max_response_length * per_token)
+    samples = config.data.train_batch_size * config.rollout.n
+    return Memory(
+        held=sum(need.held for need in needs),
+        updating=max(need.working for need in needs),
+        generating=_engine(setup),
+        batch=samples * config.data.max_response_length * per_token,
+    )
+
+
+def _stored(setup: Any, size: float, fsdp: Any, is_offloaded: bool) -> Need:
+    share = size / shard_count(setup.config.model_engine, fsdp.fsdp_size, setup.ranks)
+    if setup.on_gpu and fsdp.offload_policy:
+        return Need(0.0, 0.0)
+    return Need(0.0, share) if setup.on_gpu and is_offloaded else Need(share, 0.0)
+
+
+def _learner(setup: Any, role: str) -> Need:
+    config = setup.config
+    if role == "actor":
+        source, fsdp, options = setup.policy, config.actor.fsdp_config, config.model
+        model = source.empty_policy()
+    else:
+        source, fsdp, options = setup.critic, config.critic.fsdp, config.critic.model
+        model = source.empty(source.auto_class)
+    itemsize = dtype_there(setup, config.model.dtype).itemsize
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    frozen = _count(model) - trained
+    frozen_bytes = frozen * (itemsize if source.config.dtype == torch.bfloat16 else 4)
+    weights = _stored(setup, 4 * trained + frozen_bytes, fsdp, fsdp.param_offload)
+    moments = _stored(setup, 8 * trained, fsdp, fsdp.optimizer_offload)
+    gradients = _stored(setup, 4 * trained, fsdp, is_offloaded=False).held
+
+    numbers = _micro_batch_tokens(setup, role) * _numbers_per_token(source, options, setup.on_gpu)
+    passing = numbers * itemsize + 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
+    gathered = _gathered(model, fsdp, itemsize, is_frozen=frozen > trained)
+    fetched = weights.working + moments.working
+    return Need(weights.held + moments.held, fetched + gradients + SLACK * passing + gathered)
+
+
+def _frozen(setup: Any) -> Iterator[Need]:
+    config = setup.config
+    models = [(teacher, config.distillation.fsdp_config) for teacher in setup.teachers.values()]
+    if setup.plan.reference and not setup.policy.adapter:
+        models.append((setup.policy, config.ref.fsdp_config))
+    if setup.scorer.model:
+        models.append((setup.scorer.model.source, config.reward.reward_model.fsdp_config))
+    itemsize = dtype_there(setup, config.model.dtype).itemsize
+    for source, fsdp in models:
+        yield _stored(setup, source.parameter_count * itemsize, fsdp, fsdp.param_offload)
+
+
+def _engine(setup: Any) -> float:
+    """Its weights and its cache."""
+    config, policy = setup.config, setup.policy
+    length = _longest_prompt(setup) + config.data.max_response_length
+    cached_tokens = min(_own_samples(setup), config.rollout.max_num_seqs) * length
+    numbers = policy.parameter_count + cached_tokens * policy.cache_numbers_per_token
+    itemsize = dtype_there(setup, config.rollout.dtype).itemsize
+    return float(numbers * itemsize / config.rollout.tensor_model_parallel_size)
+
+
+def _micro_batch_tokens(setup: Any, role: str) -> float:
+    config, cfg = setup.config, getattr(setup.config, role)
+    prompt, response = _longest_prompt(setup), config.data.max_response_length
+    team = cfg.ulysses_sequence_parallel_size
+    budget = cfg.ppo_max_token_len_per_gpu or default_tokens(role, setup.on_gpu, prompt)
+    if not cfg.use_dynamic_bsz:
+        summed = (cfg.ppo_micro_batch_size or 0) / setup.ranks
+        budget = (cfg.ppo_micro_batch_size_per_gpu or summed / team) * (prompt + response)
+    packed = _own_samples(setup) * (response + prompt / config.rollout.n)
+    return float(max(min(budget, packed), (prompt + response) / team))
+
+
+def _longest_prompt(setup: Any) -> int:
+    return int((setup.prompts or setup.val_prompts).longest)
+
+
+def _own_samples(setup: Any) -> int:
+    samples: int = setup.config.data.train_batch_size * setup.config.rollout.n
+    return math.ceil(samples / int(setup.ranks))
 
 
 def _count(module: Any) -> int:

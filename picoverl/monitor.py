@@ -17,8 +17,9 @@ from picoverl.validation import Record
 
 
 class Monitor:
-    def __init__(self, config: Any, folder: RunFolder, steps: int) -> None:
+    def __init__(self, config: Any, folder: RunFolder, steps: int, has_scores: bool) -> None:
         self.config, self.folder, self.steps = config, folder, steps
+        self.has_scores = has_scores
         self.health = Health(config)
         self.metrics: dict[str, float] = {}
         self.samples: list[Record] = []
@@ -29,7 +30,7 @@ class Monitor:
         is_first = distributed.rank() == 0
         self.loggers = Loggers(self.config, self.folder.path, first_step) if is_first else None
         is_shown = is_first and "console" in self.config.trainer.logger
-        self.console = Console(is_shown, first_step, self.steps)
+        self.console = Console(is_shown, first_step, self.steps, self.has_scores)
         try:
             yield
         finally:

@@ -21,7 +21,7 @@ from picoverl.yaml_files import YamlFile
 # A title, and the metrics that it shows. A group in the pattern names the line.
 CHARTS = {
     "Training reward": r"critic/score/mean",
-    "Validation reward, with 95% interval": r"val-core/(.*)/reward/mean@\d+",
+    "Validation reward, with 95% interval": validation.MEAN_KEY,
     "KL": r"(?:actor/)?(kl_loss|reward_kl_penalty|ppo_kl|distillation/kl|rollout_corr/kl)",
     "Entropy": r"actor/entropy",
     "Response length": r"response_length/mean",
@@ -67,6 +67,14 @@ class Run:
     def series(self, key: str) -> dict[int, float]:
         return {line["step"]: line[key] for line in self.lines if line.get(key) is not None}
 
+    def validations(self) -> dict[str, dict[int, validation.Result]]:
+        """By data source, and then by step."""
+        found: dict[str, dict[int, validation.Result]] = {}
+        for line in self.lines:
+            for result in validation.results(line):
+                found.setdefault(result.source, {})[line["step"]] = result
+        return found
+
     def matching(self, pattern: str) -> Iterator[tuple[str, str]]:
         """The metrics that match, each with its line's name."""
         for key in dict.fromkeys(key for line in self.lines for key in line):
@@ -107,10 +115,8 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
                 points, style = run.series(key), look(index, name)
                 marker = "." if len(points) < 12 else ""
                 axes.plot(list(points), list(points.values()), marker=marker, **style)
-                low, high = (run.series(f"val-aux/{name}/reward/ci95_{x}") for x in ("low", "high"))
-                if key.startswith("val-core/") and low:
-                    band = (list(low), list(low.values()), list(high.values()))
-                    axes.fill_between(*band, color=style["color"], alpha=0.15, linewidth=0)
+                if pattern == validation.MEAN_KEY:
+                    _shade(axes, run.validations()[name], style["color"])
         entries = [(name, look(0, name)) for name in names if name and (names[1:] or not runs[1:])]
         entries += [(run.name, look(index, "")) for index, run in enumerate(runs) if runs[1:]]
         if entries:
@@ -122,6 +128,11 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
         axes.grid(alpha=0.25)
         figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
     return picture.getvalue()
+
+
+def _shade(axes: Any, results: dict[int, validation.Result], colour: str) -> None:
+    if band := [(step, *each.interval) for step, each in results.items() if each.interval]:
+        axes.fill_between(*zip(*band, strict=True), color=colour, alpha=0.15, linewidth=0)
 
 
 def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -138,14 +149,11 @@ def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -
 
 def _results(runs: Sequence[Run]) -> Iterator[list[Any]]:
     for run in runs:
-        for key, source in run.matching(r"val-core/(.*)/reward/mean@\d+"):
-            lines = [line for line in run.lines if key in line]
-            for line in lines[:1] + lines[1:][-1:]:
-                aux = f"val-aux/{source}"
-                low, high = (line.get(f"{aux}/reward/ci95_{end}") for end in ("low", "high"))
-                counts = [int(line.get(f"{aux}/count/{x}", 0)) for x in validation.OUTCOMES]
-                band = "" if low is None else f"{low:.3f} to {high:.3f}"
-                yield [run.name, source, line["step"], line[key], band, *counts]
+        for source, results in run.validations().items():
+            for step in sorted({min(results), max(results)}):
+                result = results[step]
+                band = "{:.3f} to {:.3f}".format(*result.interval) if result.interval else ""
+                yield [run.name, source, step, result.mean, band, *result.counts.values()]
 
 
 def paired(first: Run, second: Run) -> Iterator[list[Any]]:
@@ -174,8 +182,8 @@ def _responses(run: Run) -> str:
     def shown(sample: Any) -> str:
         return f"[{sample['outcome']}, {sample['score']:.3g}]\n{sample['output']}"
 
-    if files := run.samples["val"][1:] and run.samples["val"]:  # the same problems each time
-        early, late = files[0], files[-1]
+    if len(run.samples["val"]) > 1:  # the same problems each time
+        early, *_, late = run.samples["val"]
         pairs = zip(early["examples"], late["examples"], strict=False)
         if early["scores"].keys() == late["scores"].keys():
             rows = [[a["input"], shown(a), shown(b)] for a, b in pairs if a["input"] == b["input"]]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from picoverl import checkpoints, distributed, files, schema, validation
+from picoverl import checkpoints, distributed, files, schema, summaries, validation
 from picoverl.checkpoints import Checkpoint
 from picoverl.errors import ConfigError, notice
 from picoverl.loader import to_yaml
@@ -191,10 +191,10 @@ class RunFolder:
         if not self.is_writer:
             return
         tokenizer = self.policy.tokenizer
-        records = (batch.record(row, tokenizer, step) for row in range(len(batch)))
+        records = (summaries.rollout(batch, row, tokenizer, step) for row in range(len(batch)))
         self._dump(self.config.trainer.rollout_data_dir, step, records)
         rows = validation.spread(EXAMPLES, len(batch))
-        examples = [batch.summary(row, tokenizer, step) for row in rows]
+        examples = [summaries.sample(batch, row, tokenizer, step) for row in rows]
         self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
 
     def write_validation(self, step: int, records: list[validation.Record]) -> None:

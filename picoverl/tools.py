@@ -9,10 +9,11 @@ from typing import Any
 
 from transformers.utils import chat_template_utils as templates
 
-from picoverl import user_code
+from picoverl import tokens, user_code
 from picoverl.errors import ConfigError, first_line
 
 KEY = "rollout.multi_turn.function_tool_path"
+CALL_FORM = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 # Goes in front of a chat template that ignores `tools`, and describes them in the system message.
 TEMPLATE_PRELUDE = r"""{%- if tools -%}
@@ -20,11 +21,11 @@ TEMPLATE_PRELUDE = r"""{%- if tools -%}
 {%- set system_text -%}
 {{ messages[0].content ~ '\n\n' if has_system else '' }}You can use these tools:
 {% for tool in tools %}{{ tool.function | tojson }}
-{% endfor %}To use one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call> and stop.
+{% endfor %}To use one, write CALL_FORM and stop.
 {%- endset -%}
 {%- set others = messages[1:] if has_system else messages -%}
 {%- set messages = [{'role': 'system', 'content': system_text}] + others -%}
-{%- endif -%}"""
+{%- endif -%}""".replace("CALL_FORM", CALL_FORM)
 
 
 class BadCall(Exception):
@@ -58,8 +59,7 @@ class Tools:
                 if not (isinstance(name, str) and isinstance(arguments, dict)):
                     raise TypeError
             except (ValueError, KeyError, TypeError, RecursionError):
-                form = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-                yield BadCall("malformed_calls", f"write a call as {form}")
+                yield BadCall("malformed_calls", f"write a call as {CALL_FORM}")
                 continue
             if name in self.functions:
                 yield functools.partial(self.functions[name], **arguments)
@@ -82,6 +82,5 @@ def _schema(function: Callable[..., Any]) -> Any:
 def shortened(reply: str, limit: int, side: str) -> str:
     if len(reply) <= limit:
         return reply
-    head = {"left": 0, "middle": limit // 2, "right": limit}[side]
-    start, end = reply[:head], reply[len(reply) - (limit - head) :]
+    start, end = tokens.ends(reply, limit, side)
     return "...".join(filter(None, [start, "(truncated)", end]))

@@ -58,10 +58,8 @@ def _algorithm(config: Any) -> Rules:
     yield algorithm.filter_groups.enable, "algorithm.filter_groups is off", "data", "gen_batch_size"
 
     distillation, section = config.distillation, "distillation.distillation_loss"
-    as_advantage, why = (
-        distillation.distillation_loss.use_policy_gradient,
-        "use_task_rewards is off",
-    )
+    as_advantage = distillation.distillation_loss.use_policy_gradient
+    why = "use_task_rewards is off"
     yield distillation.enabled, OFF, "distillation", "teacher log distillation fsdp"
     yield distillation.top_k, "the loss reads the sampled token alone", section, "topk log_prob"
     yield as_advantage, "use_policy_gradient is false", section, "policy_loss clip"

@@ -3,13 +3,15 @@
 import hashlib
 import json
 import math
+import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-Record = dict[str, Any]  # a sample: see `Batch.summary`
+Record = dict[str, Any]  # a sample: see `summaries.sample`
 OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
+MEAN_KEY = r"val-core/(.*)/reward/mean@\d+"  # its group is the data source
 Z = 1.959964
 
 
@@ -83,6 +85,26 @@ def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
             values = [sample["parts"][name] for sample in samples if name in sample["parts"]]
             found[f"{aux}/{name}/mean@{n}"] = statistics.fmean(values)
     return found
+
+
+class Result(NamedTuple):
+    """One data source's validation, read back from its metrics."""
+
+    source: str
+    mean: float
+    interval: tuple[float, float] | None  # a single problem has none
+    counts: dict[str, int]  # of `OUTCOMES`
+    teacher_kl: float | None
+
+
+def results(line: dict[str, Any]) -> Iterator[Result]:
+    for key, mean in line.items():
+        if match := re.fullmatch(MEAN_KEY, key, re.DOTALL):
+            aux, n = f"val-aux/{match[1]}", key.rpartition("@")[2]
+            low, high = (line.get(f"{aux}/reward/ci95_{end}") for end in ("low", "high"))
+            interval = None if low is None or high is None or math.isnan(low) else (low, high)
+            counts = {name: int(line.get(f"{aux}/count/{name}", 0)) for name in OUTCOMES}
+            yield Result(match[1], mean, interval, counts, line.get(f"{aux}/teacher_kl/mean@{n}"))
 
 
 def spread(count: int, total: int) -> list[int]:

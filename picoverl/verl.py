@@ -118,6 +118,29 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("reward.sandbox_fusion.url", (None,), "call the sandbox from reward.custom_reward_function"),
 ]
 
+# Values that verl has and picoverl lacks, and what to use instead.
+ADVICE = {
+    "rollout.mode=sync": "there is one rollout mode, and it waits for each batch. Drop this.",
+    **{
+        f"model_engine={name}": f"{name} is not supported. Use model_engine=dp, which is FSDP2."
+        for name in ("megatron", "veomni", "torchtitan", "mindspeed", "fsdp", "fsdp2")
+    },
+    **{
+        f"model_engine={name}": f"{name} is a rollout engine. Set rollout.name to vllm or hf; "
+        "model_engine is dp or ddp."
+        for name in ("vllm", "hf", "sglang", "trtllm")
+    },
+    **{
+        f"rollout.name={name}": f"{name} is not supported. Use rollout.name=vllm or hf."
+        for name in ("sglang", "trtllm")
+    },
+    **{
+        f"rollout.name={name}": f"{name} is a training back end. Set model_engine to dp or ddp; "
+        "rollout.name is vllm or hf."
+        for name in ("dp", "ddp", "fsdp", "fsdp2", "megatron", "veomni", "torchtitan", "mindspeed")
+    },
+}
+
 # A section, and the names in it.
 NOT_NEEDED = {
     # Ray, servers and profilers

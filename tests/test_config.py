@@ -252,6 +252,13 @@ def test_refused_before_any_weights_load(toy, changes, words):
         toy.prepare(changes)
 
 
+def test_a_context_that_is_too_short_is_reported_once_for_each_model(toy):
+    for critic, count in ((toy.model, 1), (toy.critic, 2)):
+        with pytest.raises(ConfigError) as caught:
+            toy.prepare(toy.ppo, f"critic.model.path={critic} data.max_response_length=481")
+        assert str(caught.value).count("context of 512") == count
+
+
 def test_a_critic_must_fit(toy, tmp_path):
     swapped = [*tiny.TOKENS[:-2], *tiny.TOKENS[:-3:-1]]
     for name, made, words, problem in (

@@ -276,7 +276,7 @@ def test_gsm8k_as_published(toy, gsm8k):
         RULES, files, "data.max_prompt_length=500 data.truncation=left data.val_max_samples=9"
     )
     assert (len(setup.prompts), len(setup.val_prompts)) == (7473, 9)
-    truths = [truth for (truth,) in setup.prompts.columns("ground_truth")]
+    truths = [truth for (truth,) in setup.prompts.cache.columns("ground_truth")]
     assert truths[0] == "72" and all(re.fullmatch(r"-?\d+", truth) for truth in truths)
 
 

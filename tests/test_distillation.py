@@ -73,6 +73,17 @@ def test_validation_gives_the_kl_to_the_teacher(toy):
     assert run.series("distillation/kl")[0] == pytest.approx((own - teachers).mean().item(), 1e-4)
 
 
+@pytest.mark.parametrize("source", ["gsm8k", "unscored"])
+def test_the_console_shows_scores_only_if_something_scores(toy, tmp_path, capsys, source):
+    rows = tiny.write_rows(tmp_path / "r.jsonl", [tiny.row(f"{i}+", "1", source) for i in range(4)])
+    files = f"data.train_files={rows} data.val_files={rows}"
+    toy.train(toy.teacher, ALONE, files, "reward.custom_reward_function.path=null")
+    out = capsys.readouterr().out.partition("\nMemory")[2]
+    assert "KL to the teacher" in out
+    assert ("  score  " in out, "Training score" in out) == (source == "gsm8k",) * 2
+    assert (f"{source}: KL to the teacher" in out) == (source == "unscored")
+
+
 def test_refused_before_any_weights_load(toy, tmp_path):
     swapped = tiny.tokenizer(tokens=[*tiny.TOKENS[:-2], *tiny.TOKENS[:-3:-1]])
     more = tiny.tokenizer(tokens=[*tiny.TOKENS, "zz"])

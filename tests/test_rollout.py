@@ -174,7 +174,7 @@ def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         cfg = toy.command("rollout.gpu_memory_utilization=0.3 rollout.enforce_eager=true").config
-        engine = rollout.VllmEngine(cfg, setup.policy)
+        engine = rollout.VllmEngine(cfg, setup.policy, None)
     assert [
         seen[0][k] for k in ("enable_sleep_mode", "gpu_memory_utilization", "enforce_eager")
     ] == [True, 0.3, True]
