@@ -301,11 +301,11 @@ class BuiltinEngine(Engine):
     def load(self, weights: Weights) -> None:
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
-        cpu.use_onednn(self.model, is_fixed=True)
+        cpu.reorder_weights(self.model)
 
     def sleep(self) -> None:
         drop_weights(self.model)
-        cpu.use_onednn(self.model)  # which drops its copies
+        cpu.reorder_weights(self.model)  # there are none now, so this drops the copies
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.

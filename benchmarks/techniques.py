@@ -96,7 +96,9 @@ SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     ),
     "the chunked head": lambda: mock.patch.object(forward, "chunked_statistics", _whole_logits),
     "leaving out the old-policy pass": _old_policy_pass,
-    "products through oneDNN": lambda: mock.patch.object(cpu, "onednn_is_faster", lambda: False),
+    "products through oneDNN": lambda: mock.patch.multiple(
+        cpu, onednn_is_faster=lambda: False, can_reorder=lambda _: False
+    ),
     "keeping freed memory": lambda: mock.patch.object(cpu, "IS_GLIBC", False),
     "dropping finished rows": _finished_rows_kept,
     "the packed pass": _padded_pass,

@@ -1,4 +1,4 @@
-"""The two things that only a CPU needs in order to be fast."""
+"""The few things that only a CPU needs in order to be fast."""
 
 import ctypes
 import functools
@@ -64,20 +64,35 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product
 
 
-def use_onednn(model: Any, is_fixed: bool = False) -> None:
-    """With `is_fixed`, each layer keeps a copy of its present weight in oneDNN's own order."""
-    for layer in model.modules() if onednn_is_faster() else ():
-        if layer.__class__.forward is not nn.Linear.forward:
-            continue
+def use_onednn(model: nn.Module) -> None:
+    for layer in _linear_layers(model) if onednn_is_faster() else ():
         layer.forward = functools.partial(_forward, layer)
-        if is_fixed and layer.weight.numel() >= SMALLEST_WEIGHT and _can_order(layer.weight.dtype):
-            ordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
-            layer.forward = functools.partial(times_transposed, weight=ordered, bias=layer.bias)
-
-
-def _can_order(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported()
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias)
+
+
+def can_reorder(weight: Tensor) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (weight.is_cpu and is_x86 and torch.backends.mkldnn.is_available()):
+        return False
+    is_native = weight.dtype == torch.float32 or torch.cpu._is_avx512_bf16_supported()
+    return is_native and weight.numel() >= SMALLEST_WEIGHT
+
+
+def reorder_weights(model: nn.Module) -> None:
+    """Each layer takes a copy of its present weight in oneDNN's own order, or drops its old copy.
+
+    A product would otherwise reorder the weight itself, every time. With the few rows of a
+    decoding step, that takes nearly as long as the multiplying.
+    """
+    for layer in _linear_layers(model):
+        vars(layer).pop("forward", None)
+        if can_reorder(layer.weight):
+            ordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
+            layer.forward = functools.partial(times_transposed, weight=ordered, bias=layer.bias)
+
+
+def _linear_layers(model: nn.Module) -> list[Any]:
+    return [each for each in model.modules() if type(each).forward is nn.Linear.forward]
