@@ -81,7 +81,7 @@ class Batch:
         return len(self.prompts)
 
     def response(self, row: int) -> Tensor:
-        return self.response_ids[row, : self.lengths[row]]
+        return torch.from_numpy(self.response_ids.numpy()[row, : self.lengths.numpy()[row]])
 
     def is_token(self, rows: list[int] | slice = slice(None)) -> Tensor:
         """False on padding alone, whereas `mask` may leave out real tokens too."""
@@ -90,7 +90,7 @@ class Batch:
     def select(self, rows: list[int]) -> "Batch":
         index = torch.tensor(rows, dtype=torch.int64)
         lists: dict[str, Any] = {k: [x[row] for row in rows] for k, x in self._fields(list).items()}
-        return replace(self._map(lambda x: x[index]), **lists)
+        return replace(self._map(lambda x: x.index_select(0, index)), **lists)
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda x: x.to(device, non_blocking=True))

@@ -10,8 +10,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,18 +56,17 @@ class Conversation:
         self.room = max_tokens
         self.turns = 0
         self.truncated = False
-        # For each token after the prompt:
-        self.ids = torch.zeros(0, dtype=torch.int64)
-        self.log_probs = torch.zeros(0)
-        self.is_sampled = torch.zeros(0, dtype=torch.bool)
+        # After the prompt: the model's turns, with an observation between each two.
+        self.ids: list[Tensor] = []
+        self.log_probs: list[Tensor] = []
 
     def request(self, max_turn_length: int | None) -> Request:
-        so_far = torch.cat([self.dialogue.prompt.ids, self.ids])
+        so_far = torch.cat([self.dialogue.prompt.ids, *self.ids])
         seed = distributed.derive_seed(self.seed, self.turns) if self.turns else self.seed
         return Request(so_far, min(self.room, max_turn_length or self.room), seed)
 
     def say(self, response: Response) -> None:
-        self._append(response.ids, response.log_probs, is_sampled=True)
+        self._append(response.ids, response.log_probs)
         self.turns += 1
         self.truncated = response.truncated
 
@@ -79,13 +79,12 @@ class Conversation:
         self.truncated = len(observation) >= self.room  # a sample always ends on a sampled token
         if not self.truncated:
             ids = torch.tensor(observation, dtype=torch.int64)
-            self._append(ids, torch.zeros(len(ids)), is_sampled=False)
+            self._append(ids, torch.zeros(len(ids)))
         return not self.truncated
 
-    def _append(self, ids: Tensor, log_probs: Tensor, is_sampled: bool) -> None:
-        self.ids = torch.cat([self.ids, ids])
-        self.log_probs = torch.cat([self.log_probs, log_probs])
-        self.is_sampled = torch.cat([self.is_sampled, torch.full(ids.shape, is_sampled)])
+    def _append(self, ids: Tensor, log_probs: Tensor) -> None:
+        self.ids.append(ids)
+        self.log_probs.append(log_probs)
         self.room -= len(ids)
 
 
@@ -170,26 +169,32 @@ class Engine(ABC):
             raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
 
     def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Conversation]) -> Batch:
-        ends = torch.zeros(len(prompts), 2, dtype=torch.int64)
+        ends = np.zeros((len(prompts), 2), dtype=np.int64)
         for row, each in own.items():
-            ends[row] = torch.tensor([len(each.ids), each.truncated])
-        lengths, truncated = distributed.total(ends).unbind(1)
+            ends[row] = sum(map(len, each.ids)), each.truncated
+        lengths, truncated = distributed.total(torch.from_numpy(ends)).unbind(1)
         is_token = torch.arange(int(lengths.max())) < lengths[:, None]
 
-        def matrix(name: str, dtype: torch.dtype) -> Tensor:
-            padded = torch.zeros(is_token.shape, dtype=dtype)
-            for row, each in own.items():
-                padded[row, : len(each.ids)] = getattr(each, name)
-            return distributed.gather_tokens(padded, is_token)
+        # In NumPy, whose small operations cost a tenth of torch's.
+        ids, mask, log_probs = (np.zeros(is_token.shape, t) for t in ("int64", "uint8", "float32"))
+        for row, each in own.items():
+            end = 0
+            for index, (new, scores) in enumerate(zip(each.ids, each.log_probs, strict=True)):
+                start, end = end, end + len(new)
+                ids[row, start:end], log_probs[row, start:end] = new.numpy(), scores.numpy()
+                mask[row, start:end] = index % 2 == 0  # the model's own turns
+
+        def gathered(matrix: Any) -> Tensor:
+            return distributed.gather_tokens(torch.from_numpy(matrix), is_token)
 
         batch = Batch(
             prompts=prompts,
             group=torch.arange(len(prompts)) // n,
-            response_ids=matrix("ids", torch.int64),
+            response_ids=gathered(ids),
             lengths=lengths,
-            mask=matrix("is_sampled", torch.uint8).bool(),
+            mask=gathered(mask).bool(),
             truncated=truncated.bool(),
-            rollout_log_probs=matrix("log_probs", torch.float32),
+            rollout_log_probs=gathered(log_probs),
         )
         if self.counterpart is None:
             return batch

@@ -63,15 +63,13 @@ def bookkeeping(folder: Path) -> dict[str, float]:
     more = ["trainer.total_training_steps=3", "actor.ppo_max_token_len_per_gpu=16384"]
     arguments = picoverl_side.arguments(replace(job, settings=more), folder)
     ids, seen = torch.randint(49152, (8192, 1024)), []
-
-    def complete(_: Any, requests: Any, _sampling: Any) -> Any:
-        return [rollout.Response(row, torch.zeros(1024), True) for row in ids[: len(requests)]]
+    responses = [rollout.Response(row, torch.zeros(1024), True) for row in ids]
 
     def no_model(_: Any, pack: Any, names: Any) -> Any:
         return {name: torch.zeros(len(pack.targets), requires_grad=True) for name in names}
 
     with (
-        mock.patch.object(rollout.BuiltinEngine, "complete", complete),
+        mock.patch.object(rollout.BuiltinEngine, "complete", lambda *_: responses),
         mock.patch.object(rollout.BuiltinEngine, "load"),
         mock.patch.object(workers.PolicyModel, "__call__", no_model),
         mock.patch.object(workers.Learner, "optimizer_step", lambda *_: {}),

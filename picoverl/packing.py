@@ -4,8 +4,9 @@ import heapq
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,34 +107,35 @@ class Pack:
     ) -> None:
         self.parts = parts
         self.segments: list[Segment] = []
-        tokens, positions, is_response = [], [], []
+        tokens, positions, is_response = [], [], []  # in NumPy, whose small operations cost less
 
-        def add(ids: Tensor, start: int, prefix: int | None, predicts: bool) -> None:
+        def add(ids: Any, start: int, prefix: int | None, predicts: bool) -> None:
             self.segments.append(Segment(len(ids), prefix))
             tokens.append(ids)
-            positions.append(torch.arange(start, start + len(ids)))
-            is_response.append(torch.full((len(ids),), predicts))
+            positions.append(np.arange(start, start + len(ids)))
+            is_response.append(predicts)
 
         prefix_of: dict[int, int] = {}
-        for group, prompt, response in zip(groups, prompts, responses, strict=True):
+        answers = [response.numpy() for response in responses]
+        for group, prompt, answer in zip(groups, map(Tensor.numpy, prompts), answers, strict=True):
             if group not in prefix_of and len(prompt) > 1:
                 prefix_of[group] = len(self.segments)
                 add(prompt[:-1], 0, None, predicts=False)
-            shifted = torch.cat([prompt[-1:], response[:-1]])
+            shifted = np.concatenate([prompt[-1:], answer[:-1]])
             add(shifted, len(prompt) - 1, prefix_of.get(group), predicts=True)
 
         if spare := -sum(map(len, tokens)) % parts:
-            add(torch.zeros(spare, dtype=torch.int64), 0, None, predicts=False)
+            add(np.zeros(spare, dtype=np.int64), 0, None, predicts=False)
 
-        def send(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
+        def send(array: Any) -> Tensor:
+            return torch.from_numpy(array).to(device, non_blocking=True)
 
-        predicts = torch.cat(is_response).view(parts, -1)
-        counts = predicts.sum(-1).tolist()
-        self.input_ids = send(torch.cat(tokens).view(parts, 1, -1)[part])
-        self.position_ids = send(torch.cat(positions).view(parts, 1, -1)[part])
-        self.response_index = send(predicts[part].nonzero()[:, 0])
-        targets = torch.cat(list(responses))[:, None]
-        targets = targets if candidates is None else torch.cat([targets, candidates], -1)
-        self.targets = send(targets.split(counts)[part])
-        self.targets_elsewhere = (sum(counts[:part]), sum(counts[part + 1 :]))
+        predicts = np.repeat(is_response, [len(ids) for ids in tokens]).reshape(parts, -1)
+        self.input_ids = send(np.concatenate(tokens).reshape(parts, 1, -1)[part])
+        self.position_ids = send(np.concatenate(positions).reshape(parts, 1, -1)[part])
+        self.response_index = send(np.flatnonzero(predicts[part]))
+        targets = np.concatenate(answers)[:, None]
+        targets = targets if candidates is None else np.hstack([targets, candidates.numpy()])
+        before, after = int(predicts[:part].sum()), int(predicts[part + 1 :].sum())
+        self.targets = send(targets[before : len(targets) - after])
+        self.targets_elsewhere = (before, after)

@@ -22,6 +22,7 @@ import torch
 from picoverl import interrupt
 
 TIMED_OUT = object()
+LARGEST_SHARE = 64
 _PR_SET_PDEATHSIG = 1
 
 
@@ -49,25 +50,41 @@ class Pool:
         if not self.workers:
             return [_unwrap(i, self._attempt(argument)) for i, argument in enumerate(arguments)]
         results: list[Any] = [TIMED_OUT] * len(arguments)
-        waiting = list(reversed(range(len(arguments))))
-        running: dict[Connection, tuple[int, float]] = {}  # a call's index and deadline
-        while waiting or running:
+        waiting = list(range(len(arguments)))
+        shares: dict[Connection, list[int]] = {}  # the calls that each busy worker still owes
+        deadlines: dict[Connection, float] = {}  # for the first of those
+        while waiting or shares:
             for pipe in self.workers:
-                if waiting and pipe not in running:
-                    index = waiting.pop()
-                    pipe.send(arguments[index])
-                    running[pipe] = (index, time.monotonic() + timeout)
-            next_deadline = min(deadline for _, deadline in running.values())
-            wait(list(running), max(0.0, next_deadline - time.monotonic()))
-            for pipe, (index, deadline) in list(running.items()):
-                if pipe.poll():
+                if waiting and pipe not in shares:
+                    shares[pipe] = self._take_share(waiting)
+                    pipe.send([arguments[index] for index in shares[pipe]])
+                    deadlines[pipe] = time.monotonic() + timeout
+            patience = min(deadlines[pipe] for pipe in shares) - time.monotonic()
+            ready, now = wait(list(shares), max(0.0, patience)), time.monotonic()
+            for pipe, share in list(shares.items()):
+                if pipe in ready:
+                    index = share.pop(0)
                     results[index] = _unwrap(index, self._receive(pipe))
-                    del running[pipe]
-                elif time.monotonic() >= deadline:
-                    del running[pipe]
+                    deadlines[pipe] = now + timeout
+                elif now >= deadlines[pipe]:
+                    waiting += share[1:]
+                    share.clear()
                     self._end_worker(pipe)
                     self._start_worker()
+                if not share:
+                    del shares[pipe]
         return results
+
+    def _take_share(self, waiting: list[int]) -> list[int]:
+        """Many calls to a message, and fewer towards the end, so that all workers end together.
+
+        Neighbours go to different workers, as the samples of one prompt tend to be slow together.
+        """
+        workers = len(self.workers)
+        places = slice(0, min(len(waiting) // 4, LARGEST_SHARE * workers) + 1, workers)
+        share = waiting[places]
+        del waiting[places]
+        return share
 
     def close(self) -> None:
         for pipe in list(self.workers):
@@ -119,9 +136,10 @@ class Pool:
         np.random.seed()
         try:
             while True:
-                outcome = self._attempt(pipe.recv())
-                sys.stdout.flush()
-                pipe.send(outcome)
+                for argument in pipe.recv():
+                    outcome = self._attempt(argument)
+                    sys.stdout.flush()
+                    pipe.send(outcome)
         except (EOFError, BrokenPipeError):
             return
 

@@ -1,9 +1,11 @@
 """Messages to token ids, and ids back to text."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jinja2
+import numpy as np
 from torch import Tensor
 
 from picoverl.errors import first_line
@@ -42,11 +44,33 @@ def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
 
 def decode(rows: Sequence[Tensor], tokenizer: Any) -> list[str]:
     """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
-    if backend := getattr(tokenizer, "backend_tokenizer", None):  # it uses all the cores
-        chunks = ([ids.tolist() for ids in rows[i : i + 256]] for i in range(0, len(rows), 256))
-        return [text for chunk in chunks for text in backend.decode_batch(chunk)]
-    known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
-    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
+        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
+    if type(backend.decoder).__name__ == "ByteLevel":  # as most are. This is ten times as fast
+        table = _bytes_of_tokens(tokenizer)
+        joined = (b"".join(table.take(ids.numpy(), mode="clip").tolist()) for ids in rows)
+        return [each.decode(errors="replace") for each in joined]
+    chunks = ([ids.tolist() for ids in rows[i : i + 256]] for i in range(0, len(rows), 256))
+    return [text for chunk in chunks for text in backend.decode_batch(chunk)]
+
+
+@functools.lru_cache(maxsize=4)
+def _bytes_of_tokens(tokenizer: Any) -> Any:
+    """By id, with one more entry for all ids beyond. Special tokens have none."""
+    # A byte-level vocabulary writes a visible byte as itself, and the others from U+0100 on.
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = sorted(set(range(256)).difference(visible))
+    byte_of = {chr(b): b for b in visible} | {chr(256 + n): b for n, b in enumerate(others)}
+    backend = tokenizer.backend_tokenizer
+    special = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
+    table = np.full(max(backend.get_vocab().values()) + 2, b"", dtype=object)
+    for index in range(len(table)):
+        if (token := backend.id_to_token(index)) and token not in special:
+            is_plain_text = not byte_of.keys() >= set(token)  # an added token can be
+            table[index] = token.encode() if is_plain_text else bytes(byte_of[c] for c in token)
+    return table
 
 
 def ends(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:

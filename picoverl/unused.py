@@ -9,7 +9,7 @@ from picoverl.loader import Command
 def warnings(command: Command[Any], plan: Any, engine: str, on_gpu: bool) -> Iterator[str]:
     config = command.config
     rules = [*_models(config, plan), *_algorithm(config), *_sampling(config, engine, on_gpu)]
-    for key in command.given:
+    for key in (key for key in command.given if not key.endswith((".enable", ".enabled"))):
         for is_used, reason, section, starts in rules:
             if not is_used and key.startswith(tuple(f"{section}.{s}" for s in starts.split(" "))):
                 yield f"{key} has no effect in this run: {reason}."
@@ -18,13 +18,14 @@ def warnings(command: Command[Any], plan: Any, engine: str, on_gpu: bool) -> Ite
         yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
 
 
-# What must hold, the reason if it does not, a section, and the starts of the names in it.
+# What must hold, the reason if it does not, a section, and the starts of the names in it: "" for
+# all. A switch called `enable` always has an effect.
 Rules = Iterator[tuple[Any, str, str, str]]
 OFF = "it is not enabled"
 
 
 def _models(config: Any, plan: Any) -> Rules:
-    yield plan.critic, "there is no critic", "critic", "model optim ppo loss cl use fsdp ulysses"
+    yield plan.critic, "there is no critic", "critic", ""
     yield plan.reference, "there is no reference", "ref", ""
     yield plan.old_policy_pass, "there is no old-policy pass", "rollout", "log_prob"
     for role, update in (("actor", config.actor), ("critic", config.critic)):
@@ -45,7 +46,7 @@ def _models(config: Any, plan: Any) -> Rules:
         yield config.model_engine == "dp", "model_engine is ddp", key, "fsdp_size"
         by_fsdp = fsdp.offload_policy
         yield not by_fsdp, "offload_policy does more", key, "param_offload optimizer_offload"
-    yield config.reward.reward_model.enable, OFF, "reward.reward_model", "m label weight add fs tr"
+    yield config.reward.reward_model.enable, OFF, "reward.reward_model", ""
 
 
 def _algorithm(config: Any) -> Rules:
@@ -54,13 +55,13 @@ def _algorithm(config: Any) -> Rules:
     yield algorithm.use_kl_in_reward, "algorithm.use_kl_in_reward is false", "algorithm", "kl_"
     is_adaptive = algorithm.kl_ctrl.type == "adaptive"
     yield is_adaptive, "the control is fixed", "algorithm.kl_ctrl", "target_kl horizon"
-    yield algorithm.filter_groups.enable, OFF, "algorithm.filter_groups", "m"
+    yield algorithm.filter_groups.enable, OFF, "algorithm.filter_groups", ""
     yield algorithm.filter_groups.enable, "algorithm.filter_groups is off", "data", "gen_batch_size"
 
     distillation, section = config.distillation, "distillation.distillation_loss"
     as_advantage = distillation.distillation_loss.use_policy_gradient
     why = "use_task_rewards is off"
-    yield distillation.enabled, OFF, "distillation", "teacher log distillation fsdp"
+    yield distillation.enabled, OFF, "distillation", ""
     yield distillation.top_k, "the loss reads the sampled token alone", section, "topk log_prob"
     yield as_advantage, "use_policy_gradient is false", section, "policy_loss clip"
     yield config.uses_task_rewards, why, section, "distillation_loss_coef"
@@ -97,13 +98,14 @@ def _sampling(config: Any, engine: str, on_gpu: bool) -> Rules:
     yield is_vllm and on_gpu, "it is for vLLM on a GPU", "rollout", "gpu_memory enforce_eager"
     yield on_gpu or not is_vllm, "vLLM on a CPU turns compilation off", "model", "compile"
     yield is_vllm, "the engine is hf", "rollout", "engine_kwargs"
-    yield turns.enable, OFF, "rollout.multi_turn", "f max t environment"
-    yield turns.function_tool_path, "it has no tools", "rollout.multi_turn", "max_par max_too tool"
+    yield turns.enable, OFF, "rollout.multi_turn", ""
+    for_tools = "max_parallel_calls max_tool_response_length tool_response_truncate_side"
+    yield turns.function_tool_path, "it has no tools", "rollout.multi_turn", for_tools
     why = "data.val_files is empty"
     yield data.val_files, why, "rollout", "val_kwargs"
     yield data.val_files, why, "data", "val_max_samples"
     yield data.val_files, why, "trainer", "test_freq log_val validation_data"
-    yield rollout.val_kwargs.do_sample, "do_sample is false", "rollout.val_kwargs", "t"
+    yield rollout.val_kwargs.do_sample, "do_sample is false", "rollout.val_kwargs", "temperature top_"
     yield data.shuffle, "data.shuffle is false", "data", "seed"
     yield not data.filter_overlong_prompts, "they are filtered", "data", "truncation"
 

@@ -1,6 +1,7 @@
 """Files to prompts."""
 
 import csv
+import functools
 import json
 import re
 
@@ -9,11 +10,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
+import tokenizers
+import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import data
-from picoverl import tables, tasks
+from picoverl import tables, tasks, tokens
 from picoverl.errors import ConfigError
 
 SMALL = "data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_prompt_length=400"
@@ -235,7 +239,7 @@ def test_the_cache_is_used_until_the_file_changes(toy, tmp_path, monkeypatch):
     file = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("old")])
     load(toy, file)
     with monkeypatch.context() as patch:
-        patch.setattr(data, "render", None)
+        patch.setattr(tokens, "render", None)
         assert "old" in text_of(load(toy, file)[0])
     assert "new" in text_of(load(toy, tiny.write_rows(file, [tiny.row("new")]))[0])
 
@@ -287,3 +291,22 @@ def test_built_in_tasks_validate_on_unseen_prompts(name):
     )
     assert len(val) == (48 if name == "builtin:questions" else 128)
     assert len(train) > 128 and not train & val
+
+
+@functools.cache
+def byte_level_tokenizer():
+    made = tokenizers.ByteLevelBPETokenizer()
+    made.train_from_iterator(["naïve café, 日本語 🙂\n\tand more"] * 2, show_progress=False)
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=made._tokenizer, eos_token="<e>")
+    words.add_tokens(["<tool_call>", " two words", "é!", "語é"])
+    return words
+
+
+@given(st.lists(st.integers(0, 310), max_size=40), st.text(max_size=10))
+def test_bytes_are_decoded_as_the_tokenizer_does_it(noise, text):
+    """With broken characters, special and added tokens, and ids that it lacks."""
+    words = byte_level_tokenizer()
+    assert len(words) < 310
+    rows = [noise, words(text)["input_ids"] + noise, list(range(len(words) + 2))]
+    decoded = tokens.decode([torch.tensor(row, dtype=torch.int64) for row in rows], words)
+    assert decoded == words.backend_tokenizer.decode_batch(rows)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import closing
 from fractions import Fraction
 
@@ -16,6 +17,7 @@ import rewards
 from data import Batch, Prompt
 from picoverl import distributed
 from picoverl.errors import ConfigError
+from picoverl.pool import TIMED_OUT, Pool
 
 FUNCTION = "reward.custom_reward_function"
 
@@ -138,6 +140,27 @@ def test_custom_functions_plain_async_and_batched(toy):
         assert score(toy, samples, changes).scores.tolist() == [6, 2, 8, 4]
     batched = score(toy, samples, f"{FUNCTION}.name=batched reward.reward_manager.name=batch")
     assert batched.scores.tolist() == [403, 401, 404, 402]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_each_call_is_made_once_when_some_in_a_share_hang(tmp_path, workers):
+    hanging = (0, 3, 299)
+
+    def call(number):
+        with (tmp_path / "calls").open("a") as file:
+            print(number, file=file)
+        time.sleep(600 if number in hanging else 0)
+        return -number
+
+    with closing(Pool(call, workers)) as pool:
+        results = pool.map(range(300), timeout=1)
+    assert results == [TIMED_OUT if number in hanging else -number for number in range(300)]
+    assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(300))
+
+
+def test_the_time_limit_is_for_each_call_and_not_for_a_share():
+    with closing(Pool(time.sleep, 1)) as pool:
+        assert pool.map([0.25] * 8 + [0] * 40, timeout=1.5) == [None] * 48
 
 
 def test_an_endless_loop_is_stopped_and_counted(toy, capsys):

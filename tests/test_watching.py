@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+import struct
 import sys
 
 import harness
@@ -57,6 +58,21 @@ def test_tensorboard(toy, watched):
     assert text.count("output: ") == 2 and all(x.startswith("    ") for x in text.split("\n"))
 
 
+def wandb_records(path):
+    """An offline run is a LevelDB log: blocks of 32 KiB, with a 7-byte header on each piece."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    stored, place, message = path.read_bytes(), 7, b""
+    while place + 7 <= len(stored):
+        size, kind = struct.unpack_from("<4xHB", stored, place)
+        message += stored[place + 7 : place + 7 + size]
+        place += 7 + size
+        place += spare if (spare := -place % 2**15) < 7 else 0
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield Record.FromString(message)
+            message = b""
+
+
 def test_wandb(toy, watched, monkeypatch, tmp_path):
     import wandb
 
@@ -66,9 +82,13 @@ def test_wandb(toy, watched, monkeypatch, tmp_path):
     run = toy.train(watched, "trainer.logger=wandb trainer.project_name=named")
     wandb.teardown()
     (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
-    stored = file.read_bytes()
-    assert b"named" in stored and b"actor/grad_norm" in stored
-    assert all(repr(norm).encode() in stored for norm in run.series("actor/grad_norm"))
+    records = list(wandb_records(file))
+    assert {each.run.project for each in records if each.HasField("run")} == {"named"}
+    histories = (each.history.item for each in records if each.HasField("history"))
+    lines = [{x.key or ".".join(x.nested_key): x.value_json for x in items} for items in histories]
+    for key in ("actor/grad_norm", "val-core/toy/reward/mean@4"):
+        logged = {int(line["step"]): float(line[key]) for line in lines if key in line}
+        assert logged == {line["step"]: line[key] for line in run.metrics if key in line} != {}
     table = json.loads(next(file.parent.glob("files/media/table/val/*")).read_text())
     assert table["columns"] == ["input", "output", "score"] and len(table["data"]) == 2
 
