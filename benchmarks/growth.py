@@ -60,7 +60,7 @@ def head_bytes(tokens: int) -> int:
 def bookkeeping(folder: Path) -> dict[str, float]:
     """A real step on 8,192 samples of 1,024 tokens, but for the engine's and the model's work."""
     job = Job(speed.MODEL, [f"What is {n} + 1?" for n in range(1024)], [1024] * 8)
-    more = ["trainer.total_training_steps=3", "actor.ppo_max_token_len_per_gpu=16384"]
+    more = ["trainer.total_training_steps=4", "actor.ppo_max_token_len_per_gpu=16384"]
     arguments = picoverl_side.arguments(replace(job, settings=more), folder)
     ids, seen = torch.randint(49152, (8192, 1024)), []
     responses = [rollout.Response(row, torch.zeros(1024), True) for row in ids]
@@ -74,12 +74,14 @@ def bookkeeping(folder: Path) -> dict[str, float]:
         mock.patch.object(workers.PolicyModel, "__call__", no_model),
         mock.patch.object(workers.Learner, "optimizer_step", lambda *_: {}),
         mock.patch.object(workers.sharding, "reserve_gradients"),
+        mock.patch.object(train_ppo.RunFolder, "export"),
         mock.patch.object(
             train_ppo.RunFolder, "write_metrics", lambda *given: seen.append(given[2])
         ),
     ):
         train_ppo.main(config.from_command_line(arguments))
-    return {key[9:]: x for key, x in seen[-1].items() if key.startswith("timing_s/")}
+    keys = [key for key in seen[0] if key.startswith("timing_s/")]
+    return {key[9:]: statistics.median(line[key] for line in seen[1:]) for key in keys}
 
 
 def main() -> None:

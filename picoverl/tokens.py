@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jinja2
 import numpy as np
+import pyarrow.compute
 from torch import Tensor
 
 from picoverl.errors import first_line
@@ -48,12 +49,18 @@ def decode(rows: Sequence[Tensor], tokenizer: Any) -> list[str]:
     if backend is None:
         known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
         return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
-    if type(backend.decoder).__name__ == "ByteLevel":  # as most are. This is ten times as fast
-        table = _bytes_of_tokens(tokenizer)
-        joined = (b"".join(table.take(ids.numpy(), mode="clip").tolist()) for ids in rows)
-        return [each.decode(errors="replace") for each in joined]
-    chunks = ([ids.tolist() for ids in rows[i : i + 256]] for i in range(0, len(rows), 256))
-    return [text for chunk in chunks for text in backend.decode_batch(chunk)]
+    chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
+    if type(backend.decoder).__name__ == "ByteLevel":  # as most are
+        return [text for chunk in chunks for text in _joined(chunk, _bytes_of_tokens(tokenizer))]
+    return [text for chunk in chunks for text in backend.decode_batch([x.tolist() for x in chunk])]
+
+
+def _joined(rows: Sequence[Tensor], table: Any) -> list[str]:
+    """The same texts as the tokenizer's, several times as fast."""
+    pieces = table.take(np.concatenate([ids.numpy() for ids in rows]).clip(max=len(table) - 1))
+    by_row = pyarrow.ListArray.from_arrays(np.cumsum([0, *map(len, rows)]), pieces)
+    joined = pyarrow.compute.binary_join(by_row, b"").to_pylist()
+    return [each.decode(errors="replace") for each in joined]
 
 
 @functools.lru_cache(maxsize=4)
@@ -65,12 +72,12 @@ def _bytes_of_tokens(tokenizer: Any) -> Any:
     byte_of = {chr(b): b for b in visible} | {chr(256 + n): b for n, b in enumerate(others)}
     backend = tokenizer.backend_tokenizer
     special = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
-    table = np.full(max(backend.get_vocab().values()) + 2, b"", dtype=object)
+    table = [b""] * (max(backend.get_vocab().values()) + 2)
     for index in range(len(table)):
         if (token := backend.id_to_token(index)) and token not in special:
             is_plain_text = not byte_of.keys() >= set(token)  # an added token can be
             table[index] = token.encode() if is_plain_text else bytes(byte_of[c] for c in token)
-    return table
+    return pyarrow.array(table, pyarrow.binary())
 
 
 def ends(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:

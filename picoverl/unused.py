@@ -105,7 +105,8 @@ def _sampling(config: Any, engine: str, on_gpu: bool) -> Rules:
     yield data.val_files, why, "rollout", "val_kwargs"
     yield data.val_files, why, "data", "val_max_samples"
     yield data.val_files, why, "trainer", "test_freq log_val validation_data"
-    yield rollout.val_kwargs.do_sample, "do_sample is false", "rollout.val_kwargs", "temperature top_"
+    does_sample = rollout.val_kwargs.do_sample
+    yield does_sample, "do_sample is false", "rollout.val_kwargs", "temperature top_"
     yield data.shuffle, "data.shuffle is false", "data", "seed"
     yield not data.filter_overlong_prompts, "they are filtered", "data", "truncation"
 
