@@ -22,7 +22,7 @@ import tyro
 from benchmarks.job import REPORT, Job
 from benchmarks.techniques import SWITCHES
 from data import GSM8K, GSM8K_INSTRUCTION
-from picoverl import distributed, perf, tables, vllm_setup
+from picoverl import cpu, distributed, perf, tables, vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.models import ModelSource
 
@@ -82,7 +82,9 @@ def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
                 line = next((x for x in process.stdout if x.startswith(REPORT)), None)
                 if line is None:
                     sys.exit((folder / f"{index}.log").read_text())
-                reports[index].append(json.loads(line.removeprefix(REPORT)))
+                perf.matrix_rate.cache_clear()  # it drifts with the steps' times
+                rate = perf.matrix_rate(distributed.dtype_of(sides[index][2].dtype))
+                reports[index].append(json.loads(line.removeprefix(REPORT)) | {"rate": rate})
     assert len({report["tokens"] for each in reports for report in each}) == 1, "unequal work"
     return [each[1:] for each in reports]
 
@@ -116,14 +118,15 @@ def needed_flops(job: Job) -> float:
 
 def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
     results = in_turn([(trl_python, "trl_side", job), ours(job)], steps)
-    least = needed_flops(job) / perf.matrix_rate(distributed.dtype_of(job.dtype))
+    rate = statistics.median(report["rate"] for reports in results for report in reports)
+    least = needed_flops(job) / rate
     for side, reports in zip(("TRL", "picoverl"), results, strict=True):
         times, step = [report["seconds"]["step"] for report in reports], median(reports)
         peak, generating = reports[-1]["peak"], median(reports, "gen")
         print(
             f"| {name} | {side} | {step:.1f} s ({min(times):.1f} to {max(times):.1f}) "
             f"| {generating:.1f} s | {step - generating:.1f} s | {reports[0]['tokens'] / step:.0f} "
-            f"| {least / step:.0%} | {peak / 1e9:.2f} GB "
+            f"| {least / step:.0%} of {rate / 1e9:.0f} GFLOP/s | {peak / 1e9:.2f} GB "
             f"| {median(results[0]) / step:.1f} | {peak / results[0][-1]['peak']:.2f} |",
             flush=True,
         )
@@ -158,10 +161,10 @@ def main(
     jobs["kl"] = replace(short, kl=True)
     if distributed.dtype_of("auto") == torch.bfloat16:
         jobs["bf16"] = replace(short, dtype="bfloat16")
-    rate = perf.matrix_rate(torch.float32) / 1e9
-    print(
-        f"{distributed.device()}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s in fp32\n"
-    )
+    cpu.keep_freed_memory()  # or the matrix rate would count page faults
+    hardware = torch.backends.cpu.get_cpu_capability()
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else hardware
+    print(f"{hardware}, {torch.get_num_threads()} threads\n")
     print(
         "| workload | trainer | step (range) | generating | the rest | new tokens a second "
         "| share of the matrix rate | peak memory | speed against TRL | memory against TRL |"
@@ -170,6 +173,8 @@ def main(
     for name in parts:
         if name in jobs:
             against_trl(name, jobs[name], trl_python, steps)
+        elif name == "bf16":
+            print("| bf16 | this hardware has none |")
     group = replace(short, prompts=short.prompts[:1])  # the techniques act inside a group
     if "ppo" in parts:
         ppo = ["algorithm.adv_estimator=gae"]
@@ -179,7 +184,8 @@ def main(
         }
         compare("a PPO step on one prompt of `short`", variants, steps)
     if "techniques" in parts:
-        *general, on_uneven, _ = SWITCHES
+        on_uneven = "dropping finished rows"
+        general = [name for name in SWITCHES if name not in (on_uneven, "the packed pass")]
         variants = {name or "nothing": ours(group, without=name) for name in general}
         no_recomputing = ["model.enable_gradient_checkpointing=false"]
         variants["activation checkpointing"] = ours(group, settings=no_recomputing)
