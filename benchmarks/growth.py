@@ -25,8 +25,7 @@ from picoverl.packing import Segment
 def more_prompts() -> None:
     texts = speed.questions()
     few = Job(speed.MODEL, texts[:2], [32] * 8, settings=["rollout.max_num_seqs=16"])
-    (small,) = speed.in_turn([speed.ours(few)], steps=2)
-    (large,) = speed.in_turn([speed.ours(few, prompts=texts[:2] * 10)], steps=1)
+    small, large = speed.in_turn([speed.ours(few), speed.ours(few, prompts=texts[:2] * 10)], 2)
     print(
         f"Ten times the prompts a step: {speed.median(large) / speed.median(small):.1f} times the "
         f"time, {large[-1]['peak'] / small[-1]['peak']:.2f} times the peak memory"

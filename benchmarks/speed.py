@@ -85,7 +85,9 @@ def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
                 perf.matrix_rate.cache_clear()  # it drifts with the steps' times
                 rate = perf.matrix_rate(distributed.dtype_of(sides[index][2].dtype))
                 reports[index].append(json.loads(line.removeprefix(REPORT)) | {"rate": rate})
-    assert len({report["tokens"] for each in reports for report in each}) == 1, "unequal work"
+    for (_, _, job), own in zip(sides, reports, strict=True):
+        wanted = len(job.prompts) * sum(job.lengths)
+        assert all(round(report["tokens"]) == wanted for report in own), "the lengths were not kept"
     return [each[1:] for each in reports]
 
 

@@ -1,5 +1,6 @@
 """The `picoverl` command."""
 
+import functools
 import os
 import shutil
 import sys
@@ -66,6 +67,7 @@ def fork(folder: Path, /) -> None:
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
+    run = functools.partial(tyro.cli, args=arguments, prog=f"picoverl {name}")
     with exit_on_config_error():
         if name in ("-h", "--help"):
             print(USAGE)
@@ -74,15 +76,15 @@ def main() -> None:
         elif name == "report":
             from picoverl.report import report
 
-            tyro.cli(report, args=arguments, prog=f"picoverl {name}")
+            run(report)
         elif name == "export":
             from picoverl.export import export
 
-            tyro.cli(export, args=arguments, prog=f"picoverl {name}")
-        elif name in ("self-check", "fork"):
-            tyro.cli(
-                fork if name == "fork" else self_check, args=arguments, prog=f"picoverl {name}"
-            )
+            run(export)
+        elif name == "fork":
+            run(fork)
+        elif name == "self-check":
+            run(self_check)
         else:
             known = ("train", "report", "export", "self-check", "fork")
             raise ConfigError(f"There is no command {name}.{did_you_mean(name, known)}\n{USAGE}")

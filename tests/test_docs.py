@@ -98,6 +98,9 @@ def test_the_functions_and_settings_that_it_names_exist():
 
 def test_the_tables_are_current():
     assert estimates.table() in (ROOT / "docs/scaling.md").read_text()
+    plumbing = (ROOT / "docs/design.md").read_text().partition("## The plumbing")[2]
+    files = [path.stem for path in ROOT.glob("picoverl/[a-z]*.py")]
+    assert sorted(re.findall(r"`(\w+)`", plumbing)) == sorted(files)
     lengths = re.findall(r"\| `(\w+\.py)` \| ([\d,]+) \|", (ROOT / "README.md").read_text())
     assert {name for name, _ in lengths} == {path.name for path in ROOT.glob("*.py")}
     for name, stated in lengths:
