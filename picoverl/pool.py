@@ -8,6 +8,7 @@ import ctypes
 import inspect
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import time
@@ -47,8 +48,10 @@ class Pool:
 
     def map(self, arguments: Sequence[Any], timeout: float) -> list[Any]:
         """Each call's result, or `TIMED_OUT`. The first failure raises `CallError`."""
+        # One by one, so that a call that changes its argument cannot change another call's.
+        copies = [pickle.dumps(argument) for argument in arguments]
         if not self.workers:
-            return [_unwrap(i, self._attempt(argument)) for i, argument in enumerate(arguments)]
+            return [_unwrap(index, self._attempt(copy)) for index, copy in enumerate(copies)]
         results: list[Any] = [TIMED_OUT] * len(arguments)
         waiting = list(range(len(arguments)))
         shares: dict[Connection, list[int]] = {}  # the calls that each busy worker still owes
@@ -57,7 +60,7 @@ class Pool:
             for pipe in self.workers:
                 if waiting and pipe not in shares:
                     shares[pipe] = self._take_share(waiting)
-                    pipe.send([arguments[index] for index in shares[pipe]])
+                    pipe.send([copies[index] for index in shares[pipe]])
                     deadlines[pipe] = time.monotonic() + timeout
             patience = min(deadlines[pipe] for pipe in shares) - time.monotonic()
             ready, now = wait(list(shares), max(0.0, patience)), time.monotonic()
@@ -97,9 +100,9 @@ class Pool:
             self.workers[pipe].join(1)
             return None, f"Its process died, with exit status {self.workers[pipe].exitcode}."
 
-    def _attempt(self, argument: Any) -> tuple[Any, str | None]:
+    def _attempt(self, argument: bytes) -> tuple[Any, str | None]:
         try:
-            result = self.function(argument)
+            result = self.function(pickle.loads(argument))
             if inspect.isawaitable(result):
                 self.loop = self.loop or asyncio.new_event_loop()  # kept for its open sessions
                 result = self.loop.run_until_complete(result)

@@ -158,6 +158,12 @@ def test_each_call_is_made_once_when_some_in_a_share_hang(tmp_path, workers):
     assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(300))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_call_may_use_up_an_answer_that_its_group_shares(workers):
+    with closing(Pool(list.pop, workers)) as pool:
+        assert pool.map([["a", "b"]] * 20, timeout=30) == ["b"] * 20
+
+
 def test_the_time_limit_is_for_each_call_and_not_for_a_share():
     with closing(Pool(time.sleep, 1)) as pool:
         assert pool.map([0.25] * 8 + [0] * 40, timeout=1.5) == [None] * 48
