@@ -27,9 +27,11 @@ def keep_freed_memory() -> None:
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """torch's float32 default, MKL, runs at half speed on AMD's cores with AVX-512."""
+    """torch's float32 default, MKL, wins on Intel; it runs at half speed on AMD with AVX-512."""
+    is_amd = torch.cpu.get_capabilities().get("sse4a", False)  # which no Intel core has
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and torch.backends.mkldnn.is_available() and not torch.cuda.is_available()
+    is_usable = torch.backends.mkldnn.is_available() and not torch.cuda.is_available()
+    return is_amd and has_avx512 and is_usable
 
 
 def times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
