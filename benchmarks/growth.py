@@ -64,8 +64,9 @@ def bookkeeping(folder: Path) -> dict[str, float]:
     ids, seen = torch.randint(49152, (8192, 1024)), []
     responses = [rollout.Response(row, torch.zeros(1024), True) for row in ids]
 
-    def no_model(_: Any, pack: Any, names: Any) -> Any:
-        return {name: torch.zeros(len(pack.targets), requires_grad=True) for name in names}
+    def no_model(_: Any, pack: Any, _names: Any) -> Any:
+        zeros = torch.zeros(len(pack.targets), requires_grad=True)
+        return {"log_probs": zeros, "entropy": zeros.detach() + 1}
 
     with (
         mock.patch.object(rollout.BuiltinEngine, "complete", lambda *_: responses),
