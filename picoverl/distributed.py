@@ -107,7 +107,12 @@ def ending_together() -> Iterator[None]:
         traceback.print_exc()
         sys.stderr.flush()
         os._exit(1)
-    total(torch.zeros(1))
+    else:
+        total(torch.zeros(1))
+    finally:
+        # gloo's threads need the GIL to let go of a finished collective's tensors. One that asks
+        # for it while Python is shutting down aborts the process, and they cannot be joined.
+        time.sleep(0.25 if size() > 1 else 0)
     if dist.is_initialized() and "vllm" not in sys.modules:  # vLLM does it at exit, and only once
         dist.destroy_process_group()
 

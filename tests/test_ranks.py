@@ -118,6 +118,41 @@ def test_an_exception_on_one_rank_ends_all(toy):
     assert "the scorer's own mistake" in result.stderr and "train.jsonl, row" in result.stderr
 
 
+# The ranks are forked, since under torchrun the race is lost too seldom to show.
+LATE_THREADS = """
+import gc, os, pathlib, sys, time, torch
+import torch.distributed as dist
+from picoverl import distributed
+
+def rank(index, file):
+    with distributed.ending_together():
+        dist.init_process_group("gloo", store=dist.FileStore(file, 4), rank=index, world_size=4)
+        sys.held = dist.group.WORLD  # as FSDP's mesh holds it
+        time.sleep(0.5)  # until the threads have named themselves
+        sys.setswitchinterval(1)
+        threads = pathlib.Path("/proc/self/task").iterdir()
+        late = [int(each.name) for each in threads if "runloop" in (each / "comm").read_text()]
+        assert late
+        for thread in late:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        distributed.total(torch.zeros(1))
+    sys.exit(0)
+
+gc.freeze()
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+for attempt in range(5):
+    children = [os.fork() or rank(index, f"{sys.argv[1]}/{attempt}") for index in range(4)]
+    assert not any([os.waitpid(child, 0)[1] for child in children])
+"""
+
+
+@pytest.mark.slow  # it needs an idle machine
+@pytest.mark.skipif(sys.platform != "linux", reason="sets threads' priorities")
+def test_ranks_end_cleanly_when_gloos_threads_are_late(tmp_path):
+    result = execute([sys.executable, "-c", LATE_THREADS, str(tmp_path)])
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
 def test_a_bad_setting_is_reported_once(toy):
     result = execute(torchrun_command(2, ROOT / "train_ppo.py", "rollout.nn=2"))
     assert result.returncode != 0 and result.stderr.count("no such setting") == 1
