@@ -209,7 +209,7 @@ def page(runs: Sequence[Run]) -> str:
         _table("Validation, first and last", headings, _results(runs)),
     ]
     for other in runs[1:]:
-        headings = ["source", "problems", names[0], other.name, "change (95% interval)", "problems"]
+        headings = ["source", "problems", names[0], other.name, "change (95% interval)", "of them"]
         parts.append(_table(f"{other.name} against {names[0]}", headings, paired(runs[0], other)))
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     values = {key: [str(run.settings.get(key, "")) for run in runs] for key in keys}

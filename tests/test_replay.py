@@ -55,3 +55,11 @@ def test_ppo_with_one_sample_a_prompt_and_a_critic_on_its_own_schedule(toy):
 def test_other_architectures(toy, tmp_path, family):
     path = tiny.save(tmp_path / family, tiny.model(family))
     assert_replays(toy.train(f"model.path={path} actor.entropy_coeff=0.01 actor.optim.lr=3e-4"))
+
+
+def test_an_update_is_seen_after_a_pass_that_had_no_backward(toy, tmp_path):
+    """A flat group takes a forward pass alone, after which FSDP would keep old weights."""
+    rows = [tiny.row(text, answer) for text, answer in [("a", "2"), ("b", "flat")] * 2]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    changes = "actor.ppo_mini_batch_size=2 actor.ppo_epochs=2 data.shuffle=false"
+    assert_replays(toy.train(f"data.train_files={data}", changes))
