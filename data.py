@@ -81,6 +81,7 @@ class Batch:
         return len(self.prompts)
 
     def response(self, row: int) -> Tensor:
+        """Cut in NumPy, which costs less than torch for each of a step's many rows."""
         return torch.from_numpy(self.response_ids.numpy()[row, : self.lengths.numpy()[row]])
 
     def is_token(self, rows: list[int] | slice = slice(None)) -> Tensor:

@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 import pyarrow.compute
 from torch import Tensor
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from picoverl.errors import first_line
 
@@ -66,10 +67,8 @@ def _joined(rows: Sequence[Tensor], table: Any) -> list[str]:
 @functools.lru_cache(maxsize=4)
 def _bytes_of_tokens(tokenizer: Any) -> Any:
     """By id, with one more entry for all ids beyond. Special tokens have none."""
-    # A byte-level vocabulary writes a visible byte as itself, and the others from U+0100 on.
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = sorted(set(range(256)).difference(visible))
-    byte_of = {chr(b): b for b in visible} | {chr(256 + n): b for n, b in enumerate(others)}
+    # A byte-level vocabulary writes each byte as one visible character.
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     backend = tokenizer.backend_tokenizer
     special = {each.content for each in backend.get_added_tokens_decoder().values() if each.special}
     table = [b""] * (max(backend.get_vocab().values()) + 2)
