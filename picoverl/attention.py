@@ -4,6 +4,7 @@ A model whose attention implementation is `NAME` is called with a `layout`, an o
 which tokens may see which. Queries, keys and values are [batch, heads, tokens, head size].
 """
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +18,10 @@ from transformers import AttentionInterface
 from picoverl.packing import Segment
 
 NAME = "picoverl"
+# The kernel always takes grouped queries. torch 2.13 must be told; 2.11 has no such keyword.
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 class Rule(NamedTuple):
@@ -135,7 +140,7 @@ class PackedLayout:
             most_keys,
             scale=rule.scale,
             window_size=(rule.window - 1 if rule.window else -1, 0),
-            enable_gqa=q.shape[1] != k.shape[1],
+            **_GROUPED_QUERIES,
         )
         assert isinstance(output, Tensor)
         return output[None]

@@ -131,7 +131,8 @@ def torchrun_command(ranks, script, *arguments, options=()):
 def environment():
     """What runs in this process have left in the environment is not for a new process."""
     inherited = {k: x for k, x in os.environ.items() if k not in ("RANK", "LOCAL_RANK")}
-    return inherited | {"PYTHONPATH": str(ROOT)}
+    paths = filter(None, [str(ROOT), inherited.get("PYTHONPATH")])
+    return inherited | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def execute(command, timeout=420, cwd=ROOT):

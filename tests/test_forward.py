@@ -1,6 +1,7 @@
 """The packed pass and the decoder against each model's own pass on each sequence alone."""
 
 import copy
+import inspect
 import math
 
 import peft
@@ -10,6 +11,7 @@ import torch
 from harness import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.varlen import varlen_attn
 
 from picoverl import attention, cpu, distributed, forward, head
 from picoverl.decoding import PlainDecoder, SharedPromptDecoder
@@ -66,11 +68,14 @@ def test_packed_pass_has_the_models_own_values_and_gradients(family, monkeypatch
     assert max(compare(family)) < 1e-5
 
 
-def documented_varlen(q, k, v, q_starts, k_starts, max_q, max_k, scale, window_size, enable_gqa):
+def documented_varlen(q, k, v, q_starts, k_starts, max_q, max_k, **options):
     """What flash attention computes, for a machine that lacks it."""
+    call = inspect.signature(varlen_attn).bind(q, k, v, q_starts, k_starts, max_q, max_k, **options)
+    call.apply_defaults()
+    scale, window_size = options["scale"], options["window_size"]
     assert q_starts.dtype == k_starts.dtype == torch.int32 and window_size[1] == 0
     assert (max_q, max_k) == (q_starts.diff().max(), k_starts.diff().max())
-    assert enable_gqa or q.shape[1] == k.shape[1]
+    assert call.arguments.get("enable_gqa", True) or q.shape[1] == k.shape[1]
     outputs = []
     for i in range(len(q_starts) - 1):
         keys = slice(k_starts[i], k_starts[i + 1])

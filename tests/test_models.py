@@ -312,7 +312,9 @@ def test_fsdp_gets_its_settings(toy, monkeypatch):
     block = trainer_for(
         toy, "actor.fsdp_config.offload_policy=true"
     ).actor.model.model.model.layers[0]
-    assert block._get_fsdp_state()._fsdp_param_groups[0].fsdp_params[0].offload_to_cpu
+    state = vars(block._get_fsdp_state())  # torch 2.11 has one group, under another name
+    group = state.get("_fsdp_param_group") or state["_fsdp_param_groups"][0]
+    assert group.fsdp_params[0].offload_to_cpu
 
 
 def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypatch):
