@@ -62,11 +62,11 @@ class Toy:
 
         return train_ppo.prepare(self.command(*changes))
 
-    def launch(self, ranks, jobs):
+    def launch(self, ranks, jobs, stages=harness.ROOT):
         """`jobs` maps names to overrides. Returns the runs by name."""
         folders = {name: self.folder() for name in jobs}
         arguments = [self.arguments(jobs[name], folder=folders[name]) for name in jobs]
-        harness.launch(ranks, arguments, self.root)
+        harness.launch(ranks, arguments, self.root, stages)
         return {name: harness.Run(folder) for name, folder in folders.items()}
 
     @functools.cached_property

@@ -128,18 +128,18 @@ def torchrun_command(ranks, script, *arguments, options=()):
     return [*launcher, str(script), *map(str, arguments)]
 
 
-def environment():
-    """What runs in this process have left in the environment is not for a new process."""
+def environment(stages=ROOT):
+    """For a new process that finds the stage files in `stages`, without what runs here have set."""
     inherited = {k: x for k, x in os.environ.items() if k not in ("RANK", "LOCAL_RANK")}
-    paths = filter(None, [str(ROOT), inherited.get("PYTHONPATH")])
+    paths = filter(None, [str(stages), str(ROOT), inherited.get("PYTHONPATH")])
     return inherited | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
-def execute(command, timeout=420, cwd=ROOT):
+def execute(command, timeout=420, cwd=ROOT, stages=ROOT):
     process = subprocess.Popen(
         command,
         cwd=cwd,
-        env=environment(),
+        env=environment(stages),
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -152,13 +152,14 @@ def execute(command, timeout=420, cwd=ROOT):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
-def launch(ranks, jobs, folder):
+def launch(ranks, jobs, folder, stages=ROOT):
     """Several runs in one torchrun launch, since starting one takes longer than they do."""
     if torch.cuda.is_available() and len(jobs) > 1 and "rollout.name=vllm" in jobs[0]:
         # vLLM's sleep mode allows one engine in a process.
-        return [launch(ranks, [job], folder) for job in jobs][-1]
+        return [launch(ranks, [job], folder, stages) for job in jobs][-1]
     write_json(folder / "jobs.json", jobs)
-    result = execute(torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json"))
+    command = torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json")
+    result = execute(command, cwd=stages, stages=stages)
     assert result.returncode == 0, result.stderr[-6000:]
     return result
 

@@ -56,6 +56,8 @@ def full_disk_on_rank_one():
 
 
 if __name__ == "__main__":
+    stages = os.environ["PYTHONPATH"].split(os.pathsep)[0]
+    assert Path(workers.__file__).parent.samefile(stages), "these are other stage files"
     with distributed.ending_together():
         for job in json.loads(Path(sys.argv[1]).read_text()):
             fault = globals()[job.pop(0)] if "=" not in job[0] else contextlib.nullcontext

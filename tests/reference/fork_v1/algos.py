@@ -1,0 +1,872 @@
+"""Advantages and losses: pure functions of tensors, with no model and no collective in them.
+
+To add an estimator or a loss, write one function and register it. Its parameter names say what
+it needs: an estimator that takes `values` gets a critic. Then run `python algos.py`, which checks
+every registered function. Shapes are named in data.py; docs/algorithms.md lists where these
+functions depart from verl's.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import (
+    ActorConfig,
+    AlgorithmConfig,
+    Config,
+    CriticConfig,
+    DistillationLossConfig,
+    KLControlConfig,
+    OptimConfig,
+    RolloutCorrectionConfig,
+)
+from data import Batch
+from picoverl.errors import ConfigError, did_you_mean
+
+Tensors = dict[str, Tensor]
+
+
+# Registries
+
+
+@dataclass(frozen=True)
+class Method:
+    function: Callable[..., Any]
+    needs: tuple[str, ...]  # its parameter names
+    skippable: bool = False
+    whole_batch: bool = False
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        return self.function(**{name: inputs[name] for name in self.needs})
+
+
+ESTIMATORS: dict[str, Method] = {}
+LOSSES: dict[str, Method] = {}
+
+ESTIMATOR_INPUTS = (
+    "rewards", "mask", "group", "values", "score_parts", "baseline_scores", "old_log_probs",
+    "entropy", "sum_pi_squared", "is_weights", "cfg",
+)  # fmt: skip
+LOSS_INPUTS = ("log_probs", "old_log_probs", "advantages", "mask", "is_weights", "generator", "cfg")
+
+
+def _register(
+    registry: dict[str, Method], inputs: tuple[str, ...], names: tuple[str, ...], **traits: bool
+) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        needs = tuple(inspect.signature(function).parameters)
+        if unknown := set(needs) - set(inputs):
+            raise TypeError(f"{function.__name__} asks for {unknown}; it can have any of {inputs}.")
+        registry.update(dict.fromkeys(names, Method(function, needs, **traits)))
+        return function
+
+    return register
+
+
+def estimator(*names: str) -> Callable[[Any], Any]:
+    """An estimator returns advantages, [B] or [B, T], or a pair (advantages, returns)."""
+    return _register(ESTIMATORS, ESTIMATOR_INPUTS, names)
+
+
+def policy_loss(
+    *names: str, skippable: bool = False, whole_batch: bool = False
+) -> Callable[[Any], Any]:
+    """A loss returns each token's loss [B, T], or a pair with a dict of [B, T] metrics.
+
+    skippable: it has no gradient where the advantage is 0, so such samples need no backward pass.
+    whole_batch: a sample's loss depends on other samples. It then sees the whole mini-batch at
+    once, for the price of one more forward pass.
+    """
+    return _register(LOSSES, LOSS_INPUTS, names, skippable=skippable, whole_batch=whole_batch)
+
+
+# Building blocks
+
+
+def masked(x: Tensor, mask: Tensor) -> Tensor:
+    """Unlike a product with the mask, this also clears NaN."""
+    return torch.where(mask, x, 0.0)
+
+
+def mean(x: Tensor, mask: Tensor) -> Tensor:
+    return masked(x, mask).sum() / mask.count_nonzero().clamp(min=1)
+
+
+def row_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """[B, 1]: the mean over each response's tokens."""
+    return masked(x, mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+
+
+def whiten(x: Tensor, mask: Tensor) -> Tensor:
+    """Mean 0 and sample variance 1 over the tokens of the whole batch."""
+    # Taking one of the values off first makes equal values exactly 0. Else the mean's rounding
+    # error would be divided by a spread of nearly nothing.
+    x = x - x.flatten()[mask.flatten().int().argmax()]
+    x = masked(x - mean(x, mask), mask)
+    variance = x.square().sum() / (mask.sum() - 1).clamp(min=1)
+    return x / torch.sqrt(variance + 1e-8)
+
+
+def per_group(x: Tensor, group: Tensor, reduce: str) -> Tensor:
+    """The "sum" or "amax" over each group's rows, copied back to those rows."""
+    index = group.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
+    totals = x.new_zeros(int(group.max()) + 1, *x.shape[1:])
+    return totals.scatter_reduce(0, index, x, reduce, include_self=False)[group]
+
+
+def group_size(group: Tensor) -> Tensor:
+    return group.bincount()[group]
+
+
+def centred(scores: Tensor, group: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Scores less their group's mean: exactly 0 if they are equal. A lone sample keeps its own."""
+    weights = torch.ones_like(scores) if weights is None else weights
+    shifted = scores - per_group(scores, group, "amax")  # as in `whiten`
+    total_weight = per_group(weights, group, "sum").clamp(min=1)
+    average = per_group(weights * shifted, group, "sum") / total_weight
+    return torch.where(group_size(group) > 1, shifted - average, scores)
+
+
+def in_unequal_group(scores: Tensor, group: Tensor) -> Tensor:
+    return per_group(centred(scores, group).abs(), group, "amax") > 0
+
+
+def group_std(scores: Tensor, group: Tensor) -> Tensor:
+    size = group_size(group)
+    variance = per_group(centred(scores, group).square(), group, "sum") / (size - 1).clamp(min=1)
+    return torch.where(size > 1, variance.sqrt(), 1.0)
+
+
+def lambda_returns(
+    rewards: Tensor, mask: Tensor, gamma: float, lam: float = 1.0, values: Tensor | None = None
+) -> Tensor:
+    """G_t = r_t + gamma * (lam * G_next + (1 - lam) * V_next), and 0 after the last token.
+
+    A masked token takes no time, and its reward goes to the last unmasked token before it.
+    """
+    values = torch.zeros_like(rewards) if values is None else values
+    returns = torch.zeros_like(rewards)
+    ahead = torch.zeros_like(rewards[:, 0])
+    for t in reversed(range(rewards.shape[1])):
+        returns[:, t] = ahead = rewards[:, t] + ahead
+        ahead = torch.where(mask[:, t], gamma * (lam * ahead + (1 - lam) * values[:, t]), ahead)
+    return masked(returns, mask)
+
+
+# Advantage estimators. A response's score s is the sum of its token rewards.
+
+
+@estimator("gae")
+def gae(
+    rewards: Tensor, mask: Tensor, values: Tensor, cfg: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
+    """A = whiten(lambda-return - V). Schulman et al., Generalized Advantage Estimation."""
+    returns = lambda_returns(rewards, mask, cfg.gamma, cfg.lam, values)
+    return whiten(returns - values, mask), returns
+
+
+@estimator("grpo", "grpo_vectorized")
+def grpo(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
+    """A = (s - group mean) / group std. DeepSeekMath; without the std, Dr. GRPO."""
+    scores = rewards.sum(-1)
+    spread = group_std(scores, group) + 1e-6 if cfg.norm_adv_by_std_in_grpo else 1.0
+    return centred(scores, group) / spread
+
+
+@estimator("gdpo")
+def gdpo(score_parts: Tensors, mask: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
+    """A = whiten(sum over k of w_k * GRPO(s_k)), so that no part drowns another. GDPO."""
+    weights = cfg.gdpo_reward_weights or [1.0] * len(cfg.gdpo_reward_keys)
+    parts = [
+        weight * grpo(score_parts[key][:, None], group, cfg)
+        for key, weight in zip(cfg.gdpo_reward_keys, weights, strict=True)
+    ]
+    return whiten(torch.stack(parts).sum(0)[:, None].expand_as(mask), mask)
+
+
+@estimator("grpo_passk")
+def grpo_passk(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
+    """The group's best sample gets its lead over the second best, and the others 0.
+
+    Optimizing Language Models for Inference Time Objectives.
+    """
+    if (group_size(group) < 2).any():
+        raise ValueError("grpo_passk needs at least two samples in each group.")
+    scores = rewards.sum(-1)
+    best = per_group(scores, group, "amax")
+    is_best = scores == best
+    second = per_group(scores.masked_fill(is_best, -torch.inf), group, "amax")
+    is_sole_best = is_best & (per_group(is_best.long(), group, "sum") == 1)
+    spread = group_std(scores, group) + 1e-6 if cfg.norm_adv_by_std_in_grpo else 1.0
+    return masked(best - second, is_sole_best) / spread
+
+
+@estimator("rloo", "rloo_vectorized")
+def rloo(rewards: Tensor, group: Tensor) -> Tensor:
+    """A = s - the mean of the group's other samples. Back to Basics."""
+    size = group_size(group)
+    return centred(rewards.sum(-1), group) * size / (size - 1).clamp(min=1)
+
+
+@estimator("opo")
+def opo(rewards: Tensor, mask: Tensor, group: Tensor) -> Tensor:
+    """A = s - the group's length-weighted mean. On-Policy RL with Optimal Reward Baseline."""
+    return centred(rewards.sum(-1), group, weights=mask.sum(-1).to(rewards.dtype))
+
+
+@estimator("gpg")
+def gpg(rewards: Tensor, group: Tensor) -> Tensor:
+    """A = (s - group mean) / the share of samples whose group has unequal scores.
+
+    Group Policy Gradient.
+    """
+    scores = rewards.sum(-1)
+    return centred(scores, group) * len(scores) / in_unequal_group(scores, group).sum().clamp(min=1)
+
+
+@estimator("remax")
+def remax(rewards: Tensor, mask: Tensor, baseline_scores: Tensor) -> tuple[Tensor, Tensor]:
+    """A = return - the score of the prompt's greedy response. ReMax."""
+    returns = lambda_returns(rewards, mask, gamma=1.0)
+    return returns - baseline_scores[:, None], returns
+
+
+@estimator("reinforce_plus_plus")
+def reinforce_plus_plus(
+    rewards: Tensor, mask: Tensor, cfg: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
+    """A = whiten(discounted return). REINFORCE++."""
+    returns = lambda_returns(rewards, mask, cfg.gamma)
+    return whiten(returns, mask), returns
+
+
+@estimator("reinforce_plus_plus_baseline")
+def reinforce_plus_plus_baseline(rewards: Tensor, mask: Tensor, group: Tensor) -> Tensor:
+    """A = whiten(s - group mean). REINFORCE++."""
+    return whiten(centred(rewards.sum(-1), group)[:, None].expand_as(mask), mask)
+
+
+@estimator("optimal_token_baseline", "tir_optimal_token_baseline")
+def optimal_token_baseline(
+    rewards: Tensor,
+    mask: Tensor,
+    group: Tensor,
+    old_log_probs: Tensor,
+    sum_pi_squared: Tensor,
+    is_weights: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """A_t = G_t - the group's mean G_t, weighted by each sample's squared gradient norm so far.
+
+    A token's share of that norm is 1 - 2 pi(token) + sum of pi^2. The Optimal Token Baseline.
+    """
+    returns = lambda_returns(rewards, mask, gamma=1.0)
+    norms = (1 - 2 * masked(old_log_probs, mask).exp() + sum_pi_squared).clamp(min=0)
+    weights = masked(masked(norms * is_weights**2, mask).cumsum(-1), mask)
+    # Samples meet at their t-th unmasked token, so those are moved to the left and back.
+    order = (~mask).int().argsort(dim=-1, stable=True)
+    left_returns, left_weights, is_live = (x.gather(-1, order) for x in (returns, weights, mask))
+    weighted = per_group(left_returns * left_weights, group, "sum")
+    baseline = weighted / (per_group(left_weights, group, "sum") + 1e-8)
+    baseline = masked(baseline, per_group(is_live.long(), group, "sum") > 1)  # none when alone
+    return returns - baseline.scatter(-1, order, baseline), returns
+
+
+# Policy losses. r is the ratio of the new probability to the old, and sg stops the gradient.
+
+
+def log_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
+    """Clamped before any exponential: a clamp after it would hide an infinite gradient."""
+    return (log_probs - old_log_probs).clamp(-20, 20)
+
+
+def clip_range(cfg: ActorConfig) -> tuple[float, float]:
+    return cfg.clip_ratio_low or cfg.clip_ratio, cfg.clip_ratio_high or cfg.clip_ratio
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, cfg: ActorConfig) -> tuple[Tensor, Tensor]:
+    """PPO's max(-A r, -A clip(r)), and where the clip is in force."""
+    low, high = clip_range(cfg)
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+@policy_loss("vanilla", skippable=True)
+def vanilla(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """PPO's clipped surrogate, and at most -A c where A < 0. Schulman et al.; dual-clip PPO."""
+    loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
+    ceiling = -advantages * cfg.clip_ratio_c
+    is_capped = (advantages < 0) & (loss > ceiling)
+    metrics = {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped}
+    return torch.where(is_capped, ceiling, loss), metrics
+
+
+@policy_loss("gspo", skippable=True)
+def gspo(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """PPO on the geometric mean of a response's ratios. Group Sequence Policy Optimization."""
+    sequence_log_ratio = row_mean(log_probs - old_log_probs, mask).detach()
+    # The response's value, with each token's own gradient.
+    ratio = (log_probs - log_probs.detach() + sequence_log_ratio).clamp(max=10).exp()
+    loss, is_clipped = clipped_surrogate(ratio, advantages, cfg)
+    return loss, {"pg_clipfrac": is_clipped}
+
+
+@policy_loss("cispo", skippable=True)
+def cispo(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """-sg(clip(r)) A log pi: a clipped token still has a gradient. MiniMax-M1."""
+    low, high = clip_range(cfg)
+    ratio = log_ratio(log_probs, old_log_probs).detach().exp()
+    weight = ratio.clamp(1 - low, 1 + high)
+    return -weight * advantages * log_probs, {"pg_clipfrac": weight != ratio}
+
+
+@policy_loss("sapo", skippable=True)
+def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
+    """-A (4 / tau) sigmoid(tau (r - 1)): a smooth clip. Soft Adaptive Policy Optimization."""
+    ratio = log_ratio(log_probs, old_log_probs).exp()
+    tau = torch.full_like(ratio, cfg.tau_neg).masked_fill(advantages > 0, cfg.tau_pos)
+    return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+
+
+@policy_loss("gpg", skippable=True)
+def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:
+    """-A log pi. REINFORCE, as Group Policy Gradient uses it."""
+    return -advantages * log_probs
+
+
+@policy_loss("geo_mean", skippable=True)
+def geo_mean(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    is_weights: Tensor,
+    cfg: ActorConfig,
+) -> tuple[Tensor, Tensors]:
+    """-A times the geometric mean of the clipped ratios. Geometric-Mean Policy Optimization.
+
+    The clip is on log r. The importance weights enter by their geometric mean too.
+    """
+    low, high = clip_range(cfg)
+    change = log_ratio(log_probs, old_log_probs)
+    clipped = torch.where(advantages > 0, change.clamp(max=high), change.clamp(min=-low))
+    log_weights = masked(clipped, advantages != 0) + torch.log(is_weights + 1e-10)
+    loss = -row_mean(advantages, mask) * row_mean(log_weights, mask).exp()
+    is_outside = (change < -low) | (change > high)
+    return loss.expand_as(mask), {
+        "pg_clipfrac": is_outside & (advantages > 0),
+        "pg_clipfrac_lower": is_outside & (advantages < 0),
+    }
+
+
+def _dppo(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, moved: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """-A sg(min(r, c)) log pi, but 0 once the policy has `moved` too far the advantage's way.
+
+    `moved` is a divergence, with the sign of the probability's change.
+    """
+    low, high = clip_range(cfg)
+    is_trusted = torch.where(advantages > 0, moved <= high, moved >= -low)
+    ratio = log_ratio(log_probs, old_log_probs).detach().exp()
+    loss = masked(-advantages * ratio.clamp(max=cfg.clip_ratio_c) * log_probs, is_trusted)
+    is_capped = is_trusted & (ratio > cfg.clip_ratio_c)
+    return loss, {"pg_clipfrac": ~is_trusted, "pg_clipfrac_lower": is_capped}
+
+
+@policy_loss("dppo_tv", skippable=True)
+def dppo_tv(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """A trust region on the change in probability. Rethinking the Trust Region in LLM RL."""
+    moved = log_probs.detach().exp() - old_log_probs.exp()
+    return _dppo(log_probs, old_log_probs, advantages, moved, cfg)
+
+
+@policy_loss("dppo_kl", skippable=True)
+def dppo_kl(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """A trust region on the KL of "this token or another". The same paper."""
+    new, old = log_probs.detach().exp(), old_log_probs.exp()
+    others = (1 - old) * torch.log((1 - old + 1e-8) / (1 - new + 1e-8))
+    kl = old * (old_log_probs - log_probs.detach()) + others
+    return _dppo(log_probs, old_log_probs, advantages, kl * torch.sign(new - old), cfg)
+
+
+@policy_loss("dro")
+def dro(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
+    """-A log pi + (beta / 2) (log r)^2. Direct Reward Optimization."""
+    assert cfg.policy_loss.dro_beta is not None, "config.py requires it for this loss"
+    return -advantages * log_probs + cfg.policy_loss.dro_beta / 2 * (log_probs - old_log_probs) ** 2
+
+
+def covariance(log_probs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
+    """Each token's part in Cov(A, log pi), which is what drives the entropy down."""
+    return ((advantages - mean(advantages, mask)) * (log_probs - mean(log_probs, mask))).detach()
+
+
+def top_tokens(priority: Tensor, among: Tensor, count: float) -> Tensor:
+    """A mask of the `count` tokens, and at least one, of `among` with the highest priority."""
+    winners = priority.argsort(descending=True, stable=True)[: max(1, int(count))]
+    is_winner = torch.zeros_like(priority, dtype=torch.bool).index_fill_(0, winners, True)
+    return torch.zeros_like(among).masked_scatter_(among, is_winner)
+
+
+@policy_loss("clip_cov", whole_batch=True)
+def clip_cov(
+    log_probs: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    generator: torch.Generator,
+    cfg: ActorConfig,
+) -> tuple[Tensor, Tensors]:
+    """PPO, less a few random tokens of high covariance. The Entropy Mechanism of RL."""
+    own = cfg.policy_loss
+    loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
+    cov = covariance(log_probs, advantages, mask)
+    candidates = mask & ~is_clipped & (own.clip_cov_lb < cov) & (cov < own.clip_cov_ub)
+    lots = torch.rand(int(candidates.sum()), generator=generator)
+    is_dropped = top_tokens(lots, candidates, own.clip_cov_ratio * int(mask.sum()))
+    return masked(loss, ~is_dropped), {"pg_clipfrac": is_dropped}
+
+
+@policy_loss("kl_cov", whole_batch=True)
+def kl_cov(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
+) -> tuple[Tensor, Tensors]:
+    """-A r, plus beta |log r| on the few tokens of highest covariance. The same paper."""
+    own = cfg.policy_loss
+    change = log_ratio(log_probs, old_log_probs)
+    cov = covariance(log_probs, advantages, mask)
+    is_penalised = top_tokens(cov[mask], mask, own.kl_cov_ratio * int(mask.sum()))
+    loss = -advantages * change.exp() + masked(own.ppo_kl_coef * change.abs(), is_penalised)
+    return loss, {"ppo_kl": change.abs()}
+
+
+# The KL to the reference
+
+
+def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
+    """One token's estimate of KL(policy, reference). Schulman, Approximating KL Divergence.
+
+    As a loss only k2 has that KL's gradient: k1's is 0 on average, and k3's is the reverse
+    KL's. A trailing + keeps an estimator's value and gives it k2's gradient.
+    """
+    k1 = log_probs - ref_log_probs
+    k2 = k1**2 / 2
+    if kind.endswith("+"):
+        return kl_estimate(log_probs, ref_log_probs, kind[:-1]).detach() + (k2 - k2.detach())
+    reverse = log_ratio(ref_log_probs, log_probs)
+    k3 = (reverse.expm1() - reverse).clamp(-10, 10)
+    kinds = {"kl": k1, "k1": k1, "abs": k1.abs(), "mse": k2, "k2": k2, "low_var_kl": k3, "k3": k3}
+    return kinds[kind]
+
+
+def next_kl_coef(kl_coef: float, kl: float, samples: int, cfg: KLControlConfig) -> float:
+    """Ziegler et al., Fine-Tuning Language Models from Human Preferences."""
+    if cfg.type == "fixed":
+        return kl_coef
+    error = min(max(kl / cfg.target_kl - 1, -0.2), 0.2)
+    return kl_coef * (1 + error * samples / cfg.horizon)
+
+
+def kl_in_reward(
+    log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor, kl_coef: float, cfg: AlgorithmConfig
+) -> tuple[Tensor, float, float]:
+    """Each token's penalty, the mean KL of a response, and the next coefficient. InstructGPT."""
+    kl = masked(kl_estimate(log_probs, ref_log_probs, cfg.kl_penalty), mask)
+    has_tokens = mask.any(-1)
+    mean_kl = float(mean(row_mean(kl, mask)[:, 0], has_tokens))
+    return kl_coef * kl, mean_kl, next_kl_coef(kl_coef, mean_kl, int(has_tokens.sum()), cfg.kl_ctrl)
+
+
+# Distillation: the KL to a teacher, on the policy's own samples
+
+
+def with_the_rest(log_probs: Tensor) -> Tensor:
+    rest = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
+    return torch.cat([log_probs, rest.log()], -1)
+
+
+def teacher_kl(
+    batch: Batch, outputs: Tensors, cfg: DistillationLossConfig
+) -> tuple[Tensor, Tensors]:
+    """Each token's divergence, and per-token metrics. Agarwal et al., On-Policy Distillation.
+
+    forward_kl_topk is the sum of p log(p / pi) over the teacher's K likeliest tokens. A partial
+    sum can be negative, and is then 0. reverse_kl_topk is the sum of pi log(pi / p) over those
+    tokens and "any other".
+    """
+    log_probs, teacher = masked(outputs["log_probs"], batch.mask), batch.teacher_log_probs
+    metrics = {"kl": log_probs - teacher}
+    if cfg.loss_mode.endswith("topk"):
+        own, teacher = outputs["log_probs_at_top"], batch.teacher_top_log_probs
+        metrics |= {"student_mass": own.exp().sum(-1), "teacher_mass": teacher.exp().sum(-1)}
+        if cfg.log_prob_min_clamp is not None:
+            own, teacher = (x.clamp(min=cfg.log_prob_min_clamp) for x in (own, teacher))
+        if cfg.loss_mode == "forward_kl_topk":
+            kl = (teacher.exp() * (teacher - own)).sum(-1).clamp(min=0)
+        else:
+            own, teacher = with_the_rest(own), with_the_rest(teacher)
+            kl = (own.exp() * (own - teacher)).sum(-1)
+    else:
+        kl = kl_estimate(log_probs, masked(teacher, batch.mask), cfg.loss_mode)
+    limit = cfg.loss_max_clamp or math.inf
+    return kl.clamp(-limit, limit), metrics | {"abs_loss": kl.abs()}
+
+
+def teacher_gradient(kl: Tensor, inputs: dict[str, Any], cfg: DistillationLossConfig) -> Tensor:
+    """A policy loss, on these `inputs`, with minus the KL as each token's advantage."""
+    clips: dict[str, Any] = {k: x for k, x in vars(cfg).items() if k.startswith("clip_ratio")}
+    own = {
+        "advantages": masked(-kl.detach(), inputs["mask"]),
+        "cfg": replace(inputs["cfg"], **clips),
+    }
+    return token_losses(LOSSES[cfg.policy_loss_mode], inputs | own)[0]
+
+
+# Rollout correction, for samples that the engine drew from a slightly different policy
+
+
+def engine_gap(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
+    gap = masked(log_probs - rollout_log_probs, mask)
+    return {
+        "rollout_corr/logprob_diff_max": gap.abs().max(),
+        "rollout_corr/logprob_diff_mean": mean(gap.abs(), mask),
+        "rollout_corr/kl": mean(-gap, mask),
+        "rollout_corr/k3_kl": mean(gap.expm1() - gap, mask),
+    }
+
+
+def _bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:
+    """(None, high) for a number, and (low, high) for "low_high"."""
+    try:
+        *low, high = map(float, str(threshold).split("_", 1))
+        if high > 0 and all(0 <= each <= high for each in low):
+            return (low[0] if low else None), high
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"algorithm.rollout_correction.{setting} is {threshold!r}. "
+        "Write a positive number, or low_high as in 0.5_2.0."
+    )
+
+
+def rejection_rules(cfg: RolloutCorrectionConfig) -> list[tuple[str, str, float, float]]:
+    """(scope, divergence, lowest, highest) for each rule."""
+    names = [name.strip() for name in cfg.rollout_rs.split(",")] if cfg.rollout_rs else []
+    thresholds = str(cfg.rollout_rs_threshold).split(",")
+    thresholds *= len(names) if len(thresholds) == 1 else 1
+    if names and len(thresholds) != len(names):
+        raise ConfigError(
+            "algorithm.rollout_correction.rollout_rs_threshold needs one entry for each rule, "
+            "or one for all."
+        )
+    known = [f"{scope}_k{k}" for scope in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
+    known += ["seq_max_k2", "seq_max_k3"]
+    rules = []
+    for name, threshold in zip(names, thresholds, strict=False):
+        if name not in known:
+            raise ConfigError(
+                f"algorithm.rollout_correction.rollout_rs: no rule {name}. Use {', '.join(known)}."
+            )
+        scope, _, divergence = name.rpartition("_")
+        low, high = _bounds(threshold, "rollout_rs_threshold")
+        if divergence == "k1":  # its bounds are on the ratio
+            low = 1 / high if low is None else low
+            rules.append((scope, divergence, math.log(max(low, 1e-300)), math.log(high)))
+        elif low is None:
+            rules.append((scope, divergence, -math.inf, high))
+        else:
+            raise ConfigError(
+                f"algorithm.rollout_correction.rollout_rs_threshold: {name} takes one number."
+            )
+    return rules
+
+
+def importance_weights(
+    gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig
+) -> tuple[Tensor, Tensors]:
+    """Truncated importance sampling; with a band, IcePop. `gap` is log(trainer / engine)."""
+    by_sequence = cfg.rollout_is == "sequence"
+    weights = (gap.sum(-1, keepdim=True) if by_sequence else gap).clamp(-20, 20).exp()
+    low, high = _bounds(cfg.rollout_is_threshold, "rollout_is_threshold")
+    if low is None:
+        weights = masked(weights.clamp(max=high), mask)
+    else:
+        weights = masked(weights, mask & (low <= weights) & (weights <= high))
+    average = mean(weights, mask)
+    effective_share = (average**2 / mean(weights**2, mask)).nan_to_num()
+    metrics = {
+        "rollout_corr/rollout_is_mean": average,
+        "rollout_corr/rollout_is_eff_sample_size": effective_share,
+    }
+    if cfg.rollout_is_batch_normalize:
+        average = mean(row_mean(weights, mask)[:, 0], mask.any(-1)) if by_sequence else average
+        weights = weights / torch.where(average > 1e-8, average, 1.0)
+    return weights, metrics
+
+
+def rejection_mask(gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig) -> Tensor:
+    """The tokens that every rule keeps. When Speed Kills Stability."""
+    gap = gap.clamp(-20, 20)
+    divergences = {"k1": -gap, "k2": gap**2 / 2, "k3": gap.expm1() - gap}
+    kept = mask
+    for scope, name, low, high in rejection_rules(cfg):
+        tokens = divergences[name]
+        measure = {
+            "token": tokens,
+            "seq_sum": tokens.sum(-1, keepdim=True),
+            "seq_mean": row_mean(tokens, mask),
+            "seq_max": tokens.amax(-1, keepdim=True),
+        }[scope]
+        kept = kept & (low <= measure) & (measure <= high)
+    return kept
+
+
+def rollout_correction(
+    log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig
+) -> tuple[Tensor | None, Tensor, Tensors]:
+    """Importance weights, if they are on; the mask after rejection; and metrics."""
+    gap = masked(log_probs.detach() - rollout_log_probs, mask)
+    weights, metrics = importance_weights(gap, mask, cfg) if cfg.rollout_is else (None, {})
+    kept = rejection_mask(gap, mask, cfg)
+    if cfg.rollout_rs:
+        metrics["rollout_corr/rollout_rs_masked_fraction"] = mean((~kept).to(gap.dtype), mask)
+    return weights, kept, metrics
+
+
+# From a batch to its advantages
+
+
+def with_rewards(
+    batch: Batch, kl_coef: float, cfg: AlgorithmConfig
+) -> tuple[Batch, float, dict[str, float]]:
+    """Put each score on its response's last token, less the KL penalty if that is on.
+
+    Also returns the next KL coefficient, and metrics.
+    """
+    rewards = torch.zeros_like(batch.rollout_log_probs)
+    rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
+    if not cfg.use_kl_in_reward:
+        return replace(batch, rewards=rewards), kl_coef, {}
+    old = batch.rollout_log_probs if cfg.rollout_correction.bypass_mode else batch.old_log_probs
+    penalty, kl, next_coef = kl_in_reward(old, batch.ref_log_probs, batch.mask, kl_coef, cfg)
+    metrics = {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": kl_coef}
+    return replace(batch, rewards=rewards - penalty), next_coef, metrics
+
+
+def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple[Batch, Tensors]:
+    if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):  # bypass: see `_loss_inputs`
+        return batch, {}
+    old, engine = batch.old_log_probs, batch.rollout_log_probs
+    weights, kept, metrics = rollout_correction(old, engine, batch.mask, cfg)
+    return replace(batch, is_weights=weights, mask=kept), metrics
+
+
+def chosen_estimator(config: Config) -> Method:
+    """A run that only distils has advantages of 0. An unknown name is reported by `problems`."""
+    nothing = Method(lambda rewards: torch.zeros_like(rewards), ("rewards",))
+    name = config.algorithm.adv_estimator
+    return ESTIMATORS.get(name, nothing) if config.uses_task_rewards else nothing
+
+
+def with_advantages(batch: Batch, config: Config) -> Batch:
+    inputs = vars(batch) | {"cfg": config.algorithm}
+    if batch.is_weights is None:
+        inputs["is_weights"] = torch.ones_like(batch.rewards)
+    advantages, returns = estimate(chosen_estimator(config), inputs)
+    dtype = batch.rewards.dtype
+    return replace(batch, advantages=advantages.to(dtype), returns=returns.to(dtype))
+
+
+def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Advantages and returns as [B, T], with zeros at the masked tokens."""
+    result = method(inputs)
+    advantages, returns = result if isinstance(result, tuple) else (result, result)
+    mask = inputs["mask"]
+    return masked(advantages.view(len(mask), -1), mask), masked(returns.view(len(mask), -1), mask)
+
+
+# From a model's outputs to its loss
+
+
+def loss_weights(
+    mask: Tensor, mode: str, scale_factor: float | None, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """Each token's weight in its mini-batch's loss.
+
+    They are worked out once, for the whole mini-batch. The loss is then a plain weighted sum,
+    which is the same however it is split over micro-batches and ranks.
+    """
+    tokens = mask.sum(-1, keepdim=True, dtype=torch.int32).double()
+    samples = tokens.count_nonzero().clamp(min=1).double()
+    divisors = {
+        "token-mean": tokens.sum().clamp(min=1),
+        "token-sum": torch.ones_like(samples),
+        "seq-mean-token-sum": samples,
+        "seq-mean-token-mean": samples * tokens.clamp(min=1),
+        "seq-mean-token-sum-norm": samples * (scale_factor or math.nan),
+    }
+    return masked((1 / divisors[mode]).to(dtype), mask)
+
+
+def weighted_sum(per_token: Tensor, weights: Tensor) -> Tensor:
+    return (masked(per_token, weights > 0) * weights).sum()
+
+
+def token_losses(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensors]:
+    """Each token's loss times its importance weight, unless the loss applies those itself."""
+    result = method(inputs)
+    losses, metrics = result if isinstance(result, tuple) else (result, {})
+    return losses if "is_weights" in method.needs else losses * inputs["is_weights"], metrics
+
+
+def chosen_loss(config: Config) -> Method:
+    """The policy loss, with the traits that it has together with the run's other terms."""
+    actor, correction = config.actor, config.algorithm.rollout_correction
+    method = LOSSES[actor.policy_loss.loss_mode]
+    if correction.bypass_mode:
+        method = LOSSES["vanilla" if correction.loss_type == "ppo_clip" else "gpg"]
+        # These change the denominators, by log-probabilities that only the update knows.
+        whole_batch = bool(correction.rollout_rs or correction.rollout_is_batch_normalize)
+        method = replace(method, whole_batch=whole_batch)
+    has_other_terms = actor.entropy_coeff or (actor.use_kl_loss and actor.kl_loss_coef)
+    if config.distillation.enabled:
+        has_other_terms, own = True, config.distillation.distillation_loss
+        if own.use_policy_gradient and LOSSES[own.policy_loss_mode].whole_batch:
+            method = replace(method, whole_batch=True)
+    return replace(method, skippable=method.skippable and not has_other_terms)
+
+
+def _loss_inputs(
+    batch: Batch, log_probs: Tensor, config: Config
+) -> tuple[dict[str, Any], Tensor, Tensors]:
+    """What a policy loss may ask for, each token's weight in that loss, and metrics."""
+    cfg, correction = config.actor, config.algorithm.rollout_correction
+    mask, weights, is_weights = batch.mask, batch.loss_weights, batch.is_weights
+    # With one update a step the old policy is this one, and needs no pass of its own.
+    old_log_probs = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
+    metrics: Tensors = {}
+    if correction.bypass_mode:
+        old_log_probs = batch.rollout_log_probs
+        is_weights, mask, metrics = rollout_correction(log_probs, old_log_probs, mask, correction)
+        if correction.loss_type == "ppo_clip":
+            is_weights = None  # its ratio is the importance weight already
+        if correction.rollout_rs:
+            scale_factor = cfg.loss_scale_factor or config.data.max_response_length
+            weights = loss_weights(mask, cfg.loss_agg_mode, scale_factor)
+    inputs = {
+        "log_probs": log_probs,
+        "old_log_probs": masked(old_log_probs, batch.mask),
+        "advantages": masked(batch.advantages, mask),
+        "is_weights": mask.to(log_probs.dtype) if is_weights is None else masked(is_weights, mask),
+        "mask": mask,
+        "cfg": cfg,
+    }
+    return inputs, weights, metrics
+
+
+def actor_loss(
+    batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
+) -> tuple[Tensor, Tensors]:
+    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
+    cfg, log_probs = config.actor, masked(outputs["log_probs"], batch.mask)
+    inputs, weights, metrics = _loss_inputs(batch, log_probs, config)
+    inputs["generator"], mask = generator, inputs["mask"]
+
+    losses, own_metrics = token_losses(chosen_loss(config), inputs)
+    loss = metrics["actor/pg_loss"] = weighted_sum(losses, weights)
+    metrics["actor/pg_clipfrac"] = metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())
+    own_metrics = {"ppo_kl": log_ratio(inputs["old_log_probs"], log_probs)} | own_metrics
+    for name, per_token in own_metrics.items():
+        metrics[f"actor/{name}"] = mean(per_token.to(log_probs.dtype), mask)
+
+    if cfg.entropy_coeff:
+        metrics["actor/entropy_loss"] = weighted_sum(outputs["entropy"], batch.loss_weights)
+        loss = loss - cfg.entropy_coeff * metrics["actor/entropy_loss"]
+    if cfg.use_kl_loss:
+        kl = kl_estimate(log_probs, masked(batch.ref_log_probs, batch.mask), cfg.kl_loss_type)
+        metrics["actor/kl_loss"] = weighted_sum(kl, batch.loss_weights)
+        loss = loss + cfg.kl_loss_coef * metrics["actor/kl_loss"]
+    if config.distillation.enabled:
+        own = config.distillation.distillation_loss
+        kl, own_metrics = teacher_kl(batch, outputs, own)
+        metrics |= {f"distillation/{name}": mean(x, mask) for name, x in own_metrics.items()}
+        losses = teacher_gradient(kl, inputs, own) if own.use_policy_gradient else kl
+        metrics["distillation/loss"] = weighted_sum(losses, weights)
+        coef = own.distillation_loss_coef if own.use_task_rewards else 1.0
+        loss = loss + coef * metrics["distillation/loss"]
+    return loss, metrics
+
+
+def critic_loss(batch: Batch, outputs: Tensors, cfg: CriticConfig) -> tuple[Tensor, Tensors]:
+    """PPO's clipped value loss: the worse of the squared errors with and without the clip."""
+    values, old, returns = (
+        masked(x, batch.mask) for x in (outputs["values"], batch.values, batch.returns)
+    )
+    clipped = values.clamp(old - cfg.cliprange_value, old + cfg.cliprange_value)
+    error, clipped_error = (values - returns) ** 2, (clipped - returns) ** 2
+    loss = weighted_sum(torch.maximum(error, clipped_error), batch.loss_weights) / 2
+    return loss, {
+        "critic/vf_loss": loss,
+        "critic/vf_clipfrac": mean((clipped_error > error).to(values.dtype), batch.mask),
+        "critic/vpred_mean": mean(values, batch.mask),
+    }
+
+
+def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
+    """A linear warm-up, and then a constant or a cosine, as in SGDR."""
+    t = steps_done if cfg.zero_indexed_step else steps_done + 1
+    warmup = cfg.lr_warmup_steps
+    if warmup <= 0:
+        warmup = int(cfg.lr_warmup_steps_ratio * total_steps)
+    if t < warmup:
+        return cfg.lr * t / warmup
+    if cfg.lr_scheduler_type == "constant":
+        return cfg.lr
+    progress = (t - warmup) / max(1, total_steps - warmup)
+    wave = (1 + math.cos(2 * math.pi * cfg.num_cycles * progress)) / 2
+    return cfg.lr * (cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * wave)
+
+
+def problems(config: Config) -> Iterator[str]:
+    """The checks of settings that only this file can make."""
+    correction = config.algorithm.rollout_correction
+    for_teacher = config.distillation.distillation_loss.policy_loss_mode
+    for key, name, registry in (
+        ("algorithm.adv_estimator", config.algorithm.adv_estimator, ESTIMATORS),
+        ("actor.policy_loss.loss_mode", config.actor.policy_loss.loss_mode, LOSSES),
+        ("distillation.distillation_loss.policy_loss_mode", for_teacher, LOSSES),
+    ):
+        if name not in registry:
+            hint = did_you_mean(name, registry)
+            yield f"{key}: algos.py has no {name}.{hint} Choose from: {', '.join(registry)}."
+    try:
+        _bounds(correction.rollout_is_threshold, "rollout_is_threshold")
+        rejection_rules(correction)
+    except ConfigError as error:
+        yield str(error)
+
+
+if __name__ == "__main__":
+    import sys
+
+    from picoverl import selfcheck
+
+    example = replace(ActorConfig(), clip_ratio_low=0.2, clip_ratio_high=0.28)
+    example = replace(example, policy_loss=replace(example.policy_loss, dro_beta=0.1))
+    algorithm = AlgorithmConfig(gamma=0.9, lam=0.8, gdpo_reward_keys=selfcheck.SCORE_PARTS)
+    sys.exit(selfcheck.main(sys.modules[__name__], example, algorithm))

@@ -1,0 +1,944 @@
+"""Every setting, the checks between settings, and the command line.
+
+To add a setting, add a field with a docstring: it becomes a flag, an override and a line of
+--help. Names, meanings and units are verl's, less its `actor_rollout_ref.` prefix. Batch sizes
+count prompts. This file imports no torch, so that --help and a mistyped flag answer at once.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from picoverl.loader import Command, Loader
+from picoverl.schema import Limit
+
+CONFIG_DIR = Path(__file__).parent / "configs"
+WIRED: Any = "???"  # follows another setting: see configs/wiring.yaml
+
+Count = Annotated[int, Limit("at least 1", lambda n: n >= 1)]
+CountOrZero = Annotated[int, Limit("at least 0", lambda n: n >= 0)]
+CountOrOff = Annotated[int, Limit("at least 1, or -1", lambda n: n >= 1 or n == -1)]
+Positive = Annotated[float, Limit("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Limit("at least 0", lambda x: x >= 0)]
+Fraction = Annotated[float, Limit("from 0 to 1", lambda x: 0 <= x <= 1)]
+Share = Annotated[float, Limit("above 0 and at most 1", lambda x: 0 < x <= 1)]
+Betas = Annotated[
+    tuple[float, float], Limit("from 0 to below 1", lambda pair: all(0 <= x < 1 for x in pair))
+]
+Dtype = Literal["auto", "float32", "bfloat16"]
+Aggregation = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean",
+    "seq-mean-token-sum-norm",
+]  # fmt: skip
+KLEstimator = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3",
+    "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The policy. The reference is a frozen copy of it."""
+
+    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face model id or folder."""
+    dtype: Dtype = "auto"
+    """The compute type; master weights stay float32. auto: bfloat16 where the hardware has it."""
+    enable_gradient_checkpointing: bool = True
+    """Recompute each block's activations in the backward pass: less memory, more time."""
+    custom_chat_template: str | None = None
+    """Jinja text that replaces the tokenizer's chat template."""
+    compile: bool = False
+    """torch.compile the blocks of the actor and the critic, once for all lengths."""
+    enable_activation_offload: bool = False
+    """Keep activations in host memory until the backward pass needs them."""
+    tokenizer_path: str | None = None
+    """Where the tokenizer is, if not with the model."""
+    override_config: dict[str, Any] = field(default_factory=dict)
+    """Changes to the model's config.json, such as max_position_embeddings."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with a model or a tokenizer."""
+    lora_rank: CountOrZero = 0
+    """Train a LoRA adapter of this rank, and not the model's own weights. 0: no LoRA."""
+    lora_alpha: Positive = 16.0
+    """The adapter's change is scaled by lora_alpha / lora_rank."""
+    target_modules: tuple[str, ...] = ("all-linear",)
+    """The linear layers to adapt: names such as q_proj, one pattern, or all-linear."""
+    exclude_modules: tuple[str, ...] = ()
+    """Those among them to leave alone."""
+    lora_adapter_path: str | None = None
+    """An adapter to go on training. It brings its own rank, alpha and targets."""
+
+
+@dataclass(frozen=True)
+class FsdpConfig:
+    """Where one model's tensors are kept. None of this changes the update."""
+
+    fsdp_size: CountOrOff = -1
+    """Shard over groups of this many ranks, and replicate between the groups. -1: over all."""
+    reshard_after_forward: bool = True
+    """false: a block stays gathered until its backward pass. Less traffic, more memory."""
+    forward_prefetch: bool = False
+    """Gather the next block while this one computes."""
+    param_offload: bool = False
+    """Keep the weights in host memory between the model's phases."""
+    offload_policy: bool = False
+    """FSDP's own offload: weights, gradients and the optimizer all stay on the host."""
+
+
+@dataclass(frozen=True)
+class LearnerFsdpConfig(FsdpConfig):
+    """Where one model's tensors are kept. None of this changes the update."""
+
+    optimizer_offload: bool = False
+    """Keep Adam's moments in host memory between updates."""
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """AdamW. The schedule advances once a step, not once a mini-batch."""
+
+    lr: NonNegative = 1e-6
+    """The peak learning rate."""
+    betas: Betas = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Added to the root of Adam's second moment."""
+    weight_decay: NonNegative = 0.01
+    """Decoupled weight decay."""
+    clip_grad: Positive = 1.0
+    """The largest gradient norm that is applied."""
+    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    """The schedule after the warm-up."""
+    lr_warmup_steps: int = -1
+    """Steps of linear warm-up. 0 or less: use lr_warmup_steps_ratio."""
+    lr_warmup_steps_ratio: Fraction = 0.0
+    """The warm-up as a share of all steps."""
+    min_lr_ratio: Fraction = 0.0
+    """The cosine's floor, as a share of lr."""
+    num_cycles: Positive = 0.5
+    """Periods of the cosine. 0.5 falls once."""
+    zero_indexed_step: bool = True
+    """Count the schedule from 0, so that a warm-up's first step has rate 0."""
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    """What the actor's and the critic's updates have in common."""
+
+    ppo_mini_batch_size: Count = 256
+    """Prompts for each optimizer step."""
+    ppo_epochs: Count = 1
+    """Passes over each step's batch."""
+    loss_agg_mode: Aggregation = "token-mean"
+    """How per-token losses become one number."""
+    loss_scale_factor: Positive | None = None
+    """The divisor of seq-mean-token-sum-norm. null: data.max_response_length."""
+    use_dynamic_bsz: bool = True
+    """Fill micro-batches to a token budget. false: to a fixed number of samples."""
+    ppo_max_token_len_per_gpu: Count | None = None
+    """Packed tokens in a micro-batch. null: on a GPU 16384 for the actor and 32768 for the
+    critic; on a CPU the longest prompt plus 512."""
+    ppo_micro_batch_size_per_gpu: Count | None = None
+    """Samples in a micro-batch, when use_dynamic_bsz is false."""
+    ppo_micro_batch_size: Count | None = None
+    """The same, summed over the ranks."""
+    ulysses_sequence_parallel_size: Count = 1
+    """Ranks that share each micro-batch, a slice of its tokens each. For long responses."""
+    optim: OptimConfig = OptimConfig()
+
+
+@dataclass(frozen=True)
+class PolicyLossConfig:
+    """The policy loss, and the settings of particular losses."""
+
+    loss_mode: str = "vanilla"
+    """A loss registered in algos.py: vanilla, gspo, cispo, sapo, gpg, geo_mean, dppo_tv,
+    dppo_kl, dro, clip_cov, kl_cov, or your own."""
+    clip_cov_ratio: Share = 0.0002
+    """clip_cov: the share of tokens to drop."""
+    clip_cov_lb: float = 1.0
+    """clip_cov: only tokens with a covariance above this are dropped."""
+    clip_cov_ub: float = 5.0
+    """clip_cov: only tokens with a covariance below this are dropped."""
+    kl_cov_ratio: Share = 0.0002
+    """kl_cov: the share of tokens to penalise."""
+    ppo_kl_coef: NonNegative = 0.1
+    """kl_cov: the penalty's weight."""
+    dro_beta: Positive | None = None
+    """dro: the weight of the squared log-ratio. Required for that loss."""
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """How checkpoints are written."""
+
+    async_save: bool = False
+    """Copy the state to host memory and write it while training goes on."""
+
+
+@dataclass(frozen=True)
+class ActorConfig(UpdateConfig):
+    """The policy's update."""
+
+    clip_ratio: Positive = 0.2
+    """PPO's clip range, on both sides."""
+    clip_ratio_low: Positive | None = WIRED
+    """The range below 1. null: clip_ratio."""
+    clip_ratio_high: Positive | None = WIRED
+    """The range above 1. null: clip_ratio."""
+    clip_ratio_c: Annotated[float, Limit("above 1", lambda x: x > 1)] = 3.0
+    """Dual clip: the largest ratio that counts where the advantage is negative. The dppo losses
+    cap their importance weight with it, at 20 by default."""
+    tau_pos: Positive = 1.0
+    """sapo: the gate's temperature for positive advantages."""
+    tau_neg: Positive = 1.05
+    """sapo: the gate's temperature for negative advantages."""
+    entropy_coeff: float = 0.0
+    """The weight of the entropy bonus."""
+    use_kl_loss: bool = False
+    """Add the KL to the reference to the loss."""
+    kl_loss_coef: NonNegative = 0.001
+    """The weight of that KL."""
+    kl_loss_type: KLEstimator = "low_var_kl"
+    """Its estimator. A trailing + keeps the value and takes k2's gradient."""
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
+    fsdp_config: LearnerFsdpConfig = LearnerFsdpConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+
+@dataclass(frozen=True)
+class RefConfig:
+    """The frozen reference. It exists only when a KL term is on."""
+
+    log_prob_max_token_len_per_gpu: Count | None = WIRED
+    """Packed tokens in a micro-batch of its pass."""
+    ulysses_sequence_parallel_size: Count = WIRED
+    """As the actor's."""
+    fsdp_config: FsdpConfig = FsdpConfig()
+
+
+@dataclass(frozen=True)
+class CriticModelConfig:
+    """The critic's starting point."""
+
+    path: str = WIRED
+    """A language model, or a one-label classifier whose head is kept. Its vocabulary must be
+    the policy's."""
+    enable_gradient_checkpointing: bool = True
+    """As model.enable_gradient_checkpointing."""
+    enable_activation_offload: bool = False
+    """As model.enable_activation_offload."""
+    override_config: dict[str, Any] = field(default_factory=dict)
+    """As model.override_config."""
+    trust_remote_code: bool = WIRED
+    """As model.trust_remote_code."""
+
+
+@dataclass(frozen=True)
+class CriticConfig(UpdateConfig):
+    """The value function and its update."""
+
+    enable: bool | None = None
+    """Whether there is a critic. null: if the advantage estimator reads values, as gae does."""
+    cliprange_value: Positive = 0.5
+    """How far a value may move from its rollout-time value and still lower the loss."""
+    model: CriticModelConfig = field(default_factory=CriticModelConfig)
+    fsdp: LearnerFsdpConfig = LearnerFsdpConfig()
+    optim: OptimConfig = OptimConfig(lr=1e-5)
+
+
+@dataclass(frozen=True)
+class ValSamplingConfig:
+    """Sampling for validation."""
+
+    n: Count = 1
+    """Samples for each prompt."""
+    do_sample: bool = False
+    """false: greedy."""
+    temperature: NonNegative = 0.0
+    """With do_sample. 0 is greedy too."""
+    top_k: Annotated[int, Limit("at least -1", lambda n: n >= -1)] = -1
+    """Sample among the k likeliest tokens. -1 or 0: all."""
+    top_p: Share = 1.0
+    """Sample among the likeliest tokens that make up this probability."""
+
+
+@dataclass(frozen=True)
+class EngineKwargsConfig:
+    """Settings that are handed on unread."""
+
+    vllm: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of vllm.LLM, as in rollout.engine_kwargs.vllm.block_size=32."""
+
+
+@dataclass(frozen=True)
+class EnvironmentConfig:
+    """A game, a simulated user or a sandbox. Each sample gets an instance of its own."""
+
+    path: str | None = None
+    """The Python file that defines it."""
+    name: str = "Environment"
+    """The class. Its step(message) returns an observation, a reward, and whether it is done."""
+
+
+@dataclass(frozen=True)
+class MultiTurnConfig:
+    """Conversations. data.max_response_length counts all turns and observations together."""
+
+    enable: bool = False
+    """Let tools or an environment answer the model."""
+    function_tool_path: str | None = None
+    """A Python file whose public functions are the tools."""
+    format: Literal["hermes"] = "hermes"
+    """How the model calls a tool: JSON between <tool_call> and </tool_call>."""
+    max_assistant_turns: Count | None = None
+    """Turns of the model. null: until the tokens run out."""
+    max_user_turns: Count | None = None
+    """Times that the model is answered."""
+    max_turn_length: Count | None = None
+    """Tokens in one turn of the model. A turn that is cut off there is still answered."""
+    max_parallel_calls: Count = 1
+    """Tool calls in one turn. Further ones get an error as their reply."""
+    max_tool_response_length: Count = 256
+    """Characters in a tool's reply."""
+    tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
+    """Where to cut a longer one."""
+    timeout: Positive = 30.0
+    """Seconds for each call of a tool or of the environment."""
+    environment: EnvironmentConfig = EnvironmentConfig()
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """Generation. From the model's generation_config.json only the stop ids are used."""
+
+    name: Literal["auto", "vllm", "hf"] = "auto"
+    """hf is the built-in engine. auto: vllm where it has real kernels for the device."""
+    mode: Literal["async"] = "async"
+    """verl's name for how requests reach the engine. It has no other value."""
+    n: Count = 1
+    """Samples for each prompt."""
+    temperature: NonNegative = 1.0
+    """The policy's temperature, in the engine and in every log-probability."""
+    top_k: int = -1
+    """Must stay off in training, where the loss scores the unfiltered policy."""
+    top_p: Share = 1.0
+    """Must stay off in training, like top_k."""
+    ignore_eos: bool = False
+    """Generate data.max_response_length tokens, whatever they are. For benchmarks."""
+    dtype: Dtype = WIRED
+    """The engine's compute type."""
+    max_num_seqs: Count = 256
+    """Samples that an engine decodes at once."""
+    log_prob_max_token_len_per_gpu: Count | None = WIRED
+    """Packed tokens in a micro-batch of the old-policy pass."""
+    max_logprob_gap: Positive = 0.5
+    """End the run if the engine's and the trainer's log-probabilities differ by more than this
+    on average. Rounding in bfloat16 gives 0.02 to 0.1."""
+    tensor_model_parallel_size: Count = 1
+    """vLLM: ranks that share one engine."""
+    gpu_memory_utilization: Share = 0.5
+    """vLLM on a GPU: its share of the card's total memory while it generates."""
+    enforce_eager: bool = False
+    """vLLM on a GPU: no compilation and no CUDA graphs."""
+    val_kwargs: ValSamplingConfig = ValSamplingConfig()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
+    engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
+
+
+@dataclass(frozen=True)
+class CustomClassConfig:
+    """A data set written in Python."""
+
+    path: str | None = None
+    """The file that defines it."""
+    name: str | None = None
+    """The class. It is called with data_files, tokenizer and config, and gives rows by index."""
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Prompts."""
+
+    train_files: tuple[str, ...] = ()
+    """Parquet, JSON Lines, JSON, CSV or TSV files; globs; folders; or hub data set ids."""
+    val_files: tuple[str, ...] = ()
+    """The same for validation. Empty: no validation."""
+    train_max_samples: CountOrOff = -1
+    """Use only this many training rows: a random choice with data.shuffle, else the first."""
+    val_max_samples: CountOrOff = -1
+    """The same for validation."""
+    train_batch_size: Count = 1024
+    """Prompts for each step."""
+    gen_batch_size: Count | None = None
+    """Prompts for each try of algorithm.filter_groups. null: train_batch_size."""
+    max_prompt_length: Count = 512
+    """Tokens in a prompt, with its template."""
+    max_response_length: Count = 512
+    """Tokens in a response."""
+    filter_overlong_prompts: bool = False
+    """Drop the prompts that are longer than max_prompt_length."""
+    truncation: Literal["error", "left", "right", "middle"] = "error"
+    """Where to cut an overlong prompt that is not dropped."""
+    shuffle: bool = True
+    """Take the prompts in a new random order each epoch."""
+    seed: int | None = None
+    """The seed of that order. null: trainer.seed."""
+    prompt_key: str = "prompt"
+    """The column with the prompt: text, or a list of messages."""
+    answer_key: str = "reward_model.ground_truth"
+    """The column with the right answer. A dot reaches into a nested column."""
+    reward_fn_key: str = "data_source"
+    """The column that names the scorer."""
+    default_source: str | None = None
+    """The scorer for rows that name none, such as gsm8k or math."""
+    system_prompt: str | None = None
+    """A system message for prompts that have none."""
+    prompt_suffix: str | None = None
+    """An instruction to add, after a space, to each prompt's last user message."""
+    apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of the chat template, such as enable_thinking."""
+    custom_cls: CustomClassConfig = CustomClassConfig()
+
+
+@dataclass(frozen=True)
+class CustomRewardConfig:
+    """A scorer of your own, for every data source."""
+
+    path: str | None = None
+    """The Python file that defines it."""
+    name: str = "compute_score"
+    """Its name. It takes data_source, solution_str, ground_truth and extra_info."""
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further keyword arguments for it."""
+
+
+@dataclass(frozen=True)
+class RewardManagerConfig:
+    """How the custom scorer is called."""
+
+    name: Literal["naive", "dapo", "batch"] = "naive"
+    """naive or dapo: once a sample. batch: once a rank, with lists of data_sources, solution_strs,
+    ground_truths and extra_infos."""
+
+
+@dataclass(frozen=True)
+class RewardModelConfig:
+    """A frozen sequence classifier as the scorer."""
+
+    enable: bool = False
+    """Score with it."""
+    model_path: str | None = None
+    """Its model id or folder. It uses its own tokenizer and chat template."""
+    label: str | None = None
+    """For a model with several labels: the one whose probability is the score."""
+    weight: float = 1.0
+    """A factor on its score."""
+    add_rule_reward: bool = False
+    """Add the data source's built-in score. A custom function's is always added."""
+    micro_batch_size_per_gpu: Count = 16
+    """Samples in one of its passes."""
+    trust_remote_code: bool = False
+    """As model.trust_remote_code."""
+    fsdp_config: FsdpConfig = FsdpConfig()
+
+
+@dataclass(frozen=True)
+class OverlongConfig:
+    """DAPO's penalty for training responses that come near the length limit."""
+
+    enable: bool = False
+    """Apply it."""
+    len: Count = 128
+    """It grows linearly over this many tokens before max_resp_len."""
+    penalty_factor: NonNegative = 1.0
+    """Its size at max_resp_len."""
+
+
+@dataclass(frozen=True)
+class RewardShapingConfig:
+    """Changes to the score."""
+
+    max_resp_len: Count = WIRED
+    """The length at which the overlong penalty is full."""
+    overlong_buffer_cfg: OverlongConfig = OverlongConfig()
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """Scoring."""
+
+    num_workers: CountOrZero = 8
+    """Scoring processes for each rank. 0: score in the rank itself, with no time limit, as a
+    debugger or a scorer that uses the GPU needs."""
+    timeout: Positive = 60.0
+    """Seconds for each sample."""
+    timeout_score: float = 0.0
+    """The score of a sample that runs out of time."""
+    gsm8k_method: Literal["value", "strict"] = "value"
+    """value compares numbers. strict is verl's string match, for comparing curves."""
+    custom_reward_function: CustomRewardConfig = field(default_factory=CustomRewardConfig)
+    reward_manager: RewardManagerConfig = RewardManagerConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    reward_kwargs: RewardShapingConfig = RewardShapingConfig()
+
+
+@dataclass(frozen=True)
+class KLControlConfig:
+    """The weight of the KL in the reward."""
+
+    type: Literal["fixed", "adaptive"] = "fixed"
+    """adaptive steers the KL towards target_kl."""
+    kl_coef: NonNegative = 0.001
+    """The weight, or its first value."""
+    target_kl: Positive = 0.1
+    """The wanted KL for each token."""
+    horizon: Count = 10000
+    """Samples over which the weight changes by about a fifth at most."""
+
+
+@dataclass(frozen=True)
+class RolloutCorrectionConfig:
+    """Corrections for the gap between the engine's policy and the trainer's."""
+
+    rollout_is: Literal["token", "sequence"] | None = None
+    """Weight the policy loss by trainer/engine probability ratios, at this level."""
+    rollout_is_threshold: float | str = 2.0
+    """A number caps the weights. low_high, as in 0.5_2.0, zeroes those outside the band."""
+    rollout_is_batch_normalize: bool = False
+    """Scale the weights to a mean of 1."""
+    rollout_rs: str | None = None
+    """Rejection rules, with commas: token_, seq_sum_, seq_mean_ or seq_max_, then k1, k2 or k3."""
+    rollout_rs_threshold: float | str | None = None
+    """One threshold for each rule, or one for all. k1 takes low_high, on engine/trainer."""
+    bypass_mode: bool = False
+    """Take the engine's log-probabilities as the old policy, and skip the old-policy pass."""
+    loss_type: Literal["ppo_clip", "reinforce"] = "ppo_clip"
+    """The policy loss in bypass mode."""
+
+
+@dataclass(frozen=True)
+class FilterGroupsConfig:
+    """DAPO's dynamic sampling."""
+
+    enable: bool = False
+    """Replace the groups whose rewards are all equal with new ones."""
+    metric: str = "reward"
+    """What must differ: reward, score (before the overlong penalty), acc, or a scorer's key."""
+    max_num_gen_batches: int = 0
+    """Batches to try for each step. 0 or less: an epoch's worth, and at least 10."""
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig:
+    """From scores to advantages."""
+
+    adv_estimator: str = "gae"
+    """An estimator registered in algos.py: gae, grpo, gdpo, grpo_passk, rloo, opo, gpg, remax,
+    reinforce_plus_plus, reinforce_plus_plus_baseline, optimal_token_baseline, or your own."""
+    gamma: Fraction = 1.0
+    """The discount for each token, in gae and reinforce_plus_plus."""
+    lam: Fraction = 1.0
+    """GAE's lambda."""
+    norm_adv_by_std_in_grpo: bool = True
+    """Divide by the group's standard deviation. false gives Dr. GRPO."""
+    gdpo_reward_keys: tuple[str, ...] = ()
+    """gdpo: the keys of the scorer's result to normalise one by one."""
+    gdpo_reward_weights: tuple[float, ...] = ()
+    """gdpo: their weights. Empty: all 1."""
+    use_kl_in_reward: bool = False
+    """Take the KL to the reference off each token's reward."""
+    kl_penalty: KLEstimator = "kl"
+    """That KL's estimator."""
+    kl_ctrl: KLControlConfig = KLControlConfig()
+    rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
+    filter_groups: FilterGroupsConfig = FilterGroupsConfig()
+
+
+@dataclass(frozen=True)
+class DistillationLossConfig:
+    """How the student is drawn towards its teacher."""
+
+    loss_mode: KLEstimator | Literal["forward_kl_topk", "reverse_kl_topk"] = "k3"
+    """An estimator of KL(student, teacher) on the sampled token. Over the teacher's likeliest
+    tokens, reverse_kl_topk is that KL, and forward_kl_topk is KL(teacher, student)."""
+    topk: Count = 32
+    """How many of those."""
+    use_task_rewards: bool = True
+    """Add this to the policy loss. false: there is no policy loss, and no scorer is needed."""
+    distillation_loss_coef: NonNegative = 1.0
+    """Its weight beside the policy loss."""
+    loss_max_clamp: Positive | None = None
+    """Limit each token's loss to this size."""
+    log_prob_min_clamp: float | None = None
+    """The topk losses: a floor under both models' log-probabilities."""
+    use_policy_gradient: bool = False
+    """Take minus the KL as each token's advantage, instead of following the KL's own gradient."""
+    policy_loss_mode: str = "vanilla"
+    """The policy loss for those advantages."""
+    clip_ratio: Positive = 0.2
+    """Its clip range, on both sides."""
+    clip_ratio_low: Positive | None = WIRED
+    """The range below 1."""
+    clip_ratio_high: Positive | None = WIRED
+    """The range above 1."""
+
+
+@dataclass(frozen=True)
+class DistillationConfig:
+    """On-policy distillation: frozen teachers grade each token that the policy samples."""
+
+    enabled: bool = False
+    """Distil."""
+    teacher_models: dict[str, Any] = field(default_factory=dict)
+    """Teachers under names of your choice, as in teacher_models.maths.model_path=PATH. With
+    several, each also needs a key: the value of teacher_key in its rows."""
+    teacher_key: str = "data_source"
+    """The column that chooses a row's teacher."""
+    log_prob_max_token_len_per_gpu: Count | None = WIRED
+    """Packed tokens in a micro-batch of a teacher's pass."""
+    distillation_loss: DistillationLossConfig = DistillationLossConfig()
+    fsdp_config: FsdpConfig = FsdpConfig()
+
+    @property
+    def top_k(self) -> int:
+        """0 unless the loss reads the teacher's likeliest tokens."""
+        loss = self.distillation_loss
+        return loss.topk if self.enabled and loss.loss_mode.endswith("topk") else 0
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    """The run."""
+
+    seed: int = 0
+    """Decides the data order, every sample, and a new critic head."""
+    total_epochs: Count = 30
+    """Passes over the training prompts."""
+    total_training_steps: Count | None = None
+    """Steps. If set, it replaces total_epochs."""
+    critic_warmup: CountOrZero = 0
+    """The first step that updates the actor. Steps count from 1."""
+    max_skipped_updates: Count = 3
+    """End the run after this many non-finite gradients in a row."""
+    val_before_train: bool = True
+    """Validate at step 0."""
+    test_freq: int = -1
+    """Validate every this many steps, as well as after the last. 0 or less: only then."""
+    val_only: bool = False
+    """Validate the model, or the checkpoint that would be resumed, and stop."""
+    project_name: str = "picoverl"
+    """Part of the default run folder's name."""
+    experiment_name: str = "run"
+    """Part of the default run folder's name."""
+    default_local_dir: str | None = WIRED
+    """The run folder. null: a fresh one under checkpoints/."""
+    rollout_data_dir: str | None = None
+    """A folder for each step's samples."""
+    export_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type of the final model in hf/."""
+    validation_data_dir: str | None = None
+    """A folder for each validation's samples."""
+    logger: tuple[Literal["console", "tensorboard", "wandb"], ...] = ("console",)
+    """Where progress goes, besides metrics.jsonl."""
+    log_val_generations: CountOrZero = 0
+    """Validation samples to show there."""
+    save_freq: int = -1
+    """Save a checkpoint every this many steps, and after the last. 0 or less: only on a signal."""
+    max_actor_ckpt_to_keep: Count | None = None
+    """Keep only this many of the newest checkpoints."""
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    """auto: from the run folder's newest checkpoint. resume_path: from resume_from_path."""
+    resume_from_path: str | None = None
+    """A global_step_N folder."""
+    nnodes: Count | None = None
+    """Machines. --check plans for this; a run refuses another number. null: as launched."""
+    n_gpus_per_node: Count | None = None
+    """Ranks on each machine, in the same way."""
+    nccl_timeout: Count = 7200
+    """Seconds that a rank waits for the others, as it does for the slowest generation."""
+
+
+@dataclass(frozen=True)
+class ProfilerConfig:
+    """Traces from torch.profiler, with the stages labelled."""
+
+    steps: tuple[int, ...] = ()
+    """The steps to trace."""
+    save_path: str = "outputs/profile"
+    """The folder for them: a file for each step and rank."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Train a language model with PPO, GRPO or a relative.
+
+    Write a setting as a flag (--actor.optim.lr 1e-6) or an override (actor.optim.lr=1e-6).
+    """
+
+    model_engine: Literal["dp", "ddp"] = "dp"
+    """For every model at once. dp shards it over the ranks with FSDP2; ddp replicates it."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    actor: ActorConfig = ActorConfig()
+    ref: RefConfig = RefConfig()
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    distillation: DistillationConfig = field(default_factory=DistillationConfig)
+    trainer: TrainerConfig = TrainerConfig()
+    global_profiler: ProfilerConfig = ProfilerConfig()
+
+    @property
+    def uses_task_rewards(self) -> bool:
+        return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
+
+    def fsdp_sections(self) -> dict[str, FsdpConfig]:
+        owners = ("actor", "ref", "reward.reward_model", "distillation")
+        keys = ["critic.fsdp", *(f"{owner}.fsdp_config" for owner in owners)]
+        return {key: attrgetter(key)(self) for key in keys}
+
+
+# The command line
+
+
+def _underlays(tree: dict[str, Any]) -> list[str]:
+    """Files whose values apply unless the user's own say otherwise."""
+    has_own_data = tree["data"]["train_files"] or (
+        tree["trainer"]["val_only"] and tree["data"]["val_files"]
+    )
+    files = [] if has_own_data else ["recipe/demo"]
+    loss_file = f"policy_loss/{tree['actor']['policy_loss']['loss_mode']}"
+    return [*files, loss_file] if (CONFIG_DIR / f"{loss_file}.yaml").is_file() else files
+
+
+def from_command_line(argv: Sequence[str]) -> Command[Config]:
+    return Loader(Config, CONFIG_DIR, _underlays).load(argv)
+
+
+# What the settings imply
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which models exist and which passes run. Each holds its reason, or is empty if not needed."""
+
+    critic: str
+    reference: str
+    old_policy_pass: str
+    greedy_baseline: str
+
+
+def make_plan(config: Config, needs: Collection[str]) -> Plan:
+    """`needs` names the inputs of the advantage estimator."""
+    if config.trainer.val_only:
+        return Plan("", "", "", "")
+    actor, algorithm = config.actor, config.algorithm
+    correction = algorithm.rollout_correction
+    estimator = algorithm.adv_estimator
+    corrects = correction.rollout_is or correction.rollout_rs
+
+    def first(*reasons: tuple[Any, str]) -> str:
+        return next((words for holds, words in reasons if holds), "")
+
+    trainer_is_old_policy = not correction.bypass_mode
+    many_updates = actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size
+    return Plan(
+        critic=first(
+            (config.critic.enable, "critic.enable is true"),
+            (config.critic.enable is None and "values" in needs, f"{estimator} reads values"),
+        ),
+        reference=first(
+            (algorithm.use_kl_in_reward, "the KL is in the reward"),
+            (actor.use_kl_loss, "the KL is in the loss"),
+        ),
+        old_policy_pass=first(
+            ({"old_log_probs", "entropy", "sum_pi_squared"} & {*needs}, f"{estimator} reads it"),
+            (trainer_is_old_policy and many_updates, "there are several updates a step"),
+            (trainer_is_old_policy and algorithm.use_kl_in_reward, "the KL is in the reward"),
+            (trainer_is_old_policy and corrects, "rollout correction reads it"),
+        ),
+        greedy_baseline=first(("baseline_scores" in needs, f"{estimator} reads it")),
+    )
+
+
+def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
+    """The settings that must be the checkpoint's. Any other change is applied and reported."""
+    keys = ["model.path", "critic.model.path"] if plan.critic else ["model.path"]
+    keys += ["model.lora_rank", "model.lora_adapter_path"]
+    if config.model.lora_rank:
+        keys += ["model.lora_alpha", "model.target_modules", "model.exclude_modules"]
+    if config.trainer.resume_mode == "auto" and not config.trainer.val_only:
+        # Nobody asked for this checkpoint, so it must not be taken from another run.
+        keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
+        keys += ["data.train_max_samples", "data.train_batch_size", "data.seed"]
+        keys += ["data.gen_batch_size"]
+    return keys
+
+
+# Checks. Each yields problems, with their mends.
+
+
+def problems(config: Config, needs: Collection[str], ranks: int) -> Iterator[str]:
+    if not config.trainer.val_only:
+        yield from _update_problems("actor", config.actor, config, ranks)
+        yield from _algorithm_problems(config, needs)
+    if make_plan(config, needs).critic:
+        yield from _update_problems("critic", config.critic, config, ranks)
+    yield from _rollout_problems(config.rollout)
+    yield from _reward_problems(config.reward)
+    yield from _layout_problems(config, ranks)
+    if config.distillation.enabled:
+        yield from _distillation_problems(config)
+    trainer, custom = config.trainer, config.data.custom_cls
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    if trainer.resume_from_path and trainer.resume_mode != "resume_path":
+        yield "trainer.resume_from_path needs trainer.resume_mode=resume_path."
+    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+        yield "trainer.rollout_data_dir and validation_data_dir would mix. Name two folders."
+    if trainer.val_only and not config.data.val_files:
+        yield "trainer.val_only has nothing to validate on. Set data.val_files."
+    if not config.data.train_files and not trainer.val_only:
+        yield "data.train_files is empty. Name a file, or use --recipe demo."
+    if bool(custom.path) != bool(custom.name):
+        yield "data.custom_cls.path and data.custom_cls.name go together. Set both."
+
+
+def _update_problems(role: str, update: UpdateConfig, config: Config, ranks: int) -> Iterator[str]:
+    batch_size = config.data.train_batch_size
+    if update.ppo_mini_batch_size > batch_size:
+        yield (
+            f"{role}.ppo_mini_batch_size ({update.ppo_mini_batch_size}) is larger than "
+            f"data.train_batch_size ({batch_size}). Both count prompts: lower the first."
+        )
+    if update.use_dynamic_bsz:
+        return
+    summed, per_rank = update.ppo_micro_batch_size, update.ppo_micro_batch_size_per_gpu
+    if summed is None and per_rank is None:
+        yield (
+            f"{role}.use_dynamic_bsz is false. Set {role}.ppo_micro_batch_size_per_gpu, "
+            "or turn it on."
+        )
+    elif summed and per_rank:
+        yield (
+            f"{role}.ppo_micro_batch_size and {role}.ppo_micro_batch_size_per_gpu are both set. "
+            "Keep the second."
+        )
+    elif summed and summed < ranks:
+        yield f"{role}.ppo_micro_batch_size ({summed}) is shared by {ranks} ranks. Raise it."
+
+
+def _algorithm_problems(config: Config, needs: Collection[str]) -> Iterator[str]:
+    algorithm, loss = config.algorithm, config.actor.policy_loss
+    estimator = f"algorithm.adv_estimator={algorithm.adv_estimator}"
+    if "group" in needs and config.rollout.n == 1:
+        yield f"{estimator} compares the samples of a prompt. Set rollout.n to 2 or more."
+    if algorithm.filter_groups.enable and config.rollout.n == 1:
+        yield "algorithm.filter_groups compares the samples of a prompt. Set rollout.n above 1."
+    if "values" in needs and config.critic.enable is False:
+        yield f"{estimator} needs a critic. Drop critic.enable=false, or use grpo."
+    if config.trainer.critic_warmup > 1 and not make_plan(config, needs).critic:
+        yield "trainer.critic_warmup would train nothing, as there is no critic. Set it to 0."
+    if algorithm.adv_estimator == "gdpo" and config.uses_task_rewards:
+        keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+        if not keys:
+            yield f"{estimator} needs algorithm.gdpo_reward_keys: keys of the scorer's result."
+        if weights and len(weights) != len(keys):
+            yield "algorithm.gdpo_reward_weights needs one weight for each of gdpo_reward_keys."
+    if algorithm.use_kl_in_reward and "rewards" not in needs:
+        yield f"{estimator} cannot see algorithm.use_kl_in_reward. Use actor.use_kl_loss."
+    modes = (loss.loss_mode, config.distillation.distillation_loss.policy_loss_mode)
+    if "dro" in modes and loss.dro_beta is None:
+        yield "The dro loss needs actor.policy_loss.dro_beta. Set it, to 0.05 for example."
+    if algorithm.rollout_correction.bypass_mode and loss.loss_mode != "vanilla":
+        yield (
+            "algorithm.rollout_correction.bypass_mode brings its own loss, chosen by loss_type. "
+            "Drop actor.policy_loss.loss_mode."
+        )
+
+
+def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.temperature < 0.01:  # vLLM would quietly raise it to this
+        yield (
+            f"rollout.temperature is {rollout.temperature}, but training must sample. "
+            "Set it to 0.01 or more; greedy decoding belongs in rollout.val_kwargs."
+        )
+    if rollout.top_k > 0 or rollout.top_p < 1:
+        yield (
+            "rollout.top_k and rollout.top_p would sample from another distribution than the one "
+            "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
+            "validation can use them, in rollout.val_kwargs."
+        )
+    turns = rollout.multi_turn
+    if turns.enable and not (turns.function_tool_path or turns.environment.path):
+        yield "rollout.multi_turn.enable needs its function_tool_path or its environment.path."
+
+
+def _distillation_problems(config: Config) -> Iterator[str]:
+    key, loss = "distillation.distillation_loss", config.distillation.distillation_loss
+    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
+        yield f"{key}.loss_mode=k1 has no gradient on average. Set use_policy_gradient, or use k3."
+    if not loss.use_task_rewards and config.algorithm.use_kl_in_reward:
+        yield f"{key}.use_task_rewards is false, so rewards go unread. Use actor.use_kl_loss."
+
+
+def _layout_problems(config: Config, ranks: int) -> Iterator[str]:
+    sections = config.fsdp_sections().items()
+    sizes = {f"{key}.fsdp_size": min(fsdp.fsdp_size, ranks) for key, fsdp in sections}
+    for role in ("actor", "critic", "ref"):
+        key = f"{role}.ulysses_sequence_parallel_size"
+        sizes[key] = attrgetter(key)(config)
+    sizes["rollout.tensor_model_parallel_size"] = config.rollout.tensor_model_parallel_size
+    for key, size in sizes.items():
+        if size > 0 and ranks % size:
+            yield (
+                f"{key} ({size}) does not divide the number of ranks ({ranks}). "
+                "Lower it, or start more ranks."
+            )
+
+
+def _reward_problems(reward: RewardConfig) -> Iterator[str]:
+    if reward.reward_model.enable and not reward.reward_model.model_path:
+        yield "reward.reward_model.enable needs reward.reward_model.model_path."
+    if reward.reward_manager.name == "batch" and not reward.custom_reward_function.path:
+        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
+    overlong = reward.reward_kwargs.overlong_buffer_cfg
+    if overlong.enable and overlong.len > reward.reward_kwargs.max_resp_len:
+        yield (
+            f"reward.reward_kwargs.overlong_buffer_cfg.len ({overlong.len}) is longer than a "
+            f"response can be ({reward.reward_kwargs.max_resp_len}). Lower it."
+        )
+
+
+def launch_problems(trainer: TrainerConfig, nodes: int, per_node: int) -> Iterator[str]:
+    stated = (trainer.nnodes or nodes, trainer.n_gpus_per_node or per_node)
+    if stated != (nodes, per_node):
+        yield (
+            f"trainer.nnodes and trainer.n_gpus_per_node ask for {stated[0]} x {stated[1]} ranks, "
+            f"but {nodes} x {per_node} were started. Launch with torchrun --nnodes={stated[0]} "
+            f"--nproc_per_node={stated[1]}, or drop these settings."
+        )
+
+
+def model_problems(config: Config, key: str, model: Any) -> Iterator[str]:
+    """`model` is the transformers config of the model that the setting `key` names."""
+    length = config.data.max_prompt_length + config.data.max_response_length
+    context = getattr(model, "max_position_embeddings", None)
+    if context and length > context:
+        yield (
+            f"data.max_prompt_length plus data.max_response_length is {length}, but {key} has a "
+            f"context of {context} tokens. Lower them."
+        )
+    parallel = config.rollout.tensor_model_parallel_size
+    heads = getattr(model, "num_attention_heads", parallel)
+    kv_heads = getattr(model, "num_key_value_heads", None) or heads
+    if key == "model.path" and (heads % parallel or (kv_heads % parallel and parallel % kv_heads)):
+        yield (
+            f"rollout.tensor_model_parallel_size ({parallel}) does not divide the model's "
+            f"{heads} attention heads and {kv_heads} key-value heads. Lower it."
+        )

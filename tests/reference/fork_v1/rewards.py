@@ -1,0 +1,331 @@
+"""Responses to scores.
+
+A scorer sees the response without the prompt. Each sample is scored once, on one rank, and the
+scores are then shared, so a scorer may be random or costly. A scorer that fails ends the run, and
+one that runs out of time is counted: neither may pass for a wrong answer.
+"""
+
+import inspect
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from config import Config, DataConfig, RewardShapingConfig
+from data import GSM8K, Batch, Prompts
+from picoverl import distributed, interrupt, tokens, user_code
+from picoverl.errors import ConfigError, notice
+from picoverl.pool import TIMED_OUT, CallError, Pool
+from picoverl.reward_model import RewardModel
+from picoverl.tokens import Messages
+
+Parts = dict[str, float]  # "score", and whatever else the scorer reports
+
+
+# Rules. Each says whether the answer is right, or gives None if it finds no answer.
+
+Rule = Callable[[str, Any, bool], float | None]
+_NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+
+
+def as_number(value: Any) -> Fraction | None:
+    """The exact value of 18, 18.0, "018", "$1,234" or "1/2". None if it is no number."""
+    text = str(value).strip()
+    if isinstance(value, str) and not re.fullmatch(_NUMBER, text):
+        return None
+    try:
+        return Fraction(re.sub(r"[$,]", "", text).replace("−", "-"))
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
+    """The number after the last #### equals the answer."""
+    # The second group makes no number of the start of something else, such as 1,23 or 2e5.
+    answers = re.findall(rf"####\s*[$*]*\s*({_NUMBER})([,.:e^*/+-]\d)?", response)
+    return as_number("".join(answers[-1])) == as_number(truth) if answers else None
+
+
+def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
+    """verl's rule: the same characters, within the last 300. It marks `#### 18.` wrong."""
+    answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
+    return answers[-1].replace(",", "") == str(truth) if answers else None
+
+
+def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
+    """The demo's rule: the response ends by itself, and its last number is right."""
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
+    return (not truncated and as_number(numbers[-1]) == as_number(truth)) if numbers else None
+
+
+def competition_maths(response: str, truth: Any, truncated: bool) -> bool | None:
+    """The final expression is equivalent to the answer."""
+    from math_verify import parse, verify
+
+    # Its own time limits would turn a slow check into a wrong answer, so they are off.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    gold = parse(rf"\boxed{{{str(truth).strip('$ ')}}}", parsing_timeout=None)
+    answer = parse(response, parsing_timeout=None)
+    return bool(verify(gold, answer, timeout_seconds=None)) if answer else None
+
+
+# A pattern for data_source, and its rule. Add yours here, or use reward.custom_reward_function.
+RULES: dict[str, Rule] = {
+    f"{GSM8K}|gsm8k": gsm8k,
+    "arithmetic": arithmetic,
+    "math|MATH|math_dapo(_reasoning)?|aime.*|numina_.*|lighteval/MATH|HuggingFaceH4/MATH-500"
+    "|DigitalLearningGmbH/MATH-lighteval": competition_maths,
+}
+
+
+def rule_for(data_source: str) -> Rule | None:
+    return next((rule for name, rule in RULES.items() if re.fullmatch(name, data_source)), None)
+
+
+def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
+    """0 until the buffer before max_resp_len begins, and linear from there. DAPO."""
+    buffer = cfg.overlong_buffer_cfg
+    excess = (lengths - (cfg.max_resp_len - buffer.len)).clamp(min=0)
+    return excess / buffer.len * buffer.penalty_factor
+
+
+# Scoring a batch
+
+
+class Sample(NamedTuple):
+    # A custom scorer's arguments
+    data_source: str
+    solution_str: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+    # For rules and reward models
+    prompt: Messages
+    turns: Messages
+    truncated: bool
+    origin: str
+
+
+def as_parts(result: Any) -> Parts:
+    """A scorer's result, checked. Keys whose values are not numbers are left out."""
+    entries = result if isinstance(result, Mapping) else {"score": result, "acc": result}
+    parts = {
+        str(key): float(value)
+        for key, value in entries.items()
+        if hasattr(value, "__float__")
+        and not isinstance(value, str)
+        and not getattr(value, "ndim", 0)
+    }
+    if not math.isfinite(parts.get("score", math.nan)):
+        raise ValueError(
+            f"The scorer returned {result!r}. Return a finite number, or a dict with a 'score'."
+        )
+    return parts
+
+
+class Scorer:
+    """Making one only checks the settings. `start` takes processes and memory."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.cfg = config, config.reward
+        custom, model = self.cfg.custom_reward_function, self.cfg.reward_model
+        self.is_batched = self.cfg.reward_manager.name == "batch"
+        self.uses_rules = not custom.path and (model.add_rule_reward or not model.enable)
+        turns = config.rollout.multi_turn
+        has_environment = turns.enable and bool(turns.environment.path)
+        # Then a row that no rule can score is no mistake.
+        self.rules_are_optional = has_environment or not config.uses_task_rewards
+        self.model = RewardModel(config) if model.enable and model.model_path else None
+        # Only a run that distils may have nothing to score. `check` finds the rules in use.
+        has_own_scorer = bool(custom.path or self.model or has_environment)
+        self.gives_scores = config.uses_task_rewards or has_own_scorer
+        self.function = None
+        if custom.path:
+            self.function = user_code.load(
+                "reward.custom_reward_function", custom.path, custom.name
+            )
+            try:
+                signature = inspect.signature(self.function)
+                signature.bind(**self._arguments([None] * 4), **custom.reward_kwargs)
+            except TypeError as error:
+                raise ConfigError(
+                    f"reward.custom_reward_function: {custom.name} must take "
+                    f"{', '.join(self._arguments([None] * 4))} and its reward_kwargs, but: {error}."
+                ) from None
+
+    def check(self, prompts: Prompts) -> None:
+        """Refuse now the rows that could only fail later."""
+        key, rules = self.config.data.answer_key, {}
+        # A scorer of the user's may need no answers. But one that is named, or that other rows of
+        # the source have, is not missing on purpose.
+        needs_answers = self.uses_rules and not self.rules_are_optional
+        is_required = needs_answers or key != DataConfig.answer_key
+        answered, unanswered = set(), dict[str, str]()
+        for origin, source, truth in prompts.cache.columns("origin", "data_source", "ground_truth"):
+            if source not in rules:
+                rules[source] = self._checked_rule(origin, source) if self.uses_rules else None
+            if truth is None or truth == "" or truth != truth:
+                unanswered.setdefault(source, origin)
+                continue
+            answered.add(source)
+            is_no_number = rules[source] in (gsm8k, arithmetic) and as_number(truth) is None
+            if is_no_number or (rules[source] and isinstance(truth, list | dict)):
+                raise ConfigError(
+                    f"{origin}: column {key} holds {truth!r}, which the scorer for {source} "
+                    "cannot compare. Mend it."
+                )
+        self.gives_scores |= any(rules[source] for source in answered)
+        for source, origin in unanswered.items():
+            if is_required or source in answered:
+                raise ConfigError(
+                    f"{origin}: column {key} is missing or null. Fill it, or set data.answer_key."
+                )
+
+    def _checked_rule(self, origin: str, source: str) -> Rule | None:
+        rule = rule_for(source)
+        if rule is None and self.rules_are_optional:
+            return None
+        if rule is None:
+            problem = "is missing" if source == "default" else f"is {source!r}, which has no scorer"
+            raise ConfigError(
+                f"{origin}: column {self.config.data.reward_fn_key} {problem}. Use gsm8k or math, "
+                "there or in data.default_source, or set reward.custom_reward_function.path."
+            )
+        try:
+            rule("1", "1", False)  # also warms it up before the workers are forked
+        except ImportError as error:
+            raise ConfigError(
+                f"{origin}: the scorer for {source} needs {error.name}. "
+                "Run `pip install math-verify`."
+            ) from None
+        return rule
+
+    def start(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        has_function = self.function or self.uses_rules
+        self.pool = Pool(self._call, self.cfg.num_workers if has_function else 0)
+        if self.model:
+            self.model.load()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def score(self, batch: Batch, training: bool) -> Batch:
+        parts = self._as_columns(distributed.gather_lists(self._own_scores(batch)))
+        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
+            parts["environment"] = batch.turn_totals["reward"]
+            parts["score"] = parts["score"] + parts["environment"]
+        scores = parts["score"]
+        if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
+            scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
+        batch = replace(batch, scores=scores, score_parts=parts)
+        if training and self.config.algorithm.adv_estimator == "gdpo":
+            for key in self.config.algorithm.gdpo_reward_keys:
+                batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
+        return batch
+
+    def _own_scores(self, batch: Batch) -> list[Parts]:
+        """Of this rank's share: a rule's or a function's score, plus the reward model's."""
+        rows = distributed.share(len(batch))
+        texts = tokens.decode([batch.response(row) for row in rows], self.tokenizer)
+        samples = [self._sample(batch, *each) for each in zip(rows, texts, strict=True)]
+        own = [{"score": 0.0} for _ in rows]
+        if self.function or self.uses_rules:
+            with interrupt.abandonable():
+                own = self._by_function(samples)
+        if self.model:
+            for parts, more in zip(own, self.model.score(samples, len(batch)), strict=True):
+                parts |= more
+                parts["score"] += self.cfg.reward_model.weight * more["reward_model"]
+        return own
+
+    def _as_columns(self, results: list[Parts]) -> dict[str, Tensor]:
+        columns = {}
+        for name in sorted({"timed_out"}.union(*results)):
+            absent = 0.0 if name == "timed_out" else math.nan
+            column = [parts.get(name, absent) for parts in results]
+            columns[name] = torch.tensor(column, dtype=torch.float64)
+        if late := int(columns["timed_out"].count_nonzero()):
+            notice(
+                f"warning: scoring {late} samples took over reward.timeout "
+                f"({self.cfg.timeout:g} s). They score {self.cfg.timeout_score:g}."
+            )
+        return columns
+
+    def _sample(self, batch: Batch, row: int, text: str) -> Sample:
+        prompt = batch.prompts[row]
+        turns, extra_info = [{"role": "assistant", "content": text}], dict(prompt.extra_info)
+        if batch.messages:
+            turns = batch.messages[row]
+            extra_info["messages"] = prompt.messages + turns
+            extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
+        arguments = (prompt.data_source, text, prompt.ground_truth, extra_info)
+        return Sample(*arguments, prompt.messages, turns, bool(batch.truncated[row]), prompt.origin)
+
+    def _by_function(self, samples: list[Sample]) -> list[Parts]:
+        size = max(1, len(samples)) if self.is_batched else 1
+        calls = [samples[start : start + size] for start in range(0, len(samples), size)]
+        try:
+            results = self.pool.map(calls, self.cfg.timeout * size)
+        except CallError as error:
+            where = "the batch that starts at " * self.is_batched + samples[error.index].origin
+            raise RuntimeError(f"Scoring failed on {where}:\n{error}") from None
+        late = {"score": self.cfg.timeout_score, "timed_out": 1.0}
+        return [
+            parts
+            for result in results
+            for parts in ([dict(late) for _ in range(size)] if result is TIMED_OUT else result)
+        ]
+
+    def _arguments(self, values: Any) -> dict[str, Any]:
+        names = [name + "s" * self.is_batched for name in Sample._fields[:4]]
+        return dict(zip(names, values, strict=False))
+
+    def _call(self, samples: list[Sample]) -> Any:
+        """Runs in a worker process. Returns a list of `Parts`, or an awaitable of one."""
+        if self.function is None:
+            (sample,) = samples
+            rule = rule_for(sample.data_source)
+            if rule is None or sample.ground_truth is None:  # `check` has allowed that
+                return [{"score": 0.0}]
+            rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
+            # A tool that echoes the answer earns nothing.
+            said = "\n".join(m["content"] for m in sample.turns if m["role"] == "assistant")
+            mark = rule(said, sample.ground_truth, sample.truncated)
+            return [as_parts(mark or 0.0) | {"unparsable": float(mark is None)}]
+
+        def checked(result: Any) -> list[Parts]:
+            results = list(result) if self.is_batched else [result]
+            if len(results) != len(samples):
+                raise ValueError(
+                    f"The scorer gave {len(results)} scores for {len(samples)} samples."
+                )
+            return [as_parts(each) for each in results]
+
+        async def awaited(result: Any) -> list[Parts]:
+            return checked(await result)
+
+        values = map(list, zip(*samples, strict=True)) if self.is_batched else samples[0]
+        extra = self.cfg.custom_reward_function.reward_kwargs
+        result = self.function(**self._arguments(values), **extra)
+        return awaited(result) if inspect.isawaitable(result) else checked(result)
+
+
+def score_part(batch: Batch, name: str, setting: str) -> Tensor:
+    """[B]: a key of the scorer's results that a setting names, which every sample must have."""
+    if name == "reward":
+        return batch.scores
+    part = batch.score_parts.get(name, batch.scores * math.nan)
+    part = torch.where(batch.score_parts["timed_out"] > 0, batch.score_parts["score"], part)
+    if not part.isfinite().all():
+        origin = batch.prompts[int((~part.isfinite()).nonzero()[0])].origin
+        raise ConfigError(
+            f"{setting}: the scorer gave no number as {name!r} for {origin}. "
+            f"Its keys are {', '.join(batch.score_parts)}."
+        )
+    return part

@@ -1,0 +1,402 @@
+"""Prompts to responses, on vLLM or on the built-in engine.
+
+The only way to generate is `Engine.generate`, and it always loads the trainer's weights first,
+so an engine cannot be stale. Each sample has its own seed and is generated on one engine, so
+the samples do not depend on the number of ranks. A single turn is the shortest case of the turn
+loop in `Engine._converse`. Shapes are named in data.py.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import Config
+from data import Batch, Prompt
+from picoverl import attention, cpu, distributed, interrupt, vllm_setup
+from picoverl.counterpart import Counterpart, Dialogue, Turn
+from picoverl.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.errors import ConfigError
+from picoverl.models import ModelSource, drop_weights
+from picoverl.weight_files import Weights, as_stored
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """All that decides how tokens are drawn. Temperature 0 is greedy."""
+
+    n: int = 1
+    temperature: float = 0.0
+    top_k: int = -1
+    top_p: float = 1.0
+
+
+class Request(NamedTuple):
+    prompt_ids: Tensor  # with all earlier turns
+    max_tokens: int
+    seed: int
+
+
+class Response(NamedTuple):
+    ids: Tensor  # with the stop token, if one was sampled
+    log_probs: Tensor  # under the distribution that they were drawn from
+    truncated: bool
+
+
+class Conversation:
+    """One sample, as token ids. What the model sampled is never decoded and encoded again."""
+
+    def __init__(self, dialogue: Dialogue, seed: int, max_tokens: int) -> None:
+        self.dialogue, self.seed = dialogue, seed
+        self.room = max_tokens
+        self.turns = 0
+        self.truncated = False
+        # After the prompt: the model's turns, with an observation between each two.
+        self.ids: list[Tensor] = []
+        self.log_probs: list[Tensor] = []
+
+    def request(self, max_turn_length: int | None) -> Request:
+        so_far = torch.cat([self.dialogue.prompt.ids, *self.ids])
+        seed = distributed.derive_seed(self.seed, self.turns) if self.turns else self.seed
+        return Request(so_far, min(self.room, max_turn_length or self.room), seed)
+
+    def say(self, response: Response) -> None:
+        self._append(response.ids, response.log_probs)
+        self.turns += 1
+        self.truncated = response.truncated
+
+    def hear(self, observation: list[int] | None) -> bool:
+        """Returns whether there is another turn."""
+        if observation is None:
+            # To an environment, a turn of max_turn_length is a whole move.
+            self.truncated &= self.room == 0 or self.dialogue.environment is None
+            return False
+        self.truncated = len(observation) >= self.room  # a sample always ends on a sampled token
+        if not self.truncated:
+            ids = torch.tensor(observation, dtype=torch.int64)
+            self._append(ids, torch.zeros(len(ids)))
+        return not self.truncated
+
+    def _append(self, ids: Tensor, log_probs: Tensor) -> None:
+        self.ids.append(ids)
+        self.log_probs.append(log_probs)
+        self.room -= len(ids)
+
+
+class Engine(ABC):
+    """To add an engine, write `load`, `complete` and `sleep`."""
+
+    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
+        self.config = config
+        self.counterpart = counterpart  # tools or an environment, to answer the model
+        self.dtype = distributed.dtype_of(config.rollout.dtype)
+        self.skeleton = model.skeleton(self.dtype)
+        self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
+        self.ranks = config.rollout.tensor_model_parallel_size
+        if self.ranks > 1:
+            distributed.team(self.ranks)  # now, as a team without samples would not ask later
+
+    @abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Wake up with these weights, and remember nothing that was computed with older ones."""
+
+    @abstractmethod
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        """A response to each request."""
+
+    @abstractmethod
+    def sleep(self) -> None:
+        """Hand the device's memory back to the trainer."""
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
+    ) -> Batch:
+        """`sampling.n` samples for each prompt. Every rank returns the whole batch."""
+        everyone = [prompt for prompt in prompts for _ in range(sampling.n)]
+        own = {}
+        for row in distributed.share(len(everyone), self.ranks):
+            slot, index = divmod(row, sampling.n)
+            dialogue = Dialogue(prompts[slot], distributed.derive_seed(seed, slot))
+            own_seed = distributed.derive_seed(seed, slot, index)
+            own[row] = Conversation(dialogue, own_seed, self.config.data.max_response_length)
+        self.load(self._checked(weights))
+        with interrupt.abandonable(self.ranks == 1):
+            self._converse(list(own.values()), sampling)
+        self.sleep()
+        # The ranks of a tensor-parallel engine hold the same responses, so one reports them.
+        is_reporter = distributed.rank() % self.ranks == 0
+        return self._gather(everyone, sampling.n, own if is_reporter else {})
+
+    def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
+        """The turn loop. All live conversations take each turn together."""
+        cfg = self.config.rollout.multi_turn
+        max_turn_length = cfg.max_turn_length if self.counterpart else None
+        while live:
+            responses = self.complete([each.request(max_turn_length) for each in live], sampling)
+            for conversation, response in zip(live, responses, strict=True):
+                conversation.say(response)
+            observations = self._answers(live, responses)
+            live = [each for each, ids in zip(live, observations, strict=True) if each.hear(ids)]
+
+    def _answers(
+        self, live: list[Conversation], responses: list[Response]
+    ) -> list[list[int] | None]:
+        """The ids that follow each turn, or None where the conversation is over."""
+        counterpart, cfg = self.counterpart, self.config.rollout.multi_turn
+        if counterpart is None:
+            return [None] * len(live)
+        max_turns = min(cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1)
+        turns = [
+            Turn(each.dialogue, response.ids.tolist(), each.turns >= max_turns, each.room)
+            for each, response in zip(live, responses, strict=True)
+        ]
+        return distributed.on_team_leader(self.ranks, lambda: counterpart.answer(turns))
+
+    def _checked(self, weights: Weights) -> Weights:
+        """vLLM only warns of a tensor that was left out, and goes on with the old one."""
+        missing = set(self.skeleton.state_dict())
+        for name, tensor in weights:
+            if name not in missing:
+                raise RuntimeError(f"The engine was sent an unknown tensor, {name}.")
+            missing.remove(name)
+            yield name, tensor
+        if missing:
+            raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
+
+    def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Conversation]) -> Batch:
+        ends = np.zeros((len(prompts), 2), dtype=np.int64)
+        for row, each in own.items():
+            ends[row] = sum(map(len, each.ids)), each.truncated
+        lengths, truncated = distributed.total(torch.from_numpy(ends)).unbind(1)
+        is_token = torch.arange(int(lengths.max())) < lengths[:, None]
+
+        # In NumPy, whose small operations cost a tenth of torch's.
+        ids, mask, log_probs = (np.zeros(is_token.shape, t) for t in ("int64", "uint8", "float32"))
+        for row, each in own.items():
+            end = 0
+            for index, (new, scores) in enumerate(zip(each.ids, each.log_probs, strict=True)):
+                start, end = end, end + len(new)
+                ids[row, start:end], log_probs[row, start:end] = new.numpy(), scores.numpy()
+                mask[row, start:end] = index % 2 == 0  # the model's own turns
+
+        def gathered(matrix: Any) -> Tensor:
+            return distributed.gather_tokens(torch.from_numpy(matrix), is_token)
+
+        batch = Batch(
+            prompts=prompts,
+            group=torch.arange(len(prompts)) // n,
+            response_ids=gathered(ids),
+            lengths=lengths,
+            mask=gathered(mask).bool(),
+            truncated=truncated.bool(),
+            rollout_log_probs=gathered(log_probs),
+        )
+        if self.counterpart is None:
+            return batch
+        records = distributed.gather_lists([each.dialogue.record() for each in own.values()])
+        messages, totals = zip(*records, strict=True)
+        columns = {k: torch.tensor([t[k] for t in totals], dtype=torch.float64) for k in totals[0]}
+        return replace(batch, messages=list(messages), turn_totals=columns)
+
+
+class VllmEngine(Engine):
+    """vLLM inside each rank. On a GPU it sleeps while the trainer works."""
+
+    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
+        super().__init__(config, model, counterpart)
+        rollout = config.rollout
+        max_length = config.data.max_prompt_length + config.data.max_response_length
+        self.can_sleep = torch.cuda.is_available()
+        folder = vllm_setup.config_folder(model) if config.model.override_config else model.path
+        options = {
+            "model": folder,
+            "trust_remote_code": model.trust_remote_code,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "load_format": "dummy",  # the weights come from the trainer
+            "skip_tokenizer_init": True,  # token ids in, token ids out
+            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
+            "logprobs_mode": "processed_logprobs",  # after the temperature
+            "distributed_executor_backend": "external_launcher",
+            "tensor_parallel_size": self.ranks,
+            "distributed_timeout_seconds": config.trainer.nccl_timeout,
+            "seed": distributed.rank() // self.ranks,
+            "max_model_len": max_length,
+            "max_num_seqs": rollout.max_num_seqs,
+            "enable_sleep_mode": self.can_sleep,
+            "gpu_memory_utilization": rollout.gpu_memory_utilization,
+            "enforce_eager": rollout.enforce_eager,
+        }
+        cache_bytes = model.cache_numbers_per_token * self.dtype.itemsize
+        torch.cuda.empty_cache()
+        self.llm = vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes * max_length)
+        # A tied head is sent too, as vLLM may repack it. But some of its models have none.
+        (modules,) = self.llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
+        has_head = any(name.endswith("lm_head") for name in modules)
+        self.skips_head = not has_head and model.text_config.tie_word_embeddings
+        self.is_asleep = False
+        self.sleep()
+
+    def load(self, weights: Weights) -> None:
+        if self.skips_head:
+            weights = (each for each in weights if each[0] != "lm_head.weight")
+        weights = as_stored(weights, self.skeleton)
+        # The cache wakes last, so that there is room for the tensors being gathered.
+        if self.is_asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if self.is_asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["kv_cache"])
+            self.is_asleep = False
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys.")
+
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        from vllm import SamplingParams
+
+        prompts = [{"prompt_token_ids": request.prompt_ids.tolist()} for request in requests]
+        parameters = [
+            SamplingParams(
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                seed=request.seed,
+                max_tokens=request.max_tokens,
+                ignore_eos=True,  # stop at our ids, and at none of vLLM's choosing
+                stop_token_ids=list(self.stop_ids),
+                logprobs=0,  # the sampled token's alone
+                detokenize=False,
+            )
+            for request in requests
+        ]
+        responses = []
+        for result in self.llm.generate(prompts, parameters, use_tqdm=False):
+            output = result.outputs[0]
+            if output.finish_reason not in ("stop", "length"):
+                raise RuntimeError(f"vLLM ended a request with: {output.finish_reason}.")
+            steps = zip(output.token_ids, output.logprobs, strict=True)
+            log_probs = torch.tensor([entry[token].logprob for token, entry in steps])
+            ids = torch.tensor(output.token_ids)
+            responses.append(Response(ids, log_probs, output.finish_reason == "length"))
+        return responses
+
+    def sleep(self) -> None:
+        if self.can_sleep:
+            self.llm.sleep(level=2)  # discards the weights too
+            self.is_asleep = True
+
+
+class BuiltinEngine(Engine):
+    """Needs only transformers. It runs each prompt once for its group and drops finished rows."""
+
+    def __init__(
+        self, config: Config, model: ModelSource, counterpart: Counterpart | None, is_packed: bool
+    ) -> None:
+        super().__init__(config, model, counterpart)
+        self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
+        self.model = self.skeleton
+        self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
+
+    def load(self, weights: Weights) -> None:
+        self.model.load_state_dict(dict(weights), assign=True)
+        self.model.to(distributed.device())
+        cpu.reorder_weights(self.model)
+
+    def sleep(self) -> None:
+        drop_weights(self.model)
+        cpu.reorder_weights(self.model)  # there are none now, so this drops the copies
+
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        # Equal prompts become neighbours, so that the decoder can share them.
+        rows = sorted(range(len(requests)), key=lambda r: requests[r].prompt_ids.numpy().tobytes())
+        size, responses = self.config.rollout.max_num_seqs, dict[int, Response]()
+        for wave in (rows[start : start + size] for start in range(0, len(rows), size)):
+            decoded = self._decode([requests[row] for row in wave], sampling)
+            responses.update(zip(wave, decoded, strict=True))
+        return [responses[row] for row in range(len(requests))]
+
+    @torch.inference_mode()
+    def _decode(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        prompts, prompt_of_row = [requests[0].prompt_ids], []
+        for request in requests:
+            if not torch.equal(request.prompt_ids, prompts[-1]):
+                prompts.append(request.prompt_ids)
+            prompt_of_row.append(len(prompts) - 1)
+        device, limits = distributed.device(), [request.max_tokens for request in requests]
+        shape, max_tokens = (len(requests), max(limits)), torch.tensor(limits, device=device)
+        decoder = self.decoder(self.model, prompts, torch.tensor(prompt_of_row), shape[1])
+        # Drawn up front from each sample's own seed, so that no sample depends on another.
+        generators = [distributed.generator(request.seed) for request in requests]
+        uniform = torch.stack([torch.rand(shape[1], generator=g) for g in generators]).to(device)
+
+        ids = torch.zeros(shape, dtype=torch.int64, device=device)
+        log_probs = torch.zeros(shape, device=device)
+        lengths = torch.zeros(shape[0], dtype=torch.int64, device=device)
+        stop_ids = torch.tensor(self.stop_ids, dtype=torch.int64, device=device)
+        live = torch.arange(shape[0], device=device)
+        logits = decoder.start()
+        for t in range(shape[1]):
+            tokens, log_probs[live, t] = sample_tokens(logits, sampling, uniform[live, t])
+            ids[live, t] = tokens
+            lengths[live] += 1
+            is_over = torch.isin(tokens, stop_ids) | (max_tokens[live] == t + 1)
+            if (finished := int(is_over.sum())) == len(live):
+                break
+            if finished:
+                order = decoder.keep(~is_over)
+                live, tokens = live[order], tokens[order]
+            logits = decoder.advance(tokens)
+
+        rows = zip(ids.cpu(), log_probs.cpu(), lengths.tolist(), strict=True)
+        return [Response(x[:n], p[:n], int(x[n - 1]) not in self.stop_ids) for x, p, n in rows]
+
+
+def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """A token and its log-probability for each row, by inverting the cumulative distribution."""
+    if sampling.temperature == 0:
+        log_probs, tokens = logits.log_softmax(-1).max(-1)
+        return tokens, log_probs
+    logits = logits / sampling.temperature
+    if 0 < sampling.top_k < logits.shape[-1]:
+        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        ordered, order = logits.softmax(-1).sort(descending=True)
+        is_beyond = ordered.cumsum(-1) - ordered >= sampling.top_p
+        logits.masked_fill_(is_beyond.scatter(-1, order, is_beyond), -torch.inf)
+    probs = logits.softmax(-1)
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
+    tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return tokens[:, 0], probs.gather(-1, tokens)[:, 0].log()
+
+
+def engine_name(config: Config, on_gpu: bool) -> str:
+    if config.rollout.name == "auto":
+        return "vllm" if vllm_setup.has_own_kernels(on_gpu) else "hf"
+    return config.rollout.name
+
+
+def check_engine(config: Config, on_gpu: bool) -> None:
+    name = engine_name(config, on_gpu)
+    if name == "vllm" and vllm_setup.version() is None:
+        raise ConfigError(
+            "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
+            "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
+        )
+    if name == "vllm" and config.rollout.engine_kwargs.vllm:
+        vllm_setup.check_arguments("rollout.engine_kwargs.vllm", config.rollout.engine_kwargs.vllm)
+    if name == "hf" and config.rollout.tensor_model_parallel_size > 1:
+        raise ConfigError("rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm.")
+
+
+def make_engine(
+    config: Config, model: ModelSource, is_packed: bool, counterpart: Counterpart | None
+) -> Engine:
+    if engine_name(config, torch.cuda.is_available()) == "vllm":
+        return VllmEngine(config, model, counterpart)
+    return BuiltinEngine(config, model, counterpart, is_packed)

@@ -1,0 +1,353 @@
+"""PPO, GRPO and their relatives: `torchrun train_ppo.py --model-engine dp --rollout.name vllm`.
+
+Start reading at `Trainer.step`. Every rank runs it on the whole batch: each stage works on its
+rank's share and gathers the results before it returns, so the loop is single-process code.
+Models and passes that cannot change the update are left out; `config.make_plan` says which.
+"""
+
+import sys
+
+import config as settings
+from picoverl.errors import ConfigError, Problems, exit_on_config_error, notice
+
+if __name__ == "__main__":
+    # Before the slow imports, so that --help, --cfg and a mistyped setting answer at once.
+    with exit_on_config_error():
+        command = settings.from_command_line(sys.argv[1:])
+
+import signal
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+
+import torch
+import transformers
+
+import algos
+import data
+import rollout
+from config import Config, Plan
+from data import Batch, Prompt, Prompts
+from picoverl import distributed, interrupt, loggers, perf, schema, summaries, unused
+from picoverl.checkpoints import Checkpoint
+from picoverl.counterpart import Counterpart
+from picoverl.describe import describe
+from picoverl.loader import Command
+from picoverl.models import ModelSource, read_critic, read_policy, read_teachers
+from picoverl.monitor import Monitor
+from picoverl.out_of_memory import advice_on_memory
+from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
+from rewards import Scorer, score_part
+from rollout import Sampling
+from workers import Actor, Critic, Reference, Teachers
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the models' own state, this is all that a resumed run needs."""
+
+    step: int  # steps done
+    batches_drawn: int  # more than `step` under dynamic sampling
+    kl_coef: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that can be had, and checked, without loading weights."""
+
+    config: Config
+    plan: Plan
+    policy: ModelSource
+    critic: ModelSource | None
+    teachers: dict[str, ModelSource]
+    counterpart: Counterpart | None  # tools or an environment
+    prompts: Prompts | None  # None only with trainer.val_only
+    val_prompts: Prompts | None
+    scorer: Scorer
+    steps: int
+    ranks: int
+    on_gpu: bool
+
+
+class Trainer:
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        config, policy, steps = setup.config, setup.policy, setup.steps
+        self.setup, self.config, self.folder = setup, config, folder
+        self.log = Monitor(config, folder, steps, setup.scorer.gives_scores)
+        self.actor = Actor(config, policy, steps)
+        self.critic = Critic(config, setup.critic, steps) if setup.critic else None
+        self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
+        self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
+        is_packed = self.actor.model.is_packed
+        self.engine = rollout.make_engine(config, policy, is_packed, setup.counterpart)
+
+    def step(self, before: Progress) -> Progress:
+        """Sample, score, work out the advantages, and update."""
+        algorithm, log, step = self.config.algorithm, self.log, before.step + 1
+        actor_learns = step >= self.config.trainer.critic_warmup
+
+        batch, batches_drawn = self.collect(before.batches_drawn)
+        if self.setup.plan.old_policy_pass or not actor_learns:
+            with log.phase("old_log_prob"):
+                batch, policy_metrics = self.actor.with_old_policy(batch)
+                log.add(policy_metrics)
+        if self.reference:
+            with log.phase("ref"):
+                batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
+        if self.teachers:
+            with log.phase("teacher"):
+                batch = self.teachers.grade(batch)
+        if self.critic:
+            with log.phase("values"):
+                batch = replace(batch, values=self.critic.values(batch))
+        with log.phase("adv"):
+            batch, kl_coef, kl_metrics = algos.with_rewards(batch, before.kl_coef, algorithm)
+            batch, corrections = algos.with_rollout_correction(batch, algorithm.rollout_correction)
+            batch = algos.with_advantages(batch, self.config)
+            log.add({**kl_metrics, **corrections, **summaries.metrics(batch)})
+        if self.critic:
+            with log.phase("update_critic"):
+                log.add(self.critic.update(batch, step))
+        if actor_learns:
+            with log.phase("update_actor"):
+                log.add(self.actor.update(batch, step))
+        with log.phase("dump_rollout_generations"):
+            self.folder.write_rollouts(step, batch)
+        return Progress(step, batches_drawn, kl_coef)
+
+    def sample(self, prompts: list[Prompt], sampling: Sampling, split: str, number: int) -> Batch:
+        """Generate from the actor's present weights, and score."""
+        seed = distributed.derive_seed(self.config.trainer.seed, split, number)
+        with self.log.phase("gen"):
+            weights = self.actor.weights(self.engine.dtype)
+            batch = self.engine.generate(prompts, sampling, seed, weights)
+        with self.log.phase("reward"):
+            return self.setup.scorer.score(batch, training=split == "train")
+
+    def draw(self, number: int) -> Batch:
+        """Scored samples for the run's batch of prompts with this number."""
+        assert self.setup.prompts is not None
+        with self.log.phase("data"):
+            cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
+        batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
+        if self.setup.plan.greedy_baseline:
+            greedy = self.sample(prompts, Sampling(), "train", number)
+            batch = replace(batch, baseline_scores=greedy.scores[batch.group])
+        return batch
+
+    def collect(self, drawn: int) -> tuple[Batch, int]:
+        """A step's samples, and the new count of batches drawn.
+
+        With DAPO's dynamic sampling, draw until the batch is full of groups whose rewards differ.
+        """
+        cfg = self.config.algorithm.filter_groups
+        if not cfg.enable:
+            return self.draw(drawn), drawn + 1
+        assert self.setup.prompts is not None
+        wanted = self.config.data.train_batch_size * self.config.rollout.n
+        epoch = max(10, self.setup.prompts.batches_per_epoch)
+        most_tries = cfg.max_num_gen_batches if cfg.max_num_gen_batches > 0 else epoch
+        kept: list[Batch] = []
+        for tries in range(1, most_tries + 1):
+            batch = self.draw(drawn + tries - 1)
+            scores = score_part(batch, cfg.metric, "algorithm.filter_groups.metric")
+            rows = algos.in_unequal_group(scores, batch.group).nonzero()[:, 0].tolist()
+            kept += [batch.select(rows[:wanted])] if rows else []
+            wanted -= len(rows)
+            if wanted <= 0:
+                break
+        if not kept:
+            raise ConfigError(
+                f"algorithm.filter_groups: in {tries} batches, no group had rewards that differ. "
+                "The prompts are all too hard or too easy: change them, or raise rollout.n."
+            )
+        if wanted > 0:
+            notice(f"warning: after {tries} tries, the batch is still {wanted} samples short.")
+        self.log.add({"train/num_gen_batches": tries})
+        return Batch.join(kept), drawn + tries
+
+    def validate(self, prompts: Prompts, step: int) -> None:
+        """The seeds are the same every time, so that steps compare."""
+        cfg, size = self.config.rollout.val_kwargs, max(1024, self.config.data.train_batch_size)
+        sampling = Sampling(cfg.n, cfg.temperature if cfg.do_sample else 0.0, cfg.top_k, cfg.top_p)
+        records, tokenizer = [], self.setup.policy.tokenizer
+        with self.log.phase("testing", whole=True):
+            for start in range(0, len(prompts), size):
+                some = prompts.take(range(start, min(start + size, len(prompts))))
+                batch = self.sample(some, sampling, "val", start)
+                if self.teachers:
+                    kl = self.actor.log_probs(batch) - self.teachers.grade(batch).teacher_log_probs
+                    batch.score_parts["teacher_kl"] = algos.row_mean(kl, batch.mask)[:, 0]
+                records += [summaries.sample(batch, i, tokenizer, step) for i in range(len(batch))]
+        self.log.add_validation(step, records)
+        self.log.report(step)
+
+    def run(self, progress: Progress) -> None:
+        trainer, last_step = self.config.trainer, self.setup.steps
+
+        def is_due(every: int) -> bool:
+            return progress.step == last_step or (every > 0 and progress.step % every == 0)
+
+        def validate_if_due() -> None:
+            is_time = is_due(trainer.test_freq) if progress.step else trainer.val_before_train
+            is_wanted = is_time and not self.folder.has_validation(progress.step)
+            if self.setup.val_prompts and (is_wanted or trainer.val_only):
+                self.validate(self.setup.val_prompts, progress.step)
+
+        try:
+            validate_if_due()
+            while progress.step < last_step:
+                trace = perf.profiling(self.config.global_profiler, progress.step + 1)
+                with trace, self.log.phase("step"):
+                    progress = self.step(progress)
+                self.log.report(progress.step)
+                interrupt.release()
+                validate_if_due()
+                if trainer.save_freq > 0 and is_due(trainer.save_freq):
+                    self.save(progress)
+        except interrupt.Stop as stop:
+            self.save(progress)
+            self.folder.checkpoints.wait()
+            cause = signal.Signals(stop.args[0])
+            notice(f"Stopped by {cause.name} after step {progress.step}; see {self.folder.path}.")
+            raise SystemExit(128 + cause) from None
+        self.folder.checkpoints.wait()
+        if not trainer.val_only:
+            dtype = distributed.dtype_of(trainer.export_dtype)
+            self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
+            self.log.summarise()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return self.actor.state() | (self.critic.state() if self.critic else {})
+
+    def save(self, progress: Progress) -> None:
+        if progress.step > self.folder.saved_step:
+            self.log.metrics.clear()  # those of a step that a signal cut short
+            with self.log.phase("save_checkpoint"):
+                self.folder.save_checkpoint(asdict(progress), self.state())
+            self.log.report(progress.step)
+
+    def resume(self, checkpoint: Checkpoint | None) -> Progress:
+        kl_ctrl = self.config.algorithm.kl_ctrl
+        if checkpoint is None:
+            return Progress(step=0, batches_drawn=0, kl_coef=kl_ctrl.kl_coef)
+        checkpoint.load(self.state())
+        changes = checkpoint.changes(flat_settings(self.config))
+        notice("\n  ".join([f"Resuming from {checkpoint.path}.", *changes.values()]))
+        progress = Progress(**checkpoint.progress)
+        if kl_ctrl.type == "fixed" or "algorithm.kl_ctrl.kl_coef" in changes:
+            progress = replace(progress, kl_coef=kl_ctrl.kl_coef)
+        return progress
+
+
+# Before any weights load
+
+
+def prepare(command: Command[Config]) -> Setup:
+    """Read the data and the models' configs, and raise every problem that shows, all at once."""
+    config, trainer, problems = command.config, command.config.trainer, Problems()
+    plan = settings.make_plan(config, algos.chosen_estimator(config).needs)
+    with problems.collect():
+        schema.check_limits(config)
+    has_valid_numbers = not problems.found
+    ranks, on_gpu = check_settings(command, problems)
+    policy, critic, teachers, counterpart = read_models(config, plan, problems)
+    scorer = None
+    with problems.collect():
+        scorer = Scorer(config)
+
+    splits: dict[str, Prompts] = {}
+    for split in ["val"] if trainer.val_only else ["train", "val"]:
+        with problems.collect():
+            tables = data.find_tables(config.data, split, policy and policy.tokenizer)
+            if tables and policy and has_valid_numbers:
+                tools = counterpart.schemas if counterpart else []
+                splits[split] = Prompts(tables, config, split, policy.tokenizer, tools)
+                splits[split].check_teachers(teachers)
+            if scorer and split in splits:
+                scorer.check(splits[split])
+    problems.raise_if_any()
+
+    assert policy and scorer
+    prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
+    if prompts:
+        steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
+    models = (policy, critic, teachers, counterpart)
+    return Setup(config, plan, *models, prompts, val_prompts, scorer, steps, ranks, on_gpu)
+
+
+def check_settings(command: Command[Config], problems: Problems) -> tuple[int, bool]:
+    """Returns the number of ranks that they were checked for, and whether those have GPUs."""
+    config, trainer = command.config, command.config.trainer
+    # --check plans for the stated size, and for GPUs if that names any, even on a laptop.
+    nodes, per_node = distributed.launched()
+    ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
+    on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
+    if not command.check_only:
+        problems.add(*settings.launch_problems(trainer, nodes, per_node))
+    problems.add(*settings.problems(config, algos.chosen_estimator(config).needs, ranks))
+    problems.add(*algos.problems(config), *loggers.problems(trainer.logger))
+    with problems.collect():
+        rollout.check_engine(config, on_gpu)
+    return ranks, on_gpu
+
+
+def read_models(
+    config: Config, plan: Plan, problems: Problems
+) -> tuple[ModelSource | None, ModelSource | None, dict[str, ModelSource], Counterpart | None]:
+    """The policy, the critic, the teachers and the counterpart, as far as they can be had."""
+    policy = critic = counterpart = None
+    teachers: dict[str, ModelSource] = {}
+    with problems.collect():
+        policy = read_policy(config.model)
+        if plan.critic:
+            critic = read_critic(config.critic.model, policy)
+        if config.distillation.enabled:
+            teachers = read_teachers(config, policy)
+        if config.rollout.multi_turn.enable:
+            counterpart = Counterpart(config, policy)
+    for model in filter(None, [policy, critic, *teachers.values()]):
+        if model is policy or (policy and model.config != policy.config):  # say each thing once
+            problems.add(*settings.model_problems(config, model.key, model.text_config))
+    return policy, critic, teachers, counterpart
+
+
+def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
+    fixed = settings.fixed_on_resume(setup.config, setup.plan)
+    return find_checkpoint(setup.config, fixed, bool(setup.critic), setup.steps)
+
+
+def train(setup: Setup) -> None:
+    distributed.start(setup.config.trainer.nccl_timeout)
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(setup.config, setup.policy)))
+        setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
+        checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
+        with advice_on_memory("load"):
+            setup.scorer.start(setup.policy.tokenizer)
+            stack.enter_context(closing(setup.scorer))
+            trainer = Trainer(setup, folder)
+        progress = trainer.resume(checkpoint)
+        folder.begin(progress.step)
+        stack.enter_context(trainer.log.watching(progress.step))
+        stack.enter_context(interrupt.listening())
+        trainer.run(progress)
+
+
+def main(command: Command[Config]) -> None:
+    transformers.logging.disable_progress_bar()
+    setup = prepare(command)
+    config = setup.config
+    engine = rollout.engine_name(config, setup.on_gpu)
+    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu):
+        notice(f"warning: {warning}")
+    if command.check_only or config.trainer.logger:
+        notice(describe(setup, engine), sys.stdout)
+    if not command.check_only:
+        train(setup)
+    elif checkpoint := checkpoint_to_resume(setup):
+        notice(f"Resumes from {checkpoint.path}", sys.stdout)
+
+
+if __name__ == "__main__":
+    with distributed.ending_together(), exit_on_config_error():
+        main(command)
