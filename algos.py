@@ -9,7 +9,7 @@ functions depart from verl's.
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ from config import (
     RolloutCorrectionConfig,
 )
 from data import Batch
+from picoverl import _compat
 from picoverl.errors import ConfigError, did_you_mean
+from picoverl.settings.thresholds import parse_bounds, rejection_rules
 
 Tensors = dict[str, Tensor]
 
@@ -48,11 +50,10 @@ class Method:
 ESTIMATORS: dict[str, Method] = {}
 LOSSES: dict[str, Method] = {}
 
-ESTIMATOR_INPUTS = (
-    "rewards", "mask", "group", "values", "score_parts", "baseline_scores", "old_log_probs",
-    "entropy", "sum_pi_squared", "is_weights", "cfg",
-)  # fmt: skip
-LOSS_INPUTS = ("log_probs", "old_log_probs", "advantages", "mask", "is_weights", "generator", "cfg")
+# A method may ask for any field of the batch. For a loss, the model's present outputs come first.
+MODEL_OUTPUTS = ("log_probs", "entropy", "sum_pi_squared", "log_probs_at_top")
+ESTIMATOR_INPUTS = (*(field.name for field in fields(Batch)), "cfg")
+LOSS_INPUTS = (*MODEL_OUTPUTS, *ESTIMATOR_INPUTS, "generator")
 
 
 def _register(
@@ -93,7 +94,7 @@ def masked(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, x, 0.0)
 
 
-def mean(x: Tensor, mask: Tensor) -> Tensor:
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     return masked(x, mask).sum() / mask.count_nonzero().clamp(min=1)
 
 
@@ -102,12 +103,12 @@ def row_mean(x: Tensor, mask: Tensor) -> Tensor:
     return masked(x, mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
 
 
-def whiten(x: Tensor, mask: Tensor) -> Tensor:
+def masked_whiten(x: Tensor, mask: Tensor) -> Tensor:
     """Mean 0 and sample variance 1 over the tokens of the whole batch."""
     # Taking one of the values off first makes equal values exactly 0. Else the mean's rounding
     # error would be divided by a spread of nearly nothing.
     x = x - x.flatten()[mask.flatten().int().argmax()]
-    x = masked(x - mean(x, mask), mask)
+    x = masked(x - masked_mean(x, mask), mask)
     variance = x.square().sum() / (mask.sum() - 1).clamp(min=1)
     return x / torch.sqrt(variance + 1e-8)
 
@@ -126,7 +127,7 @@ def group_size(group: Tensor) -> Tensor:
 def centred(scores: Tensor, group: Tensor, weights: Tensor | None = None) -> Tensor:
     """Scores less their group's mean: exactly 0 if they are equal. A lone sample keeps its own."""
     weights = torch.ones_like(scores) if weights is None else weights
-    shifted = scores - per_group(scores, group, "amax")  # as in `whiten`
+    shifted = scores - per_group(scores, group, "amax")  # as in `masked_whiten`
     total_weight = per_group(weights, group, "sum").clamp(min=1)
     average = per_group(weights * shifted, group, "sum") / total_weight
     return torch.where(group_size(group) > 1, shifted - average, scores)
@@ -165,14 +166,18 @@ def lambda_returns(
 def gae(
     rewards: Tensor, mask: Tensor, values: Tensor, cfg: AlgorithmConfig
 ) -> tuple[Tensor, Tensor]:
-    """A = whiten(lambda-return - V). Schulman et al., Generalized Advantage Estimation."""
+    """A = whiten(lambda-return - V). GAE: https://arxiv.org/abs/1506.02438"""
     returns = lambda_returns(rewards, mask, cfg.gamma, cfg.lam, values)
-    return whiten(returns - values, mask), returns
+    return masked_whiten(returns - values, mask), returns
 
 
 @estimator("grpo", "grpo_vectorized")
 def grpo(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
-    """A = (s - group mean) / group std. DeepSeekMath; without the std, Dr. GRPO."""
+    """A = (s - group mean) / group std.
+
+    GRPO: https://arxiv.org/abs/2402.03300
+    Without the std, Dr. GRPO: https://arxiv.org/abs/2503.20783
+    """
     scores = rewards.sum(-1)
     spread = group_std(scores, group) + 1e-6 if cfg.norm_adv_by_std_in_grpo else 1.0
     return centred(scores, group) / spread
@@ -180,20 +185,23 @@ def grpo(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
 
 @estimator("gdpo")
 def gdpo(score_parts: Tensors, mask: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
-    """A = whiten(sum over k of w_k * GRPO(s_k)), so that no part drowns another. GDPO."""
+    """A = whiten(sum over k of w_k * GRPO(s_k)), so that no part drowns another.
+
+    GDPO: https://arxiv.org/abs/2601.05242
+    """
     weights = cfg.gdpo_reward_weights or [1.0] * len(cfg.gdpo_reward_keys)
     parts = [
         weight * grpo(score_parts[key][:, None], group, cfg)
         for key, weight in zip(cfg.gdpo_reward_keys, weights, strict=True)
     ]
-    return whiten(torch.stack(parts).sum(0)[:, None].expand_as(mask), mask)
+    return masked_whiten(torch.stack(parts).sum(0)[:, None].expand_as(mask), mask)
 
 
 @estimator("grpo_passk")
 def grpo_passk(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
     """The group's best sample gets its lead over the second best, and the others 0.
 
-    Optimizing Language Models for Inference Time Objectives.
+    Pass@k as the objective: https://arxiv.org/abs/2503.19595
     """
     if (group_size(group) < 2).any():
         raise ValueError("grpo_passk needs at least two samples in each group.")
@@ -208,14 +216,14 @@ def grpo_passk(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
 
 @estimator("rloo", "rloo_vectorized")
 def rloo(rewards: Tensor, group: Tensor) -> Tensor:
-    """A = s - the mean of the group's other samples. Back to Basics."""
+    """A = s - the mean of the group's other samples. RLOO: https://arxiv.org/abs/2402.14740"""
     size = group_size(group)
     return centred(rewards.sum(-1), group) * size / (size - 1).clamp(min=1)
 
 
 @estimator("opo")
 def opo(rewards: Tensor, mask: Tensor, group: Tensor) -> Tensor:
-    """A = s - the group's length-weighted mean. On-Policy RL with Optimal Reward Baseline."""
+    """A = s - the group's length-weighted mean. OPO: https://arxiv.org/abs/2505.23585"""
     return centred(rewards.sum(-1), group, weights=mask.sum(-1).to(rewards.dtype))
 
 
@@ -223,7 +231,7 @@ def opo(rewards: Tensor, mask: Tensor, group: Tensor) -> Tensor:
 def gpg(rewards: Tensor, group: Tensor) -> Tensor:
     """A = (s - group mean) / the share of samples whose group has unequal scores.
 
-    Group Policy Gradient.
+    Group Policy Gradient: https://arxiv.org/abs/2504.02546
     """
     scores = rewards.sum(-1)
     return centred(scores, group) * len(scores) / in_unequal_group(scores, group).sum().clamp(min=1)
@@ -231,7 +239,7 @@ def gpg(rewards: Tensor, group: Tensor) -> Tensor:
 
 @estimator("remax")
 def remax(rewards: Tensor, mask: Tensor, baseline_scores: Tensor) -> tuple[Tensor, Tensor]:
-    """A = return - the score of the prompt's greedy response. ReMax."""
+    """A = return - the score of the prompt's greedy response. ReMax: https://arxiv.org/abs/2310.10505"""
     returns = lambda_returns(rewards, mask, gamma=1.0)
     return returns - baseline_scores[:, None], returns
 
@@ -240,15 +248,15 @@ def remax(rewards: Tensor, mask: Tensor, baseline_scores: Tensor) -> tuple[Tenso
 def reinforce_plus_plus(
     rewards: Tensor, mask: Tensor, cfg: AlgorithmConfig
 ) -> tuple[Tensor, Tensor]:
-    """A = whiten(discounted return). REINFORCE++."""
+    """A = whiten(discounted return). REINFORCE++: https://arxiv.org/abs/2501.03262"""
     returns = lambda_returns(rewards, mask, cfg.gamma)
-    return whiten(returns, mask), returns
+    return masked_whiten(returns, mask), returns
 
 
 @estimator("reinforce_plus_plus_baseline")
 def reinforce_plus_plus_baseline(rewards: Tensor, mask: Tensor, group: Tensor) -> Tensor:
-    """A = whiten(s - group mean). REINFORCE++."""
-    return whiten(centred(rewards.sum(-1), group)[:, None].expand_as(mask), mask)
+    """A = whiten(s - group mean). REINFORCE++: https://arxiv.org/abs/2501.03262"""
+    return masked_whiten(centred(rewards.sum(-1), group)[:, None].expand_as(mask), mask)
 
 
 @estimator("optimal_token_baseline", "tir_optimal_token_baseline")
@@ -262,7 +270,8 @@ def optimal_token_baseline(
 ) -> tuple[Tensor, Tensor]:
     """A_t = G_t - the group's mean G_t, weighted by each sample's squared gradient norm so far.
 
-    A token's share of that norm is 1 - 2 pi(token) + sum of pi^2. The Optimal Token Baseline.
+    A token's share of that norm is 1 - 2 pi(token) + sum of pi^2.
+    The Optimal Token Baseline: https://arxiv.org/abs/2602.07078
     """
     returns = lambda_returns(rewards, mask, gamma=1.0)
     norms = (1 - 2 * masked(old_log_probs, mask).exp() + sum_pi_squared).clamp(min=0)
@@ -299,7 +308,11 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, cfg: ActorConfig) -> tu
 def vanilla(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """PPO's clipped surrogate, and at most -A c where A < 0. Schulman et al.; dual-clip PPO."""
+    """PPO's clipped surrogate, and at most -A c where A < 0.
+
+    PPO: https://arxiv.org/abs/1707.06347
+    Dual-clip PPO: https://arxiv.org/abs/1912.09729
+    """
     loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
     ceiling = -advantages * cfg.clip_ratio_c
     is_capped = (advantages < 0) & (loss > ceiling)
@@ -311,7 +324,7 @@ def vanilla(
 def gspo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """PPO on the geometric mean of a response's ratios. Group Sequence Policy Optimization."""
+    """PPO on the geometric mean of a response's ratios. GSPO: https://arxiv.org/abs/2507.18071"""
     sequence_log_ratio = row_mean(log_probs - old_log_probs, mask).detach()
     # The response's value, with each token's own gradient.
     ratio = (log_probs - log_probs.detach() + sequence_log_ratio).clamp(max=10).exp()
@@ -323,7 +336,7 @@ def gspo(
 def cispo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """-sg(clip(r)) A log pi: a clipped token still has a gradient. MiniMax-M1."""
+    """-sg(clip(r)) A log pi: a clipped token keeps a gradient. CISPO: https://arxiv.org/abs/2506.13585"""
     low, high = clip_range(cfg)
     ratio = log_ratio(log_probs, old_log_probs).detach().exp()
     weight = ratio.clamp(1 - low, 1 + high)
@@ -332,7 +345,7 @@ def cispo(
 
 @policy_loss("sapo", skippable=True)
 def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
-    """-A (4 / tau) sigmoid(tau (r - 1)): a smooth clip. Soft Adaptive Policy Optimization."""
+    """-A (4 / tau) sigmoid(tau (r - 1)): a smooth clip. SAPO: https://arxiv.org/abs/2511.20347"""
     ratio = log_ratio(log_probs, old_log_probs).exp()
     tau = torch.full_like(ratio, cfg.tau_neg).masked_fill(advantages > 0, cfg.tau_pos)
     return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
@@ -340,7 +353,7 @@ def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: Acto
 
 @policy_loss("gpg", skippable=True)
 def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:
-    """-A log pi. REINFORCE, as Group Policy Gradient uses it."""
+    """-A log pi. REINFORCE, as Group Policy Gradient uses it: https://arxiv.org/abs/2504.02546"""
     return -advantages * log_probs
 
 
@@ -353,7 +366,7 @@ def geo_mean(
     is_weights: Tensor,
     cfg: ActorConfig,
 ) -> tuple[Tensor, Tensors]:
-    """-A times the geometric mean of the clipped ratios. Geometric-Mean Policy Optimization.
+    """-A times the geometric mean of the clipped ratios. GMPO: https://arxiv.org/abs/2507.20673
 
     The clip is on log r. The importance weights enter by their geometric mean too.
     """
@@ -388,7 +401,7 @@ def _dppo(
 def dppo_tv(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """A trust region on the change in probability. Rethinking the Trust Region in LLM RL."""
+    """A trust region on the change in probability. DPPO: https://arxiv.org/abs/2602.04879"""
     moved = log_probs.detach().exp() - old_log_probs.exp()
     return _dppo(log_probs, old_log_probs, advantages, moved, cfg)
 
@@ -397,7 +410,7 @@ def dppo_tv(
 def dppo_kl(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """A trust region on the KL of "this token or another". The same paper."""
+    """A trust region on the KL of "this token or another". DPPO: https://arxiv.org/abs/2602.04879"""
     new, old = log_probs.detach().exp(), old_log_probs.exp()
     others = (1 - old) * torch.log((1 - old + 1e-8) / (1 - new + 1e-8))
     kl = old * (old_log_probs - log_probs.detach()) + others
@@ -406,14 +419,16 @@ def dppo_kl(
 
 @policy_loss("dro")
 def dro(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
-    """-A log pi + (beta / 2) (log r)^2. Direct Reward Optimization."""
+    """-A log pi + (beta / 2) (log r)^2. Direct Reward Optimization: https://arxiv.org/abs/2405.19107"""
     assert cfg.policy_loss.dro_beta is not None, "config.py requires it for this loss"
     return -advantages * log_probs + cfg.policy_loss.dro_beta / 2 * (log_probs - old_log_probs) ** 2
 
 
 def covariance(log_probs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
     """Each token's part in Cov(A, log pi), which is what drives the entropy down."""
-    return ((advantages - mean(advantages, mask)) * (log_probs - mean(log_probs, mask))).detach()
+    return (
+        (advantages - masked_mean(advantages, mask)) * (log_probs - masked_mean(log_probs, mask))
+    ).detach()
 
 
 def top_tokens(priority: Tensor, among: Tensor, count: float) -> Tensor:
@@ -432,7 +447,7 @@ def clip_cov(
     generator: torch.Generator,
     cfg: ActorConfig,
 ) -> tuple[Tensor, Tensors]:
-    """PPO, less a few random tokens of high covariance. The Entropy Mechanism of RL."""
+    """PPO, less a few random tokens of high covariance. Clip-Cov: https://arxiv.org/abs/2505.22617"""
     own = cfg.policy_loss
     loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
     cov = covariance(log_probs, advantages, mask)
@@ -446,7 +461,10 @@ def clip_cov(
 def kl_cov(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """-A r, plus beta |log r| on the few tokens of highest covariance. The same paper."""
+    """-A r, plus beta |log r| on the few tokens of highest covariance.
+
+    KL-Cov: https://arxiv.org/abs/2505.22617
+    """
     own = cfg.policy_loss
     change = log_ratio(log_probs, old_log_probs)
     cov = covariance(log_probs, advantages, mask)
@@ -459,7 +477,7 @@ def kl_cov(
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
-    """One token's estimate of KL(policy, reference). Schulman, Approximating KL Divergence.
+    """One token's estimate of KL(policy, reference). http://joschu.net/blog/kl-approx.html
 
     As a loss only k2 has that KL's gradient: k1's is 0 on average, and k3's is the reverse
     KL's. A trailing + keeps an estimator's value and gives it k2's gradient.
@@ -475,7 +493,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
 
 
 def next_kl_coef(kl_coef: float, kl: float, samples: int, cfg: KLControlConfig) -> float:
-    """Ziegler et al., Fine-Tuning Language Models from Human Preferences."""
+    """The adaptive controller of Ziegler et al.: https://arxiv.org/abs/1909.08593"""
     if cfg.type == "fixed":
         return kl_coef
     error = min(max(kl / cfg.target_kl - 1, -0.2), 0.2)
@@ -485,10 +503,13 @@ def next_kl_coef(kl_coef: float, kl: float, samples: int, cfg: KLControlConfig) 
 def kl_in_reward(
     log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor, kl_coef: float, cfg: AlgorithmConfig
 ) -> tuple[Tensor, float, float]:
-    """Each token's penalty, the mean KL of a response, and the next coefficient. InstructGPT."""
+    """Each token's penalty, the mean KL of a response, and the next coefficient.
+
+    InstructGPT: https://arxiv.org/abs/2203.02155
+    """
     kl = masked(kl_estimate(log_probs, ref_log_probs, cfg.kl_penalty), mask)
     has_tokens = mask.any(-1)
-    mean_kl = float(mean(row_mean(kl, mask)[:, 0], has_tokens))
+    mean_kl = float(masked_mean(row_mean(kl, mask)[:, 0], has_tokens))
     return kl_coef * kl, mean_kl, next_kl_coef(kl_coef, mean_kl, int(has_tokens.sum()), cfg.kl_ctrl)
 
 
@@ -503,7 +524,7 @@ def with_the_rest(log_probs: Tensor) -> Tensor:
 def teacher_kl(
     batch: Batch, outputs: Tensors, cfg: DistillationLossConfig
 ) -> tuple[Tensor, Tensors]:
-    """Each token's divergence, and per-token metrics. Agarwal et al., On-Policy Distillation.
+    """Each token's divergence, and per-token metrics. GKD: https://arxiv.org/abs/2306.13649
 
     forward_kl_topk is the sum of p log(p / pi) over the teacher's K likeliest tokens. A partial
     sum can be negative, and is then 0. reverse_kl_topk is the sum of pi log(pi / p) over those
@@ -540,87 +561,47 @@ def teacher_gradient(kl: Tensor, inputs: dict[str, Any], cfg: DistillationLossCo
 # Rollout correction, for samples that the engine drew from a slightly different policy
 
 
-def engine_gap(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
+def mismatch_metrics(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
+    """The training-inference mismatch: how far the trainer's policy is from the engine's."""
     gap = masked(log_probs - rollout_log_probs, mask)
     return {
         "rollout_corr/logprob_diff_max": gap.abs().max(),
-        "rollout_corr/logprob_diff_mean": mean(gap.abs(), mask),
-        "rollout_corr/kl": mean(-gap, mask),
-        "rollout_corr/k3_kl": mean(gap.expm1() - gap, mask),
+        "rollout_corr/logprob_diff_mean": masked_mean(gap.abs(), mask),
+        "rollout_corr/kl": masked_mean(-gap, mask),
+        "rollout_corr/k3_kl": masked_mean(gap.expm1() - gap, mask),
     }
-
-
-def _bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:
-    """(None, high) for a number, and (low, high) for "low_high"."""
-    try:
-        *low, high = map(float, str(threshold).split("_", 1))
-        if high > 0 and all(0 <= each <= high for each in low):
-            return (low[0] if low else None), high
-    except ValueError:
-        pass
-    raise ConfigError(
-        f"algorithm.rollout_correction.{setting} is {threshold!r}. "
-        "Write a positive number, or low_high as in 0.5_2.0."
-    )
-
-
-def rejection_rules(cfg: RolloutCorrectionConfig) -> list[tuple[str, str, float, float]]:
-    """(scope, divergence, lowest, highest) for each rule."""
-    names = [name.strip() for name in cfg.rollout_rs.split(",")] if cfg.rollout_rs else []
-    thresholds = str(cfg.rollout_rs_threshold).split(",")
-    thresholds *= len(names) if len(thresholds) == 1 else 1
-    if names and len(thresholds) != len(names):
-        raise ConfigError(
-            "algorithm.rollout_correction.rollout_rs_threshold needs one entry for each rule, "
-            "or one for all."
-        )
-    known = [f"{scope}_k{k}" for scope in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
-    known += ["seq_max_k2", "seq_max_k3"]
-    rules = []
-    for name, threshold in zip(names, thresholds, strict=False):
-        if name not in known:
-            raise ConfigError(
-                f"algorithm.rollout_correction.rollout_rs: no rule {name}. Use {', '.join(known)}."
-            )
-        scope, _, divergence = name.rpartition("_")
-        low, high = _bounds(threshold, "rollout_rs_threshold")
-        if divergence == "k1":  # its bounds are on the ratio
-            low = 1 / high if low is None else low
-            rules.append((scope, divergence, math.log(max(low, 1e-300)), math.log(high)))
-        elif low is None:
-            rules.append((scope, divergence, -math.inf, high))
-        else:
-            raise ConfigError(
-                f"algorithm.rollout_correction.rollout_rs_threshold: {name} takes one number."
-            )
-    return rules
 
 
 def importance_weights(
     gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensors]:
-    """Truncated importance sampling; with a band, IcePop. `gap` is log(trainer / engine)."""
+    """Truncated importance sampling. `gap` is log(trainer / engine).
+
+    With a band, IcePop: https://arxiv.org/abs/2510.18855
+    """
     by_sequence = cfg.rollout_is == "sequence"
     weights = (gap.sum(-1, keepdim=True) if by_sequence else gap).clamp(-20, 20).exp()
-    low, high = _bounds(cfg.rollout_is_threshold, "rollout_is_threshold")
+    low, high = parse_bounds(cfg.rollout_is_threshold, "rollout_is_threshold")
     if low is None:
         weights = masked(weights.clamp(max=high), mask)
     else:
         weights = masked(weights, mask & (low <= weights) & (weights <= high))
-    average = mean(weights, mask)
-    effective_share = (average**2 / mean(weights**2, mask)).nan_to_num()
+    average = masked_mean(weights, mask)
+    effective_share = (average**2 / masked_mean(weights**2, mask)).nan_to_num()
     metrics = {
         "rollout_corr/rollout_is_mean": average,
         "rollout_corr/rollout_is_eff_sample_size": effective_share,
     }
     if cfg.rollout_is_batch_normalize:
-        average = mean(row_mean(weights, mask)[:, 0], mask.any(-1)) if by_sequence else average
+        average = (
+            masked_mean(row_mean(weights, mask)[:, 0], mask.any(-1)) if by_sequence else average
+        )
         weights = weights / torch.where(average > 1e-8, average, 1.0)
     return weights, metrics
 
 
 def rejection_mask(gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig) -> Tensor:
-    """The tokens that every rule keeps. When Speed Kills Stability."""
+    """The tokens that every rule keeps. Trust Region Masking: https://arxiv.org/abs/2512.23075"""
     gap = gap.clamp(-20, 20)
     divergences = {"k1": -gap, "k2": gap**2 / 2, "k3": gap.expm1() - gap}
     kept = mask
@@ -644,7 +625,9 @@ def rollout_correction(
     weights, metrics = importance_weights(gap, mask, cfg) if cfg.rollout_is else (None, {})
     kept = rejection_mask(gap, mask, cfg)
     if cfg.rollout_rs:
-        metrics["rollout_corr/rollout_rs_masked_fraction"] = mean((~kept).to(gap.dtype), mask)
+        metrics["rollout_corr/rollout_rs_masked_fraction"] = masked_mean(
+            (~kept).to(gap.dtype), mask
+        )
     return weights, kept, metrics
 
 
@@ -654,12 +637,14 @@ def rollout_correction(
 def with_rewards(
     batch: Batch, kl_coef: float, cfg: AlgorithmConfig
 ) -> tuple[Batch, float, dict[str, float]]:
-    """Put each score on its response's last token, less the KL penalty if that is on.
+    """Put each score on its response's last token, with any token rewards and KL penalty.
 
     Also returns the next KL coefficient, and metrics.
     """
     rewards = torch.zeros_like(batch.rollout_log_probs)
     rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
+    if batch.token_rewards is not None:
+        rewards += masked(batch.token_rewards, batch.is_token())
     if not cfg.use_kl_in_reward:
         return replace(batch, rewards=rewards), kl_coef, {}
     old = batch.rollout_log_probs if cfg.rollout_correction.bypass_mode else batch.old_log_probs
@@ -737,7 +722,8 @@ def token_losses(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor
 def chosen_loss(config: Config) -> Method:
     """The policy loss, with the traits that it has together with the run's other terms."""
     actor, correction = config.actor, config.algorithm.rollout_correction
-    method = LOSSES[actor.policy_loss.loss_mode]
+    # An unknown name is reported by `problems`.
+    method = LOSSES.get(actor.policy_loss.loss_mode, LOSSES["vanilla"])
     if correction.bypass_mode:
         method = LOSSES["vanilla" if correction.loss_type == "ppo_clip" else "gpg"]
         # These change the denominators, by log-probabilities that only the update knows.
@@ -746,16 +732,26 @@ def chosen_loss(config: Config) -> Method:
     has_other_terms = actor.entropy_coeff or (actor.use_kl_loss and actor.kl_loss_coef)
     if config.distillation.enabled:
         has_other_terms, own = True, config.distillation.distillation_loss
-        if own.use_policy_gradient and LOSSES[own.policy_loss_mode].whole_batch:
-            method = replace(method, whole_batch=True)
+        if own.use_policy_gradient and (other := LOSSES.get(own.policy_loss_mode)):
+            method = replace(method, whole_batch=method.whole_batch or other.whole_batch)
     return replace(method, skippable=method.skippable and not has_other_terms)
 
 
+def loss_needs(config: Config) -> set[str]:
+    """What the policy loss asks for, and the one that distillation may apply."""
+    own = config.distillation.distillation_loss
+    other = (
+        config.distillation.enabled and own.use_policy_gradient and LOSSES.get(own.policy_loss_mode)
+    )
+    return {*chosen_loss(config).needs, *(other.needs if other else ())}
+
+
 def _loss_inputs(
-    batch: Batch, log_probs: Tensor, config: Config
+    batch: Batch, outputs: Tensors, config: Config
 ) -> tuple[dict[str, Any], Tensor, Tensors]:
     """What a policy loss may ask for, each token's weight in that loss, and metrics."""
     cfg, correction = config.actor, config.algorithm.rollout_correction
+    log_probs = masked(outputs["log_probs"], batch.mask)
     mask, weights, is_weights = batch.mask, batch.loss_weights, batch.is_weights
     # With one update a step the old policy is this one, and needs no pass of its own.
     old_log_probs = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
@@ -776,23 +772,23 @@ def _loss_inputs(
         "mask": mask,
         "cfg": cfg,
     }
-    return inputs, weights, metrics
+    return vars(batch) | outputs | inputs, weights, metrics
 
 
 def actor_loss(
     batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
 ) -> tuple[Tensor, Tensors]:
     """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
-    cfg, log_probs = config.actor, masked(outputs["log_probs"], batch.mask)
-    inputs, weights, metrics = _loss_inputs(batch, log_probs, config)
-    inputs["generator"], mask = generator, inputs["mask"]
+    inputs, weights, metrics = _loss_inputs(batch, outputs, config)
+    cfg, log_probs, mask = config.actor, inputs["log_probs"], inputs["mask"]
+    inputs["generator"] = generator
 
     losses, own_metrics = token_losses(chosen_loss(config), inputs)
     loss = metrics["actor/pg_loss"] = weighted_sum(losses, weights)
     metrics["actor/pg_clipfrac"] = metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())
     own_metrics = {"ppo_kl": log_ratio(inputs["old_log_probs"], log_probs)} | own_metrics
     for name, per_token in own_metrics.items():
-        metrics[f"actor/{name}"] = mean(per_token.to(log_probs.dtype), mask)
+        metrics[f"actor/{name}"] = masked_mean(per_token.to(log_probs.dtype), mask)
 
     if cfg.entropy_coeff:
         metrics["actor/entropy_loss"] = weighted_sum(outputs["entropy"], batch.loss_weights)
@@ -804,7 +800,7 @@ def actor_loss(
     if config.distillation.enabled:
         own = config.distillation.distillation_loss
         kl, own_metrics = teacher_kl(batch, outputs, own)
-        metrics |= {f"distillation/{name}": mean(x, mask) for name, x in own_metrics.items()}
+        metrics |= {f"distillation/{name}": masked_mean(x, mask) for name, x in own_metrics.items()}
         losses = teacher_gradient(kl, inputs, own) if own.use_policy_gradient else kl
         metrics["distillation/loss"] = weighted_sum(losses, weights)
         coef = own.distillation_loss_coef if own.use_task_rewards else 1.0
@@ -822,13 +818,13 @@ def critic_loss(batch: Batch, outputs: Tensors, cfg: CriticConfig) -> tuple[Tens
     loss = weighted_sum(torch.maximum(error, clipped_error), batch.loss_weights) / 2
     return loss, {
         "critic/vf_loss": loss,
-        "critic/vf_clipfrac": mean((clipped_error > error).to(values.dtype), batch.mask),
-        "critic/vpred_mean": mean(values, batch.mask),
+        "critic/vf_clipfrac": masked_mean((clipped_error > error).to(values.dtype), batch.mask),
+        "critic/vpred_mean": masked_mean(values, batch.mask),
     }
 
 
 def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
-    """A linear warm-up, and then a constant or a cosine, as in SGDR."""
+    """A linear warm-up, and then a constant or a cosine, as in SGDR: https://arxiv.org/abs/1608.03983"""
     t = steps_done if cfg.zero_indexed_step else steps_done + 1
     warmup = cfg.lr_warmup_steps
     if warmup <= 0:
@@ -854,17 +850,26 @@ def problems(config: Config) -> Iterator[str]:
         if name not in registry:
             hint = did_you_mean(name, registry)
             yield f"{key}: algos.py has no {name}.{hint} Choose from: {', '.join(registry)}."
+    for name in sorted(loss_needs(config).union(chosen_estimator(config).needs)):
+        if name.startswith("teacher_") and not config.distillation.enabled:
+            yield f"The algorithm reads {name}. Set distillation.enabled, and name a teacher."
+        elif (
+            name.startswith(("teacher_top_", "log_probs_at_top")) and not config.distillation.top_k
+        ):
+            yield f"The algorithm reads {name}. Choose a distillation loss_mode that ends in topk."
     try:
-        _bounds(correction.rollout_is_threshold, "rollout_is_threshold")
+        parse_bounds(correction.rollout_is_threshold, "rollout_is_threshold")
         rejection_rules(correction)
     except ConfigError as error:
         yield str(error)
 
 
+_compat.add_old_names("algos", globals())  # for code that was written against a release
+
 if __name__ == "__main__":
     import sys
 
-    from picoverl import selfcheck
+    from picoverl.cli import selfcheck
 
     example = replace(ActorConfig(), clip_ratio_low=0.2, clip_ratio_high=0.28)
     example = replace(example, policy_loss=replace(example.policy_loss, dro_beta=0.1))

@@ -11,8 +11,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from picoverl.loader import Command, Loader
-from picoverl.schema import Limit
+from picoverl import _compat
+from picoverl.settings.loader import Command, Loader, fill_wired
+from picoverl.settings.schema import Limit
 
 CONFIG_DIR = Path(__file__).parent / "configs"
 WIRED: Any = "???"  # follows another setting: see configs/wiring.yaml
@@ -93,7 +94,7 @@ class LearnerFsdpConfig(FsdpConfig):
     """Where one model's tensors are kept. None of this changes the update."""
 
     optimizer_offload: bool = False
-    """Keep Adam's moments in host memory between updates."""
+    """Keep the optimizer's state in host memory between updates."""
 
 
 @dataclass(frozen=True)
@@ -315,8 +316,8 @@ class MultiTurnConfig:
 class RolloutConfig:
     """Generation. From the model's generation_config.json only the stop ids are used."""
 
-    name: Literal["auto", "vllm", "hf"] = "auto"
-    """hf is the built-in engine. auto: vllm where it has real kernels for the device."""
+    name: Literal["auto", "vllm", "hf"] | str = "auto"
+    """A key of ENGINES in rollout.py. hf is built in. auto: vllm where it has real kernels."""
     mode: Literal["async"] = "async"
     """verl's name for how requests reach the engine. It has no other value."""
     n: Count = 1
@@ -589,7 +590,7 @@ class DistillationLossConfig:
 
 @dataclass(frozen=True)
 class DistillationConfig:
-    """On-policy distillation: frozen teachers grade each token that the policy samples."""
+    """On-policy distillation: frozen teachers score each token that the policy samples."""
 
     enabled: bool = False
     """Distil."""
@@ -608,6 +609,14 @@ class DistillationConfig:
         """0 unless the loss reads the teacher's likeliest tokens."""
         loss = self.distillation_loss
         return loss.topk if self.enabled and loss.loss_mode.endswith("topk") else 0
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """When samples are generated."""
+
+    trainer_mode: str = "sync"
+    """A key of SCHEDULES in train_ppo.py. sync: each step generates its own."""
 
 
 @dataclass(frozen=True)
@@ -660,6 +669,7 @@ class TrainerConfig:
     """Ranks on each machine, in the same way."""
     nccl_timeout: Count = 7200
     """Seconds that a rank waits for the others, as it does for the slowest generation."""
+    v1: ScheduleConfig = ScheduleConfig()
 
 
 @dataclass(frozen=True)
@@ -685,13 +695,16 @@ class Config:
     actor: ActorConfig = ActorConfig()
     ref: RefConfig = RefConfig()
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    critic: CriticConfig = field(default_factory=CriticConfig)
+    critic: CriticConfig = WIRED
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = AlgorithmConfig()
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
+
+    def __post_init__(self) -> None:
+        fill_wired(self, CONFIG_DIR)
 
     @property
     def uses_task_rewards(self) -> bool:
@@ -706,7 +719,7 @@ class Config:
 # The command line
 
 
-def _underlays(tree: dict[str, Any]) -> list[str]:
+def _base_configs(tree: dict[str, Any]) -> list[str]:
     """Files whose values apply unless the user's own say otherwise."""
     has_own_data = tree["data"]["train_files"] or (
         tree["trainer"]["val_only"] and tree["data"]["val_files"]
@@ -717,7 +730,7 @@ def _underlays(tree: dict[str, Any]) -> list[str]:
 
 
 def from_command_line(argv: Sequence[str]) -> Command[Config]:
-    return Loader(Config, CONFIG_DIR, _underlays).load(argv)
+    return Loader(Config, CONFIG_DIR, _base_configs).load(argv)
 
 
 # What the settings imply
@@ -733,8 +746,8 @@ class Plan:
     greedy_baseline: str
 
 
-def make_plan(config: Config, needs: Collection[str]) -> Plan:
-    """`needs` names the inputs of the advantage estimator."""
+def make_plan(config: Config, needs: Collection[str], loss_needs: Collection[str] = ()) -> Plan:
+    """`needs` names the inputs of the advantage estimator, and `loss_needs` those of the loss."""
     if config.trainer.val_only:
         return Plan("", "", "", "")
     actor, algorithm = config.actor, config.algorithm
@@ -745,16 +758,21 @@ def make_plan(config: Config, needs: Collection[str]) -> Plan:
     def first(*reasons: tuple[Any, str]) -> str:
         return next((words for holds, words in reasons if holds), "")
 
+    def reads(name: str) -> str:
+        reader = first((name in needs, estimator), (name in loss_needs, "the loss"))
+        return reader and f"{reader} reads {name}"
+
     trainer_is_old_policy = not correction.bypass_mode
     many_updates = actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size
     return Plan(
         critic=first(
             (config.critic.enable, "critic.enable is true"),
-            (config.critic.enable is None and "values" in needs, f"{estimator} reads values"),
+            (config.critic.enable is None, reads("values")),
         ),
         reference=first(
             (algorithm.use_kl_in_reward, "the KL is in the reward"),
             (actor.use_kl_loss, "the KL is in the loss"),
+            (True, reads("ref_log_probs")),
         ),
         old_policy_pass=first(
             ({"old_log_probs", "entropy", "sum_pi_squared"} & {*needs}, f"{estimator} reads it"),
@@ -762,7 +780,7 @@ def make_plan(config: Config, needs: Collection[str]) -> Plan:
             (trainer_is_old_policy and algorithm.use_kl_in_reward, "the KL is in the reward"),
             (trainer_is_old_policy and corrects, "rollout correction reads it"),
         ),
-        greedy_baseline=first(("baseline_scores" in needs, f"{estimator} reads it")),
+        greedy_baseline=reads("baseline_scores"),
     )
 
 
@@ -780,14 +798,16 @@ def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
     return keys
 
 
-# Checks. Each yields problems, with their mends.
+# Checks. Each yields problems, with their fixes.
 
 
-def problems(config: Config, needs: Collection[str], ranks: int) -> Iterator[str]:
+def problems(
+    config: Config, needs: Collection[str], ranks: int, loss_needs: Collection[str] = ()
+) -> Iterator[str]:
     if not config.trainer.val_only:
         yield from _update_problems("actor", config.actor, config, ranks)
-        yield from _algorithm_problems(config, needs)
-    if make_plan(config, needs).critic:
+        yield from _algorithm_problems(config, needs, loss_needs)
+    if make_plan(config, needs, loss_needs).critic:
         yield from _update_problems("critic", config.critic, config, ranks)
     yield from _rollout_problems(config.rollout)
     yield from _reward_problems(config.reward)
@@ -833,7 +853,9 @@ def _update_problems(role: str, update: UpdateConfig, config: Config, ranks: int
         yield f"{role}.ppo_micro_batch_size ({summed}) is shared by {ranks} ranks. Raise it."
 
 
-def _algorithm_problems(config: Config, needs: Collection[str]) -> Iterator[str]:
+def _algorithm_problems(
+    config: Config, needs: Collection[str], loss_needs: Collection[str]
+) -> Iterator[str]:
     algorithm, loss = config.algorithm, config.actor.policy_loss
     estimator = f"algorithm.adv_estimator={algorithm.adv_estimator}"
     if "group" in needs and config.rollout.n == 1:
@@ -842,7 +864,9 @@ def _algorithm_problems(config: Config, needs: Collection[str]) -> Iterator[str]
         yield "algorithm.filter_groups compares the samples of a prompt. Set rollout.n above 1."
     if "values" in needs and config.critic.enable is False:
         yield f"{estimator} needs a critic. Drop critic.enable=false, or use grpo."
-    if config.trainer.critic_warmup > 1 and not make_plan(config, needs).critic:
+    if "values" in loss_needs and config.critic.enable is False:
+        yield f"The loss {loss.loss_mode} needs a critic. Drop critic.enable=false."
+    if config.trainer.critic_warmup > 1 and not make_plan(config, needs, loss_needs).critic:
         yield "trainer.critic_warmup would train nothing, as there is no critic. Set it to 0."
     if algorithm.adv_estimator == "gdpo" and config.uses_task_rewards:
         keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
@@ -915,30 +939,4 @@ def _reward_problems(reward: RewardConfig) -> Iterator[str]:
         )
 
 
-def launch_problems(trainer: TrainerConfig, nodes: int, per_node: int) -> Iterator[str]:
-    stated = (trainer.nnodes or nodes, trainer.n_gpus_per_node or per_node)
-    if stated != (nodes, per_node):
-        yield (
-            f"trainer.nnodes and trainer.n_gpus_per_node ask for {stated[0]} x {stated[1]} ranks, "
-            f"but {nodes} x {per_node} were started. Launch with torchrun --nnodes={stated[0]} "
-            f"--nproc_per_node={stated[1]}, or drop these settings."
-        )
-
-
-def model_problems(config: Config, key: str, model: Any) -> Iterator[str]:
-    """`model` is the transformers config of the model that the setting `key` names."""
-    length = config.data.max_prompt_length + config.data.max_response_length
-    context = getattr(model, "max_position_embeddings", None)
-    if context and length > context:
-        yield (
-            f"data.max_prompt_length plus data.max_response_length is {length}, but {key} has a "
-            f"context of {context} tokens. Lower them."
-        )
-    parallel = config.rollout.tensor_model_parallel_size
-    heads = getattr(model, "num_attention_heads", parallel)
-    kv_heads = getattr(model, "num_key_value_heads", None) or heads
-    if key == "model.path" and (heads % parallel or (kv_heads % parallel and parallel % kv_heads)):
-        yield (
-            f"rollout.tensor_model_parallel_size ({parallel}) does not divide the model's "
-            f"{heads} attention heads and {kv_heads} key-value heads. Lower it."
-        )
+_compat.add_old_names("config", globals())  # for code that was written against a release

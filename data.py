@@ -7,20 +7,20 @@ Shapes, here and in every other file:
 Entry [b, t] is about choosing token t of response b, given the prompt and the tokens before t.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from config import Config, DataConfig
-from picoverl import distributed, tables, tokens, user_code
+from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
-from picoverl.prompt_cache import PromptCache
-from picoverl.tokens import Messages
+from picoverl.prompts import columns, subsets, tables, tokens
+from picoverl.prompts.cache import PromptCache
+from picoverl.prompts.rows import as_messages, column
+from picoverl.protocols import Messages
 
 LATER: Any = None  # a later stage fills it in, if the run needs it
 
@@ -41,6 +41,7 @@ class Prompt:
     extra_info: dict[str, Any]
     origin: str  # its file and row
     teacher_key: str = ""  # chooses among several teachers
+    position: int = -1  # among its split's prompts
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class Batch:
 
     # From the engine
     prompts: list[Prompt]  # [B]; the samples of a group share one object
-    group: Tensor  # [B]; equal for the samples of one prompt
+    group: Tensor  # [B]; from 0, and equal for the samples that share a baseline
     response_ids: Tensor  # [B, T]; as sampled, never decoded and encoded again
     lengths: Tensor  # [B]
     mask: Tensor  # [B, T]; the tokens to learn from: no padding, and no observations
@@ -76,55 +77,35 @@ class Batch:
     advantages: Tensor = LATER
     returns: Tensor = LATER
     loss_weights: Tensor = LATER  # each token's share of its mini-batch's loss
+    # Optional
+    token_rewards: Tensor | None = None  # [B, T]; paid where they stand, besides the score
+    policy_version: Tensor | None = None  # [B]; the actor's `version` when it was sampled
 
     def __len__(self) -> int:
         return len(self.prompts)
 
     def response(self, row: int) -> Tensor:
-        """Cut in NumPy, which costs less than torch for each of a step's many rows."""
-        return torch.from_numpy(self.response_ids.numpy()[row, : self.lengths.numpy()[row]])
+        return self.response_ids[row, : self.lengths[row]]
 
     def is_token(self, rows: list[int] | slice = slice(None)) -> Tensor:
         """False on padding alone, whereas `mask` may leave out real tokens too."""
         return torch.arange(self.mask.shape[1]) < self.lengths[rows, None]
 
-    def select(self, rows: list[int]) -> "Batch":
-        index = torch.tensor(rows, dtype=torch.int64)
-        lists: dict[str, Any] = {k: [x[row] for row in rows] for k, x in self._fields(list).items()}
-        return replace(self._map(lambda x: x.index_select(0, index)), **lists)
+    def select(self, rows: list[int]) -> Self:
+        return columns.select(self, rows)
 
-    def to(self, device: torch.device) -> "Batch":
-        return self._map(lambda x: x.to(device, non_blocking=True))
-
-    def _fields(self, kind: type) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        changed: dict[str, Any] = {name: change(x) for name, x in self._fields(Tensor).items()}
-        for name, columns in self._fields(dict).items():
-            changed[name] = {key: change(x) for key, x in columns.items()}
-        return replace(self, **changed)
+    def to(self, device: torch.device) -> Self:
+        return columns.map_tensors(self, lambda x: x.to(device, non_blocking=True))
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """One batch of several, whose groups all have the same size."""
-        first, width = batches[0], max(batch.mask.shape[1] for batch in batches)
-        parts = [
-            vars(batch._map(lambda x: F.pad(x, (0, width - x.shape[1])) if x.dim() == 2 else x))
-            for batch in batches
-        ]
-        joined: dict[str, Any] = {}
-        for name in first._fields(Tensor):
-            joined[name] = torch.cat([part[name] for part in parts])
-        for name in first._fields(list):
-            joined[name] = [each for part in parts for each in part[name]]
-        for name in first._fields(dict):
-            joined[name] = {
-                key: torch.cat([part[name].get(key, part["scores"] * torch.nan) for part in parts])
-                for key in sorted({key for part in parts for key in part[name]})
-            }
-        joined["group"] = torch.arange(len(joined["group"])) // first.group.bincount().max()
-        return Batch(**joined)
+        """One batch of several. Their groups stay apart, and a field that one lacks is dropped."""
+        parts, groups = [], 0
+        for batch in batches:
+            labels, group = batch.group.unique(return_inverse=True)
+            parts.append(replace(batch, group=groups + group))
+            groups += len(labels)
+        return columns.join(parts, zero_where_absent=["token_rewards"])
 
 
 # One row to one prompt
@@ -147,64 +128,34 @@ class RowSettings(NamedTuple):
         return cls(*(known[name] for name in cls._fields))
 
 
-def _column(row: Any, key: str) -> Any:
-    """A dot reaches into a nested column. Case counts only where two columns differ by it."""
-    if not isinstance(row, dict):
-        return None
-    if key in row:
-        return row[key]
-    alike = [value for name, value in row.items() if name.lower() == key.lower()]
-    if len(alike) == 1:
-        return alike[0]
-    outer, _, inner = key.partition(".")
-    return _column(_column(row, outer), inner) if inner else None
-
-
-def _messages(value: Any, key: str, cfg: RowSettings, suffix: str | None) -> Messages:
-    messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and isinstance(message.get("content", "" if "tool_calls" in message else None), str)
-        for message in messages
-    ):
-        raise ValueError(f"column {key} must hold text, or messages with a role and text content")
-    if not any(message.get("content", "").strip() for message in messages):
-        raise ValueError(f"column {key} is empty. Fill it, or delete the row")
-    messages = [dict(message) for message in messages]
-    if suffix:
-        from_user = [message for message in messages if message["role"] == "user"]
-        (from_user or messages)[-1]["content"] += f" {suffix}"
-    if cfg.system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": cfg.system_prompt})
-    return messages
-
-
 def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
-    """A row in verl's schema, in the user's own columns, or of GSM8K as it was published."""
+    """The fields of a `Prompt`, as values that JSON can hold.
+
+    The row is in verl's schema, in the user's own columns, or of GSM8K as it was published.
+    """
     prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
-    source = _column(row, cfg.reward_fn_key) or cfg.default_source
-    truth = _column(row, cfg.answer_key)
-    solution, extra_info = str(_column(row, "answer")), _column(row, "extra_info") or {}
-    is_gsm8k = _column(row, "question") is not None and "####" in solution
-    if is_gsm8k and (prompt_key == "question" or _column(row, prompt_key) is None):
+    source = column(row, cfg.reward_fn_key) or cfg.default_source
+    truth = column(row, cfg.answer_key)
+    solution, extra_info = str(column(row, "answer")), column(row, "extra_info") or {}
+    is_gsm8k = column(row, "question") is not None and "####" in solution
+    if is_gsm8k and (prompt_key == "question" or column(row, prompt_key) is None):
         prompt_key, source = "question", source or GSM8K
         suffix = GSM8K_INSTRUCTION if suffix is None else suffix
         truth = solution.rpartition("####")[2].strip().replace(",", "")
 
-    if _column(row, prompt_key) is None:
+    if column(row, prompt_key) is None:
         raise ValueError(
             f"column {prompt_key} is missing or null; the row has {', '.join(row) or 'nothing'}."
-            f"{did_you_mean(prompt_key, row)} Set data.prompt_key and data.answer_key, or mend it"
+            f"{did_you_mean(prompt_key, row)} Set data.prompt_key and data.answer_key, or fix it"
         )
     if not isinstance(source, str | None):
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
-    teacher_key = source if cfg.teacher_key == "data_source" else _column(row, cfg.teacher_key)
+    teacher_key = source if cfg.teacher_key == "data_source" else column(row, cfg.teacher_key)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
-        "messages": _messages(_column(row, prompt_key), prompt_key, cfg, suffix),
+        "messages": as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix),
         "data_source": source or "default",
         "ground_truth": truth,
         "extra_info": extra_info,
@@ -229,6 +180,31 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
     return found
 
 
+class Sampler:
+    """Chooses the training prompts. This one shuffles them each epoch, by the seed alone.
+
+    As in verl, the prompts that do not fill a last batch sit that epoch out.
+    """
+
+    def __init__(self, count: int, seed: int, shuffle: bool = True) -> None:
+        self.count, self.seed, self.shuffle = count, seed, shuffle
+
+    def sample(self, step: int, size: int) -> Sequence[int]:
+        """The positions of the prompts in the run's batch number `step`, from 0."""
+        epoch, batch = divmod(step, self.count // size)
+        order = subsets.order(self.count, self.shuffle, self.seed, "epoch", epoch)
+        return order[batch * size : (batch + 1) * size].tolist()
+
+    def update(self, indices: list[int], scores: list[list[float]]) -> None:
+        """Hears the scores of each prompt's samples, as a curriculum needs to."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
 class Prompts:
     """The prompts of one split, "train" or "val". They stay on disk until they are asked for."""
 
@@ -245,7 +221,8 @@ class Prompts:
         self.bos = tokens.leading_ids(tokenizer)
         options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
         self.cache = PromptCache(found, parse_row, RowSettings.of(config), tokenizer, options)
-        self.rows, self.summary = self._choose_rows(split)
+        self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
+        self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
         self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), cfg.max_prompt_length)
 
         is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
@@ -259,39 +236,8 @@ class Prompts:
                 f"there are: {self.summary}. Lower it."
             )
 
-    def _choose_rows(self, split: str) -> tuple[Any, str]:
-        """The rows to use, and an account of the others."""
-        cfg, lengths = self.cfg, self.cache.lengths
-        rows = np.arange(len(lengths))
-        wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
-        if wanted > 0:
-            # Runs with different seeds are still validated on the same rows.
-            order = self._order(len(rows), self.seed if split == "train" else 0, "subset")
-            rows = np.sort(order[:wanted])
-        overlong = rows[lengths[rows] > cfg.max_prompt_length]
-        if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
-            raise ConfigError(
-                f"{self.cache.row(overlong[0])['origin']}: the prompt has {lengths[overlong[0]]} "
-                f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
-                "rows are over it). Raise it, or set data.filter_overlong_prompts or "
-                "data.truncation."
-            )
-        kept = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
-        summary = (
-            f"{len(lengths)} rows read, {len(kept)} kept, {len(rows) - len(kept)} dropped as "
-            f"overlong, {len(lengths) - len(rows)} beyond data.{split}_max_samples"
-        )
-        if len(overlong) and not cfg.filter_overlong_prompts:
-            summary += f"; {len(overlong)} of those kept are truncated"
-        return kept, summary
-
     def __len__(self) -> int:
         return len(self.rows)
-
-    def _order(self, count: int, *seed: int | str) -> Any:
-        if not self.cfg.shuffle:
-            return np.arange(count)
-        return torch.randperm(count, generator=distributed.generator(*seed)).numpy()
 
     def take(self, indices: Sequence[int]) -> list[Prompt]:
         cfg, prompts = self.cfg, []
@@ -301,25 +247,27 @@ class Prompts:
             if len(ids) > cfg.max_prompt_length:
                 start, end = tokens.ends(ids, cfg.max_prompt_length, cfg.truncation, len(self.bos))
                 ids = start + end
-            prompts.append(Prompt(torch.tensor(ids), **row))
+            prompts.append(Prompt(torch.tensor(ids), position=int(index), **row))
         return prompts
 
     @property
     def batches_per_epoch(self) -> int:
-        """As in verl, the prompts that do not fill a last batch sit that epoch out."""
         return len(self) // self.batch_size
 
     def batch(self, number: int) -> list[Prompt]:
-        """The run's batch with this number, from 0. It depends on nothing but the seed."""
-        epoch, position = divmod(number, self.batches_per_epoch)
-        size = self.batch_size
-        order = self._order(len(self), self.seed, "epoch", epoch)
-        return self.take(order[position * size : (position + 1) * size])
+        """The run's batch with this number, from 0."""
+        return self.take(self.sampler.sample(number, self.batch_size))
+
+    def update_sampler(self, batch: Batch) -> None:
+        scores: dict[int, list[float]] = {}
+        for prompt, score in zip(batch.prompts, batch.scores.tolist(), strict=True):
+            scores.setdefault(prompt.position, []).append(score)
+        self.sampler.update(list(scores), list(scores.values()))
 
     def check_teachers(self, keys: Collection[str]) -> None:
         for origin, key in self.cache.columns("origin", "teacher_key") if len(keys) > 1 else ():
             if key not in keys:
                 raise ConfigError(
                     f"{origin}: the column that distillation.teacher_key names holds {key!r}, and "
-                    f"the teachers' keys are {', '.join(keys)}. Add a teacher, or mend the row."
+                    f"the teachers' keys are {', '.join(keys)}. Add a teacher, or fix the row."
                 )

@@ -5,11 +5,10 @@ scores are then shared, so a scorer may be random or costly. A scorer that fails
 one that runs out of time is counted: neither may pass for a wrong answer.
 """
 
-import inspect
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -19,14 +18,14 @@ from torch import Tensor
 
 from config import Config, DataConfig, RewardShapingConfig
 from data import GSM8K, Batch, Prompts
-from picoverl import distributed, interrupt, tokens, user_code
+from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, notice
-from picoverl.pool import TIMED_OUT, CallError, Pool
-from picoverl.reward_model import RewardModel
-from picoverl.tokens import Messages
-
-Parts = dict[str, float]  # "score", and whatever else the scorer reports
-
+from picoverl.metrics.timing import timed
+from picoverl.prompts import tokens
+from picoverl.protocols import Messages
+from picoverl.scoring.custom import CustomScorer, Parts, as_parts
+from picoverl.scoring.pool import Pool
+from picoverl.scoring.reward_model import RewardModel
 
 # Rules. Each says whether the answer is right, or gives None if it finds no answer.
 
@@ -89,7 +88,10 @@ def rule_for(data_source: str) -> Rule | None:
 
 
 def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
-    """0 until the buffer before max_resp_len begins, and linear from there. DAPO."""
+    """0 until the buffer before max_resp_len begins, and linear from there.
+
+    DAPO: https://arxiv.org/abs/2503.14476
+    """
     buffer = cfg.overlong_buffer_cfg
     excess = (lengths - (cfg.max_resp_len - buffer.len)).clamp(min=0)
     return excess / buffer.len * buffer.penalty_factor
@@ -111,23 +113,6 @@ class Sample(NamedTuple):
     origin: str
 
 
-def as_parts(result: Any) -> Parts:
-    """A scorer's result, checked. Keys whose values are not numbers are left out."""
-    entries = result if isinstance(result, Mapping) else {"score": result, "acc": result}
-    parts = {
-        str(key): float(value)
-        for key, value in entries.items()
-        if hasattr(value, "__float__")
-        and not isinstance(value, str)
-        and not getattr(value, "ndim", 0)
-    }
-    if not math.isfinite(parts.get("score", math.nan)):
-        raise ValueError(
-            f"The scorer returned {result!r}. Return a finite number, or a dict with a 'score'."
-        )
-    return parts
-
-
 class Scorer:
     """Making one only checks the settings. `start` takes processes and memory."""
 
@@ -144,19 +129,7 @@ class Scorer:
         # Only a run that distils may have nothing to score. `check` finds the rules in use.
         has_own_scorer = bool(custom.path or self.model or has_environment)
         self.gives_scores = config.uses_task_rewards or has_own_scorer
-        self.function = None
-        if custom.path:
-            self.function = user_code.load(
-                "reward.custom_reward_function", custom.path, custom.name
-            )
-            try:
-                signature = inspect.signature(self.function)
-                signature.bind(**self._arguments([None] * 4), **custom.reward_kwargs)
-            except TypeError as error:
-                raise ConfigError(
-                    f"reward.custom_reward_function: {custom.name} must take "
-                    f"{', '.join(self._arguments([None] * 4))} and its reward_kwargs, but: {error}."
-                ) from None
+        self.function = CustomScorer(custom, self.is_batched) if custom.path else None
 
     def check(self, prompts: Prompts) -> None:
         """Refuse now the rows that could only fail later."""
@@ -177,7 +150,7 @@ class Scorer:
             if is_no_number or (rules[source] and isinstance(truth, list | dict)):
                 raise ConfigError(
                     f"{origin}: column {key} holds {truth!r}, which the scorer for {source} "
-                    "cannot compare. Mend it."
+                    "cannot compare. Fix it."
                 )
         self.gives_scores |= any(rules[source] for source in answered)
         for source, origin in unanswered.items():
@@ -215,8 +188,9 @@ class Scorer:
     def close(self) -> None:
         self.pool.close()
 
+    @timed("reward")
     def score(self, batch: Batch, training: bool) -> Batch:
-        parts = self._as_columns(distributed.gather_lists(self._own_scores(batch)))
+        parts = self._as_columns(distributed.gather_lists(self._local_scores(batch)))
         if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
             parts["environment"] = batch.turn_totals["reward"]
             parts["score"] = parts["score"] + parts["environment"]
@@ -229,20 +203,20 @@ class Scorer:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
 
-    def _own_scores(self, batch: Batch) -> list[Parts]:
+    def _local_scores(self, batch: Batch) -> list[Parts]:
         """Of this rank's share: a rule's or a function's score, plus the reward model's."""
         rows = distributed.share(len(batch))
         texts = tokens.decode([batch.response(row) for row in rows], self.tokenizer)
         samples = [self._sample(batch, *each) for each in zip(rows, texts, strict=True)]
-        own = [{"score": 0.0} for _ in rows]
+        local = [{"score": 0.0} for _ in rows]
         if self.function or self.uses_rules:
             with interrupt.abandonable():
-                own = self._by_function(samples)
+                local = self._by_function(samples)
         if self.model:
-            for parts, more in zip(own, self.model.score(samples, len(batch)), strict=True):
+            for parts, more in zip(local, self.model.score(samples, len(batch)), strict=True):
                 parts |= more
                 parts["score"] += self.cfg.reward_model.weight * more["reward_model"]
-        return own
+        return local
 
     def _as_columns(self, results: list[Parts]) -> dict[str, Tensor]:
         columns = {}
@@ -270,50 +244,28 @@ class Scorer:
     def _by_function(self, samples: list[Sample]) -> list[Parts]:
         size = max(1, len(samples)) if self.is_batched else 1
         calls = [samples[start : start + size] for start in range(0, len(samples), size)]
-        try:
-            results = self.pool.map(calls, self.cfg.timeout * size)
-        except CallError as error:
-            where = "the batch that starts at " * self.is_batched + samples[error.index].origin
-            raise RuntimeError(f"Scoring failed on {where}:\n{error}") from None
-        late = {"score": self.cfg.timeout_score, "timed_out": 1.0}
-        return [
-            parts
-            for result in results
-            for parts in ([dict(late) for _ in range(size)] if result is TIMED_OUT else result)
-        ]
-
-    def _arguments(self, values: Any) -> dict[str, Any]:
-        names = [name + "s" * self.is_batched for name in Sample._fields[:4]]
-        return dict(zip(names, values, strict=False))
+        late = [{"score": self.cfg.timeout_score, "timed_out": 1.0}] * size
+        results = {}
+        for index, outcome in self.pool.outcomes(calls, self.cfg.timeout * size):
+            if outcome.error and not outcome.timed_out:
+                where = "the batch that starts at " * self.is_batched + samples[index].origin
+                raise RuntimeError(f"Scoring failed on {where}:\n{outcome.error}")
+            results[index] = late if outcome.timed_out else outcome.value
+        return [dict(parts) for index in sorted(results) for parts in results[index]]
 
     def _call(self, samples: list[Sample]) -> Any:
         """Runs in a worker process. Returns a list of `Parts`, or an awaitable of one."""
-        if self.function is None:
-            (sample,) = samples
-            rule = rule_for(sample.data_source)
-            if rule is None or sample.ground_truth is None:  # `check` has allowed that
-                return [{"score": 0.0}]
-            rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
-            # A tool that echoes the answer earns nothing.
-            said = "\n".join(m["content"] for m in sample.turns if m["role"] == "assistant")
-            mark = rule(said, sample.ground_truth, sample.truncated)
-            return [as_parts(mark or 0.0) | {"unparsable": float(mark is None)}]
-
-        def checked(result: Any) -> list[Parts]:
-            results = list(result) if self.is_batched else [result]
-            if len(results) != len(samples):
-                raise ValueError(
-                    f"The scorer gave {len(results)} scores for {len(samples)} samples."
-                )
-            return [as_parts(each) for each in results]
-
-        async def awaited(result: Any) -> list[Parts]:
-            return checked(await result)
-
-        values = map(list, zip(*samples, strict=True)) if self.is_batched else samples[0]
-        extra = self.cfg.custom_reward_function.reward_kwargs
-        result = self.function(**self._arguments(values), **extra)
-        return awaited(result) if inspect.isawaitable(result) else checked(result)
+        if self.function:
+            return self.function.score([sample[:4] for sample in samples])
+        (sample,) = samples
+        rule = rule_for(sample.data_source)
+        if rule is None or sample.ground_truth is None:  # `check` has allowed that
+            return [{"score": 0.0}]
+        rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
+        # A tool that echoes the answer earns nothing.
+        said = "\n".join(m["content"] for m in sample.turns if m["role"] == "assistant")
+        mark = rule(said, sample.ground_truth, sample.truncated)
+        return [as_parts(mark or 0.0) | {"unparsable": float(mark is None)}]
 
 
 def score_part(batch: Batch, name: str, setting: str) -> Tensor:

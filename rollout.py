@@ -8,22 +8,26 @@ loop in `Engine._converse`. Shapes are named in data.py.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from config import Config
 from data import Batch, Prompt
-from picoverl import attention, cpu, distributed, interrupt, vllm_setup
-from picoverl.counterpart import Counterpart, Dialogue, Turn
-from picoverl.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl import _compat, distributed, interrupt
+from picoverl.engines import vllm_setup
+from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
 from picoverl.errors import ConfigError
-from picoverl.models import ModelSource, drop_weights
-from picoverl.weight_files import Weights, as_stored
+from picoverl.forward import attention, cpu
+from picoverl.forward.packing import prompt_key
+from picoverl.metrics.timing import timed
+from picoverl.models.source import ModelSource, drop_weights
+from picoverl.models.weight_files import Weights, as_stored, exactly_those_of
+from picoverl.multi_turn.interaction import Dialogue, Interaction, Turn
+from picoverl.settings import verl
 
 
 @dataclass(frozen=True)
@@ -65,12 +69,12 @@ class Conversation:
         seed = distributed.derive_seed(self.seed, self.turns) if self.turns else self.seed
         return Request(so_far, min(self.room, max_turn_length or self.room), seed)
 
-    def say(self, response: Response) -> None:
+    def add_response(self, response: Response) -> None:
         self._append(response.ids, response.log_probs)
         self.turns += 1
         self.truncated = response.truncated
 
-    def hear(self, observation: list[int] | None) -> bool:
+    def add_observation(self, observation: list[int] | None) -> bool:
         """Returns whether there is another turn."""
         if observation is None:
             # To an environment, a turn of max_turn_length is a whole move.
@@ -89,17 +93,23 @@ class Conversation:
 
 
 class Engine(ABC):
-    """To add an engine, write `load`, `complete` and `sleep`."""
+    """To add an engine, write `load`, `complete` and `sleep`, and put it in `ENGINES`."""
 
-    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
+    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
         self.config = config
-        self.counterpart = counterpart  # tools or an environment, to answer the model
+        self.interaction = interaction  # tools or an environment, to answer the model
         self.dtype = distributed.dtype_of(config.rollout.dtype)
-        self.skeleton = model.skeleton(self.dtype)
+        self.meta_model = model.meta_model(self.dtype)
         self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
         self.ranks = config.rollout.tensor_model_parallel_size
+        self.mesh = distributed.Mesh(tp=self.ranks)
         if self.ranks > 1:
-            distributed.team(self.ranks)  # now, as a team without samples would not ask later
+            self.mesh.group("tp")  # now, as a group without samples would not ask later
+
+    @classmethod
+    def problems(cls, config: Config) -> Iterator[str]:
+        """What speaks against these settings, before anything is loaded."""
+        yield from ()
 
     @abstractmethod
     def load(self, weights: Weights) -> None:
@@ -113,6 +123,7 @@ class Engine(ABC):
     def sleep(self) -> None:
         """Hand the device's memory back to the trainer."""
 
+    @timed("gen")
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
     ) -> Batch:
@@ -124,79 +135,66 @@ class Engine(ABC):
             dialogue = Dialogue(prompts[slot], distributed.derive_seed(seed, slot))
             own_seed = distributed.derive_seed(seed, slot, index)
             own[row] = Conversation(dialogue, own_seed, self.config.data.max_response_length)
-        self.load(self._checked(weights))
+        self.load(exactly_those_of(self.meta_model, weights))
         with interrupt.abandonable(self.ranks == 1):
             self._converse(list(own.values()), sampling)
         self.sleep()
         # The ranks of a tensor-parallel engine hold the same responses, so one reports them.
-        is_reporter = distributed.rank() % self.ranks == 0
+        is_reporter = self.mesh.rank("tp") == 0
         return self._gather(everyone, sampling.n, own if is_reporter else {})
 
     def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
         """The turn loop. All live conversations take each turn together."""
         cfg = self.config.rollout.multi_turn
-        max_turn_length = cfg.max_turn_length if self.counterpart else None
+        max_turn_length = cfg.max_turn_length if self.interaction else None
         while live:
             responses = self.complete([each.request(max_turn_length) for each in live], sampling)
             for conversation, response in zip(live, responses, strict=True):
-                conversation.say(response)
+                conversation.add_response(response)
             observations = self._answers(live, responses)
-            live = [each for each, ids in zip(live, observations, strict=True) if each.hear(ids)]
+            pairs = zip(live, observations, strict=True)
+            live = [each for each, ids in pairs if each.add_observation(ids)]
 
     def _answers(
         self, live: list[Conversation], responses: list[Response]
     ) -> list[list[int] | None]:
         """The ids that follow each turn, or None where the conversation is over."""
-        counterpart, cfg = self.counterpart, self.config.rollout.multi_turn
-        if counterpart is None:
+        interaction, cfg = self.interaction, self.config.rollout.multi_turn
+        if interaction is None:
             return [None] * len(live)
         max_turns = min(cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1)
         turns = [
             Turn(each.dialogue, response.ids.tolist(), each.turns >= max_turns, each.room)
             for each, response in zip(live, responses, strict=True)
         ]
-        return distributed.on_team_leader(self.ranks, lambda: counterpart.answer(turns))
-
-    def _checked(self, weights: Weights) -> Weights:
-        """vLLM only warns of a tensor that was left out, and goes on with the old one."""
-        missing = set(self.skeleton.state_dict())
-        for name, tensor in weights:
-            if name not in missing:
-                raise RuntimeError(f"The engine was sent an unknown tensor, {name}.")
-            missing.remove(name)
-            yield name, tensor
-        if missing:
-            raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
+        return self.mesh.on_first_rank("tp", lambda: interaction.answer(turns))
 
     def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Conversation]) -> Batch:
-        ends = np.zeros((len(prompts), 2), dtype=np.int64)
+        ends = torch.zeros(len(prompts), 2, dtype=torch.int64)
         for row, each in own.items():
-            ends[row] = sum(map(len, each.ids)), each.truncated
-        lengths, truncated = distributed.total(torch.from_numpy(ends)).unbind(1)
+            ends[row] = torch.tensor([sum(map(len, each.ids)), each.truncated])
+        lengths, truncated = distributed.total(ends).unbind(1)
         is_token = torch.arange(int(lengths.max())) < lengths[:, None]
 
-        # In NumPy, whose small operations cost a tenth of torch's.
-        ids, mask, log_probs = (np.zeros(is_token.shape, t) for t in ("int64", "uint8", "float32"))
+        ids = torch.zeros(is_token.shape, dtype=torch.int64)
+        mask, log_probs = torch.zeros_like(ids, dtype=torch.uint8), torch.zeros(ids.shape)
         for row, each in own.items():
             end = 0
             for index, (new, scores) in enumerate(zip(each.ids, each.log_probs, strict=True)):
                 start, end = end, end + len(new)
-                ids[row, start:end], log_probs[row, start:end] = new.numpy(), scores.numpy()
+                ids[row, start:end], log_probs[row, start:end] = new, scores
                 mask[row, start:end] = index % 2 == 0  # the model's own turns
-
-        def gathered(matrix: Any) -> Tensor:
-            return distributed.gather_tokens(torch.from_numpy(matrix), is_token)
 
         batch = Batch(
             prompts=prompts,
             group=torch.arange(len(prompts)) // n,
-            response_ids=gathered(ids),
+            response_ids=distributed.gather_tokens(ids, is_token),
             lengths=lengths,
-            mask=gathered(mask).bool(),
+            mask=distributed.gather_tokens(mask, is_token).bool(),
             truncated=truncated.bool(),
-            rollout_log_probs=gathered(log_probs),
+            rollout_log_probs=distributed.gather_tokens(log_probs, is_token),
         )
-        if self.counterpart is None:
+        if self.interaction is None:
             return batch
         records = distributed.gather_lists([each.dialogue.record() for each in own.values()])
         messages, totals = zip(*records, strict=True)
@@ -207,8 +205,8 @@ class Engine(ABC):
 class VllmEngine(Engine):
     """vLLM inside each rank. On a GPU it sleeps while the trainer works."""
 
-    def __init__(self, config: Config, model: ModelSource, counterpart: Counterpart | None) -> None:
-        super().__init__(config, model, counterpart)
+    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
+        super().__init__(config, model, interaction)
         rollout = config.rollout
         max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
@@ -224,7 +222,7 @@ class VllmEngine(Engine):
             "distributed_executor_backend": "external_launcher",
             "tensor_parallel_size": self.ranks,
             "distributed_timeout_seconds": config.trainer.nccl_timeout,
-            "seed": distributed.rank() // self.ranks,
+            "seed": self.mesh.rank("dp"),
             "max_model_len": max_length,
             "max_num_seqs": rollout.max_num_seqs,
             "enable_sleep_mode": self.can_sleep,
@@ -241,10 +239,14 @@ class VllmEngine(Engine):
         self.is_asleep = False
         self.sleep()
 
+    @classmethod
+    def problems(cls, config: Config) -> Iterator[str]:
+        return vllm_setup.problems(config.rollout.engine_kwargs.vllm)
+
     def load(self, weights: Weights) -> None:
         if self.skips_head:
             weights = (each for each in weights if each[0] != "lm_head.weight")
-        weights = as_stored(weights, self.skeleton)
+        weights = as_stored(weights, self.meta_model)
         # The cache wakes last, so that there is room for the tensors being gathered.
         if self.is_asleep:
             torch.cuda.empty_cache()
@@ -296,12 +298,17 @@ class BuiltinEngine(Engine):
     """Needs only transformers. It runs each prompt once for its group and drops finished rows."""
 
     def __init__(
-        self, config: Config, model: ModelSource, counterpart: Counterpart | None, is_packed: bool
+        self, config: Config, model: ModelSource, interaction: Interaction | None, is_packed: bool
     ) -> None:
-        super().__init__(config, model, counterpart)
+        super().__init__(config, model, interaction)
         self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
-        self.model = self.skeleton
+        self.model = self.meta_model
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
+
+    @classmethod
+    def problems(cls, config: Config) -> Iterator[str]:
+        if config.rollout.tensor_model_parallel_size > 1:
+            yield "rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm."
 
     def load(self, weights: Weights) -> None:
         self.model.load_state_dict(dict(weights), assign=True)
@@ -314,11 +321,11 @@ class BuiltinEngine(Engine):
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.
-        rows = sorted(range(len(requests)), key=lambda r: requests[r].prompt_ids.numpy().tobytes())
+        rows = sorted(range(len(requests)), key=lambda row: prompt_key(requests[row].prompt_ids))
         size, responses = self.config.rollout.max_num_seqs, dict[int, Response]()
-        for wave in (rows[start : start + size] for start in range(0, len(rows), size)):
-            decoded = self._decode([requests[row] for row in wave], sampling)
-            responses.update(zip(wave, decoded, strict=True))
+        for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
+            decoded = self._decode([requests[row] for row in chunk], sampling)
+            responses.update(zip(chunk, decoded, strict=True))
         return [responses[row] for row in range(len(requests))]
 
     @torch.inference_mode()
@@ -375,6 +382,9 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[
     return tokens[:, 0], probs.gather(-1, tokens)[:, 0].log()
 
 
+ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "hf": BuiltinEngine}
+
+
 def engine_name(config: Config, on_gpu: bool) -> str:
     if config.rollout.name == "auto":
         return "vllm" if vllm_setup.has_own_kernels(on_gpu) else "hf"
@@ -383,20 +393,19 @@ def engine_name(config: Config, on_gpu: bool) -> str:
 
 def check_engine(config: Config, on_gpu: bool) -> None:
     name = engine_name(config, on_gpu)
-    if name == "vllm" and vllm_setup.version() is None:
-        raise ConfigError(
-            "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
-            "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
-        )
-    if name == "vllm" and config.rollout.engine_kwargs.vllm:
-        vllm_setup.check_arguments("rollout.engine_kwargs.vllm", config.rollout.engine_kwargs.vllm)
-    if name == "hf" and config.rollout.tensor_model_parallel_size > 1:
-        raise ConfigError("rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm.")
+    if name not in ENGINES:
+        raise ConfigError(verl.unknown_choice("rollout.name", name, ENGINES))
+    if problems := list(ENGINES[name].problems(config)):
+        raise ConfigError(*problems)
 
 
 def make_engine(
-    config: Config, model: ModelSource, is_packed: bool, counterpart: Counterpart | None
+    config: Config, model: ModelSource, is_packed: bool, interaction: Interaction | None
 ) -> Engine:
-    if engine_name(config, torch.cuda.is_available()) == "vllm":
-        return VllmEngine(config, model, counterpart)
-    return BuiltinEngine(config, model, counterpart, is_packed)
+    engine = ENGINES[engine_name(config, torch.cuda.is_available())]
+    if issubclass(engine, BuiltinEngine):  # it runs the trainer's kind of forward pass
+        return engine(config, model, interaction, is_packed)
+    return engine(config, model, interaction)
+
+
+_compat.add_old_names("rollout", globals())  # for code that was written against a release

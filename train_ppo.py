@@ -1,7 +1,7 @@
 """PPO, GRPO and their relatives: `torchrun train_ppo.py --model-engine dp --rollout.name vllm`.
 
-Start reading at `Trainer.step`. Every rank runs it on the whole batch: each stage works on its
-rank's share and gathers the results before it returns, so the loop is single-process code.
+Start reading at `Trainer.sample` and `Trainer.step`. Every rank runs them on the whole batch: each
+stage works on its rank's share and gathers the results, so the loop is single-process code.
 Models and passes that cannot change the update are left out; `config.make_plan` says which.
 """
 
@@ -18,6 +18,7 @@ if __name__ == "__main__":
 import signal
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 import transformers
@@ -27,23 +28,31 @@ import data
 import rollout
 from config import Config, Plan
 from data import Batch, Prompt, Prompts
-from picoverl import distributed, interrupt, loggers, perf, schema, summaries, unused
-from picoverl.checkpoints import Checkpoint
-from picoverl.counterpart import Counterpart
-from picoverl.describe import describe
-from picoverl.loader import Command
-from picoverl.models import ModelSource, read_critic, read_policy, read_teachers
-from picoverl.monitor import Monitor
-from picoverl.out_of_memory import advice_on_memory
-from picoverl.run_folder import RunFolder, find_checkpoint, flat_settings
+from picoverl import _compat, distributed, interrupt
+from picoverl.metrics import loggers, perf, summaries
+from picoverl.metrics.out_of_memory import advice_on_memory
+from picoverl.metrics.timing import timed
+from picoverl.metrics.validation import problem_id
+from picoverl.models.roles import read_critic, read_policy, read_teachers
+from picoverl.models.source import ModelSource
+from picoverl.multi_turn.interaction import Interaction
+from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.describe import describe
+from picoverl.run.folder import RunFolder, find_checkpoint, flat_settings
+from picoverl.run.monitor import Monitor
+from picoverl.run.stateful import Snapshot, Stateful, restored_on_stop
+from picoverl.settings import fit, schema, unused, verl
+from picoverl.settings.loader import Command
 from rewards import Scorer, score_part
 from rollout import Sampling
 from workers import Actor, Critic, Reference, Teachers
 
+RECORDS = (Batch, Prompt)  # the classes that a saved state may hold
+
 
 @dataclass(frozen=True)
 class Progress:
-    """With the models' own state, this is all that a resumed run needs."""
+    """With the models and `Trainer.stateful`, this is all that a resumed run needs."""
 
     step: int  # steps done
     batches_drawn: int  # more than `step` under dynamic sampling
@@ -59,7 +68,7 @@ class Setup:
     policy: ModelSource
     critic: ModelSource | None
     teachers: dict[str, ModelSource]
-    counterpart: Counterpart | None  # tools or an environment
+    interaction: Interaction | None  # tools or an environment
     prompts: Prompts | None  # None only with trainer.val_only
     val_prompts: Prompts | None
     scorer: Scorer
@@ -69,7 +78,7 @@ class Setup:
 
 
 class Trainer:
-    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+    def __init__(self, setup: Setup, folder: RunFolder[Config]) -> None:
         config, policy, steps = setup.config, setup.policy, setup.steps
         self.setup, self.config, self.folder = setup, config, folder
         self.log = Monitor(config, folder, steps, setup.scorer.gives_scores)
@@ -78,66 +87,79 @@ class Trainer:
         self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
         self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
         is_packed = self.actor.model.is_packed
-        self.engine = rollout.make_engine(config, policy, is_packed, setup.counterpart)
-
-    def step(self, before: Progress) -> Progress:
-        """Sample, score, work out the advantages, and update."""
-        algorithm, log, step = self.config.algorithm, self.log, before.step + 1
-        actor_learns = step >= self.config.trainer.critic_warmup
-
-        batch, batches_drawn = self.collect(before.batches_drawn)
-        if self.setup.plan.old_policy_pass or not actor_learns:
-            with log.phase("old_log_prob"):
-                batch, policy_metrics = self.actor.with_old_policy(batch)
-                log.add(policy_metrics)
-        if self.reference:
-            with log.phase("ref"):
-                batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
-        if self.teachers:
-            with log.phase("teacher"):
-                batch = self.teachers.grade(batch)
-        if self.critic:
-            with log.phase("values"):
-                batch = replace(batch, values=self.critic.values(batch))
-        with log.phase("adv"):
-            batch, kl_coef, kl_metrics = algos.with_rewards(batch, before.kl_coef, algorithm)
-            batch, corrections = algos.with_rollout_correction(batch, algorithm.rollout_correction)
-            batch = algos.with_advantages(batch, self.config)
-            log.add({**kl_metrics, **corrections, **summaries.metrics(batch)})
-        if self.critic:
-            with log.phase("update_critic"):
-                log.add(self.critic.update(batch, step))
-        if actor_learns:
-            with log.phase("update_actor"):
-                log.add(self.actor.update(batch, step))
-        with log.phase("dump_rollout_generations"):
-            self.folder.write_rollouts(step, batch)
-        return Progress(step, batches_drawn, kl_coef)
+        self.engine = rollout.make_engine(config, policy, is_packed, setup.interaction)
+        self.schedule = SCHEDULES[config.trainer.v1.trainer_mode](self)
+        # What is in here is saved with each checkpoint.
+        self.stateful: dict[str, Stateful] = {"actor": self.actor, "schedule": self.schedule}
+        self.stateful |= {"critic": self.critic} if self.critic else {}
+        self.stateful |= {"sampler": setup.prompts.sampler} if setup.prompts else {}
 
     def sample(self, prompts: list[Prompt], sampling: Sampling, split: str, number: int) -> Batch:
         """Generate from the actor's present weights, and score."""
         seed = distributed.derive_seed(self.config.trainer.seed, split, number)
-        with self.log.phase("gen"):
-            weights = self.actor.weights(self.engine.dtype)
-            batch = self.engine.generate(prompts, sampling, seed, weights)
-        with self.log.phase("reward"):
-            return self.setup.scorer.score(batch, training=split == "train")
+        batch = self.engine.generate(prompts, sampling, seed, self.actor.weights(self.engine.dtype))
+        batch = replace(batch, policy_version=torch.full([len(batch)], self.actor.version))
+        return self.setup.scorer.score(batch, training=split == "train")
+
+    def step(self, before: Progress) -> Progress:
+        """Take scored samples, work out their advantages, and update."""
+        step = before.step + 1
+        batch, batches_drawn = self.schedule.next(before)  # which calls `sample`
+        if self.needs_old_policy(batch, step):
+            batch, metrics = self.actor.with_old_policy(batch)
+            self.log.add(metrics)
+        if self.reference:
+            batch = replace(batch, ref_log_probs=self.reference.log_probs(batch))
+        if self.teachers:
+            batch = self.teachers.with_log_probs(batch)
+        if self.critic:
+            batch = replace(batch, values=self.critic.values(batch))
+        batch, kl_coef = self.advantages(batch, before.kl_coef)
+        if self.critic:
+            self.log.add(self.critic.update(batch, step))
+        if step >= self.config.trainer.critic_warmup:
+            self.log.add(self.actor.update(batch, step))
+        self.folder.write_rollouts(step, batch)
+        return Progress(step, batches_drawn, kl_coef)
+
+    def needs_old_policy(self, batch: Batch, step: int) -> bool:
+        """In the critic's warm-up, no other pass would compare the actor with the engine."""
+        is_warm_up = step < self.config.trainer.critic_warmup
+        return (
+            bool(self.setup.plan.old_policy_pass)
+            or is_warm_up
+            or self.actor.needs_old_policy(batch)
+        )
+
+    @timed("adv")
+    def advantages(self, batch: Batch, kl_coef: float) -> tuple[Batch, float]:
+        """Also returns the next KL coefficient."""
+        cfg = self.config.algorithm
+        batch, kl_coef, kl_metrics = algos.with_rewards(batch, kl_coef, cfg)
+        batch, corrections = algos.with_rollout_correction(batch, cfg.rollout_correction)
+        batch = algos.with_advantages(batch, self.config)
+        self.log.add({**kl_metrics, **corrections, **summaries.metrics(batch)})
+        return batch, kl_coef
 
     def draw(self, number: int) -> Batch:
         """Scored samples for the run's batch of prompts with this number."""
         assert self.setup.prompts is not None
-        with self.log.phase("data"):
+        with timed("data"):
             cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
         batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
         if self.setup.plan.greedy_baseline:
             greedy = self.sample(prompts, Sampling(), "train", number)
-            batch = replace(batch, baseline_scores=greedy.scores[batch.group])
+            scores = dict(zip(map(problem_id, greedy.prompts), greedy.scores, strict=True))
+            baseline = torch.stack([scores[problem_id(prompt)] for prompt in batch.prompts])
+            batch = replace(batch, baseline_scores=baseline)
+        self.setup.prompts.update_sampler(batch)
         return batch
 
     def collect(self, drawn: int) -> tuple[Batch, int]:
         """A step's samples, and the new count of batches drawn.
 
         With DAPO's dynamic sampling, draw until the batch is full of groups whose rewards differ.
+        https://arxiv.org/abs/2503.14476
         """
         cfg = self.config.algorithm.filter_groups
         if not cfg.enable:
@@ -175,7 +197,8 @@ class Trainer:
                 some = prompts.take(range(start, min(start + size, len(prompts))))
                 batch = self.sample(some, sampling, "val", start)
                 if self.teachers:
-                    kl = self.actor.log_probs(batch) - self.teachers.grade(batch).teacher_log_probs
+                    batch = self.teachers.with_log_probs(batch)
+                    kl = self.actor.log_probs(batch) - batch.teacher_log_probs
                     batch.score_parts["teacher_kl"] = algos.row_mean(kl, batch.mask)[:, 0]
                 records += [summaries.sample(batch, i, tokenizer, step) for i in range(len(batch))]
         self.log.add_validation(step, records)
@@ -197,7 +220,7 @@ class Trainer:
             validate_if_due()
             while progress.step < last_step:
                 trace = perf.profiling(self.config.global_profiler, progress.step + 1)
-                with trace, self.log.phase("step"):
+                with trace, timed("step"), restored_on_stop(self.stateful, RECORDS):
                     progress = self.step(progress)
                 self.log.report(progress.step)
                 interrupt.release()
@@ -222,8 +245,9 @@ class Trainer:
     def save(self, progress: Progress) -> None:
         if progress.step > self.folder.saved_step:
             self.log.metrics.clear()  # those of a step that a signal cut short
-            with self.log.phase("save_checkpoint"):
-                self.folder.save_checkpoint(asdict(progress), self.state())
+            with timed("save_checkpoint"):
+                snapshot = Snapshot(self.stateful, RECORDS)
+                self.folder.save_checkpoint(asdict(progress), self.state(), snapshot)
             self.log.report(progress.step)
 
     def resume(self, checkpoint: Checkpoint | None) -> Progress:
@@ -231,6 +255,7 @@ class Trainer:
         if checkpoint is None:
             return Progress(step=0, batches_drawn=0, kl_coef=kl_ctrl.kl_coef)
         checkpoint.load(self.state())
+        Snapshot.read(checkpoint.path, RECORDS).restore(self.stateful)
         changes = checkpoint.changes(flat_settings(self.config))
         notice("\n  ".join([f"Resuming from {checkpoint.path}.", *changes.values()]))
         progress = Progress(**checkpoint.progress)
@@ -239,18 +264,40 @@ class Trainer:
         return progress
 
 
+class Schedule:
+    """Says when a step's samples are generated. This one does it at the step's start."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def next(self, before: Progress) -> tuple[Batch, int]:
+        """The samples for the step after `before`, and the new count of batches drawn."""
+        return self.trainer.collect(before.batches_drawn)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+SCHEDULES: dict[str, type[Schedule]] = {"sync": Schedule}
+
+
 # Before any weights load
 
 
 def prepare(command: Command[Config]) -> Setup:
     """Read the data and the models' configs, and raise every problem that shows, all at once."""
     config, trainer, problems = command.config, command.config.trainer, Problems()
-    plan = settings.make_plan(config, algos.chosen_estimator(config).needs)
+    plan = settings.make_plan(
+        config, algos.chosen_estimator(config).needs, algos.loss_needs(config)
+    )
     with problems.collect():
         schema.check_limits(config)
     has_valid_numbers = not problems.found
     ranks, on_gpu = check_settings(command, problems)
-    policy, critic, teachers, counterpart = read_models(config, plan, problems)
+    policy, critic, teachers, interaction = read_models(config, plan, problems)
     scorer = None
     with problems.collect():
         scorer = Scorer(config)
@@ -260,7 +307,7 @@ def prepare(command: Command[Config]) -> Setup:
         with problems.collect():
             tables = data.find_tables(config.data, split, policy and policy.tokenizer)
             if tables and policy and has_valid_numbers:
-                tools = counterpart.schemas if counterpart else []
+                tools = interaction.schemas if interaction else []
                 splits[split] = Prompts(tables, config, split, policy.tokenizer, tools)
                 splits[split].check_teachers(teachers)
             if scorer and split in splits:
@@ -271,7 +318,7 @@ def prepare(command: Command[Config]) -> Setup:
     prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
     if prompts:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
-    models = (policy, critic, teachers, counterpart)
+    models = (policy, critic, teachers, interaction)
     return Setup(config, plan, *models, prompts, val_prompts, scorer, steps, ranks, on_gpu)
 
 
@@ -283,8 +330,11 @@ def check_settings(command: Command[Config], problems: Problems) -> tuple[int, b
     ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
     on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
     if not command.check_only:
-        problems.add(*settings.launch_problems(trainer, nodes, per_node))
-    problems.add(*settings.problems(config, algos.chosen_estimator(config).needs, ranks))
+        problems.add(*fit.launch_problems(trainer, nodes, per_node))
+    needs = algos.chosen_estimator(config).needs
+    problems.add(*settings.problems(config, needs, ranks, algos.loss_needs(config)))
+    if (mode := trainer.v1.trainer_mode) not in SCHEDULES:
+        problems.add(verl.unknown_choice("trainer.v1.trainer_mode", mode, SCHEDULES))
     problems.add(*algos.problems(config), *loggers.problems(trainer.logger))
     with problems.collect():
         rollout.check_engine(config, on_gpu)
@@ -293,9 +343,9 @@ def check_settings(command: Command[Config], problems: Problems) -> tuple[int, b
 
 def read_models(
     config: Config, plan: Plan, problems: Problems
-) -> tuple[ModelSource | None, ModelSource | None, dict[str, ModelSource], Counterpart | None]:
-    """The policy, the critic, the teachers and the counterpart, as far as they can be had."""
-    policy = critic = counterpart = None
+) -> tuple[ModelSource | None, ModelSource | None, dict[str, ModelSource], Interaction | None]:
+    """The policy, the critic, the teachers and the interaction, as far as they can be had."""
+    policy = critic = interaction = None
     teachers: dict[str, ModelSource] = {}
     with problems.collect():
         policy = read_policy(config.model)
@@ -304,11 +354,11 @@ def read_models(
         if config.distillation.enabled:
             teachers = read_teachers(config, policy)
         if config.rollout.multi_turn.enable:
-            counterpart = Counterpart(config, policy)
+            interaction = Interaction(config, policy)
     for model in filter(None, [policy, critic, *teachers.values()]):
         if model is policy or (policy and model.config != policy.config):  # say each thing once
-            problems.add(*settings.model_problems(config, model.key, model.text_config))
-    return policy, critic, teachers, counterpart
+            problems.add(*fit.model_problems(config, model.key, model.text_config))
+    return policy, critic, teachers, interaction
 
 
 def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
@@ -338,7 +388,8 @@ def main(command: Command[Config]) -> None:
     setup = prepare(command)
     config = setup.config
     engine = rollout.engine_name(config, setup.on_gpu)
-    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu):
+    methods = [algos.chosen_estimator(config).function, algos.chosen_loss(config).function]
+    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu, methods):
         notice(f"warning: {warning}")
     if command.check_only or config.trainer.logger:
         notice(describe(setup, engine), sys.stdout)
@@ -347,6 +398,8 @@ def main(command: Command[Config]) -> None:
     elif checkpoint := checkpoint_to_resume(setup):
         notice(f"Resumes from {checkpoint.path}", sys.stdout)
 
+
+_compat.add_old_names("train_ppo", globals())  # for code that was written against a release
 
 if __name__ == "__main__":
     with distributed.ending_together(), exit_on_config_error():

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import transformers
 
 import config
-from picoverl import memory
-from picoverl.lora import Adapter
-from picoverl.models import ModelSource
+from picoverl.models.lora import Adapter
+from picoverl.models.source import ModelSource
+from picoverl.run import memory
 
 # Qwen2.5's shapes: width, inner width, layers, heads, key-value heads.
 SHAPES = {

@@ -18,8 +18,9 @@ import train_ppo
 import workers
 from benchmarks import picoverl_side, speed
 from benchmarks.job import Job, resident_bytes
-from picoverl import attention, distributed, head
-from picoverl.packing import Segment
+from picoverl import distributed
+from picoverl.forward import attention, head
+from picoverl.forward.packing import Segment
 
 
 def more_prompts() -> None:
@@ -38,7 +39,7 @@ def attention_seconds(samples: int) -> float:
     layout, times = attention.PackedLayout(segments), []
     for _ in range(5):
         start = time.perf_counter()
-        layout.attend(torch.nn.Module(), q, k, v, attention.Rule()).sum().backward()
+        layout.attend(torch.nn.Module(), q, k, v, attention.AttentionOptions()).sum().backward()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -51,7 +52,7 @@ def head_bytes(tokens: int) -> int:
     model = transformers.LlamaForCausalLM(settings)
     hidden, ids = torch.randn(tokens, 64, requires_grad=True), torch.zeros(tokens, 1).long()
     before = resident_bytes("VmRSS")
-    outputs = head.chunked_statistics(model, hidden, ids, head.Wanted(["entropy"]))
+    outputs = head.chunked_statistics(model, hidden, ids, head.HeadOutputs(["entropy"]))
     (outputs["log_probs"] + outputs["entropy"]).sum().backward()
     return int(resident_bytes("VmHWM") - before - model.lm_head.weight.nbytes)
 

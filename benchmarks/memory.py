@@ -13,7 +13,8 @@ from pathlib import Path
 import config
 import train_ppo
 from benchmarks.job import REPORT, peak_bytes, resident_bytes
-from picoverl import distributed, memory
+from picoverl import distributed
+from picoverl.run import memory
 
 STEPS = 3
 

@@ -12,7 +12,7 @@ import train_ppo
 from benchmarks import job as shared
 from benchmarks import techniques
 from benchmarks.job import Job
-from picoverl.monitor import Monitor
+from picoverl.run.monitor import Monitor
 
 
 def arguments(job: Job, folder: Path) -> list[str]:

@@ -22,8 +22,9 @@ import train_ppo
 import workers
 from benchmarks import estimates, picoverl_side
 from benchmarks.job import Job
-from picoverl import memory, perf
-from picoverl.decoding import SharedPromptDecoder
+from picoverl.engines.decoding import SharedPromptDecoder
+from picoverl.metrics import perf
+from picoverl.run import memory
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 32, 256, 8, 512
 TIMED_STEPS = 3  # after one that warms up, and before one that is profiled

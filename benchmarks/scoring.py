@@ -4,13 +4,13 @@ import time
 from contextlib import closing
 
 from config import RewardConfig
-from picoverl.pool import Pool
+from picoverl.scoring.pool import Pool
 
 
 def seconds(workers: int) -> float:
     start = time.perf_counter()
     with closing(Pool(time.sleep, workers)) as pool:
-        pool.map([0.1] * 256, timeout=60)
+        list(pool.outcomes([0.1] * 256, timeout=60))
     return time.perf_counter() - start
 
 

@@ -22,9 +22,13 @@ import tyro
 from benchmarks.job import REPORT, Job
 from benchmarks.techniques import SWITCHES
 from data import GSM8K, GSM8K_INSTRUCTION
-from picoverl import cpu, distributed, perf, tables, vllm_setup
+from picoverl import distributed
+from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
-from picoverl.models import ModelSource
+from picoverl.forward.flops import FlopCounter
+from picoverl.metrics import perf
+from picoverl.models.source import ModelSource
+from picoverl.prompts import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Reports = list[dict[str, Any]]
@@ -108,7 +112,7 @@ def median(reports: Reports, phase: str = "step") -> float:
 def needed_flops(job: Job) -> float:
     """Of one GRPO step with each prompt computed once. Every side is credited with the same."""
     source = ModelSource.read("model", MODEL)
-    counter = perf.FlopCounter(source.empty_policy())
+    counter = FlopCounter(source.empty_policy())
     chats = [[{"role": "user", "content": text}] for text in job.prompts]
     ids = source.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = [len(each) for each in ids]
@@ -163,7 +167,6 @@ def main(
     jobs["kl"] = replace(short, kl=True)
     if distributed.dtype_of("auto") == torch.bfloat16:
         jobs["bf16"] = replace(short, dtype="bfloat16")
-    cpu.keep_freed_memory()  # or the matrix rate would count page faults
     hardware = torch.backends.cpu.get_cpu_capability()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else hardware
     print(f"{hardware}, {torch.get_num_threads()} threads\n")

@@ -1,5 +1,6 @@
 """Turns picoverl's techniques off, one at a time, to show what each is worth."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,18 +13,21 @@ from torch.nn.utils.rnn import pad_sequence
 
 import config
 import rollout
-import workers
-from picoverl import cpu, forward, head
-from picoverl.decoding import SharedPromptDecoder
+from data import Batch
+from picoverl.engines.decoding import SharedPromptDecoder
+from picoverl.forward import cpu, head, micro_batches, packing
+from picoverl.forward import model as forward
 
 
-def _own_prompt_in_training() -> Any:
-    run = workers.Worker.run
-
-    def ungrouped(worker: Any, batch: Any, *more: Any, **options: Any) -> Any:
-        return run(worker, replace(batch, group=torch.arange(len(batch))), *more, **options)
-
-    return mock.patch.object(workers.Worker, "run", ungrouped)
+@contextmanager
+def _own_prompt_in_training() -> Iterator[None]:
+    """No two prompts count as equal."""
+    numbers = itertools.count()
+    with (
+        mock.patch.object(micro_batches, "prompt_key", lambda _: next(numbers)),
+        mock.patch.object(packing, "prompt_key", lambda _: next(numbers)),
+    ):
+        yield
 
 
 class _OwnPromptDecoder(SharedPromptDecoder):
@@ -46,7 +50,7 @@ def _finished_rows_kept() -> Any:
     return mock.patch.object(rollout.BuiltinEngine, "complete", to_the_longest)
 
 
-def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.Wanted) -> Any:
+def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.HeadOutputs) -> Any:
     return head.token_statistics(head.head_logits(model, hidden), ids, wanted)
 
 
@@ -60,12 +64,12 @@ def _old_policy_pass() -> Any:
 @contextmanager
 def _padded_pass() -> Iterator[None]:
     """The usual way: a row for each sample, the model's own attention, and all its logits."""
-    make_pack = workers.Worker._pack
+    make_pack = micro_batches.pack
 
-    def with_rows(worker: Any, batch: Any, rows: list[int], with_candidates: bool) -> Any:
-        pack: Any = make_pack(worker, batch, rows, with_candidates)
+    def with_rows(batch: Batch, rows: list[int], *more: Any) -> Any:
+        pack: Any = make_pack(batch, rows, *more)
         whole = [torch.cat([batch.prompts[row].ids, batch.response(row)]) for row in rows]
-        pack.rows = pad_sequence(whole, batch_first=True).to(worker.device)
+        pack.rows = pad_sequence(whole, batch_first=True).to(pack.input_ids.device)
         starts = torch.tensor([len(batch.prompts[row].ids) - 1 for row in rows])[:, None]
         offsets = torch.arange(pack.rows.shape[1]) - starts
         pack.predicts = (offsets >= 0) & (offsets < batch.lengths[rows, None])
@@ -80,7 +84,7 @@ def _padded_pass() -> Iterator[None]:
         return {name: outputs[name] for name in names}
 
     with (
-        mock.patch.object(workers.Worker, "_pack", with_rows),
+        mock.patch.object(micro_batches, "pack", with_rows),
         mock.patch.object(forward.TokenModel, "hidden", own_pass),
         mock.patch.object(forward.PolicyModel, "forward", policy),
         _own_prompt_in_training(),
@@ -99,7 +103,6 @@ SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "products through oneDNN": lambda: mock.patch.multiple(
         cpu, onednn_is_faster=lambda: False, can_reorder=lambda _: False
     ),
-    "keeping freed memory": lambda: mock.patch.object(cpu, "IS_GLIBC", False),
     "dropping finished rows": _finished_rows_kept,
     "the packed pass": _padded_pass,
 }

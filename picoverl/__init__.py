@@ -2,6 +2,8 @@
 
 import os
 
+from picoverl import _compat
+
 # No telemetry, and no chatter from other libraries. They read these variables when they are
 # imported, hence the place. To hear one of them again, set its variable yourself.
 for _name, _value in {
@@ -13,6 +15,8 @@ for _name, _value in {
     "HF_HUB_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large host tensors: see cpu.py
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages, so that a large host tensor is cheap to make
 }.items():
     os.environ.setdefault(_name, _value)
+
+_compat.install(globals())

@@ -1,3 +1,3 @@
-from picoverl.cli import main
+from picoverl.cli.commands import main
 
 main()

@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import math
 import os
 import sys
 import time
@@ -15,7 +17,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from picoverl import cpu
 from picoverl.errors import ConfigError
 
 T = TypeVar("T")
@@ -60,8 +61,6 @@ def start(timeout_seconds: int) -> None:
             )
         torch.cuda.set_device(device())
         backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
-    else:
-        cpu.keep_freed_memory()
     timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
@@ -168,18 +167,45 @@ def on_first_rank(function: Callable[[], T]) -> T:
     return result
 
 
+class Mesh:
+    """The ranks as a grid with named axes, such as `Mesh(sp=2)` or `Mesh(ep=2, tp=4)`.
+
+    Neighbouring ranks lie along the last axis. The ranks that are left over make up a first axis,
+    "dp", along which the data is split. An axis that is not named has size 1.
+    """
+
+    def __init__(self, **sizes: int) -> None:
+        replicas, spare = divmod(size(), math.prod(sizes.values()))
+        if spare:
+            raise ConfigError(f"{size()} ranks cannot be laid out as {sizes}.")
+        self.sizes = {"dp": replicas} | sizes
+
+    def size(self, axis: str) -> int:
+        return self.sizes.get(axis, 1)
+
+    def rank(self, axis: str) -> int:
+        return rank() // self._stride(axis) % self.size(axis)
+
+    def group(self, axis: str) -> dist.ProcessGroup:
+        """This rank's process group along the axis. All ranks first ask for it at the same time."""
+        return _group(self.size(axis), self._stride(axis))
+
+    def on_first_rank(self, axis: str, function: Callable[[], T]) -> T:
+        """Call `function` on the first rank of each group. The whole group gets its result."""
+        box: list[Any] = [function() if self.rank(axis) == 0 else None]
+        if self.size(axis) > 1:
+            dist.broadcast_object_list(box, group=self.group(axis), group_src=0)
+        return box[0]
+
+    def _stride(self, axis: str) -> int:
+        later = itertools.takewhile(lambda name: name != axis, reversed(self.sizes))
+        return math.prod(map(self.size, later))
+
+
 @functools.cache
-def team(ranks: int) -> Any:
-    """The process group of this rank and its neighbours. All ranks ask for it at the same time."""
-    return dist.new_subgroups(ranks)[0]
-
-
-def on_team_leader(ranks: int, function: Callable[[], T]) -> T:
-    """Call `function` on the first rank of each team. The whole team gets its result."""
-    box: list[Any] = [function() if rank() % ranks == 0 else None]
-    if ranks > 1:
-        dist.broadcast_object_list(box, group=team(ranks), group_src=0)
-    return box[0]
+def _group(members: int, stride: int) -> Any:
+    groups = torch.arange(size()).view(-1, members, stride).mT.reshape(-1, members)
+    return dist.new_subgroups_by_enumeration(groups.tolist())[0]
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend: one message, no traceback, exit status 2."""
+"""Mistakes that the user can fix: one message, no traceback, exit status 2."""
 
 import difflib
 import io
@@ -11,7 +11,7 @@ from typing import TextIO
 
 
 class ConfigError(Exception):
-    """A bad setting, file or model path. Each argument is one problem and its mend."""
+    """A bad setting, file or model path. Each argument is one problem and its fix."""
 
     def __str__(self) -> str:
         if len(self.args) == 1:

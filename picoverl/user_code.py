@@ -7,9 +7,21 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from picoverl.errors import ConfigError, did_you_mean, first_line
+
+
+class Outcome(NamedTuple):
+    """How one call of such code ended, whether it ran in a thread or in a process."""
+
+    value: Any = None
+    error: BaseException | None = None
+    timed_out: bool = False
+
+    @classmethod
+    def late(cls, timeout: float) -> "Outcome":
+        return cls(error=TimeoutError(f"no answer within {timeout:g} s"), timed_out=True)
 
 
 def load(section: str, path: str, name: str) -> Any:
@@ -40,6 +52,6 @@ def load_module(key: str, path: str) -> ModuleType:
         line = "".join([f":{f.lineno}" for f in frames if f.filename == str(file)][-1:])
         raise ConfigError(
             f"{key}: importing {path}{line} raised {type(error).__name__}: "
-            f"{first_line(error)}. Mend that file."
+            f"{first_line(error)}. Fix that file."
         ) from None
     return module

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from picoverl.report import Run, chart
+from picoverl.cli.report import Run, chart
 
 if __name__ == "__main__":
     runs = [Run.read(Path(folder), "") for folder in sys.argv[1:]]

@@ -4,8 +4,8 @@ import itertools
 import json
 
 from config import CONFIG_DIR, WIRED, Config
-from picoverl import schema
 from picoverl.compose import compose
+from picoverl.settings import schema
 
 HEADER = """# Settings
 
@@ -30,7 +30,7 @@ def default_of(setting: schema.Setting) -> str:
 
 def render() -> str:
     lines = [HEADER]
-    settings = schema.settings(Config()).values()
+    settings = schema.settings(Config).values()
     for section, members in itertools.groupby(settings, lambda each: each.key.partition(".")[0]):
         lines += [f"## {section}\n", "| setting | type | default | meaning |", "|---|---|---|---|"]
         for setting in members:

@@ -12,8 +12,9 @@ import torch
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
 import workers
-from picoverl import distributed, offload
+from picoverl import distributed
 from picoverl.errors import ConfigError
+from picoverl.models import offload
 
 
 def infinite_gradient_on_rank_one():

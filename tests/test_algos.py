@@ -16,7 +16,7 @@ from methods import JOBS, SPLIT
 from test_algos_reference import DEFAULTS, batch_of
 
 import algos
-from picoverl import selfcheck
+from picoverl.cli import selfcheck
 from picoverl.errors import ConfigError
 
 

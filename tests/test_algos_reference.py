@@ -11,7 +11,7 @@ import torch
 import algos
 import config
 from data import Batch
-from picoverl import schema
+from picoverl.settings import schema
 
 PATH = os.environ.get("PICOVERL_ALGOS_JSON", Path(__file__).parent / "reference" / "algos.json")
 CASES = json.loads(Path(PATH).read_text())["cases"]
@@ -277,7 +277,7 @@ def test_case(case):
         with pytest.raises(ValueError):
             run(case)
         return
-    mend = MENDED.get(case.get("quirk"))
-    expected = mend(case, tensors_of(case)) if mend else case["outputs"]
+    fix = MENDED.get(case.get("quirk"))
+    expected = fix(case, tensors_of(case)) if fix else case["outputs"]
     rtol = case.get("tol", 1e-7)
     assert_matches(run(case), expected, rtol, 0 if case["function"] == "lr_schedule" else rtol)

@@ -17,10 +17,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 import rollout
 import workers
-from picoverl import checkpoints, files, forward
+from picoverl import files
+from picoverl.cli.export import export
 from picoverl.errors import ConfigError
-from picoverl.export import export
-from picoverl.models import ModelSource
+from picoverl.forward import model as forward
+from picoverl.models.source import ModelSource
+from picoverl.run import checkpoints
 
 pytestmark = pytest.mark.device
 

@@ -11,10 +11,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picoverl import yaml_files
-from picoverl.compose import ConfigError, compose, resolve
-from picoverl.interpolate import escape
-from picoverl.values import parse_value, plain
+from picoverl.compose import ConfigError, compose, resolve, yaml_files
+from picoverl.compose.interpolate import escape
+from picoverl.compose.values import parse_value, plain
 
 CASES = json.loads((Path(__file__).parent / "reference" / "compose.json").read_text())["cases"]
 TAKEN_AS_TEXT = ("override_syntax", "ambiguous_sweep")

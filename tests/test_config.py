@@ -12,10 +12,10 @@ import yaml
 
 import config
 import train_ppo
-from picoverl import schema, unused
 from picoverl.errors import ConfigError
-from picoverl.loader import to_yaml
-from picoverl.models import ModelSource
+from picoverl.models.source import ModelSource
+from picoverl.settings import schema, unused
+from picoverl.settings.loader import to_yaml
 from scripts import settings_reference
 
 SETTINGS = schema.settings(config.Config())

@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import data
-from picoverl import tables, tasks, tokens
 from picoverl.errors import ConfigError
+from picoverl.prompts import tables, tasks, tokens
 
 SMALL = "data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_prompt_length=400"
 OWN_COLUMNS = "data.prompt_key=q data.answer_key=a"

@@ -14,7 +14,8 @@ from harness import ROOT
 import config
 import train_ppo
 from benchmarks import estimates
-from picoverl import cli, schema
+from picoverl.cli import commands as cli
+from picoverl.settings import schema
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

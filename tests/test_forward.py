@@ -13,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
 
-from picoverl import attention, cpu, distributed, forward, head
-from picoverl.decoding import PlainDecoder, SharedPromptDecoder
-from picoverl.packing import Budget, Pack, Sample, plan_micro_batches
+from picoverl import distributed
+from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.forward import attention, cpu, head
+from picoverl.forward import model as forward
+from picoverl.forward.packing import Budget, Pack, Sample, plan_micro_batches
 
 pytestmark = pytest.mark.device
 DEVICE = distributed.device()
@@ -151,7 +153,7 @@ def test_the_chunked_head_is_its_definition(monkeypatch, chunk, adapted):
         peft.inject_adapter_in_model(settings, model)
     ids = torch.randint(64, (7, 4))
     ids[0] = 5  # the sampled token may be among the candidates
-    wanted = head.Wanted(["sum_pi_squared"], temperature=0.6, top_k=3, top_among=50)
+    wanted = head.HeadOutputs(["sum_pi_squared"], temperature=0.6, top_k=3, top_among=50)
     hidden = torch.randn(7, 32, requires_grad=True)
     inputs = [hidden, *(p for p in model.lm_head.parameters() if p.requires_grad)]
     expected = head.token_statistics(head.head_logits(model, hidden), ids, wanted)
@@ -178,7 +180,7 @@ def test_products_through_onednn(family, monkeypatch):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_temperature_and_entropy(chunked):
     logits = torch.tensor([[0.0, math.log(3)]], requires_grad=True)
-    ids, wanted = torch.tensor([[1]]), head.Wanted(["entropy"], 0.5)
+    ids, wanted = torch.tensor([[1]]), head.HeadOutputs(["entropy"], 0.5)
     outputs = head.token_statistics(logits, ids, wanted)
     if chunked:
         model = tiny.model()
@@ -204,7 +206,7 @@ def test_a_value_does_not_depend_on_its_own_token():
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @torch.no_grad()
 def test_decoder_has_the_models_own_logits_as_rows_finish(family, monkeypatch):
-    monkeypatch.setattr("picoverl.decoding.PREFILL_TOKENS", 10)
+    monkeypatch.setattr("picoverl.engines.decoding.PREFILL_TOKENS", 10)
     own = tiny.model(family)
     fast = forward.PolicyModel(copy.deepcopy(own), 1.0).to(DEVICE)
     own.to(DEVICE)

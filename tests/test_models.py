@@ -17,8 +17,13 @@ from transformers import AutoModelForCausalLM
 import config
 import train_ppo
 import workers
-from picoverl import distributed, export, forward, offload, out_of_memory, schema, weight_files
+from picoverl import distributed
+from picoverl.cli import export
 from picoverl.errors import ConfigError
+from picoverl.forward import model as forward
+from picoverl.metrics import out_of_memory
+from picoverl.models import offload, weight_files
+from picoverl.settings import schema
 
 pytestmark = pytest.mark.device
 

@@ -18,9 +18,10 @@ from replay import assert_replays
 
 import rollout
 from examples.calculator import calculate
-from picoverl import distributed, tools
-from picoverl.chat import Chat
+from picoverl import distributed
 from picoverl.errors import ConfigError
+from picoverl.multi_turn import tools
+from picoverl.multi_turn.chat import Chat
 
 pytestmark = pytest.mark.device
 KEY = "rollout.multi_turn"

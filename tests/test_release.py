@@ -13,7 +13,7 @@ from replay import assert_replays
 from safetensors.torch import load_file
 
 import config
-from picoverl import schema
+from picoverl.settings import schema
 
 NAMES = json.loads((RECORD / "names.json").read_text())
 

@@ -9,8 +9,9 @@ import torch
 
 import rollout
 import workers
-from picoverl import cpu, distributed
-from picoverl.models import ModelSource
+from picoverl import distributed
+from picoverl.forward import cpu
+from picoverl.models.source import ModelSource
 from rollout import Sampling
 
 pytestmark = pytest.mark.device
@@ -185,7 +186,7 @@ class SleepyLLM:
 def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
     setup, llm, seen = toy.prepare(), SleepyLLM(), []
     monkeypatch.setattr(
-        "picoverl.vllm_setup.start", lambda options, *_: seen.append(options) or llm
+        "picoverl.engines.vllm_setup.start", lambda options, *_: seen.append(options) or llm
     )
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)

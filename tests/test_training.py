@@ -13,7 +13,8 @@ import algos
 import config
 import train_ppo
 import workers
-from picoverl import distributed, forward
+from picoverl import distributed
+from picoverl.forward import model as forward
 
 pytestmark = pytest.mark.device
 

@@ -15,10 +15,10 @@ import tiny
 import yaml
 
 import config
-from picoverl import schema, verl
 from picoverl.compose import compose, resolve
+from picoverl.compose.values import dotted, leaves
 from picoverl.errors import ConfigError
-from picoverl.values import dotted, leaves
+from picoverl.settings import schema, verl
 
 SETTINGS = schema.settings(config.Config())
 

@@ -7,7 +7,7 @@ import pytest
 import tiny
 from replay import Replay, assert_replays
 
-from picoverl import vllm_setup
+from picoverl.engines import vllm_setup
 
 pytestmark = [
     pytest.mark.device,

@@ -14,10 +14,12 @@ import pytest
 import tiny
 import torch
 
-from picoverl import cli, loggers, perf, report, validation
+from picoverl.cli import commands as cli
+from picoverl.cli import report
 from picoverl.errors import ConfigError
-from picoverl.health import Health
-from picoverl.packing import Pack
+from picoverl.forward.packing import Pack
+from picoverl.metrics import loggers, perf, validation
+from picoverl.metrics.health import Health
 
 NASTY = "<script>document.title='run'</script><img src=x>$^$\x1b[2J"
 

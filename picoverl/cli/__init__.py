@@ -1,0 +1,1 @@
+"""The `picoverl` command and its subcommands."""

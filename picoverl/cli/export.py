@@ -1,0 +1,64 @@
+"""A checkpoint to a Hugging Face folder, on one process: `picoverl export IN OUT`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import transformers
+
+from picoverl import distributed, files
+from picoverl.errors import ConfigError
+from picoverl.models import lora
+from picoverl.models.source import ModelSource
+from picoverl.models.weight_files import Weights
+from picoverl.run.checkpoints import Checkpoint
+
+PREFIX = "actor/weight/model."
+
+
+def export(
+    checkpoint: Path,
+    output: Path,
+    /,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    base: str | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write a checkpoint's policy as a folder for from_pretrained and vllm serve.
+
+    Args:
+        checkpoint: A global_step_N folder, saved on any number of ranks.
+        output: The folder to make.
+        dtype: The type of the weights.
+        base: For LoRA or frozen layers: where the model is, if no longer at the run's model.path.
+        trust_remote_code: Run the model's own Python code.
+    """
+    transformers.logging.disable_progress_bar()
+    saved = Checkpoint.open(checkpoint.expanduser())
+    output = output.expanduser().absolute()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise ConfigError(f"{output} exists already. Name a new folder, or delete that one.")
+    folder = saved.path / "model"
+    source = ModelSource.read("checkpoint", str(folder), trust_remote_code=trust_remote_code)
+    weights, adapter = saved.tensors(PREFIX), {}
+    path = str(Path(base or saved.settings["model.path"]).expanduser())
+    if (folder / "adapter").is_dir():  # then the checkpoint holds little but the adapter
+        loaded = lora.Adapter.read(str(folder / "adapter"))
+        source = replace(source, key="--base", path=path, adapter=loaded)
+        weights, adapter = source.weights(source.auto_class), lora.split(dict(weights))[1]
+    else:
+        weights = _with_frozen(weights, replace(source, key="--base", path=path))
+    weights = lora.merged(source.empty_policy(), weights, adapter, distributed.dtype_of(dtype))
+    with files.new_folder(output) as draft:
+        source.save(draft, weights, distributed.dtype_of(dtype), adapter)
+    print(f"Wrote {output}")
+
+
+def _with_frozen(trained: Weights, base: ModelSource) -> Weights:
+    """A checkpoint leaves out the weights that a fork has frozen."""
+    missing = set(dict(base.empty_policy().named_parameters()))
+    for name, tensor in trained:
+        missing.discard(name)
+        yield name, tensor
+    if missing:
+        yield from (each for each in base.weights(base.auto_class) if each[0] in missing)

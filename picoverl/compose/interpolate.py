@@ -1,0 +1,128 @@
+"""OmegaConf's interpolation: `${a.b}`, `${.sibling}`, `${oc.select:...}` and `${oc.env:...}`."""
+
+import os
+import re
+from typing import Any
+
+from picoverl.compose.values import MISSING, Keys, dotted, interpolation_end, parse_value, plain
+from picoverl.errors import ConfigError
+
+MAX_STEPS = 100_000
+MAX_CHAIN = 64
+MAX_CHARACTERS = 1_000_000
+
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
+_ABSENT = object()
+
+
+def resolve(tree: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the tree with every interpolation replaced by its value."""
+    resolved: dict[str, Any] = _Resolver(tree).resolve(tree, ())
+    return resolved
+
+
+def escape(node: Any) -> Any:
+    """The inverse of `resolve`: protect each literal `${` in a tree that is to be saved."""
+    if isinstance(node, dict):
+        return {key: escape(child) for key, child in node.items()}
+    if isinstance(node, list):
+        return [escape(child) for child in node]
+    if isinstance(node, str):
+        return _OPENING.sub(lambda match: match[1] * 2 + "\\${", node)
+    return node
+
+
+class _Resolver:
+    def __init__(self, tree: dict[str, Any]) -> None:
+        self.tree = tree
+        self.chain: list[tuple[Keys, str]] = []  # the interpolations being worked out
+        self.steps = 0
+
+    def resolve(self, node: Any, here: Keys) -> Any:
+        self.steps += 1
+        if self.steps > MAX_STEPS or len(self.chain) + len(here) > MAX_CHAIN:
+            raise ConfigError(
+                f"{dotted(here)}: interpolation expands past {MAX_STEPS} values or "
+                f"{MAX_CHAIN} levels. Use fewer references."
+            )
+        if isinstance(node, dict):
+            return {key: self.resolve(child, (*here, key)) for key, child in node.items()}
+        if isinstance(node, list):
+            return [self.resolve(child, (*here, index)) for index, child in enumerate(node)]
+        if not isinstance(node, str) or "${" not in node:
+            return node
+        if (here, node) in self.chain:
+            cycle = [keys for keys, _ in self.chain[self.chain.index((here, node)) :]]
+            names = " -> ".join(map(dotted, [*cycle, here]))
+            raise ConfigError(f"Interpolation cycle: {names}. Give one of them a value.")
+        self.chain.append((here, node))
+        value = self.substitute(node, here)
+        self.chain.pop()
+        return value
+
+    def substitute(self, text: str, here: Keys) -> Any:
+        result, position = "", 0
+        while match := _OPENING.search(text, position):
+            pairs, is_escaped = divmod(len(match[1]), 2)
+            result += text[position : match.start()] + "\\" * pairs
+            if is_escaped:
+                result, position = result + "${", match.end()
+                continue
+            try:
+                position = interpolation_end(text, match.end() - 2)
+            except ValueError as error:
+                raise ConfigError(f"{dotted(here)}: {error}. Write \\${{ for the text.") from None
+            value = self.evaluate(text[match.end() : position - 1].strip(), here)
+            if match.span() == (0, 2) and position == len(text):
+                return value  # on its own, an interpolation keeps its type
+            result += str(value)
+            if len(result) > MAX_CHARACTERS:
+                raise ConfigError(f"{dotted(here)}: expands past {MAX_CHARACTERS} characters.")
+        return result + text[position:]
+
+    def evaluate(self, expression: str, here: Keys) -> Any:
+        where = f"{dotted(here)}: ${{{expression}}}"
+        call = re.fullmatch(r"([\w.]+)\s*:(.*)", expression, re.DOTALL)
+        if not call:
+            value = self.select(str(self.resolve(expression, here)), here)
+            if value is _ABSENT:
+                raise ConfigError(f"{where} names no setting. Check its spelling.")
+            if value == MISSING:
+                raise ConfigError(f"{where} is still {MISSING}. Give it a value.")
+            return value
+
+        arguments = plain(parse_value(f"[{call[2]}]"))
+        if not isinstance(arguments, list) or len(arguments) not in (1, 2):
+            raise ConfigError(f"{where} takes a name and, after a comma, a default.")
+        name, *default = self.resolve(arguments, here)
+        if call[1] == "oc.select":
+            value = self.select(str(name), here)
+            if value is _ABSENT or value == MISSING:
+                return default[0] if default else None
+            return value
+        if call[1] != "oc.env":
+            raise ConfigError(f"{where}: unknown resolver. There are oc.select and oc.env.")
+        if str(name) in os.environ:
+            return os.environ[str(name)]
+        if not default:
+            raise ConfigError(f"{where}: set the environment variable {name}, or give a default.")
+        return None if default[0] is None else str(default[0])
+
+    def select(self, reference: str, here: Keys) -> Any:
+        """The resolved value that `reference` names. Each leading dot goes up one level."""
+        levels_up = len(reference) - len(reference.lstrip("."))
+        if levels_up > len(here):
+            return _ABSENT
+        start = here[:-levels_up] if levels_up else ()
+        node: Any = self.tree
+        keys: Keys = ()
+        is_resolved = False
+        for key in (*start, *re.findall(r"[^.\[\]]+", reference)):
+            if isinstance(node, str) and not is_resolved:  # the path leads through a reference
+                node, is_resolved = self.resolve(node, keys), True
+            if isinstance(node, list) and str(key).isdecimal() and int(key) < len(node):
+                key = int(key)
+            elif not isinstance(node, dict) or key not in node:
+                return _ABSENT
+            node, keys = node[key], (*keys, key)
+        return node if is_resolved else self.resolve(node, keys)

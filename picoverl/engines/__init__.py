@@ -1,0 +1,1 @@
+"""What the two engines of rollout.py are built on."""

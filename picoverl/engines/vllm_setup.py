@@ -1,0 +1,124 @@
+"""Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
+
+import atexit
+import importlib.metadata
+import logging
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from picoverl.engines import vllm_cpu_kernels
+from picoverl.errors import ConfigError, did_you_mean
+from picoverl.models.source import ModelSource
+
+CPU_CACHE_BYTES = 1 << 30
+_EXPERTS = "vllm.model_executor.layers.fused_moe"
+_MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for it
+    "torch._library.triton",
+    f"{_EXPERTS}.config",
+    f"{_EXPERTS}.oracle.mxfp4",
+    f"{_EXPERTS}.experts.gpt_oss_triton_kernels_moe",
+)
+
+# Kept until exit: an engine that is garbage-collected destroys the trainer's process group too.
+_engines: list[Any] = []
+
+
+def version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def has_own_kernels(on_gpu: bool) -> bool:
+    installed = version()
+    return installed is not None and (on_gpu or "cpu" in installed)
+
+
+def _import_vllm() -> Any:
+    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    needs_stand_ins = not has_own_kernels(torch.cuda.is_available())
+    if needs_stand_ins:
+        defaults["VLLM_TARGET_DEVICE"] = "cpu"
+        defaults["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one is written in Triton
+        defaults["TORCH_COMPILE_DISABLE"] = "1"  # compiling the sampler takes over a minute
+        torch._dynamo.config.disable = True
+        # It would report the kernels that are being replaced as missing.
+        logging.getLogger("vllm.platforms.cpu").addFilter(lambda r: r.levelno > logging.WARNING)
+        for name in _MISSING_TRITON:
+            logging.getLogger(name).addFilter(lambda record: "Triton" not in str(record.msg))
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    import vllm
+
+    if needs_stand_ins:
+        vllm_cpu_kernels.install()
+    return vllm
+
+
+def problems(arguments: Collection[str]) -> Iterator[str]:
+    """`arguments` are the user's own, for vllm.LLM."""
+    if version() is None:
+        yield (
+            "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
+            "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
+        )
+    elif arguments:
+        try:
+            check_arguments("rollout.engine_kwargs.vllm", arguments)
+        except ConfigError as error:
+            yield from error.args
+
+
+def check_arguments(key: str, names: Collection[str]) -> None:
+    vllm = _import_vllm()
+    known = [*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__]
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(
+            *(f"{key}.{n}: vllm.LLM has no such argument.{did_you_mean(n, known)}" for n in unknown)
+        )
+
+
+def config_folder(model: ModelSource) -> str:
+    """Where vLLM can read the config that the trainer uses. It needs no weights there."""
+    folder = tempfile.mkdtemp(prefix="picoverl-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    model.save(Path(folder))
+    return folder
+
+
+def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
+    """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:
+        options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
+    if not has_own_kernels(on_gpu):
+        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    with _keeping_process_settings(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        _engines.append(_import_vllm().LLM(**options | user_options))
+    return _engines[-1]
+
+
+@contextmanager
+def _keeping_process_settings() -> Iterator[None]:
+    """On a CPU, vLLM overwrites these for the whole process."""
+    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD")}
+    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
+        for name, value in variables.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value

@@ -1,0 +1,156 @@
+"""Attention over a packed row, plugged into unmodified transformers models.
+
+A model whose attention implementation is `NAME` is called with a `layout`, an object that knows
+which tokens may see which. Queries, keys and values are [batch, heads, tokens, head size].
+"""
+
+import inspect
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from picoverl.forward.packing import Segment
+
+NAME = "picoverl"
+# The kernel always takes grouped queries. torch 2.13 must be told; 2.11 has no such keyword.
+_GROUPED_QUERIES: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+class AttentionOptions(NamedTuple):
+    """What a layer asks of its attention."""
+
+    scale: float | None = None
+    window: int | None = None  # tokens seen, the current one included
+    softcap: float | None = None
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Returns [batch, tokens, heads, head size]."""
+
+
+@torch.compiler.disable  # a layout differs with every micro-batch
+def _dispatch(
+    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, layout: Layout, **kwargs: Any
+) -> tuple[Tensor, None]:
+    options = AttentionOptions(
+        kwargs.get("scaling"), kwargs.get("sliding_window"), kwargs.get("softcap")
+    )
+    return layout.attend(layer, q, k, v, options), None
+
+
+AttentionInterface.register(NAME, _dispatch)
+
+
+def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """An additive mask [queries, keys], for queries that are the last of the keys."""
+    key_positions = torch.arange(keys, device=like.device)
+    distance = key_positions[keys - queries :, None] - key_positions
+    hidden = (distance < 0) | (distance >= (window or keys))
+    return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
+
+
+def scale_and_cap(scores: Tensor, head_size: int, options: AttentionOptions) -> Tensor:
+    scores = scores * (head_size**-0.5 if options.scale is None else options.scale)
+    return torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    if options.softcap or q.is_cuda:  # CUDA's masked kernel takes no grouped queries
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    if not options.softcap:
+        is_grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(
+            q, k, v, bias, scale=options.scale, enable_gqa=is_grouped
+        )
+    scores = scale_and_cap(q @ k.mT, q.shape[-1], options)
+    scores = scores if bias is None else scores + bias
+    return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
+    if not q.is_cuda or q.dtype == torch.float32 or options.softcap:
+        return False
+    size = q.shape[-1]
+    # Past 192, the backward kernel runs only on some cards.
+    fits = size == v.shape[-1] and size <= 192 and size % 8 == 0
+    return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+class PackedLayout:
+    """Each segment attends to its prefix's keys followed by its own.
+
+    The cost is linear in the samples of a group; one mask for the whole group would be quadratic.
+    This is no dataclass because FSDP copies those, and the layers share what it caches.
+    """
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.lengths = [segment.length for segment in segments]
+        self.options_seen: set[AttentionOptions] = set()
+        self._biases: dict[tuple[int, int, int | None], Tensor] = {}
+        self._varlen: tuple[Tensor, Tensor, Tensor, int] | None = None
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        self.options_seen.add(options)
+        if has_varlen_kernel(q, v, options):
+            return self._in_one_call(q, k, v, options)
+        # Unlike slices, the parts of a split share one cheap backward step.
+        queries, keys, values = (each.split(self.lengths, dim=2) for each in (q, k, v))
+        outputs = []
+        for index, own_q in enumerate(queries):
+            own_k, own_v = self._visible(keys, index, dim=2), self._visible(values, index, dim=2)
+            shape = (own_q.shape[2], own_k.shape[2], options.window)
+            if shape not in self._biases:
+                self._biases[shape] = causal_bias(*shape, like=q)
+            outputs.append(
+                attend(own_q, own_k, own_v, self._biases[shape], options).transpose(1, 2)
+            )
+        return torch.cat(outputs, dim=1)
+
+    def _visible(self, parts: Sequence[Tensor], index: int, dim: int) -> Tensor:
+        prefix = self.segments[index].prefix
+        return parts[index] if prefix is None else torch.cat([parts[prefix], parts[index]], dim)
+
+    def _in_one_call(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Flash attention aligns a causal mask with the end of the keys, as a prefix needs."""
+        if self._varlen is None:
+            places = torch.arange(q.shape[2]).split(self.lengths)
+            visible = [self._visible(places, index, dim=0) for index in range(len(places))]
+            key_lengths = [len(each) for each in visible]
+            starts = [
+                torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+                for lengths in (self.lengths, key_lengths)
+            ]
+            sent = [each.to(q.device, non_blocking=True) for each in (torch.cat(visible), *starts)]
+            self._varlen = (sent[0], sent[1], sent[2], max(key_lengths))
+        key_index, query_starts, key_starts, most_keys = self._varlen
+        q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
+        output = varlen_attn(
+            q.contiguous(),
+            k.index_select(0, key_index),
+            v.index_select(0, key_index),
+            query_starts,
+            key_starts,
+            max(self.lengths),
+            most_keys,
+            scale=options.scale,
+            window_size=(options.window - 1 if options.window else -1, 0),
+            **_GROUPED_QUERIES,
+        )
+        assert isinstance(output, Tensor)
+        return output[None]

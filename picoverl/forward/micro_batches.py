@@ -1,0 +1,63 @@
+"""From a whole batch to this rank's packed micro-batches, and from their outputs back."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from picoverl import distributed
+from picoverl.distributed import Mesh
+from picoverl.forward import sequence_parallel
+from picoverl.forward.packing import Budget, Pack, Sample, plan_micro_batches, prompt_key
+from picoverl.protocols import Batch
+
+# These outputs have K entries for each token, one for each of a teacher's likeliest tokens.
+ABOUT_THE_TOP = {
+    "top_ids": torch.int64,
+    "top_log_probs": torch.float32,
+    "log_probs_at_top": torch.float32,
+}
+
+
+def zeros(name: str, batch: Batch, top_k: int) -> Tensor:
+    """[B, T] or [B, T, K], as the output of that name is."""
+    shape = (*batch.mask.shape, top_k) if name in ABOUT_THE_TOP else batch.mask.shape
+    return torch.zeros(shape, dtype=ABOUT_THE_TOP.get(name))
+
+
+def local_rows(batch: Batch, rows: Tensor | None, budget: Budget, mesh: Mesh) -> list[list[int]]:
+    """The rows of each micro-batch that this rank runs, among those where `rows` is true.
+
+    Samples are kept together by their prompt's tokens. `batch.group` is the algorithm's to define.
+    """
+    numbers: dict[bytes, int] = {}
+    samples, lengths = [], batch.lengths.tolist()
+    for row in range(len(batch)) if rows is None else rows.nonzero()[:, 0].tolist():
+        ids = batch.prompts[row].ids
+        number = numbers.setdefault(prompt_key(ids), len(numbers))
+        samples.append(Sample(row, number, len(ids), lengths[row]))
+    return plan_micro_batches(samples, budget, mesh.size("dp"))[mesh.rank("dp") :: mesh.size("dp")]
+
+
+def pack(batch: Batch, rows: list[int], with_candidates: bool, mesh: Mesh) -> Pack:
+    """With no rows it has one made-up token, since every rank must join FSDP's collectives."""
+    token, candidates = torch.zeros(1, dtype=torch.int64), None
+    prompts = [batch.prompts[row].ids for row in rows] or [token]
+    responses = [batch.response(row) for row in rows] or [token]
+    if with_candidates:
+        ids = batch.teacher_top_ids
+        candidates = ids[rows][batch.is_token(rows)] if rows else ids.new_zeros(1, ids.shape[-1])
+    part, parts = mesh.rank("sp"), mesh.size("sp")
+    return Pack(
+        [0] * len(prompts), prompts, responses, distributed.device(), part, parts, candidates
+    )
+
+
+def unpack(outputs: Mapping[str, Tensor], packed: Pack, is_token: Tensor) -> dict[str, Tensor]:
+    """From an entry for each of this rank's response tokens to [rows, T], with its gradient."""
+    device, padded = packed.input_ids.device, {}
+    places = tuple(is_token.nonzero().T.to(device, non_blocking=True))
+    for name, own in outputs.items():
+        flat = sequence_parallel.with_the_other_slices(own, packed)[: len(places[0])]
+        padded[name] = flat.new_zeros(*is_token.shape, *flat.shape[1:]).index_put(places, flat)
+    return padded

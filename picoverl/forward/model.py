@@ -1,0 +1,151 @@
+"""The one forward pass: a `Pack` in, and a few numbers for each response token out."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from picoverl import distributed
+from picoverl.errors import first_line, notice
+from picoverl.forward import attention, cpu
+from picoverl.forward.flops import FlopCounter
+from picoverl.forward.head import HeadOutputs, chunked_statistics, head_logits, token_statistics
+from picoverl.forward.packing import Pack
+from picoverl.forward.sequence_parallel import UlyssesAttention
+
+
+class TokenModel(nn.Module):
+    """A transformers model on packed rows. The head is inside, so that FSDP gathers it too.
+
+    A model that the packed pass cannot serve has `is_packed` false, and must get one sample at a
+    time: a pack of one is simply the sequence.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        with _stand_in_weights(model):
+            obstacle = _why_not_packable(model)
+        self.is_packed = not any(distributed.gather_lists([obstacle]))
+        model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
+        cpu.use_onednn(model)
+        self.flops = FlopCounter(model)
+        if not self.is_packed:
+            notice(
+                f"note: {type(model).__name__} takes the plain forward pass, one sample at a "
+                f"time, which is slower: {obstacle}."
+            )
+
+    def hidden(self, pack: Pack) -> Tensor:
+        if not self.is_packed:
+            return _eager_pass(self.model, pack)
+        layout = attention.PackedLayout(pack.segments)
+        return _packed_hidden(
+            self.model, pack, UlyssesAttention(layout, pack.parts) if pack.parts > 1 else layout
+        )
+
+
+class PolicyModel(TokenModel):
+    def __init__(
+        self, model: Any, temperature: float, top_k: int = 0, top_among: int | None = None
+    ) -> None:
+        super().__init__(model)
+        self.wanted = HeadOutputs((), temperature, top_k, top_among)
+
+    def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
+        wanted = replace(self.wanted, names=names)
+        if self.is_packed:
+            outputs = chunked_statistics(self.model, self.hidden(pack), pack.targets, wanted)
+        else:
+            outputs = token_statistics(_eager_pass(self.model, pack).float(), pack.targets, wanted)
+        return {name: outputs[name] for name in names}
+
+
+class ValueModel(TokenModel):
+    """The value at token t is that of the state before it, so it cannot depend on token t."""
+
+    def __init__(self, backbone: Any, head: nn.Linear) -> None:
+        super().__init__(backbone)
+        self.head = head
+
+    def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
+        bias = None if self.head.bias is None else self.head.bias.float()
+        values = nn.functional.linear(self.hidden(pack).float(), self.head.weight.float(), bias)
+        return {"values": values[:, 0].clone()}  # FSDP's backward hook can miss a view
+
+
+def _packed_hidden(model: Any, pack: Pack, layout: attention.Layout) -> Tensor:
+    output = model.base_model(
+        input_ids=pack.input_ids, position_ids=pack.position_ids, use_cache=False, layout=layout
+    )
+    hidden: Tensor = output.last_hidden_state[0].index_select(0, pack.response_index)
+    return hidden
+
+
+def _eager_pass(model: Any, pack: Pack) -> Tensor:
+    """A language model's logits, or a backbone's hidden states, for a pack of one sample."""
+    output: Tensor = model(input_ids=pack.input_ids, use_cache=False)[0][0]
+    return output.index_select(0, pack.response_index)
+
+
+@contextmanager
+def _stand_in_weights(model: Any) -> Iterator[None]:
+    """Random numbers for a model that is not loaded yet: all its tensors share one buffer."""
+    empty = {name: each for name, each in model.named_parameters() if each.is_meta}
+    size = max((each.numel() for each in empty.values()), default=0) + 64 * len(empty)
+    noise = torch.randn(size, generator=distributed.generator("stand-ins"))
+    noise *= model.config.get_text_config().hidden_size ** -0.5
+    swapped = []
+    for index, (name, parameter) in enumerate(empty.items()):
+        values = noise[64 * index :][: parameter.numel()].view(parameter.shape)
+        is_gain = parameter.dim() == 1 and not name.endswith("bias")
+        swapped.append((parameter, nn.Parameter(values + 1 if is_gain else values)))
+    for pair in swapped:
+        torch.utils.swap_tensors(*pair)
+    try:
+        yield
+    finally:
+        for pair in swapped:
+            torch.utils.swap_tensors(*pair)
+
+
+@torch.no_grad()
+def _why_not_packable(model: Any) -> str:
+    """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
+    config = model.config.get_text_config()
+    # These show only in sequences longer than the few tokens tried below.
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if other_kinds := kinds - {"full_attention", "sliding_attention"}:
+        return f"it has {min(other_kinds)} layers"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "its position encoding depends on the sequence's length"
+    if "local" in getattr(config, "attention_layers", ()):
+        return "it has local attention layers"
+
+    ids = torch.randint(config.vocab_size, (18,), generator=distributed.generator("probe"))
+    first, second, *responses = ids.split([5, 3, 4, 3, 3])
+    samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
+    host = torch.device("cpu")
+    model.set_attn_implementation("eager")
+    expected = torch.cat([_eager_pass(model, Pack([g], [p], [r], host)) for g, p, r in samples])
+
+    groups, prompts, responses = map(list, zip(*samples, strict=True))
+    pack = Pack(groups, prompts, responses, host)
+    layout = attention.PackedLayout(pack.segments)
+    try:
+        model.set_attn_implementation(attention.NAME)
+        actual = _packed_hidden(model, pack, layout)
+        if model is not model.base_model:
+            actual = head_logits(model, actual)
+        error = float((actual - expected).abs().max() / expected.abs().max())
+    except Exception as failure:  # whatever an unknown architecture makes of our arguments
+        return f"the packed pass fails on it ({first_line(failure)})"
+    if not layout.options_seen:
+        return "it does not use transformers' attention interface"
+    has_window = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if has_window and not any(each.window for each in layout.options_seen):
+        return "it does not pass its sliding window to the attention function"
+    return "" if error < 1e-4 else f"the packed pass differs from its own by {error:.1e}"

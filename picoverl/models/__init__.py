@@ -1,0 +1,1 @@
+"""A model's files, its shards over the ranks, and its optimizer's state."""

@@ -1,0 +1,94 @@
+"""From the settings to the sources of the policy, the critic and the teachers."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from picoverl import protocols
+from picoverl.errors import ConfigError
+from picoverl.models.lora import Adapter, linear_names
+from picoverl.models.source import ModelSource, reading
+
+
+class TeacherSettings(Protocol):
+    @property
+    def model(self) -> protocols.Model: ...
+    @property
+    def distillation(self) -> protocols.Distillation: ...
+
+
+def read_policy(cfg: protocols.Model) -> ModelSource:
+    policy = ModelSource.read(
+        "model.path", cfg.path, True, cfg.tokenizer_path, cfg.override_config, cfg.trust_remote_code
+    )
+    size = policy.text_config.vocab_size
+    if cfg.tokenizer_path and len(policy.tokenizer) > size:
+        raise ConfigError(
+            f"model.tokenizer_path has {len(policy.tokenizer)} tokens, and the model only {size}. "
+            "Choose the model's own tokenizer."
+        )
+    if cfg.custom_chat_template:
+        policy.tokenizer.chat_template = cfg.custom_chat_template
+    if cfg.lora_adapter_path:
+        path = str(Path(cfg.lora_adapter_path).expanduser())
+        with reading("model.lora_adapter_path", path):
+            policy = replace(policy, adapter=Adapter.read(path))
+    elif cfg.lora_rank > 0:
+        targets = cfg.target_modules
+        if targets == ("all-linear",):  # peft would add experts and routers, which are no layers
+            targets = linear_names(policy.empty_policy())
+        new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
+        policy = replace(policy, adapter=new)
+    policy.empty_policy()  # what cannot be built is refused now
+    return policy
+
+
+def read_critic(cfg: protocols.AnyModel, policy: ModelSource) -> ModelSource:
+    """The critic reads the policy's token ids, so they must mean the same to it."""
+    critic = ModelSource.read(
+        "critic.model.path", cfg.path, False, None, cfg.override_config, cfg.trust_remote_code
+    )
+    require_same_vocabulary(critic, policy, may_have_more=True)  # a padding token, say
+    if critic.head_kind != "CausalLM" and critic.config.num_labels != 1:
+        raise ConfigError(
+            f"{critic.key}: {critic.path} has {critic.config.num_labels} labels, and a value "
+            "head has one. Choose a one-label classifier or a language model."
+        )
+    return critic
+
+
+def read_teachers(config: TeacherSettings, policy: ModelSource) -> dict[str, ModelSource]:
+    """By the value of `teacher_key` that chooses each. A lone teacher takes every row."""
+    section, teachers = "distillation.teacher_models", dict[str, ModelSource]()
+    entries = config.distillation.teacher_models
+    if not entries:
+        raise ConfigError(f"distillation.enabled needs {section}.teacher_model.model_path.")
+    for name, entry in entries.items():
+        key, fields = f"{section}.{name}", entry if isinstance(entry, dict) else {}
+        for unknown in fields.keys() - {"model_path", "key"}:
+            raise ConfigError(f"{key}.{unknown}: no such setting. Use model_path and key.")
+        if not fields.get("model_path"):
+            raise ConfigError(f"{key} needs a model_path.")
+        if len(entries) > 1 and (fields.get("key") is None or str(fields["key"]) in teachers):
+            raise ConfigError(f"{key} needs a key of its own, since there are several teachers.")
+        path, trust = str(fields["model_path"]), config.model.trust_remote_code
+        teacher = ModelSource.read(f"{key}.model_path", path, False, trust_remote_code=trust)
+        require_same_vocabulary(teacher, policy, may_have_more=False)
+        teachers[str(fields.get("key"))] = teacher
+    if config.distillation.top_k > policy.text_config.vocab_size:
+        raise ConfigError("distillation.distillation_loss.topk exceeds the vocabulary. Lower it.")
+    return teachers
+
+
+def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_more: bool) -> None:
+    size, policy_size = other.text_config.vocab_size, policy.text_config.vocab_size
+    if other.tokenizer is None or other.path == policy.path:
+        is_same = size == policy_size
+    else:
+        own, wanted = other.tokenizer.get_vocab().items(), policy.tokenizer.get_vocab().items()
+        is_same = (wanted <= own if may_have_more else wanted == own) and size >= policy_size
+    if not is_same:
+        raise ConfigError(
+            f"{other.key}: {other.path} has another vocabulary than {policy.path}. "
+            "Choose a model with the policy's tokenizer, and no smaller an embedding table."
+        )

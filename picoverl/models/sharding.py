@@ -1,0 +1,206 @@
+"""FSDP2: wrapping a model, and the few things that must know that its tensors are shards."""
+
+import functools
+import itertools
+import math
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+
+from picoverl import distributed, protocols
+from picoverl.models.offload import Offload, local, with_activations_on_host
+from picoverl.models.weight_files import Weights
+
+
+class ShardingSettings(Protocol):
+    @property
+    def model_engine(self) -> str: ...
+    @property
+    def model(self) -> protocols.Model: ...
+
+
+def shard_count(model_engine: str, fsdp_size: int, ranks: int) -> int:
+    """Replication is sharding over groups of one rank, so every layout is the same code."""
+    if model_engine == "ddp":
+        return 1
+    return min(fsdp_size, ranks) if fsdp_size > 0 else ranks
+
+
+@functools.cache
+def _mesh(shards: int) -> DeviceMesh:
+    device_type, replicas = distributed.device().type, distributed.size() // shards
+    if replicas == 1:
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replicate", "shard"))
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The transformer blocks: the members of the outermost module lists."""
+    blocks: list[nn.Module] = []
+    for child in model.children():
+        blocks += list(child) if isinstance(child, nn.ModuleList) else blocks_of(child)
+    return blocks
+
+
+def wrap_blocks(model: nn.Module, cfg: protocols.AnyModel, compiled: bool) -> None:
+    for block in blocks_of(model):
+        if compiled:
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if cfg.enable_gradient_checkpointing:
+            # transformers' own switch works only in train mode, which would turn dropout on.
+            block.forward = functools.partial(
+                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+            )
+        if cfg.enable_activation_offload:
+            block.forward = with_activations_on_host(block.forward)
+
+
+def shard(
+    model: nn.Module, weights: Weights, config: ShardingSettings, fsdp: protocols.Fsdp
+) -> Offload:
+    """Spread an empty model over the ranks, and fill each rank's shards from `weights`.
+
+    `fsdp` is the model's own section of `config`. Use the model inside the result's `on_device`.
+    """
+    device, dtype = distributed.device(), distributed.dtype_of(config.model.dtype)
+    offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    options: dict[str, Any] = {
+        "mesh": _mesh(shard_count(config.model_engine, fsdp.fsdp_size, distributed.size())),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
+        "offload_policy": offload if fsdp.offload_policy else OffloadPolicy(),
+    }
+    blocks = [
+        fully_shard(block, reshard_after_forward=fsdp.reshard_after_forward, **options)
+        for block in blocks_of(model)
+    ]
+    # The root takes what is left, so that tied embeddings stay one parameter.
+    fully_shard(model, **options)
+    if fsdp.forward_prefetch:
+        for block, following in zip(blocks, blocks[1:], strict=False):
+            block.set_modules_to_forward_prefetch([following])
+
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device="cpu" if fsdp.offload_policy else device)
+    for name, buffer in buffers.items():  # to_empty wipes them, and most are in no file
+        owner, _, own_name = name.rpartition(".")
+        setattr(model.get_submodule(owner), own_name, buffer.to(device))
+    _fill(model, weights)
+    return Offload(model.parameters() if fsdp.param_offload and not fsdp.offload_policy else ())
+
+
+def _cuts(tensor: Tensor) -> list[tuple[int, int, int]]:
+    """For each mesh axis that shards it: the dimension, the ranks, and this rank's place."""
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh = tensor.device_mesh
+    return [
+        (placement.dim, mesh.size(axis), mesh.get_local_rank(axis))
+        for axis, placement in enumerate(tensor.placements)
+        if isinstance(placement, Shard)
+    ]
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, weights: Weights) -> None:
+    state = model.state_dict(keep_vars=True)
+    unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, whole in weights:
+        target = state[name]
+        for dim, ranks, rank in _cuts(target):  # as torch.chunk cuts, so the last may get nothing
+            share = -(-whole.shape[dim] // ranks)
+            whole = whole.tensor_split([share * rank, share * (rank + 1)], dim)[1]
+        local(target).copy_(whole)
+        unfilled.pop(id(target), None)
+    if unfilled:
+        raise RuntimeError(f"There are no values for {sorted(unfilled.values())}.")
+
+
+def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
+    """A frozen weight needs no float32 master. Buffers keep their precision."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop what FSDP keeps gathered after a forward pass: a later update would leave it stale."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def full_tensors(state: dict[str, Tensor], dtype: torch.dtype | None = None) -> Weights:
+    """Gathered on the device, a tensor at a time. Every rank must run it to its end.
+
+    On a GPU, the next tensor travels while the caller works on this one.
+    """
+    started = itertools.chain(_start_gathering(state, dtype), [None])
+    for current, _following in itertools.pairwise(started):
+        assert current is not None
+        name, full = current
+        yield name, full.wait() if isinstance(full, AsyncCollectiveTensor) else full
+
+
+def _start_gathering(state: dict[str, Tensor], dtype: torch.dtype | None) -> Weights:
+    last_name = {id(tensor): name for name, tensor in state.items()}
+    tied: dict[int, Tensor] = {}
+    for name, tensor in state.items():
+        if id(tensor) in tied:
+            full = tied.pop(id(tensor))
+        elif isinstance(tensor, DTensor):
+            shard = cast(DTensor, tensor.detach().to(distributed.device(), dtype))
+            everywhere = [Replicate()] * shard.device_mesh.ndim
+            # Not over gloo, where the asynchronous form can crash.
+            full = shard.redistribute(placements=everywhere, async_op=shard.is_cuda).to_local()
+        else:
+            full = tensor  # a buffer
+        if name != last_name[id(tensor)]:
+            tied[id(tensor)] = full
+        yield name, full
+
+
+def _replicas(parameter: Tensor) -> int:
+    return distributed.size() // math.prod(ranks for _, ranks, _ in _cuts(parameter))
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """A missing one becomes zeros, so that the optimizer steps as if nothing had been skipped."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(local(parameter.grad))
+    return gradients
+
+
+def reserve_gradients(parameters: list[nn.Parameter]) -> None:
+    """Made in the midst of the activations, they would leave the memory full of gaps."""
+    if _replicas(parameters[0]) == 1:  # with replicas, FSDP adds them up in buffers of its own
+        _gradients(parameters)
+
+
+@torch.no_grad()
+def clip_gradients(parameters: list[nn.Parameter], limit: float) -> float:
+    """Clip by the norm of the whole gradient, and return that norm: the same on every rank."""
+    gradients = _gradients(parameters)
+    # Row by row, because a float32 sum over a whole embedding table loses digits.
+    squares = [
+        torch.linalg.vector_norm(gradient, dim=-1).double().square().sum() / _replicas(parameter)
+        for parameter, gradient in zip(parameters, gradients, strict=True)
+    ]
+    norm = float(distributed.total(torch.stack(squares).sum().cpu()).sqrt())
+    if norm > limit:
+        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+    return norm

@@ -1,0 +1,266 @@
+"""A Hugging Face model: its config and tokenizer, its empty modules, and saving it."""
+
+import copy
+import functools
+import itertools
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.initialization import no_init_weights
+
+from picoverl.errors import ConfigError, did_you_mean, first_line
+from picoverl.models import weight_files
+from picoverl.models.lora import Adapter
+from picoverl.models.weight_files import Weights
+
+_UNREADABLE = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
+
+
+@contextmanager
+def reading(key: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except _UNREADABLE as error:
+        fix = "Name a Hugging Face folder, or an id that this machine can download."
+        if "trust_remote_code" in str(error):
+            fix = "It needs Python code of its own. If you trust that, set trust_remote_code."
+        raise ConfigError(f"{key}: cannot load {path}. {fix} ({first_line(error)})") from None
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """All of a model but its weights, and the way to those."""
+
+    key: str  # the setting that names it
+    path: str
+    config: transformers.PreTrainedConfig
+    tokenizer: Any  # None for a folder without one, where that is allowed
+    generation_config: transformers.GenerationConfig
+    trust_remote_code: bool = False
+    adapter: Adapter | None = None
+
+    @classmethod
+    def read(
+        cls,
+        key: str,
+        path: str,
+        needs_tokenizer: bool = True,
+        tokenizer_path: str | None = None,
+        override_config: dict[str, Any] | None = None,
+        trust_remote_code: bool = False,
+    ) -> "ModelSource":
+        path, section = str(Path(path).expanduser()), key.rpartition(".")[0]
+        is_local = path.startswith(("/", ".")) or path.count("/") > 1 or Path(path).exists()
+        if is_local and not (Path(path) / "config.json").is_file():
+            raise ConfigError(
+                f"{key}: there is no model at {path}. Name a folder that holds a config.json, "
+                "or a Hugging Face model id."
+            )
+        with reading(key, path):
+            config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if override_config:
+            config = _overridden(config, path, override_config, f"{section}.override_config")
+        if getattr(config, "quantization_config", None):
+            raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
+        tokenizer = None
+        words = str(Path(tokenizer_path).expanduser()) if tokenizer_path else path
+        try:
+            with reading(f"{section}.tokenizer_path" if tokenizer_path else key, words):
+                tokenizer = _read_tokenizer(words, trust_remote_code)
+        except ConfigError:
+            if needs_tokenizer:
+                raise
+        try:
+            generation_config = transformers.GenerationConfig.from_pretrained(path)
+        except OSError:
+            generation_config = transformers.GenerationConfig.from_model_config(config)
+        return cls(key, path, config, tokenizer, generation_config, trust_remote_code)
+
+    @property
+    def text_config(self) -> transformers.PreTrainedConfig:
+        return self.config.get_text_config()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Chat models often name their end-of-turn token in only one of these two places."""
+        listed = self.generation_config.eos_token_id
+        ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        return [each for each in dict.fromkeys(ids) if each is not None]
+
+    @property
+    def head_kind(self) -> str:
+        architecture = "".join(self.config.architectures or [])
+        kinds = ("SequenceClassification", "TokenClassification")
+        return next((kind for kind in kinds if kind in architecture), "CausalLM")
+
+    @property
+    def auto_class(self) -> Any:
+        return getattr(transformers, f"AutoModelFor{self.head_kind}")
+
+    def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
+        """The model with its weights on the meta device, real buffers, and dropout off."""
+
+        def to_meta(_module: nn.Module, _name: str, new: nn.Parameter) -> Any:
+            return new if new.is_meta else nn.Parameter(new.to("meta"), new.requires_grad)
+
+        hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+        with hook, reading(self.key, self.path), no_init_weights():
+            model = auto_class.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
+        model.tie_weights()
+        return model.eval()
+
+    def weights(self, auto_class: Any) -> Weights:
+        """The stored tensors, one at a time and in their stored type."""
+        with reading(self.key, self.path):
+            yield from weight_files.read(self.path, self.empty(auto_class))
+
+    def empty_policy(self) -> Any:
+        model = self.empty(AutoModelForCausalLM)
+        if self.adapter:
+            try:
+                self.adapter.add_to(model)
+            except ValueError as error:
+                key = "model.lora_adapter_path" if self.adapter.path else "model.target_modules"
+                raise ConfigError(f"{key}: {first_line(error)} Change it.") from None
+        return model
+
+    def policy_weights(self, seed: int) -> Weights:
+        """For `empty_policy`. The seed is for a new adapter."""
+        weights = self.weights(AutoModelForCausalLM)
+        if self.adapter:
+            weights = self.adapter.with_first_values(self.empty_policy(), weights, seed)
+        with reading("model.lora_adapter_path", str(self.adapter and self.adapter.path)):
+            yield from weights
+
+    def critic(self, generator: torch.Generator) -> tuple[Any, nn.Linear, Weights]:
+        """An empty backbone and value head, and their weights under `model.` and `head.`.
+
+        The head is the checkpoint's own if that is a classifier, else new.
+        """
+        if self.head_kind == "CausalLM":
+            backbone = self.empty(AutoModel)
+            width = backbone.get_input_embeddings().embedding_dim
+            # Small, so that the first values lie near 0 and do not drown the first rewards.
+            weight = torch.randn(1, width, generator=generator) / (width + 1)
+            new = {"head.weight": weight, "head.bias": torch.zeros(1)}
+            weights = itertools.chain(prefixed("model.", self.weights(AutoModel)), new.items())
+            return backbone, nn.Linear(width, 1, device="meta"), weights
+        model = self.empty(self.auto_class)
+        heads = [child for child in model.children() if isinstance(child, nn.Linear)]
+        if len(heads) != 1:
+            raise ConfigError(f"{self.key}: {self.path} has no single linear head to keep.")
+
+        def renamed(name: str) -> str:
+            owner, _, rest = name.partition(".")
+            return f"model.{rest}" if owner == model.base_model_prefix else f"head.{rest}"
+
+        kept = ((renamed(name), tensor) for name, tensor in self.weights(self.auto_class))
+        return model.base_model, heads[0], kept
+
+    def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The language model on the meta device, for an engine. That is sent its whole state."""
+        model = self.empty(AutoModelForCausalLM, dtype)
+        drop_weights(model)
+        return model.requires_grad_(False)
+
+    @property
+    def cache_numbers_per_token(self) -> int:
+        """Keys and values, over all layers."""
+        config = self.text_config
+        heads = getattr(config, "num_attention_heads", 1)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return int(2 * config.num_hidden_layers * kv_heads * head_size)
+
+    @functools.cached_property
+    def parameter_count(self) -> int:
+        return int(self.empty(self.auto_class).num_parameters())
+
+    def save(
+        self,
+        folder: Path,
+        weights: Weights | None = None,
+        dtype: torch.dtype = torch.float32,
+        adapter: dict[str, Tensor] | None = None,
+    ) -> None:
+        """Write a Hugging Face folder, with or without weights."""
+        model = self.empty(AutoModelForCausalLM, dtype)
+        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
+        if not type(model).__module__.startswith("transformers."):
+            folder.mkdir(parents=True, exist_ok=True)
+            custom_object_save(model, folder, config=model.config)
+        model.config.save_pretrained(folder)
+        if weights is not None:
+            weight_files.write(folder, weight_files.as_stored(_once(weights, model), model))
+        if self.adapter:
+            self.adapter.save(folder / "adapter", self.path, adapter)
+        self.tokenizer.save_pretrained(folder)
+        generation_config = copy.deepcopy(self.generation_config)
+        if len(self.stop_ids) > 1 or generation_config.eos_token_id is None:
+            generation_config.eos_token_id = self.stop_ids or None
+        generation_config._from_model_config = False  # else it is rebuilt from config.json
+        generation_config.to_json_file(folder / "generation_config.json")
+
+
+def prefixed(prefix: str, weights: Weights) -> Weights:
+    return ((prefix + name, tensor) for name, tensor in weights)
+
+
+def _once(weights: Weights, model: Any) -> Weights:
+    """Each tensor of the model, and a tied one under its first name alone."""
+    missing = dict(model.named_parameters()).keys() | set()
+    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - missing
+    for name, tensor in weights:
+        missing.discard(name)
+        if name not in repeats:
+            yield name, tensor
+    if missing:
+        raise RuntimeError(f"The weights to export lack {sorted(missing)}.")
+
+
+def drop_weights(model: nn.Module) -> None:
+    empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    model.load_state_dict(empty, assign=True)
+
+
+def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    # Given no files, transformers can make up a tokenizer of special tokens alone.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise ValueError("It has no tokenizer files.")
+    return tokenizer
+
+
+def _overridden(
+    config: transformers.PreTrainedConfig, path: str, changes: dict[str, Any], key: str
+) -> transformers.PreTrainedConfig:
+    """As if the changes were written into config.json."""
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(path)
+    known = [*stored, *config.to_dict(), "rope_scaling"]
+    for name, value in changes.items():
+        if name not in known:
+            raise ConfigError(f"{key}.{name}: {path} has no such field.{did_you_mean(name, known)}")
+        if name.startswith("rope_") and isinstance(value, dict):  # one field with two names
+            stored.pop("rope_scaling", None)
+            name, stored["rope_parameters"] = "rope_parameters", config.rope_parameters
+        are_mappings = isinstance(value, dict) and isinstance(stored.get(name), dict)
+        stored[name] = stored[name] | value if are_mappings else value
+    try:
+        changed = type(config).from_dict(stored)
+    except (*_UNREADABLE, KeyError, TypeError) as error:
+        raise ConfigError(f"{key} does not suit {path}: {' '.join(str(error).split())}") from None
+    changed.name_or_path = config.name_or_path
+    return changed

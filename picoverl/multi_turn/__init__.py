@@ -1,0 +1,1 @@
+"""Tools and environments, which answer the model in a conversation."""

@@ -1,0 +1,61 @@
+"""Which of a split's rows are used."""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from picoverl import distributed
+from picoverl.errors import ConfigError
+from picoverl.prompts.cache import PromptCache
+
+
+class Limits(Protocol):
+    """The `data` section."""
+
+    @property
+    def train_max_samples(self) -> int: ...
+    @property
+    def val_max_samples(self) -> int: ...
+    @property
+    def max_prompt_length(self) -> int: ...
+    @property
+    def filter_overlong_prompts(self) -> bool: ...
+    @property
+    def truncation(self) -> str: ...
+    @property
+    def shuffle(self) -> bool: ...
+
+
+def order(count: int, shuffle: bool, *seed: int | str) -> NDArray[Any]:
+    if not shuffle:
+        return np.arange(count)
+    return torch.randperm(count, generator=distributed.generator(*seed)).numpy()
+
+
+def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple[NDArray[Any], str]:
+    """The rows to use, and an account of the others."""
+    lengths = cache.lengths
+    rows = np.arange(len(lengths))
+    wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
+    if wanted > 0:
+        # Runs with different seeds are still validated on the same rows.
+        shuffled = order(len(rows), cfg.shuffle, seed if split == "train" else 0, "subset")
+        rows = np.sort(shuffled[:wanted])
+    overlong = rows[lengths[rows] > cfg.max_prompt_length]
+    if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
+        raise ConfigError(
+            f"{cache.row(overlong[0])['origin']}: the prompt has {lengths[overlong[0]]} "
+            f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
+            "rows are over it). Raise it, or set data.filter_overlong_prompts or "
+            "data.truncation."
+        )
+    kept = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
+    summary = (
+        f"{len(lengths)} rows read, {len(kept)} kept, {len(rows) - len(kept)} dropped as "
+        f"overlong, {len(lengths) - len(rows)} beyond data.{split}_max_samples"
+    )
+    if len(overlong) and not cfg.filter_overlong_prompts:
+        summary += f"; {len(overlong)} of those kept are truncated"
+    return kept, summary

@@ -1,0 +1,56 @@
+"""Messages to token ids, and ids back to text."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jinja2
+from torch import Tensor
+
+from picoverl.errors import first_line
+from picoverl.protocols import Messages
+
+Cuttable = TypeVar("Cuttable", str, list[int])
+
+
+def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
+    """The text that the model continues. `options` go to the chat template."""
+    if not tokenizer.chat_template:  # a base model
+        return "\n\n".join(message.get("content", "") for message in messages)
+    options = {"add_generation_prompt": True, **options, "tokenize": False}
+    try:
+        text = str(tokenizer.apply_chat_template(messages, **options))
+        text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot
+    except (jinja2.TemplateError, TypeError, UnicodeError) as error:
+        raise ValueError(f"the chat template fails on its prompt: {first_line(error)}") from None
+    if not text:
+        raise ValueError("the chat template makes nothing of its prompt")
+    return text
+
+
+def leading_ids(tokenizer: Any) -> list[int]:
+    """The BOS, if this tokenizer starts a text with one."""
+    bos = [tokenizer.bos_token_id]
+    return bos if tokenizer("a")["input_ids"][:1] == bos else []
+
+
+def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
+    """Exactly one BOS where the model uses one, whether or not its template writes it."""
+    bos = leading_ids(tokenizer)
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
+    return [ids if ids[: len(bos)] == bos else bos + ids for ids in encoded]
+
+
+def decode(rows: Sequence[Tensor], tokenizer: Any) -> list[str]:
+    """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
+        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
+    chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
+    return [text for chunk in chunks for text in backend.decode_batch([x.tolist() for x in chunk])]
+
+
+def ends(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:
+    """The `limit` items before and after a cut at that `side`. The first `keep` always stay."""
+    head = max(keep, {"left": 0, "middle": limit // 2, "right": limit}[side])
+    return whole[:head], whole[len(whole) - (limit - head) :]

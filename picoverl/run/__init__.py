@@ -1,0 +1,1 @@
+"""A run as a whole: its plan, its folder and its checkpoints."""

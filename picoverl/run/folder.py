@@ -1,0 +1,254 @@
+"""The run folder: who owns it, where the run resumes, and the files in it."""
+
+import fcntl
+import json
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from picoverl import distributed, files, protocols
+from picoverl.errors import ConfigError, notice
+from picoverl.metrics import summaries, validation
+from picoverl.metrics.timing import timed
+from picoverl.models.source import ModelSource
+from picoverl.models.weight_files import Weights
+from picoverl.run import checkpoints
+from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.stateful import Snapshot
+from picoverl.settings import schema
+from picoverl.settings.loader import to_yaml
+
+KEY = "trainer.default_local_dir"
+C = TypeVar("C", bound=protocols.Config)
+EXAMPLES = 6  # responses kept for the report
+
+
+def flat_settings(config: protocols.Dataclass) -> dict[str, Any]:
+    return {key: schema.to_tree(each.default) for key, each in schema.settings(config).items()}
+
+
+def find_checkpoint(
+    config: protocols.Config, fixed: Collection[str], has_critic: bool, steps: int
+) -> Checkpoint | None:
+    """Where this run resumes. The settings in `fixed` must be those of the checkpoint."""
+    trainer = config.trainer
+    folder = trainer.default_local_dir
+    present = checkpoints.in_folder(Path(folder).expanduser()) if folder else []
+    chosen = None
+    if present and (trainer.resume_mode == "auto" or _is_from_this_launch(present[-1])):
+        chosen = Checkpoint.open(present[-1])
+    elif trainer.resume_mode == "resume_path" and trainer.resume_from_path:
+        chosen = Checkpoint.open(Path(trainer.resume_from_path).expanduser())
+    if present and not trainer.val_only and not (chosen and chosen.path.samefile(present[-1])):
+        raise ConfigError(
+            f"{folder} holds checkpoints up to {present[-1].name}, which trainer.resume_mode="
+            f"{trainer.resume_mode} would mix with new ones. Choose another {KEY}, or use auto."
+        )
+    if chosen:
+        chosen.refuse_changes(flat_settings(config), fixed)
+    if chosen and not trainer.val_only:
+        if ("critic" in chosen.roles) != has_critic:
+            raise ConfigError(
+                f"Only one of this run and {chosen.path} has a critic. "
+                "Change critic.enable or algorithm.adv_estimator back."
+            )
+        if chosen.progress["step"] > steps:
+            raise ConfigError(
+                f"{chosen.path} lies beyond this run's {steps} steps. "
+                f"Raise trainer.total_training_steps, or choose another {KEY}."
+            )
+    return chosen
+
+
+def _is_from_this_launch(path: Path) -> bool:
+    """After a restart by torchrun, the run goes on from what its earlier attempts saved."""
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return is_restart and Checkpoint.open(path).launch == checkpoints.launch_id()
+
+
+def _fresh_folder(trainer: protocols.Trainer) -> str:
+    parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        for folder in sorted(parent.glob("*"), reverse=True):
+            if any(map(_is_from_this_launch, checkpoints.in_folder(folder)[-1:])):
+                return str(folder)
+    with files.writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+        folder.chmod(parent.stat().st_mode)
+    return str(parent / folder.name)
+
+
+class RunFolder(Generic[C]):
+    """All ranks make the same calls. Rank 0 writes everything but the checkpoints' shards."""
+
+    def __init__(self, config: C, policy: ModelSource) -> None:
+        trainer = config.trainer
+        name = trainer.default_local_dir or distributed.on_first_rank(
+            lambda: _fresh_folder(trainer)
+        )
+        self.config = replace(config, trainer=replace(trainer, default_local_dir=name))
+        self.path = Path(name).expanduser()
+        self.policy = policy
+        self.is_writer = distributed.rank() == 0
+        self.lines: dict[int, dict[str, Any]] = {}
+        self.saved_step = 0
+        distributed.on_first_rank(self._claim)
+        self.is_shared = all(distributed.gather_lists([(self.path / ".lock").exists()]))
+        if trainer.save_freq > 0:
+            self._require_shared()
+        self.checkpoints = checkpoints.Writer(
+            self.path,
+            flat_settings(self.config),
+            self._write_extras,
+            keep=trainer.max_actor_ckpt_to_keep,
+            in_background=config.actor.checkpoint.async_save,
+        )
+
+    def _claim(self) -> None:
+        """The lock goes with the process, however that ends. Forked children do not hold it."""
+        for key in (KEY, "trainer.rollout_data_dir", "trainer.validation_data_dir"):
+            if name := flat_settings(self.config)[key]:
+                try:
+                    Path(name).expanduser().mkdir(parents=True, exist_ok=True)
+                except OSError as error:
+                    raise ConfigError(
+                        f"{key}: cannot make {name}: {error.strerror}. Choose another folder."
+                    ) from None
+        with files.writing(self.path):
+            self.lock = (self.path / ".lock").open("w")
+        try:
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ConfigError(
+                f"{KEY}: another run is using {self.path}. Stop it, or choose another folder."
+            ) from None
+        except OSError:
+            notice(f"warning: {self.path} is on a file system without locks. Give it to one run.")
+        for leftover in self.path.glob(files.PARTIAL + "*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def _require_shared(self) -> None:
+        if not self.is_shared:
+            raise ConfigError(
+                f"{KEY}: not every machine sees {self.path}, and each rank saves its own part of "
+                "a checkpoint. Choose a folder on a shared file system."
+            )
+
+    def close(self) -> None:
+        if self.is_writer:
+            self.lock.close()
+
+    def begin(self, step: int) -> None:
+        """Write the settings, and drop the metrics of the steps that are to be run again."""
+        self.saved_step = step
+        if not self.is_writer:
+            return
+        metrics_file, config_file = self.path / "metrics.jsonl", self.path / "config.yaml"
+        only_looks = self.config.trainer.val_only  # at what may be a training run's folder
+        if not (only_looks and config_file.exists()):
+            files.write_lines(config_file, [to_yaml(self.config)])
+        if metrics_file.exists() and (step or only_looks):
+            # The last piece is empty, or a line that a kill cut short.
+            lines = map(json.loads, metrics_file.read_text().split("\n")[:-1])
+            self.lines = {
+                each["step"]: each for each in lines if only_looks or each["step"] <= step
+            }
+        self._rewrite_metrics()
+        for path in () if only_looks else self.path.glob("samples/*.json"):
+            kind, _, number = path.stem.partition("-")
+            is_later = number.isdecimal() and int(number) > step
+            if kind in ("train", "val") and (is_later or step == 0):
+                path.unlink()
+
+    def has_validation(self, step: int) -> bool:
+        return distributed.on_first_rank(
+            lambda: any(key.startswith("val-core/") for key in self.lines.get(step, {}))
+        )
+
+    def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        """One line a step: a second call for a step adds to its line."""
+        if not self.is_writer:
+            return
+        is_latest = all(step > each for each in self.lines)
+        finite = {key: x if math.isfinite(x) else None for key, x in metrics.items()}  # for JSON
+        self.lines[step] = self.lines.get(step, {"step": step}) | finite
+        if not is_latest:
+            return self._rewrite_metrics()
+        path = self.path / "metrics.jsonl"
+        with files.writing(path), path.open("a") as file:
+            file.writelines(_json_lines([self.lines[step]]))
+
+    def _rewrite_metrics(self) -> None:
+        lines = _json_lines(self.lines[step] for step in sorted(self.lines))
+        files.write_lines(self.path / "metrics.jsonl", lines)
+
+    @timed("dump_rollout_generations")
+    def write_rollouts(self, step: int, batch: protocols.Batch) -> None:
+        if not self.is_writer:
+            return
+        tokenizer = self.policy.tokenizer
+        records = (summaries.rollout(batch, row, tokenizer, step) for row in range(len(batch)))
+        self._dump(self.config.trainer.rollout_data_dir, step, records)
+        rows = validation.spread(EXAMPLES, len(batch))
+        examples = [summaries.sample(batch, row, tokenizer, step) for row in rows]
+        self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
+
+    def write_validation(self, step: int, records: list[validation.Record]) -> None:
+        if not self.is_writer:
+            return
+        self._dump(self.config.trainer.validation_data_dir, step, records)
+        sources = validation.by_source(records, self.config.rollout.val_kwargs.n)
+        scores = {
+            source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
+            for source, problems in sources.items()
+        }
+        examples = [records[row] for row in validation.spread(EXAMPLES, len(records))]
+        self._keep(f"val-{step}", step=step, examples=examples, scores=scores)
+
+    def _dump(self, folder: str | None, step: int, records: Iterable[dict[str, Any]]) -> None:
+        if folder:
+            files.write_lines(Path(folder).expanduser() / f"{step}.jsonl", _json_lines(records))
+
+    def _keep(self, name: str, **content: Any) -> None:
+        """For the report."""
+        files.write_lines(self.path / "samples" / f"{name}.json", [json.dumps(content)])
+
+    def save_checkpoint(
+        self, progress: dict[str, Any], state: dict[str, Tensor], stateful: Snapshot | None = None
+    ) -> None:
+        self._require_shared()
+        self.checkpoints.save(progress, state, stateful)
+        self.saved_step = progress["step"]
+
+    def _write_extras(self, checkpoint: Path) -> None:
+        (checkpoint / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
+        self.policy.save(checkpoint / "model")  # so that an export needs nothing else
+
+    def export(self, weights: Weights, dtype: torch.dtype, adapter: dict[str, Tensor]) -> None:
+        """Write hf/. Every rank helps to gather the weights, even if the writing fails."""
+
+        def write() -> None:
+            try:
+                with files.new_folder(self.path / "hf") as folder:
+                    self.policy.save(folder, weights, dtype, adapter)
+            finally:
+                deque(weights, maxlen=0)
+
+        if not self.is_writer:
+            deque(weights, maxlen=0)
+        distributed.on_first_rank(write)
+
+
+def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
+    return (json.dumps(record) + "\n" for record in records)
