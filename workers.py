@@ -302,9 +302,12 @@ class Actor(Learner):
         return updates > 1 or not self.is_fresh(batch).all()
 
     def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-        if self.needs_old_policy(batch):
-            batch, metrics = self.with_old_policy(batch)
-            yield metrics
+        if self.needs_old_policy(batch):  # the batch or the weights changed after `step` asked
+            if self.is_fresh(batch).all():
+                batch, metrics = self.with_old_policy(batch)
+                yield metrics
+            else:
+                batch = replace(batch, old_log_probs=batch.rollout_log_probs)
         method, needs = algos.chosen_loss(self.config), algos.loss_needs(self.config)
         needs |= {"log_probs", "entropy"}
         needs |= {"log_probs_at_top"} if self.config.distillation.top_k else set()

@@ -6,9 +6,11 @@ One sequence at a time, the model's own logits, Python loops, and no FSDP.
 import statistics
 
 import peft
+import plain_methods as plain
+import scorers
 import torch
 from harness import relative_error
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
 def load(auto_class, path):
@@ -24,7 +26,7 @@ def policy_of(model, sample, temperature):
     prompt, response = sample["prompt_ids"], sample["response_ids"]
     logits = model(torch.tensor([prompt + response]), use_cache=False).logits
     logits = sampled(sample, logits[0, len(prompt) - 1 : -1])
-    return torch.distributions.Categorical(logits=logits / temperature)
+    return torch.distributions.Categorical(logits=logits / temperature, validate_args=False)
 
 
 def policy_outputs(model, sample, temperature):
@@ -37,18 +39,24 @@ def value_outputs(critic, sample):
     return sampled(sample, critic.score(hidden)[0, len(sample["prompt_ids"]) - 1 : -1, 0])
 
 
-def clipped_gain(ratio, advantages, low, high, cap):
-    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
-    return torch.where(advantages < 0, torch.maximum(gain, cap * advantages), gain)
-
-
 def aggregate(rows, mode, longest):
     if mode == "token-mean":
         return torch.cat(rows).mean()
+    rows = [row for row in rows if len(row)]
     if mode == "seq-mean-token-mean":
         return torch.stack([row.mean() for row in rows]).mean()
     divisors = {"token-sum": 1, "seq-mean-token-sum": len(rows)}
     return torch.cat(rows).sum() / divisors.get(mode, len(rows) * longest)
+
+
+@torch.no_grad()
+def greedy_score(model, sample, config):
+    tokenizer, ids = AutoTokenizer.from_pretrained(config["model"]["path"]), []
+    stops = model.generation_config.eos_token_id
+    while len(ids) < config["data"]["max_response_length"] and not set(ids) & set(stops):
+        ids.append(int(model(torch.tensor([sample["prompt_ids"] + ids])).logits[0, -1].argmax()))
+    text = tokenizer.decode([i for i in ids if i < len(tokenizer)], skip_special_tokens=True)
+    return scorers.compute_score(sample["data_source"], text, sample["gts"])["score"]
 
 
 def load_policy(config, adapter):
@@ -67,6 +75,8 @@ class Replay:
         self.run, self.config = run, run.config
         config = self.config
         self.temperature = config["rollout"]["temperature"]
+        self.correction = config["algorithm"]["rollout_correction"]
+        self.is_exact = config["rollout"]["dtype"] == "float32"  # the engine, that is
         self.models = {"actor": load_policy(config, adapter)}
         self.reference = load_policy(config, adapter)
         distillation = config["distillation"]
@@ -79,22 +89,19 @@ class Replay:
         if config["algorithm"]["adv_estimator"] == "gae" and self.has_rewards:
             path = config["critic"]["model"]["path"]
             self.models["critic"] = load(AutoModelForSequenceClassification, path)
-        self.optimizers = {
-            role: torch.optim.AdamW(
-                model.parameters(),
-                **{
-                    key: config[role]["optim"][key]
-                    for key in ("lr", "betas", "eps", "weight_decay")
-                },
-            )
-            for role, model in self.models.items()
-        }
+        self.optimizers = {role: self.optimizer(role, x) for role, x in self.models.items()}
         self.first_weights = {role: self.weights(role) for role in self.models}
         self.gradients = {role: [] for role in self.models}
         self.kl_coef = config["algorithm"]["kl_ctrl"]["kl_coef"]
         self.metrics = []
         for step in range(1, config["trainer"]["total_training_steps"] + 1):
             self.step(step, run.rollouts(step))
+
+    def optimizer(self, role, model):
+        options = {
+            key: self.config[role]["optim"][key] for key in ("lr", "betas", "eps", "weight_decay")
+        }
+        return torch.optim.AdamW(model.parameters(), **options)
 
     def named(self, role):
         """The parameters under the trainer's names."""
@@ -111,41 +118,70 @@ class Replay:
         return {name: p.detach().clone() for name, p in self.named(role).items()}
 
     def step(self, step, samples):
+        self.correct(samples)
         with torch.no_grad():
             for s in samples:
                 s["old"], s["entropy"] = policy_outputs(self.models["actor"], s, self.temperature)
                 s["ref"], _ = policy_outputs(self.reference, s, self.temperature)
+                s["sum_pi_squared"] = (
+                    policy_of(self.models["actor"], s, self.temperature).probs.square().sum(1)
+                )
                 engine = sampled(s, s["rollout_log_probs"])
-                torch.testing.assert_close(engine, s["old"], atol=2e-4, rtol=0)
-        self.metrics.append({"actor/entropy": torch.cat([s["entropy"] for s in samples]).mean()})
+                if self.is_exact:
+                    torch.testing.assert_close(engine, s["old"], atol=2e-4, rtol=0)
+                if self.correction["bypass_mode"]:
+                    s["old"] = engine
+        entropies = [s.get("entropy before rejection", s["entropy"]) for s in samples]
+        self.metrics.append({"actor/entropy": torch.cat(entropies).mean()})
         self.rewards(samples)
         if self.has_rewards:
-            self.gae(samples) if "critic" in self.models else self.grpo(samples)
+            self.gae(samples) if "critic" in self.models else self.estimate(samples)
+            if self.config["algorithm"]["adv_estimator"] in plain.WHITENED:
+                self.whiten(samples)
         for s in samples:
             s.setdefault("A", torch.zeros_like(s["r"]))
             torch.testing.assert_close(sampled(s, s["advantages"]), s["A"], atol=2e-4, rtol=0)
         if "critic" in self.models:
-            self.update("critic", samples, self.critic_loss)
+            self.update("critic", samples, lambda mini: list(map(self.critic_loss, mini)))
         if step >= self.config["trainer"]["critic_warmup"]:
             self.update("actor", samples, self.actor_loss)
+
+    @torch.no_grad()
+    def correct(self, samples):
+        """Single turns only. The file's mask is what rejection has left."""
+        cfg, gaps = self.correction, []
+        if cfg["bypass_mode"] or not (cfg["rollout_is"] or cfg["rollout_rs"]):
+            return
+        for s in samples:
+            whole = s | {"response_mask": [1] * len(s["response_ids"])}
+            old, entropy = policy_outputs(self.models["actor"], whole, self.temperature)
+            s["entropy before rejection"] = entropy
+            gaps.append(old - torch.tensor(s["rollout_log_probs"]))
+            assert plain.kept(gaps[-1], cfg).tolist() == s["response_mask"]
+        for s, weights in zip(samples, plain.importance_weights(gaps, cfg), strict=True):
+            s["w"] = sampled(s, weights)
 
     def rewards(self, samples):
         algorithm, control = self.config["algorithm"], self.config["algorithm"]["kl_ctrl"]
         for s in samples:
             s["r"] = -self.kl_coef * algorithm["use_kl_in_reward"] * (s["old"] - s["ref"])
-            s["r"][-1] += s["score"]
+            s["r"] += sampled(s, self.token_rewards(s))
+            s["total"] = float(s["r"].sum()) + s["score"]
+            s["r"][-1:] += s["score"]
         if control["type"] == "adaptive":
             kl = statistics.mean(float((s["old"] - s["ref"]).mean()) for s in samples)
             error = max(-0.2, min(0.2, kl / control["target_kl"] - 1))
             self.kl_coef *= 1 + error * len(samples) / control["horizon"]
 
-    def grpo(self, samples):
+    def token_rewards(self, s):
+        return torch.zeros(len(s["response_ids"]))
+
+    def estimate(self, samples):
+        cfg = self.config["algorithm"]
+        for s in samples if cfg["adv_estimator"] == "remax" else ():
+            s["greedy_score"] = greedy_score(self.models["actor"], s, self.config)
         for s in samples:
-            peers = [float(each["r"].sum()) for each in samples if each["group"] == s["group"]]
-            advantage = (float(s["r"].sum()) - statistics.mean(peers)) / (
-                statistics.stdev(peers) + 1e-6
-            )
-            s["A"] = torch.full_like(s["r"], advantage)
+            s["A"] = plain.advantage(s, samples, cfg) * torch.ones_like(s["r"])
 
     @torch.no_grad()
     def gae(self, samples):
@@ -159,19 +195,36 @@ class Replay:
                 [deltas[t:] @ discounts[: len(deltas) - t] for t in range(len(deltas))]
             )
             s["R"] = s["A"] + s["V"]
+
+    def whiten(self, samples):
         everything = torch.cat([s["A"] for s in samples])
         variance = everything.var() if len(everything) > 1 else 0
         for s in samples:
             s["A"] = (s["A"] - everything.mean()) / (variance + 1e-8) ** 0.5
 
-    def actor_loss(self, s):
-        cfg = self.config["actor"]
-        log_probs, entropy = policy_outputs(self.models["actor"], s, self.temperature)
-        ratio = (log_probs - s["old"]).exp()
-        clips = (cfg["clip_ratio_low"], cfg["clip_ratio_high"], cfg["clip_ratio_c"])
-        loss = -clipped_gain(ratio, s["A"], *clips) - cfg["entropy_coeff"] * entropy
+    def actor_loss(self, mini):
+        """Each sample's token losses."""
+        cfg, correction = self.config["actor"], self.correction
+        name = cfg["policy_loss"]["loss_mode"]
+        for s in mini:
+            s["new"], s["H"] = policy_outputs(self.models["actor"], s, self.temperature)
+        if correction["bypass_mode"]:
+            name = {"ppo_clip": "vanilla", "reinforce": "gpg"}[correction["loss_type"]]
+            gaps = [s["new"].detach() - s["old"] for s in mini]
+            for s, gap, w in zip(
+                mini, gaps, plain.importance_weights(gaps, correction), strict=True
+            ):
+                s["w"], s["kept"] = w if name == "gpg" else 1, plain.kept(gap, correction)
+        losses = [
+            -plain.gain(name, s, mini, cfg) * s.get("w", 1) + self.other_terms(s) for s in mini
+        ]
+        return [loss[s.get("kept", ...)] for s, loss in zip(mini, losses, strict=True)]
+
+    def other_terms(self, s):
+        cfg, log_probs = self.config["actor"], s["new"]
         k3 = (s["ref"] - log_probs).exp() - (s["ref"] - log_probs) - 1
-        loss = loss + cfg["use_kl_loss"] * cfg["kl_loss_coef"] * k3
+        loss = cfg["use_kl_loss"] * cfg["kl_loss_coef"] * k3 - cfg["entropy_coeff"] * s["H"]
+        ratio = (log_probs - s["old"]).exp()
         return loss + self.distillation_loss(s, log_probs, ratio) if self.distilling else loss
 
     def distillation_loss(self, s, log_probs, ratio):
@@ -195,7 +248,7 @@ class Replay:
             loss = loss.detach() * log_probs
         elif cfg["use_policy_gradient"]:
             clips = (cfg["clip_ratio_low"], cfg["clip_ratio_high"], 3)
-            loss = -clipped_gain(ratio, -loss.detach(), *clips)
+            loss = -plain.clipped_gain(ratio, -loss.detach(), *clips)
         return loss * (cfg["distillation_loss_coef"] if self.has_rewards else 1)
 
     def critic_loss(self, s):
@@ -204,13 +257,13 @@ class Replay:
         clipped = s["V"] + (values - s["V"]).clamp(-reach, reach)
         return torch.maximum((values - s["R"]) ** 2, (clipped - s["R"]) ** 2) / 2
 
-    def update(self, role, samples, token_loss):
+    def update(self, role, samples, token_losses):
         cfg, longest = self.config[role], self.config["data"]["max_response_length"]
         size = cfg["ppo_mini_batch_size"] * self.config["rollout"]["n"]
         norms, losses = [], []
         for _ in range(cfg["ppo_epochs"]):
             for start in range(0, len(samples), size):
-                rows = [token_loss(s) for s in samples[start : start + size]]
+                rows = token_losses(samples[start : start + size])
                 loss = aggregate(rows, cfg["loss_agg_mode"], cfg["loss_scale_factor"] or longest)
                 loss.backward()
                 named = self.named(role)
@@ -226,8 +279,9 @@ class Replay:
             self.metrics[-1]["critic/vf_loss"] = torch.stack(losses).mean()
 
 
-def assert_replays(run, adapter=None):
-    replay, state = Replay(run, adapter), run.state()
+def assert_replays(run, adapter=None, kind=Replay):
+    """`kind` is a subclass that has a fork's edit."""
+    replay, state = kind(run, adapter), run.state()
     for role, expected in replay.gradients.items():
         errors = [relative_error(*pair) for pair in zip(run.gradients(role), expected, strict=True)]
         # After the first update, Adam has magnified the rounding in the smallest gradients.
@@ -240,7 +294,7 @@ def assert_replays(run, adapter=None):
     for line, expected in zip(steps, replay.metrics, strict=True):
         for name, value in expected.items():
             assert abs(line[name] - value) <= 2e-4 * value, name
-        assert line["rollout_corr/logprob_diff_max"] < 1e-4
+        assert (line["rollout_corr/logprob_diff_max"] < 1e-4) == replay.is_exact
 
     exported = load(AutoModelForCausalLM, run.folder / "hf")
     sample = run.rollouts(1)[0]

@@ -165,12 +165,10 @@ def test_a_saved_config_loads_back_equal(tmp_path, recipe):
         ("actor.strategy=megatron", "Use model_engine"),
         ("--critic.strategy ddp", "Use model_engine"),
         ("--model-engine vllm", "Set rollout.name"),
-        ("--rollout.name dp", "Set model_engine"),
         *[
             (f"model_engine={n}", "Use model_engine=dp")
             for n in ("megatron", "veomni", "torchtitan", "mindspeed")
         ],
-        *[(f"rollout.name={name}", "Use rollout.name=vllm") for name in ("sglang", "trtllm")],
         ("rollout.mode=sync", "Drop this"),
         ("--recipe gsm8k_gpro", "Did you mean gsm8k_grpo?"),
         ("--config-path /no/such/folder", "no folder"),
@@ -205,6 +203,9 @@ def test_a_mistake_in_an_included_file_is_named_by_file_and_line(tmp_path, text,
     ("changes", "words"),
     [
         ("data.train_batch_size=0", "must be at least 1"),
+        ("--rollout.name dp", "Set model_engine"),
+        *[(f"rollout.name={name}", "Use rollout.name=vllm") for name in ("sglang", "trtllm")],
+        ("trainer.v1.trainer_mode=separate_async", "not supported. Use sync"),
         ("algorithm.gamma=1.5", "must be from 0 to 1"),
         ("actor.optim.betas=[0.9,1]", "must be from 0 to below 1"),
         ("actor.use_dynamic_bsz=false", "Set actor.ppo_micro_batch_size_per_gpu"),

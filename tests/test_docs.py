@@ -100,8 +100,11 @@ def test_the_functions_and_settings_that_it_names_exist():
 def test_the_tables_are_current():
     assert estimates.table() in (ROOT / "docs/scaling.md").read_text()
     plumbing = (ROOT / "docs/design.md").read_text().partition("## The plumbing")[2]
-    files = [path.stem for path in ROOT.glob("picoverl/[a-z]*.py")]
-    assert sorted(re.findall(r"`(\w+)`", plumbing)) == sorted(files)
+    rows = [re.findall(r"`(\w+)/?`", row) for row in plumbing.splitlines() if row.startswith("| ")]
+    listed = {(row[0], name) for row in rows[2:] for name in row[1:]} | {
+        ("picoverl", x) for x in rows[1]
+    }
+    assert listed == {(path.parent.name, path.stem) for path in ROOT.glob("picoverl/**/[a-z]*.py")}
     lengths = re.findall(r"\| `(\w+\.py)` \| ([\d,]+) \|", (ROOT / "README.md").read_text())
     assert {name for name, _ in lengths} == {path.name for path in ROOT.glob("*.py")}
     for name, stated in lengths:

@@ -38,7 +38,7 @@ def plain_outputs(model, prompts, responses, temperature):
         model(torch.cat([prompt, response])[None].to(DEVICE)).logits[0, len(prompt) - 1 : -1]
         for prompt, response in zip(prompts, responses, strict=True)
     ]
-    policy = torch.distributions.Categorical(logits=torch.cat(logits) / temperature)
+    policy = torch.distributions.Categorical(logits=torch.cat(logits).float() / temperature)
     return {
         "log_probs": policy.log_prob(torch.cat(responses).to(DEVICE)),
         "entropy": policy.entropy(),
@@ -68,6 +68,16 @@ def compare(family, dtype=torch.float32):
 def test_packed_pass_has_the_models_own_values_and_gradients(family, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, DEVICE.type, 4 * tiny.VOCAB_SIZE)
     assert max(compare(family)) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2", "gpt2"])
+def test_in_bfloat16_the_packed_gradient_is_as_near_as_the_models_own(family):
+    def own_gradients(dtype):
+        model = tiny.model(family).to(DEVICE, dtype)
+        return gradients(model, plain_outputs(model, *samples()[1:], 0.7))
+
+    own_error = relative_error(own_gradients(torch.bfloat16), own_gradients(torch.float32))
+    assert own_error / 10 < compare(family, torch.bfloat16)[1] < 1.5 * own_error
 
 
 def documented_varlen(q, k, v, q_starts, k_starts, max_q, max_k, **options):

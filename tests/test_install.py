@@ -9,6 +9,7 @@ from pathlib import Path
 import harness
 import pytest
 from harness import ROOT
+from safetensors.torch import load_file
 
 pytestmark = pytest.mark.slow
 
@@ -42,10 +43,8 @@ def test_an_install(toy, tmp_path, source):
     assert "pip install vllm" in run(picoverl, "train", *arguments, "rollout.name=vllm", status=2)
     assert "adv_estimator: grpo" in run(picoverl, "train", "--recipe", "dapo", "--cfg", "job")
     run(picoverl, "export", folder / "global_step_2", "exported")
-    weights = [
-        (each / "model.safetensors").read_bytes() for each in (work / "exported", folder / "hf")
-    ]
-    assert len(weights[0]) == len(weights[1])
+    weights = [load_file(each / "model.safetensors") for each in (work / "exported", folder / "hf")]
+    harness.assert_same_tensors(*weights)
     assert "ok " in run(picoverl, "self-check")
     if source == "wheel":
         assert "pip install matplotlib" in run(picoverl, "report", folder, status=2)

@@ -1,9 +1,11 @@
 """What was written against the first release keeps working: forks, names, settings and metrics."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
 import json
+import sys
 
 import harness
 import pytest
@@ -13,6 +15,10 @@ from replay import assert_replays
 from safetensors.torch import load_file
 
 import config
+import rollout
+import train_ppo
+import workers
+from picoverl import _compat
 from picoverl.settings import schema
 
 NAMES = json.loads((RECORD / "names.json").read_text())
@@ -86,3 +92,58 @@ def test_every_setting_is_still_there_with_its_default():
     stored = json.loads((RECORD / "settings.json").read_text())
     present = schema.settings(config.from_command_line(["data.train_files=x"]).config)
     assert {key: schema.to_tree(present[key].default) for key in stored} == stored
+
+
+def test_an_old_path_gives_the_same_module_and_help_needs_no_torch():
+    for old, new in _compat.MOVED.items():
+        module = importlib.import_module(f"picoverl.{old}")
+        assert module is importlib.import_module(f"picoverl.{new}")
+        assert module.__spec__.name == f"picoverl.{new}"
+    code = """import sys, config
+from picoverl import cli, schema
+try:
+    config.from_command_line(["--help"])
+finally:
+    assert cli.main and "torch" not in sys.modules"""
+    for stages in (harness.ROOT, FORK):
+        result = harness.execute([sys.executable, "-c", code], cwd=stages, stages=stages)
+        assert result.returncode == 0 and "--actor.optim.lr" in result.stdout, result.stderr
+
+
+@pytest.mark.device
+def test_a_program_that_subclasses_todays_files_by_the_old_names(toy, monkeypatch):
+    seen = []
+
+    class Conversation(rollout.Conversation):
+        def say(self, response):
+            seen.append("say")
+            super().say(response)
+
+    class Teachers(workers.Teachers):
+        def grade(self, batch):
+            seen.append("grade")
+            return super().grade(batch)
+
+    class Actor(workers.Actor):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.optimizer = torch.optim.SGD(self.parameters, 1e-3, momentum=0.9)
+
+        def backward(self, mini, names, objective, rows):
+            if rows.any():
+                return self.backward_whole_batch(mini, names, objective)
+            return super().backward(mini, names, objective, rows)
+
+    class Trainer(train_ppo.Trainer):
+        def step(self, before):
+            assert self.engine.counterpart is dataclasses.replace(self.setup).counterpart
+            assert dataclasses.replace(self.setup, counterpart=None).interaction is None
+            assert (self.actor.team_size, self.setup.policy.skeleton().device.type) == (1, "meta")
+            return super().step(before)
+
+    monkeypatch.setattr(rollout, "Conversation", Conversation)
+    for cls in (Teachers, Actor, Trainer):
+        monkeypatch.setattr(train_ppo, cls.__name__, cls)
+    run = toy.train(toy.game, toy.teacher)
+    assert set(seen) == {"say", "grade"} and min(run.series("actor/grad_norm")) > 0
+    assert {name.split("/")[1] for name in run.state()} >= {"weight", "momentum_buffer"}

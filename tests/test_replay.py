@@ -1,5 +1,6 @@
 """The trainer against a plain replay of its own rollouts, on one rank."""
 
+import methods
 import pytest
 import tiny
 from replay import assert_replays
@@ -49,6 +50,38 @@ def test_ppo_with_one_sample_a_prompt_and_a_critic_on_its_own_schedule(toy):
     assert_replays(
         toy.train(toy.ppo, "rollout.n=1 critic.ppo_epochs=2 critic.ppo_mini_batch_size=4")
     )
+
+
+@pytest.mark.parametrize("name", [name for name in methods.JOBS if name != "estimator gae"])
+def test_every_method(toy, name):
+    changes = {
+        "estimator reinforce_plus_plus": "algorithm.gamma=0.9",
+        "loss clip_cov": "actor.policy_loss={clip_cov_ratio:1,clip_cov_lb:0.3}",
+        "loss dppo_tv": "actor.clip_ratio=0.002",
+        "loss dppo_kl": "actor.clip_ratio=0.00005",
+    }
+    run = toy.train(methods.JOBS[name], changes.get(name, ""))
+    if name.startswith("loss") and name.split()[1] not in ("sapo", "gpg", "dro", "kl_cov"):
+        assert 0 < run.series("actor/pg_clipfrac")[0] < 1
+    assert_replays(run)
+
+
+@pytest.mark.parametrize(
+    "correction",
+    [
+        "rollout_is:token,rollout_is_threshold:1.01",
+        "rollout_is:sequence,rollout_is_threshold:0.95_1.05,rollout_is_batch_normalize:true",
+        "rollout_is:token,rollout_rs:token_k1,rollout_rs_threshold:1.02",
+        "rollout_rs:seq_mean_k3,rollout_rs_threshold:0.0003",
+        "bypass_mode:true",
+        "bypass_mode:true,loss_type:reinforce,rollout_is:sequence",
+    ],
+)
+def test_rollout_correction_of_a_bfloat16_engine(toy, correction):
+    run = toy.train("rollout.dtype=bfloat16", f"algorithm.rollout_correction={{{correction}}}")
+    if "rollout_rs" in correction:
+        assert 0 < run.series("rollout_corr/rollout_rs_masked_fraction")[0] < 1
+    assert_replays(run)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma2", "granite", "mamba"])

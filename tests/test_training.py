@@ -5,8 +5,10 @@ import math
 
 import harness
 import pytest
+import replay
 import tiny
 import torch
+from replay import assert_replays
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import algos
@@ -14,6 +16,7 @@ import config
 import train_ppo
 import workers
 from picoverl import distributed
+from picoverl.compose.values import dotted, leaves
 from picoverl.forward import model as forward
 
 pytestmark = pytest.mark.device
@@ -134,6 +137,27 @@ def test_bfloat16_computes_in_bfloat16(toy):
     assert AutoModelForCausalLM.from_pretrained(run.folder / "hf").dtype == torch.bfloat16
 
 
+def test_a_bfloat16_steps_gradient_is_as_near_as_the_models_own(toy):
+    run = toy.train("model.dtype=bfloat16 rollout.dtype=float32 trainer.total_training_steps=1")
+
+    def plain_gradient(dtype):
+        model, terms = replay.load(AutoModelForCausalLM, toy.model).to(dtype), []
+        for sample in run.rollouts(1):
+            ids, new = (
+                torch.tensor(sample["prompt_ids"] + sample["response_ids"]),
+                len(sample["advantages"]),
+            )
+            logits = model(ids[None]).logits[0, -new - 1 : -1].float() / 0.8
+            losses = torch.nn.functional.cross_entropy(logits, ids[-new:], reduction="none")
+            terms.append(losses * torch.tensor(sample["advantages"]))
+        torch.cat(terms).mean().backward()
+        return {f"model.{name}": each.grad.float() for name, each in model.named_parameters()}
+
+    exact = plain_gradient(torch.float32)
+    own_error = harness.relative_error(plain_gradient(torch.bfloat16), exact)
+    assert own_error / 10 < harness.relative_error(run.gradients()[0], exact) < 1.5 * own_error
+
+
 def test_dropout_is_off(toy, tmp_path):
     run = toy.train(f"model.path={tiny.save(tmp_path, tiny.model('gpt2'))} actor.use_kl_loss=true")
     assert max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
@@ -231,16 +255,32 @@ def test_a_run_without_a_folder_takes_a_fresh_one(toy, tmp_path, monkeypatch):
     assert tmp_path / harness.Run(folders[0]).config["trainer"]["default_local_dir"] == folders[0]
 
 
-@pytest.mark.parametrize("recipe", ["gsm8k_grpo", "gsm8k_ppo", "dapo", "dr_grpo", "gspo"])
-def test_the_recipes_run(toy, recipe):
-    sizes = "data.val_files=[] reward.reward_kwargs.overlong_buffer_cfg.len=4"
-    ours = ("rollout.n", "algorithm.adv_estimator")
+RECIPES = {
+    "gsm8k_grpo": "algorithm.adv_estimator=grpo rollout.n=5 actor.use_kl_loss=True",
+    "gsm8k_ppo": """algorithm.adv_estimator=gae rollout.n=1 algorithm.use_kl_in_reward=True
+        actor.entropy_coeff=0.001 critic.optim.lr=1e-05""",
+    "dapo": """actor.clip_ratio_low=0.2 actor.clip_ratio_high=0.28 actor.loss_agg_mode=token-mean
+        algorithm.filter_groups.enable=True actor.use_kl_loss=False
+        reward.reward_kwargs.overlong_buffer_cfg.enable=True""",
+    "dr_grpo": """algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=False
+        actor.loss_agg_mode=seq-mean-token-sum-norm actor.use_kl_loss=False""",
+    "gspo": """actor.policy_loss.loss_mode=gspo actor.loss_agg_mode=seq-mean-token-mean
+        actor.clip_ratio_low=0.0003 actor.clip_ratio_high=0.0004 actor.use_kl_loss=False""",
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_is_its_method_and_replays(toy, recipe):
     arguments = toy.arguments(
-        sizes, "algorithm.filter_groups.metric=score trainer.total_training_steps=1"
+        "data.val_files=[] reward.reward_kwargs.overlong_buffer_cfg.len=4",
+        "algorithm.filter_groups.metric=score trainer.total_training_steps=1",
+        f"actor.ppo_mini_batch_size=2 critic.model.path={toy.critic}",
     )
+    ours = ("rollout.n", "algorithm.adv_estimator")
     run = harness.train([f"recipe={recipe}", *(a for a in arguments if not a.startswith(ours))])
-    assert run.series("actor/grad_norm")[0] > 0
-    assert ("critic/vf_loss" in run.metrics[0]) == (recipe == "gsm8k_ppo")
+    used = {f"{dotted(keys)}={value}" for keys, value in leaves(run.config)}
+    assert set(RECIPES[recipe].split()) <= used
+    assert_replays(run)
 
 
 def test_the_example_task_runs(toy, monkeypatch):

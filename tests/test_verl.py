@@ -173,7 +173,6 @@ def test_what_is_not_needed_is_listed_once_and_changes_nothing(capsys):
         "+actor_rollout_ref.model.override_config.resid_pdrop=0.1",
         "critic.model.lora_rank=8",
         "reward_model.sandbox_fusion.url=x",
-        "trainer.v1.trainer_mode=separate_async",
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(word):
@@ -188,7 +187,10 @@ def test_a_mistake_behind_the_prefix_is_still_one():
 
 
 def test_none_of_our_settings_is_caught_by_the_table():
-    assert {key: verl.class_of(key) for key in SETTINGS} == dict.fromkeys(SETTINGS, "same")
+    caught = [key for key in SETTINGS if verl.class_of(key) != "same"]
+    assert caught == [
+        "trainer.v1.trainer_mode"
+    ]  # for the first release's config.py, which lacks it
 
 
 # Against verl itself

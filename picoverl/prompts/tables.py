@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-import charset_normalizer
 import datasets
 import pyarrow
 import pyarrow.parquet
@@ -25,7 +24,6 @@ from picoverl.prompts.tasks import TASKS
 MAX_DEPTH = 32
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_JSON_BYTES = 2**30  # a .json file is read whole
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]  # as spreadsheets save text
 HUB_CONFIGS = {"openai/gsm8k": "main"}
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
@@ -145,30 +143,19 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _open_text(path: Path) -> TextIO:
-    # threshold: however odd a text looks, it is the user's. It only has to decode.
-    match = charset_normalizer.from_bytes(
-        _sample(path), cp_isolation=ENCODINGS, threshold=1e9
-    ).best()
-    if match is None:
-        raise UnicodeError("it is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    if match.encoding != "utf_8":
-        notice(f"warning: {path} is not UTF-8. Reading it as {match.encoding}.")
-    return path.open(
-        encoding="utf-8-sig" if match.encoding == "utf_8" else match.encoding, newline=""
-    )
-
-
-def _sample(path: Path) -> bytes:
-    """The file's start and its first blocks that are not ASCII, since it may not fit in memory."""
+    """No guess from the content: charset detectors take odd but valid UTF-8 for something else."""
     with path.open("rb") as file:
-        blocks = iter(lambda: file.read(4096), b"")
-        start = next(blocks, b"")
-        telling = list(itertools.islice(itertools.filterfalse(bytes.isascii, blocks), 1024))
-        sample = b"".join([start, *telling])
-        if file.read(1):  # an even cut beside a line's end splits no character
-            end = sample.rfind(b"\n")
-            return sample[: end + end % 2]
-    return sample
+        encoding: str = json.detect_encoding(file.read(4))  # UTF-8 or -16, with a mark or without
+    try:
+        with path.open(encoding=encoding) as text:
+            while text.read(2**20):
+                pass
+    except UnicodeDecodeError:
+        if encoding != "utf-8":
+            raise
+        notice(f"warning: {path} is not UTF-8. Reading it as Windows-1252, as Excel writes it.")
+        encoding = "cp1252"
+    return path.open(encoding=encoding, newline="")
 
 
 def _lines(file: TextIO) -> Iterator[str]:

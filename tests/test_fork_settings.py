@@ -1,0 +1,184 @@
+"""A setting that a fork adds is its own, whatever its type or its name."""
+
+import contextlib
+import datetime
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+import forks
+import harness
+import pytest
+from released import FORK
+
+from picoverl.errors import ConfigError
+from picoverl.settings import schema, unused
+from picoverl.settings.loader import to_yaml
+
+IMPORTS = "import datetime, enum\nColour = enum.Enum('Colour', 'red green')\nCONFIG_DIR ="
+
+
+@pytest.fixture(params=[harness.ROOT, FORK], ids=["today", "old fork"])
+def config_with(request, tmp_path):
+    """Gives config.py with these edits."""
+    with contextlib.ExitStack() as stack:
+        folders = (tmp_path / f"fork{number}" for number in itertools.count())
+
+        def edit(*edits):
+            edits = [("config.py", "CONFIG_DIR =", IMPORTS), *edits]
+            stack.enter_context(
+                forks.imported(forks.copy(next(folders), *edits, source=request.param))
+            )
+            import config
+
+            return config
+
+        yield edit
+
+
+def new_field(line, before='    mode: Literal["async"]'):
+    return "config.py", before, f'    {line}\n    """My own words."""\n{before}'
+
+
+TYPES = [
+    ("Path = Path('x')", "a/0123", Path("a/0123"), "[a,b]"),
+    ("Path | None = None", "007", Path("007"), "[a,b]"),
+    ("list[int] = field(default_factory=list)", "[1,-2]", [1, -2], "[1,x]"),
+    ("list[Path] | None = None", "[a,b]", [Path("a"), Path("b")], "{a:b}"),
+    ("set[str] = field(default_factory=set)", "[b,a]", {"a", "b"}, "[[a]]"),
+    ("dict[str, float] = field(default_factory=dict)", "{a:1}", {"a": 1.0}, "{a:x}"),
+    ("Literal['a', 'b'] = 'a'", "b", "b", "c"),
+    ("Literal[1, 2] = 1", "2", 2, "3"),
+    ("'tuple[int, str]' = (1, 'a')", "[2,03]", (2, "03"), "[2]"),
+    ("datetime.date | None = None", "2026-01-02", datetime.date(2026, 1, 2), "soon"),
+]
+
+
+@pytest.mark.parametrize("config_with", [harness.ROOT], indirect=True, ids=["today"])
+@pytest.mark.parametrize(("declared", "text", "value", "bad"), TYPES, ids=[x[0] for x in TYPES])
+def test_a_field_of_any_ordinary_type(config_with, tmp_path, declared, text, value, bad):
+    config = config_with(new_field(f"mine: {declared}"))
+    made = config.from_command_line(["--rollout.mine", text]).config
+    assert made.rollout.mine == value and type(made.rollout.mine) is type(value)
+    (tmp_path / "saved.yaml").write_text(to_yaml(made))
+    (tmp_path / "typed.yaml").write_text(f"rollout:\n  mine: {text.replace(':', ': ')}")
+    assert config.from_command_line([f"rollout.mine={text}"]).config == made
+    for name in ("saved", "typed"):
+        read = config.from_command_line([f"--config-path={tmp_path}", f"--config-name={name}"])
+        assert read.config.rollout.mine == value
+    with pytest.raises(ConfigError, match="rollout.mine.*expected"):
+        config.from_command_line([f"rollout.mine={bad}"])
+
+
+def test_an_enum_has_its_help_and_is_stored(config_with, capsys, toy):
+    config = config_with(new_field("mine: Colour = Colour.red"), new_field("where: Path = Path()"))
+    with pytest.raises(SystemExit):
+        config.from_command_line(["--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert "--rollout.mine {red,green} My own words. (default: red)" in text
+    assert toy.command("--rollout.mine green").config.rollout.mine is config.Colour.green
+    run = toy.train("rollout.mine=green rollout.where=/a trainer.save_freq=2")
+    assert (run.config["rollout"]["mine"], run.config["rollout"]["where"]) == ("green", "/a")
+
+
+@pytest.mark.parametrize("name", ["seed", "max_model_len", "repetition_penalty", "prompt_length"])
+def test_a_field_with_a_name_of_verls(config_with, capsys, name):
+    config = config_with(new_field(f"{name}: int = 1"))
+    for argument in (
+        f"rollout.{name}=7",
+        f"+actor_rollout_ref.rollout.{name}=7",
+        f"--rollout.{name}=7",
+    ):
+        made = config.from_command_line([argument, f"rollout.n=${{rollout.{name}}}"]).config
+        assert (getattr(made.rollout, name), made.rollout.n) == (7, 7)
+        assert (made.trainer.seed, made.data.max_prompt_length) == (0, 64)
+    assert capsys.readouterr().err == ""
+    with pytest.raises(SystemExit):
+        config.from_command_line([f"--explain=rollout.{name}"])
+    assert capsys.readouterr().out.startswith(f"rollout.{name} = 1")
+
+
+def test_a_mapping_with_a_name_of_verls(config_with):
+    config = config_with(
+        new_field("sglang: dict[str, Any] = field(default_factory=dict)", "    vllm: dict")
+    )
+    made = config.from_command_line(["actor_rollout_ref.rollout.engine_kwargs.sglang.a=1"]).config
+    assert made.rollout.engine_kwargs.sglang == {"a": 1}
+
+
+def test_a_choice_with_a_name_of_verls(config_with):
+    config = config_with(
+        ("config.py", '"auto", "vllm", "hf"', '"auto", "vllm", "hf", "sglang"'),
+        ("config.py", '"console", "tensorboard"', '"console", "mlflow", "tensorboard"'),
+        ("config.py", '"naive", "dapo"', '"naive", "prime", "dapo"'),
+    )
+    words = "rollout.name=sglang trainer.logger=[mlflow,swanlab] reward.reward_manager.name=prime"
+    made = config.from_command_line(words.split()).config
+    assert (made.rollout.name, made.trainer.logger) == ("sglang", ("mlflow",))
+    assert made.reward.reward_manager.name == "prime"
+
+
+def test_no_warning_of_what_a_fork_has_added(config_with, toy, capsys):
+    mine = """@estimator("mine")
+def mine(rewards, mask, cfg):
+    return lambda_returns(rewards, mask, cfg.gamma)
+"""
+    config_with(
+        ("algos.py", "# The KL to the reference\n", mine),
+        new_field("tau_mine: int = 0", "    tau_pos:"),
+        new_field("lambda_mine: int = 0", "    gamma:"),
+        new_field("mine: int = 0", "    cliprange_value:"),
+    )
+    own = "actor.tau_mine=1 algorithm.lambda_mine=1 critic.mine=1 algorithm.gamma=0.5 --check"
+    for estimator, warned in (("mine", []), ("grpo", ["algorithm.gamma"])):
+        import train_ppo
+
+        train_ppo.main(toy.command(own, f"algorithm.adv_estimator={estimator}"))
+        keys = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
+        assert [key for key in keys if key != "critic.optim.eps"] == warned
+
+
+def test_no_warning_of_what_an_edited_method_reads(toy, tmp_path, capsys):
+    edit = (
+        "algos.py",
+        'scores, group) / spread\n\n\n@estimator("gdpo',
+        'scores, group) * cfg.gamma\n\n\n@estimator("gdpo',
+    )
+    with forks.imported(forks.copy(tmp_path, edit)):
+        import train_ppo
+
+        train_ppo.main(toy.command("algorithm.gamma=0.5 algorithm.lam=0.5 --check"))
+    said = capsys.readouterr().err
+    assert "algorithm.lam has no effect" in said and "gamma" not in said
+
+
+def test_the_rules_of_unused_name_real_keys_and_all_of_an_idle_section():
+    import algos
+    import config
+
+    values = {key: each.default for key, each in schema.settings(config.Config()).items()}
+    plan = config.Plan("", "", "", "")
+    rules = [*unused._models(values, plan), *unused._terms(values), *unused._methods(values)]
+    rules += unused._sampling(values, "hf", False)
+    named = {f"{section}.{name}" for *_, section, names in rules for name in names.split()}
+    assert all(key in values or key.endswith(".optimizer_offload") for key in named)
+    idle = ("critic.", "ref.", "distillation.", "reward.reward_model.", "rollout.multi_turn.")
+    left = {key for key in values if key.startswith(idle)} - named
+    assert all(key.endswith((".enable", ".enabled")) for key in left)
+    assert set(unused.ESTIMATORS.split()) == set(algos.ESTIMATORS)
+    assert set(unused.LOSSES.split()) == set(algos.LOSSES)
+
+
+def test_a_config_made_in_python_is_whole():
+    import config
+
+    files = config.DataConfig(train_files=("x",))
+    assert config.Config(data=files) == config.from_command_line(["data.train_files=x"]).config
+    made = config.Config(
+        model=config.ModelConfig(path="a ${b}"),
+        actor=config.ActorConfig(clip_ratio=0.3, clip_ratio_high=0.4, ppo_epochs=3),
+    )
+    assert (made.actor.clip_ratio_low, made.actor.clip_ratio_high) == (0.3, 0.4)
+    assert (made.critic.model.path, made.critic.ppo_epochs) == ("a ${b}", 3)
+    assert replace(made, critic=config.CriticConfig(ppo_epochs=2)).critic.ppo_epochs == 2
+    assert "???" not in to_yaml(made)
