@@ -309,6 +309,8 @@ class MultiTurnConfig:
     """Where to cut a longer one."""
     timeout: Positive = 30.0
     """Seconds for each call of a tool or of the environment."""
+    isolation: Literal["thread", "process"] = "thread"
+    """Where those calls run. With process, each conversation has a worker process to itself."""
     environment: EnvironmentConfig = EnvironmentConfig()
 
 
@@ -656,7 +658,7 @@ class TrainerConfig:
     log_val_generations: CountOrZero = 0
     """Validation samples to show there."""
     save_freq: int = -1
-    """Save a checkpoint every this many steps, and after the last. 0 or less: only on a signal."""
+    """Save a checkpoint every this many steps, and after the last. 0 or less: if it ends early."""
     max_actor_ckpt_to_keep: Count | None = None
     """Keep only this many of the newest checkpoints."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"

@@ -19,7 +19,7 @@ from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
 from picoverl.prompts import columns, subsets, tables, tokens
 from picoverl.prompts.cache import PromptCache
-from picoverl.prompts.rows import as_messages, column
+from picoverl.prompts.rows import as_messages, column, unspelt
 from picoverl.protocols import Messages
 
 LATER: Any = None  # a later stage fills it in, if the run needs it
@@ -136,12 +136,16 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
     source = column(row, cfg.reward_fn_key) or cfg.default_source
     truth = column(row, cfg.answer_key)
-    solution, extra_info = str(column(row, "answer")), column(row, "extra_info") or {}
+    solution = str(column(row, "answer"))
+    extra_info = unspelt(column(row, "extra_info"), "extra_info") or {}
     is_gsm8k = column(row, "question") is not None and "####" in solution
     if is_gsm8k and (prompt_key == "question" or column(row, prompt_key) is None):
         prompt_key, source = "question", source or GSM8K
         suffix = GSM8K_INSTRUCTION if suffix is None else suffix
-        truth = solution.rpartition("####")[2].strip().replace(",", "")
+        if truth is None and (cfg.answer_key == DataConfig.answer_key or len(row) == 2):
+            truth = solution
+        if "####" in str(truth):
+            truth = str(truth).rpartition("####")[2].strip().replace(",", "")
 
     if column(row, prompt_key) is None:
         raise ValueError(
@@ -173,9 +177,10 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
         rows = dataset(data_files=list(sources), tokenizer=tokenizer, config=cfg)
         return [tables.in_memory(f"{custom.name}({key})", rows)]
     problems, found = Problems(), []
+    header_words, held_out = (cfg.prompt_key, "question"), cfg.val_files if split == "train" else ()
     for source in sources:
         with problems.collect():
-            found += tables.find(key, source, split, header_words=(cfg.prompt_key, "question"))
+            found += tables.find(key, source, split, header_words, held_out)
     problems.raise_if_any()
     return found
 
@@ -220,10 +225,11 @@ class Prompts:
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
         self.bos = tokens.leading_ids(tokenizer)
         options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
-        self.cache = PromptCache(found, parse_row, RowSettings.of(config), tokenizer, options)
+        settings, limit = RowSettings.of(config), cfg.max_prompt_length
+        self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit)
         self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
         self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
-        self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), cfg.max_prompt_length)
+        self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), limit)
 
         is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
         size_key = "gen_batch_size" if is_refilled else "train_batch_size"

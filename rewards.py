@@ -24,8 +24,8 @@ from picoverl.metrics.timing import timed
 from picoverl.prompts import tokens
 from picoverl.protocols import Messages
 from picoverl.scoring.custom import CustomScorer, Parts, as_parts
-from picoverl.scoring.pool import Pool
 from picoverl.scoring.reward_model import RewardModel
+from picoverl.subprocesses.pool import Pool
 
 # Rules. Each says whether the answer is right, or gives None if it finds no answer.
 
@@ -180,8 +180,8 @@ class Scorer:
 
     def start(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        has_function = self.function or self.uses_rules
-        self.pool = Pool(self._call, self.cfg.num_workers if has_function else 0)
+        size = self.cfg.num_workers if self.function or self.uses_rules else 0
+        self.pool = self.function.pool(size) if self.function else Pool(self._by_rule, size)
         if self.model:
             self.model.load()
 
@@ -243,7 +243,8 @@ class Scorer:
 
     def _by_function(self, samples: list[Sample]) -> list[Parts]:
         size = max(1, len(samples)) if self.is_batched else 1
-        calls = [samples[start : start + size] for start in range(0, len(samples), size)]
+        given = [sample[:4] if self.function else sample for sample in samples]
+        calls = [given[start : start + size] for start in range(0, len(samples), size)]
         late = [{"score": self.cfg.timeout_score, "timed_out": 1.0}] * size
         results = {}
         for index, outcome in self.pool.outcomes(calls, self.cfg.timeout * size):
@@ -253,10 +254,8 @@ class Scorer:
             results[index] = late if outcome.timed_out else outcome.value
         return [dict(parts) for index in sorted(results) for parts in results[index]]
 
-    def _call(self, samples: list[Sample]) -> Any:
-        """Runs in a worker process. Returns a list of `Parts`, or an awaitable of one."""
-        if self.function:
-            return self.function.score([sample[:4] for sample in samples])
+    def _by_rule(self, samples: list[Sample]) -> list[Parts]:
+        """Runs in a worker process."""
         (sample,) = samples
         rule = rule_for(sample.data_source)
         if rule is None or sample.ground_truth is None:  # `check` has allowed that

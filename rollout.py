@@ -20,6 +20,7 @@ from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
 from picoverl.engines import vllm_setup
 from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.errors import ConfigError
 from picoverl.forward import attention, cpu
 from picoverl.forward.packing import prompt_key
@@ -302,6 +303,7 @@ class BuiltinEngine(Engine):
     ) -> None:
         super().__init__(config, model, interaction)
         self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
+        self.prefixes: PrefixCache | None = None
         self.model = self.meta_model
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
 
@@ -311,6 +313,7 @@ class BuiltinEngine(Engine):
             yield "rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm."
 
     def load(self, weights: Weights) -> None:
+        self.prefixes = PrefixCache() if self.interaction else None  # no turn is computed twice
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
         cpu.reorder_weights(self.model)
@@ -318,6 +321,14 @@ class BuiltinEngine(Engine):
     def sleep(self) -> None:
         drop_weights(self.model)
         cpu.reorder_weights(self.model)  # there are none now, so this drops the copies
+
+    def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
+        """Conversations go in waves, since each keeps its keys and values until it ends."""
+        if self.prefixes is None:
+            return super()._converse(live, sampling)
+        for start in range(0, len(live), size := self.config.rollout.max_num_seqs):
+            super()._converse(live[start : start + size], sampling)
+            self.prefixes.clear()
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.
@@ -337,7 +348,8 @@ class BuiltinEngine(Engine):
             prompt_of_row.append(len(prompts) - 1)
         device, limits = distributed.device(), [request.max_tokens for request in requests]
         shape, max_tokens = (len(requests), max(limits)), torch.tensor(limits, device=device)
-        decoder = self.decoder(self.model, prompts, torch.tensor(prompt_of_row), shape[1])
+        owners = torch.tensor(prompt_of_row)
+        decoder = self.decoder(self.model, prompts, owners, shape[1], self.prefixes)
         # Drawn up front from each sample's own seed, so that no sample depends on another.
         generators = [distributed.generator(request.seed) for request in requests]
         uniform = torch.stack([torch.rand(shape[1], generator=g) for g in generators]).to(device)
@@ -353,11 +365,11 @@ class BuiltinEngine(Engine):
             ids[live, t] = tokens
             lengths[live] += 1
             is_over = torch.isin(tokens, stop_ids) | (max_tokens[live] == t + 1)
-            if (finished := int(is_over.sum())) == len(live):
-                break
-            if finished:
+            if is_over.any():
                 order = decoder.keep(~is_over)
                 live, tokens = live[order], tokens[order]
+            if len(live) == 0:
+                break
             logits = decoder.advance(tokens)
 
         rows = zip(ids.cpu(), log_probs.cpu(), lengths.tolist(), strict=True)

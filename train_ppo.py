@@ -15,7 +15,6 @@ if __name__ == "__main__":
     with exit_on_config_error():
         command = settings.from_command_line(sys.argv[1:])
 
-import signal
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -41,6 +40,7 @@ from picoverl.run.describe import describe
 from picoverl.run.folder import RunFolder, find_checkpoint, flat_settings
 from picoverl.run.monitor import Monitor
 from picoverl.run.stateful import Snapshot, Stateful, restored_on_stop
+from picoverl.run.way_out import way_out
 from picoverl.settings import fit, schema, unused, verl
 from picoverl.settings.loader import Command
 from rewards import Scorer, score_part
@@ -115,11 +115,11 @@ class Trainer:
         if self.critic:
             batch = replace(batch, values=self.critic.values(batch))
         batch, kl_coef = self.advantages(batch, before.kl_coef)
+        self.folder.write_rollouts(step, batch)
         if self.critic:
             self.log.add(self.critic.update(batch, step))
         if step >= self.config.trainer.critic_warmup:
             self.log.add(self.actor.update(batch, step))
-        self.folder.write_rollouts(step, batch)
         return Progress(step, batches_drawn, kl_coef)
 
     def needs_old_policy(self, batch: Batch, step: int) -> bool:
@@ -216,35 +216,29 @@ class Trainer:
             if self.setup.val_prompts and (is_wanted or trainer.val_only):
                 self.validate(self.setup.val_prompts, progress.step)
 
-        try:
+        with way_out(self.folder, lambda: progress, self.save):  # for any error or signal
             validate_if_due()
             while progress.step < last_step:
                 trace = perf.profiling(self.config.global_profiler, progress.step + 1)
                 with trace, timed("step"), restored_on_stop(self.stateful, RECORDS):
                     progress = self.step(progress)
+                    interrupt.release()
                 self.log.report(progress.step)
-                interrupt.release()
                 validate_if_due()
                 if trainer.save_freq > 0 and is_due(trainer.save_freq):
                     self.save(progress)
-        except interrupt.Stop as stop:
-            self.save(progress)
             self.folder.checkpoints.wait()
-            cause = signal.Signals(stop.args[0])
-            notice(f"Stopped by {cause.name} after step {progress.step}; see {self.folder.path}.")
-            raise SystemExit(128 + cause) from None
-        self.folder.checkpoints.wait()
-        if not trainer.val_only:
-            dtype = distributed.dtype_of(trainer.export_dtype)
-            self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
-            self.log.summarise()
+            if not trainer.val_only:
+                dtype = distributed.dtype_of(trainer.export_dtype)
+                self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
+                self.log.summarise()
 
     def state(self) -> dict[str, torch.Tensor]:
         return self.actor.state() | (self.critic.state() if self.critic else {})
 
     def save(self, progress: Progress) -> None:
         if progress.step > self.folder.saved_step:
-            self.log.metrics.clear()  # those of a step that a signal cut short
+            self.log.metrics.clear()  # those of a step that was cut short
             with timed("save_checkpoint"):
                 snapshot = Snapshot(self.stateful, RECORDS)
                 self.folder.save_checkpoint(asdict(progress), self.state(), snapshot)
@@ -372,6 +366,8 @@ def train(setup: Setup) -> None:
         folder = stack.enter_context(closing(RunFolder(setup.config, setup.policy)))
         setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
         checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
+        if setup.interaction:
+            stack.enter_context(closing(setup.interaction))
         with advice_on_memory("load"):
             setup.scorer.start(setup.policy.tokenizer)
             stack.enter_context(closing(setup.scorer))

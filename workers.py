@@ -134,7 +134,6 @@ class Learner(Worker, ABC):
 
     def state(self) -> Tensors:
         """The live tensors that a checkpoint saves and restores."""
-        sharding.reshard(self.model)  # a signal may have cut a pass short
         state = training_state(self.model, self.optimizer)
         state = self.offload.wherever_they_are(self.optimizer_state.wherever_they_are(state))
         state["skipped_in_a_row"] = self.skipped_in_a_row
@@ -142,10 +141,11 @@ class Learner(Worker, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The rest of what a checkpoint holds."""
-        return {"version": self.version, "optimizer": self.optimizer_state.state_dict()}
+        counts = {"version": self.version, "skipped": int(self.skipped_in_a_row)}
+        return {**counts, "optimizer": self.optimizer_state.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.version = state["version"]
+        self.version, self.skipped_in_a_row[0] = state["version"], state["skipped"]
         self.optimizer_state.load_state_dict(state["optimizer"])
 
     def update_budget(self, batch: Batch) -> Budget:
@@ -201,7 +201,6 @@ class Learner(Worker, ABC):
 
     def optimizer_step(self, steps_done: int) -> dict[str, float]:
         """Clip and apply the gradient, unless it is not finite."""
-        interrupt.hold()
         groups = self.optimizer.param_groups
         for group, peak in zip(groups, self.optimizer_state.peak_rates, strict=True):
             schedule = replace(self.cfg.optim, lr=peak)
@@ -209,6 +208,7 @@ class Learner(Worker, ABC):
         norm = sharding.clip_gradients(self.parameters, self.cfg.optim.clip_grad)
         is_finite = math.isfinite(norm)  # one number for all ranks, so all decide alike
         if is_finite:
+            interrupt.hold()
             self.optimizer_state.drop_if_blank()
             self.optimizer.step()
             self.skipped_in_a_row.zero_()

@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 from config import RewardConfig
-from picoverl.scoring.pool import Pool
+from picoverl.subprocesses.pool import Pool
 
 
 def seconds(workers: int) -> float:

@@ -31,11 +31,9 @@ def _own_prompt_in_training() -> Iterator[None]:
 
 
 class _OwnPromptDecoder(SharedPromptDecoder):
-    def __init__(
-        self, model: Any, prompts: Any, prompt_of_row: Tensor, max_new_tokens: int
-    ) -> None:
+    def __init__(self, model: Any, prompts: Any, prompt_of_row: Tensor, *more: Any) -> None:
         copies = [prompts[index] for index in prompt_of_row]
-        super().__init__(model, copies, torch.arange(len(copies)), max_new_tokens)
+        super().__init__(model, copies, torch.arange(len(copies)), *more)
 
 
 def _finished_rows_kept() -> Any:

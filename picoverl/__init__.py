@@ -4,6 +4,8 @@ import os
 
 from picoverl import _compat
 
+PARENT = os.getppid()  # noted before the slow imports, during which it may die
+
 # No telemetry, and no chatter from other libraries. They read these variables when they are
 # imported, hence the place. To hear one of them again, set its variable yourself.
 for _name, _value in {

@@ -46,7 +46,7 @@ MOVED = {
     "tools": "multi_turn.tools",
     "chat": "multi_turn.chat",
     "calls": "multi_turn.threads",
-    "pool": "scoring.pool",
+    "pool": "subprocesses.pool",
     "reward_model": "scoring.reward_model",
     "summaries": "metrics.summaries",
     "validation": "metrics.validation",
@@ -211,6 +211,11 @@ def _distributed(names: Names) -> None:
     names.update(team=team, on_team_leader=on_team_leader)
 
 
+def _tables(names: Names) -> None:
+    row_limit = _module("prompts.formats").MAX_ROW_CHARACTERS
+    names.update(MAX_ROW_CHARACTERS=row_limit, MAX_JSON_BYTES=sys.maxsize)
+
+
 def _loader(names: Names) -> None:
     _add(names["Loader"], underlays=_attribute("base_configs"))
     _keyword(names["Loader"], "__init__", "underlays", "base_configs")
@@ -329,6 +334,7 @@ def _train_ppo(names: Names) -> None:
 _ADDERS: dict[str, Callable[[Names], Any]] = {
     "distributed": _distributed,
     "settings.loader": _loader,
+    "prompts.tables": _tables,
     "models.source": lambda names: _methods(names["ModelSource"], skeleton="meta_model"),
     "models.sharding": _sharding,
     "forward.attention": _attention,
@@ -337,7 +343,7 @@ _ADDERS: dict[str, Callable[[Names], Any]] = {
     "forward.cpu": _cpu,
     "engines.decoding": _decoding,
     "multi_turn.interaction": lambda names: _alias(names, Counterpart="Interaction"),
-    "scoring.pool": _pool,
+    "subprocesses.pool": _pool,
     "metrics.perf": lambda names: names.update(FlopCounter=_module("forward.flops").FlopCounter),
     "algos": lambda names: _alias(
         names, mean="masked_mean", whiten="masked_whiten", engine_gap="mismatch_metrics"

@@ -7,9 +7,9 @@ import math
 import os
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,9 +17,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from picoverl.errors import ConfigError
+from picoverl import processes
+from picoverl.errors import ConfigError, say_traceback
 
 T = TypeVar("T")
+
+
+class OtherRankFailed(Exception):
+    """That rank has the traceback."""
+
+
+@dataclass
+class _State:
+    group: dist.ProcessGroup | None = None  # see `through`
+    is_aborted: bool = False
+
+
+_state = _State()
 
 
 def launched() -> tuple[int, int]:
@@ -97,15 +111,21 @@ def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: flo
 @contextmanager
 def ending_together() -> Iterator[None]:
     """Around a whole program: the ranks leave together, or else one's crash ends them all."""
+    processes.leave_nothing_behind()
     try:
         yield
-    except Exception:
-        if size() == 1:
-            raise
-        # An orderly exit would close the process groups, and so wait for the other ranks.
-        traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(1)
+    except OtherRankFailed:
+        time.sleep(10)  # torchrun ends all ranks when one exits, and that one has yet to speak
+        _exit_at_once(1)
+    except SystemExit as error:
+        if is_aborted():
+            _exit_at_once(error.code if isinstance(error.code, int) else 1)
+        raise
+    except Exception as error:
+        say_traceback(error)
+        if size() > 1:
+            _exit_at_once(1)
+        raise SystemExit(1) from None
     else:
         total(torch.zeros(1))
     finally:
@@ -114,6 +134,54 @@ def ending_together() -> Iterator[None]:
         time.sleep(0.25 if size() > 1 else 0)
     if dist.is_initialized() and "vllm" not in sys.modules:  # vLLM does it at exit, and only once
         dist.destroy_process_group()
+
+
+def _exit_at_once(status: int) -> None:
+    """An orderly exit would close the process groups, and so wait for the other ranks."""
+    processes.end_descendants()
+    os._exit(status)
+
+
+def spare_group() -> dist.ProcessGroup:
+    """One more group of all ranks, for host tensors. All ranks ask for it at the same time."""
+    group = dist.new_group(backend="gloo")
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
+def abort(spared: Collection[dist.ProcessGroup]) -> None:
+    """Break off this rank's collectives for good, so that a thread that waits in one raises."""
+    _state.is_aborted = True
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group in spared or group.size() == 1:
+            continue
+        for kind in group._device_types:
+            backend: Any = group._get_backend(kind)
+            if backend.name() != "gloo":
+                backend.abort()
+                continue
+            # gloo has no abort, but it closes a group's connections after a time-out.
+            for peer in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    backend.recv([torch.zeros(1)], peer, 2**20).wait(timedelta(milliseconds=1))
+
+
+def current_group() -> dist.ProcessGroup | None:
+    return _state.group
+
+
+def is_aborted() -> bool:
+    return _state.is_aborted
+
+
+@contextmanager
+def through(group: dist.ProcessGroup) -> Iterator[None]:
+    """Inside it, this module's collectives use another group of all ranks."""
+    _state.group = group
+    try:
+        yield
+    finally:
+        _state.group = None
 
 
 def rank() -> int:
@@ -133,7 +201,7 @@ def share(count: int, ranks_per_share: int = 1) -> range:
 def total(tensor: Tensor) -> Tensor:
     """Sum over the ranks, in place. With zeros outside each rank's share, that is a gather."""
     if size() > 1:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=_state.group)
     return tensor
 
 
@@ -144,12 +212,12 @@ def gather_tokens(padded: Tensor, is_token: Tensor) -> Tensor:
     return padded
 
 
-def gather_lists(items: list[T]) -> list[T]:
+def gather_lists(items: list[T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's items, in rank order. For small things only."""
     if size() == 1:
         return items
     lists: list[Any] = [None] * size()
-    dist.all_gather_object(lists, items)
+    dist.all_gather_object(lists, items, group=group or _state.group)
     return [item for each in lists for item in each]
 
 

@@ -3,11 +3,17 @@
 import difflib
 import io
 import os
+import select
+import signal
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
+
+output_is_closed = threading.Event()  # a run stops at that, as it does at a signal
 
 
 class ConfigError(Exception):
@@ -54,12 +60,35 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def notice(message: str, file: TextIO | None = None) -> None:
-    """Print on rank 0, by default to standard error. It works before the ranks have met."""
-    if os.environ.get("RANK", "0") == "0":
-        file = file or sys.stderr
+@contextmanager
+def unless_closed(file: TextIO) -> Iterator[None]:
+    """Around printing, which must not raise in the midst of an update or a save."""
+    try:
+        yield
+        file.flush()
+    except OSError:  # a closed pipe or terminal, or a log on a full disk
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), file.fileno())
+        output_is_closed.set()
+
+
+def say(message: str, file: TextIO | None = None) -> None:
+    """Print on this rank, by default to standard error."""
+    file = file or sys.stderr
+    with unless_closed(file):
         clear_the_bar = "\r\x1b[K" if file.isatty() else ""
-        print(clear_the_bar + printable(message), file=file, flush=True)
+        print(clear_the_bar + printable(message), file=file)
+
+
+def notice(message: str, file: TextIO | None = None) -> None:
+    """Print on rank 0. It works before the ranks have met."""
+    if os.environ.get("RANK", "0") == "0":
+        say(message, file)
+
+
+def say_traceback(error: BaseException) -> None:
+    """An exception's message may quote a row or a response."""
+    say("".join(traceback.format_exception(error)).rstrip())
 
 
 @contextmanager
@@ -68,10 +97,23 @@ def exit_on_config_error() -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
+    except BrokenPipeError:
+        if not _is_closed(sys.stdout):
+            raise
+        raise SystemExit(128 + signal.SIGPIPE) from None  # as in `--help | head`
     except ConfigError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # The first rank usually has the same complaint, and once it exits torchrun ends
             # this one. A rank that outlives the wait has a problem of its own to report.
             time.sleep(10)
-        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        say(f"error: {error}")
         raise SystemExit(2) from None
+    finally:
+        with unless_closed(sys.stdout):  # else Python complains of it at exit
+            pass
+
+
+def _is_closed(pipe: TextIO) -> bool:
+    poll = select.poll()
+    poll.register(pipe, select.POLLERR)
+    return bool(poll.poll(0))

@@ -44,28 +44,28 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         partial(path).replace(path)
 
 
-def publish(folder: Path) -> None:
+def publish(folder: Path, keep_old_as: Path | None = None) -> None:
     """Move the finished `partial(folder)` into place."""
     for path in [*partial(folder).rglob("*"), partial(folder)]:
         _flush(path)
     old = partial(folder.with_name(f"old-{folder.name}"))
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
-        folder.rename(old)
+        folder.rename(keep_old_as or old)
     partial(folder).rename(folder)
     _flush(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
+def new_folder(folder: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
     """Fill the folder that this yields, and it replaces `folder`."""
     shutil.rmtree(partial(folder), ignore_errors=True)
     try:
         with writing(folder):
             partial(folder).mkdir(parents=True)
             yield partial(folder)
-            publish(folder)
+            publish(folder, keep_old_as)
     finally:
         shutil.rmtree(partial(folder), ignore_errors=True)
 

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGUSR1 and a first Ctrl-C into `Stop`, raised on all ranks at one place.
+"""Turns a signal or a closed output into `Stop`, raised on all ranks at one place.
 
 torchrun kills its ranks 30 s after it passes a signal on, and a step can take far longer. But up
 to its first optimizer step, a step has changed nothing: it is dropped, and what gets saved is the
@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from picoverl import distributed
-
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from picoverl.errors import output_is_closed
+from picoverl.processes import SIGNALS
 
 
 class Stop(BaseException):
@@ -43,10 +43,13 @@ def _on_signal(number: int, _frame: object) -> None:
 @contextmanager
 def listening() -> Iterator[None]:
     _state.received, _state.is_held = 0, False
-    previous = {number: signal.signal(number, _on_signal) for number in SIGNALS}
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = set(SIGNALS) - ({signal.SIGHUP} if is_nohup else set())
+    previous = {number: signal.signal(number, _on_signal) for number in numbers}
     try:
         yield
     finally:
+        output_is_closed.clear()
         for number, handler in previous.items():
             signal.signal(number, handler)
 
@@ -56,7 +59,7 @@ def check() -> None:
     if _state.is_held:
         return
     numbers = torch.zeros(distributed.size(), dtype=torch.int64)
-    numbers[distributed.rank()] = _state.received
+    numbers[distributed.rank()] = _state.received or signal.SIGPIPE * output_is_closed.is_set()
     if number := int(distributed.total(numbers).max()):
         raise Stop(number)
 
@@ -76,7 +79,13 @@ def abandonable(allowed: bool = True) -> Iterator[None]:
 
 def hold() -> None:
     """Weights are about to change, so there is no consistent state until `release`."""
+    if distributed.is_aborted():  # NCCL then returns garbage, and raises nothing
+        raise distributed.OtherRankFailed
     _state.is_held = True
+
+
+def is_held() -> bool:
+    return _state.is_held
 
 
 def release() -> None:

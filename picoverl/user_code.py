@@ -3,8 +3,10 @@
 import hashlib
 import importlib.machinery
 import importlib.util
+import json
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -37,14 +39,13 @@ def load_module(key: str, path: str) -> ModuleType:
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise ConfigError(f"{key}: there is no file {path}. Check the path.")
-    # A name of its own, since the file may well be called rewards.py or data.py.
-    module_name = f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # it may import its neighbours
+    module_name = _name_for(file)
     loader = importlib.machinery.SourceFileLoader(module_name, str(file))
     spec = importlib.machinery.ModuleSpec(module_name, loader, origin=str(file))
     spec.has_location = True
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # it may import its neighbours
     try:
         loader.exec_module(module)
     except Exception as error:
@@ -55,3 +56,22 @@ def load_module(key: str, path: str) -> ModuleType:
             f"{first_line(error)}. Fix that file."
         ) from None
     return module
+
+
+def _name_for(file: Path) -> str:
+    """Its own, by which a process that it spawns can import it. But that may well be taken."""
+    importlib.invalidate_caches()
+    with suppress(ValueError, ImportError):
+        spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
+        is_stage = file.stem in ("config", "data", "rollout", "rewards", "algos", "workers")
+        if spec and spec.origin == str(file) and not is_stage:
+            return file.stem
+    return f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+
+
+def as_text(value: Any) -> str:
+    """What the model is shown of a tool's or an environment's answer."""
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError):
+        return str(value)

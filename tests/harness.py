@@ -1,14 +1,17 @@
 """Runs the real trainer, in this process or under torchrun, and records its gradients."""
 
+import contextlib
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -162,6 +165,21 @@ def launch(ranks, jobs, folder, stages=ROOT):
     result = execute(command, cwd=stages, stages=stages)
     assert result.returncode == 0, result.stderr[-6000:]
     return result
+
+
+def survivors(processes, seconds=5):
+    """Those that have not ended by then. They are killed."""
+
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for process in left:
+        process.kill()
+    return left
 
 
 def assert_same_tensors(first, second):

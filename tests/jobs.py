@@ -7,14 +7,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import faults
 import harness
+import pytest
 import torch
+import torch.distributed.tensor.debug
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
 import workers
 from picoverl import distributed
 from picoverl.errors import ConfigError
-from picoverl.models import offload
+from picoverl.models import offload, sharding
 
 
 def infinite_gradient_on_rank_one():
@@ -56,12 +59,27 @@ def full_disk_on_rank_one():
             print(f"rank {distributed.rank()} was told: {error}")
 
 
+@contextlib.contextmanager
+def failing(phase, rank):
+    with faults.failing(phase, int(rank)), pytest.raises(Exception) as caught:
+        yield
+    told = "Injected" in str(caught.value) or isinstance(caught.value, distributed.OtherRankFailed)
+    assert told, caught.getrepr()
+    assert distributed.is_aborted()
+    # A program would end here. The next job needs new process groups.
+    torch.distributed.destroy_process_group()
+    distributed._state.is_aborted = False
+    sharding._mesh.cache_clear()
+    torch.distributed.tensor.debug._clear_sharding_prop_cache()
+
+
 if __name__ == "__main__":
     stages = os.environ["PYTHONPATH"].split(os.pathsep)[0]
     assert Path(workers.__file__).parent.samefile(stages), "these are other stage files"
     with distributed.ending_together():
         for job in json.loads(Path(sys.argv[1]).read_text()):
-            fault = globals()[job.pop(0)] if "=" not in job[0] else contextlib.nullcontext
+            name, *options = job.pop(0).split(":") if "=" not in job[0] else [None]
+            fault = globals()[name] if name else contextlib.nullcontext
             torch.manual_seed(1000 + distributed.rank())  # nothing may depend on this generator
-            with fault():
+            with fault(*options):
                 harness.train(job)

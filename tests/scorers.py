@@ -7,6 +7,8 @@ import signal
 import time
 import zlib
 
+import psutil
+
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     noise = zlib.crc32(solution_str.encode())
@@ -70,6 +72,6 @@ def signals_its_rank(data_source, solution_str, ground_truth, extra_info=None, *
     """Like compute_score. But once `flag` exists, rank 0 gets a signal while this call stalls."""
     is_first_attempt = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
     if os.path.exists(flag) and is_first_attempt and os.environ["RANK"] == "0":
-        os.kill(os.getppid(), number)
+        os.kill(psutil.Process().parent().ppid(), number)
         time.sleep(600)
     return compute_score(data_source, solution_str, ground_truth)

@@ -131,11 +131,25 @@ def test_pruning_counts_by_step_and_touches_only_checkpoints(toy, tmp_path):
     assert saved(tmp_path) == [0, 9, 10] and (tmp_path / "global_step_1_best").exists()
 
 
+def zero_the_end_of(path):
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+
+
+def replace_in(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
         (lambda shard, _: shard.unlink(), "safetensors is missing"),
         (lambda shard, _: os.truncate(shard, 1000), "has 1000 of its"),
+        (lambda shard, _: zero_the_end_of(shard), "checksum of state/shard"),
+        (lambda _, manifest: zero_the_end_of(manifest.parent / "stateful.json"), "checksum of"),
+        (
+            lambda _, manifest: replace_in(manifest, 'drawn": 2', 'drawn": 3'),
+            "checksum of progress",
+        ),
         (lambda _, manifest: manifest.write_text("{"), "cannot be read"),
         (lambda _, manifest: manifest.unlink(), "no finished"),
         (lambda _, manifest: manifest.write_text('{"format_version": 2}'), "Upgrade picoverl"),
@@ -199,6 +213,7 @@ def test_a_failed_export_keeps_the_old_one(toy, monkeypatch):
         (signal.SIGTERM, forward.ValueModel, "forward", 12 + 12 + 2, 1),  # in mid-pass
         (signal.SIGUSR1, workers.Actor, "update", 2, 3),  # the critic has: step 3 is finished
         (signal.SIGINT, rollout.BuiltinEngine, "complete", 4, 2),  # in validation
+        (signal.SIGHUP, rollout.BuiltinEngine, "complete", 3, 1),
     ],
 )
 def test_a_signal_saves_the_last_consistent_state(

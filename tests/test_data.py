@@ -93,7 +93,7 @@ def test_spreadsheets_keep_answers_as_typed(toy, tmp_path, monkeypatch, name, sa
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 )
-@pytest.mark.parametrize("text", ["„Fuß“ café", "\x1b[0m \x1b[0m é", "Ã© Ã© –", "– –"])
+@pytest.mark.parametrize("text", ["„Fuß“ café", "\x1b[0m \x1b[0m é", "« été\xa0»", "– –"])
 def test_text_reads_the_same_in_every_encoding(tmp_path, capsys, encoding, text):
     (tmp_path / "a.csv").write_bytes(("q\n" + "plain\n" * 2000 + text).encode(encoding))
     (table,) = tables.find("files", str(tmp_path / "a.csv"), "train", ["q"])

@@ -17,6 +17,7 @@ from picoverl.compose.values import dotted, leaves, plain
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, first_line, printable
 from picoverl.metrics import validation
+from picoverl.run.earlier import read_metrics
 
 # A title, and the metrics that it shows. A group in the pattern names the line.
 CHARTS = {
@@ -50,10 +51,7 @@ class Run:
         if not (folder / "metrics.jsonl").is_file():
             raise ConfigError(f"{folder} has no metrics.jsonl. Name a run's folder.")
         try:
-            *whole, last = (folder / "metrics.jsonl").read_text("utf-8-sig").split("\n")
-            whole += [last] if last.rstrip().endswith("}") else []  # else it is being written
-            lines = [json.loads(line) for line in whole if line.strip()]
-            lines.sort(key=_step)
+            lines = sorted(read_metrics(folder / "metrics.jsonl").values(), key=_step)
             samples = {
                 kind: sorted(map(_json, folder.glob(f"samples/{kind}-*.json")), key=_step)
                 for kind in ("train", "val")

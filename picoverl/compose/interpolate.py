@@ -9,7 +9,8 @@ from picoverl.errors import ConfigError
 
 MAX_STEPS = 100_000
 MAX_CHAIN = 64
-MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000  # of one value
+MAX_TOTAL_CHARACTERS = 10_000_000  # of all that are worked out on the way
 
 _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _ABSENT = object()
@@ -36,7 +37,7 @@ class _Resolver:
     def __init__(self, tree: dict[str, Any]) -> None:
         self.tree = tree
         self.chain: list[tuple[Keys, str]] = []  # the interpolations being worked out
-        self.steps = 0
+        self.steps = self.characters = 0
 
     def resolve(self, node: Any, here: Keys) -> Any:
         self.steps += 1
@@ -45,6 +46,7 @@ class _Resolver:
                 f"{dotted(here)}: interpolation expands past {MAX_STEPS} values or "
                 f"{MAX_CHAIN} levels. Use fewer references."
             )
+        self.count(node, here)
         if isinstance(node, dict):
             return {key: self.resolve(child, (*here, key)) for key, child in node.items()}
         if isinstance(node, list):
@@ -59,6 +61,16 @@ class _Resolver:
         value = self.substitute(node, here)
         self.chain.pop()
         return value
+
+    def count(self, node: Any, here: Keys) -> None:
+        """Text counts each time that it is reached, since each copy is written out."""
+        texts = node if isinstance(node, dict) else [node]
+        self.characters += sum(len(str(x)) for x in texts if not isinstance(x, list))
+        if self.characters > MAX_TOTAL_CHARACTERS:
+            raise ConfigError(
+                f"{dotted(self.chain[0][0] if self.chain else here)}: with this, the settings "
+                f"expand past {MAX_TOTAL_CHARACTERS} characters. Use fewer references."
+            )
 
     def substitute(self, text: str, here: Keys) -> Any:
         result, position = "", 0
@@ -103,6 +115,7 @@ class _Resolver:
         if call[1] != "oc.env":
             raise ConfigError(f"{where}: unknown resolver. There are oc.select and oc.env.")
         if str(name) in os.environ:
+            self.count(os.environ[str(name)], here)
             return os.environ[str(name)]
         if not default:
             raise ConfigError(f"{where}: set the environment variable {name}, or give a default.")

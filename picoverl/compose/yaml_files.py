@@ -12,6 +12,7 @@ from picoverl.errors import ConfigError
 
 MAX_BYTES = 256 * 1024
 MAX_NODES = 50_000  # counted with aliases expanded
+MAX_CHARACTERS = 4 * MAX_BYTES  # likewise
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_TAG + "str", _TAG + "timestamp", _TAG + "value"}
@@ -58,7 +59,7 @@ class YamlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[Keys, int] = {}
-        self._nodes = 0
+        self._nodes = self._characters = 0
         try:
             self.text = self._read()
             self._loader = _Loader(self.text)
@@ -83,8 +84,12 @@ class YamlFile:
 
     def _build(self, node: yaml.Node, keys: Keys, depth: int) -> Any:
         self._nodes += 1
-        if self._nodes > MAX_NODES:
-            raise ValueError(f"expands to more than {MAX_NODES} values. Use fewer aliases.")
+        self._characters += len(node.value) + (len(str(keys[-1])) if keys else 0)
+        if self._nodes > MAX_NODES or self._characters > MAX_CHARACTERS:
+            raise ValueError(
+                f"expands to more than {MAX_NODES} values or {MAX_CHARACTERS} characters. "
+                "Use fewer aliases."
+            )
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if node.tag == _TAG + "seq":

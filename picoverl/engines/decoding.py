@@ -3,42 +3,67 @@
 G prompts, R live rows, H key-value heads, Q query heads for each of those, D head size.
 """
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
 from picoverl.forward.packing import Segment
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
+_CACHE_NAMES = ("past_key_values", "cache_params")
 
 
 class _Prefill(PackedLayout):
-    """Ordinary attention over whole prompts, which keeps each layer's keys and values."""
+    """Attention over the new tokens of some prompts, which keeps each layer's keys and values."""
 
     def __init__(self, decoder: "SharedPromptDecoder", indices: list[int]) -> None:
-        super().__init__([Segment(len(decoder.prompts[index])) for index in indices])
+        self.past = [decoder.past[index] for index in indices]
+        lengths = [len(decoder.prompts[index]) - decoder.past[index][0] for index in indices]
+        super().__init__([Segment(length) for length in lengths])
         self.decoder = decoder
         self.indices = indices
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        for new, cache in zip((k, v), self.decoder.prompt_cache_of(layer, k, v), strict=True):
-            for index, part in zip(self.indices, new[0].split(self.lengths, dim=1), strict=True):
-                cache[index, :, -part.shape[1] :] = part
-        return super().attend(layer, q, k, v, options)
+        caches, outputs = self.decoder.prompt_cache_of(layer, k, v), list[Tensor]()
+        has_past = any(known for known, _ in self.past)
+        parts = zip(*(each.split(self.lengths, dim=2) for each in (q, k, v)), strict=True)
+        for index, (known, state), (own_q, *new) in zip(
+            self.indices, self.past, parts, strict=True
+        ):
+            own = [cache[index, None, :, -known - own_q.shape[2] :] for cache in caches]
+            for side, cache in enumerate(own):
+                cache[:, :, known:] = new[side]
+                if known:
+                    cache[0, :, :known] = state[layer][side][:, :known]
+            if has_past:
+                outputs += self.in_blocks(own_q, own[0], own[1], options)
+        return torch.cat(outputs, dim=1) if has_past else super().attend(layer, q, k, v, options)
 
 
 class SharedPromptDecoder:
-    """Runs each prompt once, and keeps one copy of its keys and values for all its rows."""
+    """Runs each prompt once, and keeps one copy of its keys and values for all its rows.
+
+    With a `prefixes`, it goes on from what that holds, and leaves its own finished rows there.
+    """
 
     def __init__(
-        self, model: Any, prompts: Sequence[Tensor], prompt_of_row: Tensor, max_new_tokens: int
+        self,
+        model: Any,
+        prompts: Sequence[Tensor],
+        prompt_of_row: Tensor,
+        max_new_tokens: int,
+        prefixes: PrefixCache | None = None,
     ) -> None:
+        self.prefixes = prefixes
+        self.past = _take_past(prefixes, prompts)
         self.model = model
         self.prompts = prompts
         self.max_new_tokens = max_new_tokens
@@ -56,6 +81,7 @@ class SharedPromptDecoder:
         slots = torch.arange(len(prompt_of_row)) - first_row
         self.slots = int(slots.max()) + 1
         self.slot_of_row = slots.to(self.device)
+        self.tokens = self.slot_of_row.new_zeros(len(slots), max_new_tokens)  # [R, max_new_tokens]
 
     def prompt_cache_of(self, layer: nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
         if layer not in self.prompt_cache:
@@ -66,17 +92,20 @@ class SharedPromptDecoder:
     def start(self) -> Tensor:
         """The logits of each row's first token."""
         last_hidden = []
-        for indices in torch.arange(len(self.prompts)).split(-(-PREFILL_TOKENS // self.width)):
-            prompts = [self.prompts[index] for index in indices]
-            positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
+        new = [torch.arange(n, len(x)) for x, (n, _) in zip(self.prompts, self.past, strict=True)]
+        for indices in torch.arange(len(new)).split(-(-PREFILL_TOKENS // max(map(len, new)))):
+            prompts = [self.prompts[index][new[index]] for index in indices]
+            positions = torch.cat([new[index] for index in indices])
             layout = _Prefill(self, indices.tolist())
             hidden = self._run(torch.cat(prompts)[None], positions[None], layout)
             last_hidden.append(hidden[0, torch.tensor(layout.lengths).cumsum(0) - 1])
+        self.past = []
         return head_logits(self.model, torch.cat(last_hidden))[self.prompt_of_row]
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each live row, and return the logits of the next."""
         positions = self.prompt_lengths[self.prompt_of_row] + self.written
+        self.tokens[:, self.written] = tokens
         self.written += 1
         columns = torch.arange(self.width + self.written, device=self.device)
         padding = self.width - self.prompt_lengths[self.prompt_of_row]
@@ -88,6 +117,9 @@ class SharedPromptDecoder:
 
         Live rows from the end fill the gaps, so that little of the cache has to move.
         """
+        if self.prefixes is not None:
+            for row in (~is_live).nonzero()[:, 0].tolist():
+                self.prefixes.add(*self._computed(row))
         count = int(is_live.sum())
         gaps = (~is_live[:count]).nonzero()[:, 0]
         movers = is_live[count:].nonzero()[:, 0] + count
@@ -98,7 +130,18 @@ class SharedPromptDecoder:
         order = torch.arange(count, device=self.device)
         order[gaps] = movers
         self.prompt_of_row, self.slot_of_row = self.prompt_of_row[order], self.slot_of_row[order]
+        self.tokens = self.tokens[order]
         return order
+
+    def _computed(self, row: int) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
+        """A row's tokens so far, and each layer's keys and values for them."""
+        index = int(self.prompt_of_row[row])
+        prompt, state = self.prompts[index], {}
+        for layer, caches in self.prompt_cache.items():
+            state[layer] = [cache[index, :, -len(prompt) :] for cache in caches]
+            for side, own in enumerate(self.own_cache.get(layer, ())):
+                state[layer][side] = torch.cat([state[layer][side], own[row, :, : self.written]], 1)
+        return torch.cat([prompt, self.tokens[row, : self.written].cpu()]), state
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -144,23 +187,65 @@ class SharedPromptDecoder:
 
 
 class PlainDecoder:
-    """The same for any model at all, and far slower: each row alone, and from its start."""
+    """The same for any model at all, and far slower: each row alone, on the model's own cache."""
 
     def __init__(
-        self, model: Any, prompts: Sequence[Tensor], prompt_of_row: Tensor, max_new_tokens: int
+        self,
+        model: Any,
+        prompts: Sequence[Tensor],
+        prompt_of_row: Tensor,
+        max_new_tokens: int,
+        prefixes: PrefixCache | None = None,
     ) -> None:
-        self.model = model
-        self.rows = [prompts[index].to(model.device) for index in prompt_of_row]
+        self.model, self.prefixes = model, prefixes
+        self.prompts, self.prompt_of_row = prompts, prompt_of_row.tolist()
+        self.rows: list[_Row] = []
 
     def start(self) -> Tensor:
-        outputs = (self.model(input_ids=row[None], use_cache=False) for row in self.rows)
-        return torch.stack([output.logits[0, -1].clone() for output in outputs]).float()
+        rows = []
+        for prompt, (known, past) in zip(
+            self.prompts, _take_past(self.prefixes, self.prompts), strict=True
+        ):
+            if not (known and past.cache and known == len(past.ids)):  # a state cannot be cut back
+                rows.append(self._extend(_Row(prompt[:0]), prompt))
+                continue
+            rows.append(copy.deepcopy(past))
+            for token in prompt[known:, None]:  # a recurrent layer may resume only for one
+                rows[-1] = self._extend(rows[-1], token)
+        self.rows = [copy.deepcopy(rows[index]) for index in self.prompt_of_row]
+        return torch.stack([row.logits for row in self.rows])
 
     def advance(self, tokens: Tensor) -> Tensor:
-        self.rows = [torch.cat(pair) for pair in zip(self.rows, tokens[:, None], strict=True)]
-        return self.start()
+        self.rows = list(map(self._extend, self.rows, tokens.cpu()[:, None]))
+        return torch.stack([row.logits for row in self.rows])
 
     def keep(self, is_live: Tensor) -> Tensor:
+        if self.prefixes is not None:
+            for index in (~is_live).nonzero()[:, 0]:
+                self.prefixes.add(self.rows[index].ids, self.rows[index])
         order = is_live.nonzero()[:, 0]
         self.rows = [self.rows[index] for index in order]
         return order
+
+    def _extend(self, row: "_Row", new: Tensor) -> "_Row":
+        """A model that gives no cache runs the row from its start."""
+        ids = torch.cat([row.ids, new])
+        given = (new if row.cache else ids)[None].to(self.model.device)
+        output = self.model(input_ids=given, use_cache=True, **row.cache or {})
+        cache = {name: x for name in _CACHE_NAMES if (x := output.get(name)) is not None}
+        return _Row(ids, cache, output.logits[0, -1].to(torch.float32, copy=True))
+
+
+class _Row(NamedTuple):
+    ids: Tensor
+    cache: dict[str, Any] | None = None  # as the model's keyword argument
+    logits: Any = None
+
+
+def _take_past(prefixes: PrefixCache | None, prompts: Sequence[Tensor]) -> list[tuple[int, Any]]:
+    """What no prompt goes on from is of conversations that have ended, and is dropped."""
+    if prefixes is None:
+        return [(0, None)] * len(prompts)
+    past = [prefixes.longest(prompt) for prompt in prompts]
+    prefixes.clear()
+    return past

@@ -6,18 +6,20 @@ which tokens may see which. Queries, keys and values are [batch, heads, tokens, 
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from picoverl.forward.packing import Segment
 
 NAME = "picoverl"
+BLOCK = 512  # queries that attend at once where there is no varlen kernel
 # The kernel always takes grouped queries. torch 2.13 must be told; 2.11 has no such keyword.
 _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -54,9 +56,9 @@ AttentionInterface.register(NAME, _dispatch)
 
 def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
     """An additive mask [queries, keys], for queries that are the last of the keys."""
-    key_positions = torch.arange(keys, device=like.device)
-    distance = key_positions[keys - queries :, None] - key_positions
-    hidden = (distance < 0) | (distance >= (window or keys))
+    positions = torch.arange(keys, device=like.device)
+    own = positions[keys - queries :, None]
+    hidden = (positions > own) | (positions <= own - (window or keys))
     return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
 
 
@@ -71,6 +73,8 @@ def attend(
     if options.softcap or q.is_cuda:  # CUDA's masked kernel takes no grouped queries
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     if not options.softcap:
+        # That kernel also needs a mask at an aligned address, which a slice may not be.
+        bias = bias.clone() if bias is not None and q.is_cuda else bias
         is_grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
             q, k, v, bias, scale=options.scale, enable_gqa=is_grouped
@@ -100,7 +104,7 @@ class PackedLayout:
         self.segments = segments
         self.lengths = [segment.length for segment in segments]
         self.options_seen: set[AttentionOptions] = set()
-        self._biases: dict[tuple[int, int, int | None], Tensor] = {}
+        self._biases: dict[int | None, Tensor] = {}  # by window
         self._varlen: tuple[Tensor, Tensor, Tensor, int] | None = None
 
     def attend(
@@ -111,16 +115,36 @@ class PackedLayout:
             return self._in_one_call(q, k, v, options)
         # Unlike slices, the parts of a split share one cheap backward step.
         queries, keys, values = (each.split(self.lengths, dim=2) for each in (q, k, v))
-        outputs = []
+        outputs: list[Tensor] = []
         for index, own_q in enumerate(queries):
             own_k, own_v = self._visible(keys, index, dim=2), self._visible(values, index, dim=2)
-            shape = (own_q.shape[2], own_k.shape[2], options.window)
-            if shape not in self._biases:
-                self._biases[shape] = causal_bias(*shape, like=q)
-            outputs.append(
-                attend(own_q, own_k, own_v, self._biases[shape], options).transpose(1, 2)
-            )
+            outputs += self.in_blocks(own_q, own_k, own_v, options)
         return torch.cat(outputs, dim=1)
+
+    def in_blocks(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Iterator[Tensor]:
+        """The outputs of queries that are the last of the keys. Memory is linear in the keys."""
+        end, is_long = k.shape[2] - q.shape[2], q.shape[2] > BLOCK
+        self._bias(min(BLOCK, q.shape[2]), k.shape[2], options.window, q)
+        for block in q.split(BLOCK, dim=2) if is_long else [q]:
+            start = max(0, end + 1 - options.window) if options.window else 0
+            end += block.shape[2]
+            keys, values = (x if end - start == x.shape[2] else x[:, :, start:end] for x in (k, v))
+            bias = self._bias(block.shape[2], end - start, options.window, q)
+            # Those paths would keep scores, or a copy of the mask, for the backward pass.
+            if is_long and q.requires_grad and (options.softcap or q.is_cuda):
+                output = checkpoint(attend, block, keys, values, bias, options, use_reentrant=False)
+            else:
+                output = attend(block, keys, values, bias, options)
+            yield output.transpose(1, 2)
+
+    def _bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+        """Every mask is the last corner of a larger one, so all share their memory."""
+        rows, columns = self._biases[window].shape if window in self._biases else (0, 0)
+        if queries > rows or keys > columns:
+            self._biases[window] = causal_bias(max(queries, rows), max(keys, columns), window, like)
+        return self._biases[window][-queries:, -keys:]
 
     def _visible(self, parts: Sequence[Tensor], index: int, dim: int) -> Tensor:
         prefix = self.segments[index].prefix

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from picoverl.errors import printable
+from picoverl.errors import printable, unless_closed
 from picoverl.metrics import validation
 from picoverl.metrics.validation import Record, Result
 
@@ -38,8 +38,8 @@ class Console:
 
     def say(self, text: str, file: Any = None) -> None:
         if self.enabled or file:  # a warning is shown in any case
-            self.bar.write(printable(text), file=file or sys.stdout)
-            sys.stdout.flush()
+            with unless_closed(file := file or sys.stdout):
+                self.bar.write(printable(text), file=file)
 
     def show(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         label = f"step {step:{len(str(self.steps))}}/{self.steps}"

@@ -45,6 +45,7 @@ def make_blank_state(optimizer: Optimizer) -> list[Tensor]:
 
 def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """The live trained weights and optimizer state by name. Loading into these restores them."""
+    persistent = model.state_dict()  # at which FSDP puts its shards back, even in mid-pass
     state: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -52,7 +53,6 @@ def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
         for key, entry in optimizer.state.get(parameter, {}).items():
             if isinstance(entry, Tensor):
                 state[f"{key}/{name}"] = entry if entry.dim() else entry.view(1)
-    persistent = model.state_dict()
     buffers = {name: each for name, each in model.named_buffers() if name in persistent}
     return state | {f"weight/{name}": buffer for name, buffer in buffers.items()}
 

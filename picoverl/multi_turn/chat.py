@@ -53,14 +53,20 @@ class Chat:
         size = len(self.tokenizer)
         return str(self.tokenizer.decode([each for each in body if each < size]))
 
-    def ids_between(self, prompt: Messages, last_sampled: int, observations: Messages) -> list[int]:
-        """From the end of the model's turn to the start of its next one."""
+    def ids_between(
+        self, prompt: Messages, last_sampled: int, observations: Messages, room: int = 2**30
+    ) -> list[int]:
+        """From the end of the model's turn to the start of its next one, unless far over `room`."""
         if observations[0]["role"] == "tool" and not self.has_tool_role:
             replies = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in observations)
             observations = [{"role": "user", "content": "\n".join(replies)}]
         observations = [m | {"content": self._as_text(m["content"])} for m in observations]
         text = self._after_the_turn(prompt, observations)
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        ids = tokens.enough(
+            lambda size: self.tokenizer(text[:size], add_special_tokens=False)["input_ids"],
+            max(room, 1024),
+            len(text),
+        )[0]
         if last_sampled in self.stop_ids:  # the model has closed its turn already
             end = next((index for index, each in enumerate(ids) if each in self.stop_ids), None)
             if end is not None and not self.tokenizer.decode(ids[:end]).strip():

@@ -4,21 +4,20 @@ answers any other. rollout.py has the loop that takes turns with it."""
 import copy
 import functools
 import inspect
-import json
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from picoverl import protocols, user_code
-from picoverl.errors import ConfigError, printable
+from picoverl.errors import ConfigError, say
 from picoverl.models.source import ModelSource
-from picoverl.multi_turn import tools
+from picoverl.multi_turn import isolation, tools
 from picoverl.multi_turn.chat import Chat
-from picoverl.multi_turn.threads import call_all
+from picoverl.multi_turn.threads import Call, Threads
 from picoverl.protocols import Messages
-from picoverl.user_code import Outcome
+from picoverl.subprocesses.pool import CallError, Crash
+from picoverl.user_code import Outcome, as_text
 
 KEY = "rollout.multi_turn.environment"
 ENVIRONMENT_INPUTS = ("data_source", "ground_truth", "extra_info", "messages", "seed")
@@ -36,6 +35,7 @@ class Dialogue:
     reward: float = 0.0
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
     environment: Any = None
+    is_lost: bool = False  # its environment has gone with its process
 
     def record(self) -> tuple[Messages, dict[str, float]]:
         """As in verl, num_turns counts the prompt, the model's turns and the answers to them."""
@@ -67,38 +67,72 @@ class Interaction:
         if self.tools and not self.chat.shows_tools(self.schemas):
             template = policy.tokenizer.get_chat_template()
             policy.tokenizer.chat_template = tools.TEMPLATE_PRELUDE + template
-        self.make_environment = _environment_maker(cfg.environment)
         self.errors_shown: set[str] = set()
+        path, name = cfg.environment.path, cfg.environment.name
+        self.environment = user_code.load(KEY, path, name) if path else None
+        self.inputs = _inputs_of(self.environment, name) if path else []
+        is_async = inspect.iscoroutinefunction(getattr(self.environment, "step", None))
+        self.runner: Threads | isolation.Processes = Threads(is_async)
+        if getattr(cfg, "isolation", None) == "process":  # an older fork's config has no such field
+            self._isolate()
+
+    def _isolate(self) -> None:
+        tool_file, environment = self.cfg.function_tool_path, self.cfg.environment
+        self.runner = isolation.Processes(list(filter(None, [tool_file, environment.path])))
+        if self.tools and tool_file:
+            for name in self.tools.functions:
+                self.tools.functions[name] = functools.partial(isolation.use_tool, tool_file, name)
+        if environment.path:
+            where = (environment.path, environment.name)
+            self.environment = functools.partial(isolation.Environment, *where)
+
+    def close(self) -> None:
+        self.runner.close()
 
     def _begin(self, dialogues: Sequence[Dialogue]) -> None:
-        if self.make_environment:
-            calls = [functools.partial(self.make_environment, each) for each in dialogues]
-            for each, outcome in zip(dialogues, call_all(calls, self.cfg.timeout), strict=True):
-                if outcome.error:
-                    origin = each.prompt.origin
-                    raise RuntimeError(f"Making {KEY} failed on {origin}.") from outcome.error
-                each.environment = outcome.value
+        if self.environment is None:
+            return
+        calls = []
+        for each in dialogues:
+            known = vars(each.prompt) | {"seed": each.seed}
+            inputs = {name: copy.deepcopy(known[name]) for name in self.inputs}
+            calls.append(Call(each, functools.partial(self.environment, **inputs)))
+        outcomes = self.runner.run_plain(calls, self.cfg.timeout)
+        for each, outcome in zip(dialogues, outcomes, strict=True):
+            if outcome.error:
+                raise RuntimeError(
+                    f"Making {KEY} failed on {each.prompt.origin}."
+                ) from outcome.error
+            each.environment = outcome.value
 
     def _end(self, dialogues: Sequence[Dialogue]) -> None:
-        closable = [each for each in dialogues if hasattr(each.environment, "close")]
-        outcomes = call_all([each.environment.close for each in closable], self.cfg.timeout)
+        closable = [x for x in dialogues if hasattr(x.environment, "close") and not x.is_lost]
+        calls = [Call(each, each.environment.close) for each in closable]
+        outcomes = self.runner.run_plain(calls, self.cfg.timeout)
         for each, outcome in zip(closable, outcomes, strict=True):
             if outcome.error:
                 self._failure(each, outcome)
+        for each in dialogues:
+            self.runner.release(each)
 
     def answer(self, turns: Sequence[Turn]) -> list[list[int] | None]:
         """The ids that follow each turn, or None where the conversation is over."""
         self._begin([turn.dialogue for turn in turns if not turn.dialogue.messages])
         pending = [self._calls(turn) for turn in turns]
-        calls = [call for _, own in pending for call in own if callable(call)]
-        outcomes = iter(call_all(calls, self.cfg.timeout))
+        calls = [
+            Call(turn.dialogue, call, is_tool=read == self._from_tool)
+            for turn, (read, own) in zip(turns, pending, strict=True)
+            for call in filter(callable, own)
+        ]
+        outcomes = iter(self.runner.run(calls, self.cfg.timeout))
         answers: list[list[int] | None] = []
-        for (dialogue, sampled, is_last, _), (read, own) in zip(turns, pending, strict=True):
+        for (dialogue, sampled, is_last, room), (read, own) in zip(turns, pending, strict=True):
             for call in own:
                 dialogue.unread += read(dialogue, next(outcomes) if callable(call) else call)
             prompt, unread = dialogue.prompt.messages, dialogue.unread
-            has_more = unread and not is_last
-            answers.append(self.chat.ids_between(prompt, sampled[-1], unread) if has_more else None)
+            has_more = unread and not is_last and not dialogue.is_lost
+            ids = self.chat.ids_between(prompt, sampled[-1], unread, room) if has_more else None
+            answers.append(ids)
         ends = zip(turns, answers, strict=True)
         self._end([turn.dialogue for turn, ids in ends if ids is None or len(ids) >= turn.room])
         return answers
@@ -121,7 +155,7 @@ class Interaction:
             dialogue.counts[kind] += 1
             return [{"role": "tool", "content": f"Error: {reason}."}]
         dialogue.counts["tool_calls"] += 1
-        reply = self._failure(dialogue, outcome) if outcome.error else _as_text(outcome.value)
+        reply = self._failure(dialogue, outcome) if outcome.error else as_text(outcome.value)
         limit, side = self.cfg.max_tool_response_length, self.cfg.tool_response_truncate_side
         return [{"role": "tool", "content": tools.shortened(reply, limit, side)}]
 
@@ -138,34 +172,32 @@ class Interaction:
                 "Return (observation, reward, done), with a finite reward."
             ) from None
         dialogue.reward += float(reward)
-        return [] if done else [{"role": "user", "content": _as_text(observation)}]
+        return [] if done else [{"role": "user", "content": as_text(observation)}]
 
     def _failure(self, dialogue: Dialogue, outcome: Outcome) -> str:
         dialogue.counts["timeouts" if outcome.timed_out else "errors"] += 1
-        kind = type(outcome.error).__name__
-        words = f"{kind}: {outcome.error}"
+        error, in_threads = outcome.error, isinstance(self.runner, Threads)
+        kind, message = type(error).__name__, str(error)
+        if isinstance(error, CallError):
+            kind, message = error.kind, error.message
+        if not in_threads and dialogue.environment is not None:
+            dialogue.is_lost |= outcome.timed_out or isinstance(error, Crash)
+        words = f"{kind}: {message}"
         if kind not in self.errors_shown:  # it may be the user's mistake, and not the model's
             self.errors_shown.add(kind)
-            warning = (
+            then = "Its conversation ends" if dialogue.is_lost else "The model is told"
+            is_about_threads = in_threads and (outcome.timed_out or "thread" in message)
+            say(  # on whichever rank it happens
                 f"warning: a tool or the environment failed on {dialogue.prompt.origin} with "
-                f"{words[:200]!r}. The model is told, and multi_turn/* counts such failures."
+                f"{words[:200]!r}. {then}, and multi_turn/* counts such failures."
+                + " Calls share one interpreter: try rollout.multi_turn.isolation=process."
+                * is_about_threads
             )
-            print(printable(warning), file=sys.stderr, flush=True)  # on whichever rank it happens
         return f"Error: {words}"
 
 
-def _as_text(value: Any) -> str:
-    try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError):
-        return str(value)
-
-
-def _environment_maker(cfg: protocols.UserCode) -> Callable[[Dialogue], Any] | None:
+def _inputs_of(cls: Any, class_name: str) -> list[str]:
     """The class's parameter names say what it gets."""
-    if not cfg.path:
-        return None
-    cls = user_code.load(KEY, cfg.path, cfg.name)
     signature = inspect.signature(cls)
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     names = [name for name in ENVIRONMENT_INPUTS if takes_all or name in signature.parameters]
@@ -175,12 +207,7 @@ def _environment_maker(cfg: protocols.UserCode) -> Callable[[Dialogue], Any] | N
             raise TypeError("it has no method step(message)")
     except TypeError as error:
         raise ConfigError(
-            f"{KEY}.name: {cfg.name} does not fit: {error}. It must be a class with a method step, "
-            f"and may take any of {', '.join(ENVIRONMENT_INPUTS)}."
+            f"{KEY}.name: {class_name} does not fit: {error}. It must be a class with a method "
+            f"step, and may take any of {', '.join(ENVIRONMENT_INPUTS)}."
         ) from None
-
-    def make(dialogue: Dialogue) -> Any:
-        inputs = vars(dialogue.prompt) | {"seed": dialogue.seed}
-        return cls(**{name: copy.deepcopy(inputs[name]) for name in names})
-
-    return make
+    return names

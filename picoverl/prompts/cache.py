@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +13,8 @@ from picoverl.errors import ConfigError
 from picoverl.prompts import tables, tokens
 
 Row = dict[str, Any]
-CHUNK_ROWS = 1000
+CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 2**18  # tokenised at once, which takes 300 bytes a character
+WRITTEN_ROWS = 32  # held until they are written, however large
 
 # Columns of their own, for the checks that go through every row. The other fields, whatever a
 # fork makes them, share one. As JSON, since Arrow would give all rows one type.
@@ -23,14 +23,15 @@ _AS_JSON = ("ground_truth",)
 _FEATURES = datasets.Features(
     ids=datasets.List(datasets.Value("int32")),
     length=datasets.Value("int32"),
-    **{name: datasets.Value("string") for name in (*_AS_TEXT, *_AS_JSON, "others")},
+    **{name: datasets.Value("large_string") for name in (*_AS_TEXT, *_AS_JSON, "others")},
 )
 
 
 class PromptCache:
     """`parse(row, settings)` gives a prompt's fields. `options` go to the chat template.
 
-    The `ids` are the rendered `messages`, unless `parse` gives those too.
+    The `ids` are the rendered `messages`, unless `parse` gives those too. Of a prompt far over
+    `max_length`, only the ends are kept: `cut_length` tokens in all.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class PromptCache:
         settings: Any,
         tokenizer: Any,
         options: dict[str, Any],
+        max_length: int = 2**30,
     ) -> None:
+        self.cut_length = 2 * max(max_length, 2**14)  # so most limits share one cache
         self.parse, self.settings = parse, settings
         self.tokenizer, self.options = tokenizer, options
         self.table = datasets.concatenate_datasets([self._cached(table) for table in found])
@@ -59,14 +62,18 @@ class PromptCache:
             rows = map(self.row, range(len(self.table)))
             yield from (tuple(row[name] for name in names) for row in rows)
             return
-        for chunk in self.table.select_columns(list(names)).iter(batch_size=10_000):
+        for batch in self.table.data.table.select(list(names)).to_batches():
+            chunk = batch.to_pydict()
             columns = [map(json.loads, chunk[n]) if n in _AS_JSON else chunk[n] for n in names]
             yield from zip(*columns, strict=True)
 
     def _cached(self, table: tables.Table) -> datasets.Dataset:
         try:  # datasets locks its cache, so one rank does the work while the others wait
             return datasets.Dataset.from_generator(
-                lambda: self._tokenised(table), features=_FEATURES, fingerprint=self._key(table)
+                lambda: self._tokenised(table),
+                features=_FEATURES,
+                fingerprint=self._key(table),
+                writer_batch_size=WRITTEN_ROWS,
             )
         except datasets.exceptions.DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
@@ -77,7 +84,7 @@ class PromptCache:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         code = [*_files_behind(self.parse), *sorted(Path(__file__).parent.glob("*.py"))]
         inputs = (
-            (table.name, table.fingerprint, self.settings, self.options),
+            (table.name, table.fingerprint, self.settings, self.options, self.cut_length),
             [file.read_bytes() for file in code],
             backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
             (tokenizer.chat_template, tokenizer.special_tokens_map, tokens.leading_ids(tokenizer)),
@@ -87,10 +94,16 @@ class PromptCache:
     def _tokenised(self, table: tables.Table) -> Iterator[Row]:
         rows = (self._rendered(row, f"{table.name}, row {number}") for number, row in table.rows())
         is_empty = True
-        while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+        for chunk in _chunks(rows):
             is_empty = False
-            encoded = tokens.encode([text for text, _ in chunk], self.tokenizer)
-            for (_, fields), ids in zip(chunk, encoded, strict=True):
+            # A token has a byte at the least, and a character four at the most.
+            short = [text for text, _ in chunk if 4 * len(text) < self.cut_length]
+            encoded = iter(tokens.encode(short, self.tokenizer) if short else [])
+            for text, fields in chunk:
+                if 4 * len(text) < self.cut_length:
+                    ids = next(encoded)
+                else:
+                    ids = tokens.encode_ends(text, self.tokenizer, self.cut_length // 2)
                 ids = fields.get("ids", ids)
                 yield fields | {"ids": ids, "length": len(ids)}
         if is_empty:
@@ -107,6 +120,18 @@ class PromptCache:
             return text, stored | {"others": json.dumps(fields, default=_refuse)}
         except ValueError as error:
             raise ConfigError(f"{origin}: {error}.") from None
+
+
+def _chunks(rows: Iterator[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
+    chunk, size = [], 0
+    for text, fields in rows:
+        chunk.append((text, fields))
+        size += len(text) + len(fields["ground_truth"]) + len(fields["others"])
+        if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def _refuse(value: Any) -> None:

@@ -1,8 +1,44 @@
 """Looks into a row as users write them: its columns, and its prompt as messages."""
 
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
+from picoverl.prompts.tables import plain
 from picoverl.protocols import Messages
+
+MAX_SPELT_CHARACTERS = 2**23
+_MESSAGES = re.compile(  # how a list of them starts, in JSON or in Python
+    r"""\s*\[\s*['"]?\{\s*(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""
+    r"""\\?['"](?:role|content|from)\\?['"]\s*:"""
+)
+# A quoted text, which must stay as it is, or else what NumPy writes and Python does not.
+_NUMPY = re.compile(
+    r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|"""
+    r"(?P<gap>\}\s+(?=\{))|(?P<call>\barray|\bnp\.\w+(?=\()|,\s*dtype=[\w'<]+)|(?P<nan>\bnan\b)"
+)
+
+
+def unspelt(value: Any, key: str) -> Any:
+    """A nested column that was stored as text: as JSON, or as pandas writes one to a CSV file."""
+    if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
+        return value
+    with suppress(ValueError, RecursionError):
+        return plain(json.loads(value))
+
+    def as_python(match: re.Match[str]) -> str:
+        return {"gap": "}, ", "call": "", "nan": "None"}.get(match.lastgroup or "", match[0])
+
+    errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with suppress(*errors), warnings.catch_warnings(action="ignore"):
+        if len(value) <= MAX_SPELT_CHARACTERS:
+            return plain(ast.literal_eval(_NUMPY.sub(as_python, value.strip())))  # it runs nothing
+    raise ValueError(
+        f"column {key} spells a list or an object that cannot be read. Save it as JSON"
+    )
 
 
 def column(row: Any, key: str) -> Any:
@@ -15,11 +51,25 @@ def column(row: Any, key: str) -> Any:
     if len(alike) == 1:
         return alike[0]
     outer, _, inner = key.partition(".")
-    return column(column(row, outer), inner) if inner else None
+    return column(unspelt(column(row, outer), outer), inner) if inner else None
+
+
+def _spelt_messages(text: str, key: str) -> Any:
+    """The messages that a text spells. Any other text stays, also a question about messages."""
+    if not _MESSAGES.match(text):
+        return text
+    try:
+        found = unspelt(text, key)
+    except ValueError:
+        if re.search(r"['\"]\s*\}\s*\]\s*\S", text):  # words follow the list
+            return text
+        raise
+    return [unspelt(each, key) for each in found] if isinstance(found, list) else found
 
 
 def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:
     """`value`, from the column `key`, is text or messages."""
+    value = _spelt_messages(value, key) if isinstance(value, str) else value
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(messages, list) or not all(
         isinstance(message, dict)

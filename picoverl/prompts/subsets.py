@@ -45,11 +45,12 @@ def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple
         rows = np.sort(shuffled[:wanted])
     overlong = rows[lengths[rows] > cfg.max_prompt_length]
     if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
+        length = lengths[overlong[0]]
         raise ConfigError(
-            f"{cache.row(overlong[0])['origin']}: the prompt has {lengths[overlong[0]]} "
-            f"tokens, and data.max_prompt_length is {cfg.max_prompt_length} ({len(overlong)} "
-            "rows are over it). Raise it, or set data.filter_overlong_prompts or "
-            "data.truncation."
+            f"{cache.row(overlong[0])['origin']}: the prompt has {length} tokens"
+            f"{' or more' * int(length == cache.cut_length)}, and data.max_prompt_length is "
+            f"{cfg.max_prompt_length} ({len(overlong)} rows are over it). Raise it, or set "
+            "data.filter_overlong_prompts or data.truncation."
         )
     kept = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
     summary = (

@@ -1,35 +1,27 @@
-"""Finds data files and reads their rows as plain Python values, exactly as they were written.
+"""Finds the tables that a setting names, and gives their rows as plain Python values."""
 
-Text formats are not left to Arrow's type inference, which would turn 007 into 7 and 18 into 18.0.
-"""
-
-import csv
 import glob
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import datasets
-import pyarrow
-import pyarrow.parquet
 
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
+from picoverl.prompts import formats
+from picoverl.prompts.formats import MAX_DEPTH, Rows
 from picoverl.prompts.tasks import TASKS
 
-MAX_DEPTH = 32
-MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_JSON_BYTES = 2**30  # a .json file is read whole
 HUB_CONFIGS = {"openai/gsm8k": "main"}
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
-_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-
-Rows = Iterator[tuple[int, Any]]  # each with its number: in a text file, that of its line
+_PANDAS_INDEX = ("__index_level_0__", "Unnamed: 0")
+_NO_DATA = re.compile(r"[.~].*|_SUCCESS|(README|LICENSE).*|dataset_infos?\.json")
 
 
 @dataclass(frozen=True)
@@ -39,13 +31,20 @@ class Table:
     read: Callable[[], Rows]
 
     def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        empty = []
         for number, row in self.read():
             try:
                 if not isinstance(row, dict):
                     raise ValueError("a row must be an object with named columns")
-                yield number, _plain(row, depth=0)
+                values = plain(row)
             except ValueError as error:
                 raise ConfigError(f"{self.name}, row {number}: {error}.") from None
+            if any(x not in ("", {}) for name, x in values.items() if name not in _PANDAS_INDEX):
+                yield number, values
+            else:
+                empty.append(number)
+        if empty:
+            notice(f"warning: {self.name} has {len(empty)} empty rows, from row {empty[0]} on.")
 
 
 def in_memory(name: str, rows: Any) -> Table:
@@ -60,32 +59,81 @@ def in_memory(name: str, rows: Any) -> Table:
     return Table(name, digest.hexdigest(), read)
 
 
-def find(key: str, source: str, split: str, header_words: Collection[str]) -> list[Table]:
+def find(
+    key: str,
+    source: str,
+    split: str,
+    header_words: Collection[str],
+    held_out: Collection[str] = (),
+) -> list[Table]:
     """The tables that one entry of the setting `key` names. `split` is "train" or "val".
 
-    A CSV file's header is its first line with one of `header_words` as a column.
+    A CSV file's header is its first line with one of `header_words` as a column. A folder or a
+    pattern leaves out the files of the `held_out` entries.
     """
     if source.startswith("builtin:"):
         if source not in TASKS:
             raise ConfigError(f"{key}: there is no {source}. Choose from: {', '.join(TASKS)}.")
         return [in_memory(source, TASKS[source](split))]
     path = Path(source).expanduser()
-    if path.is_file():
-        files = [path]
-    else:
-        matches = path.iterdir() if path.is_dir() else glob.glob(str(path), recursive=True)
-        files = sorted(file for file in map(Path, matches) if _is_data_file(file))
-    if files:
-        return [_file_table(key, file, header_words) for file in files]
+    if path.is_file() or _is_saved(path):
+        return [_local_table(key, path, split, header_words)]
+    found, others = _contents(path)
+    if others:
+        notice(f"warning: {key}: {source} also holds {_names(others)}, which it leaves out.")
+    if found:
+        found = _without(held_out, found, f"{key}: {source}")
+        return [_local_table(key, each, split, header_words) for each in found]
     hub_id = _HUB_ID.fullmatch(source)
-    if hub_id and path.suffix.lower() not in _SUFFIXES and not path.parent.exists():
+    if hub_id and not formats.kind_of(path) and not path.parent.exists():
         return [_hub_table(key, hub_id, split)]
-    hint = did_you_mean(str(path), map(str, path.parent.glob("*"))) or " Check the path."
-    raise ConfigError(f"{key}: there is no data file at {source}.{hint}")
+    hint = did_you_mean(str(path), map(str, set(path.parent.glob("*")) - {path}))
+    raise ConfigError(f"{key}: there is no data file at {source}.{hint or ' Check the path.'}")
 
 
-def _is_data_file(file: Path) -> bool:
-    return file.is_file() and file.suffix.lower() in _SUFFIXES and file.name[0] not in ".~"
+def _is_saved(folder: Path) -> bool:
+    """By `save_to_disk`."""
+    has_rows = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return has_rows or (folder / "dataset_dict.json").is_file()
+
+
+def _contents(path: Path) -> tuple[list[Path], list[Path]]:
+    """What is read of a folder or a pattern, and what else there is that may be data."""
+    if path.is_file() or _is_saved(path):
+        return [path], []
+    matches = path.iterdir() if path.is_dir() else glob.glob(str(path), recursive=True)
+    entries = {each for each in map(Path, matches) if not _NO_DATA.fullmatch(each.name)}
+    found = set()
+    for each in entries:
+        is_part = _is_saved(each.parent) and each.suffix == ".json"  # it describes the rows
+        # Of x.jsonl and x.jsonl.gz, one is a copy of the other.
+        is_copy = each != formats.uncompressed(each) in entries
+        if each.is_file() and formats.kind_of(each) and not (is_part or is_copy):
+            found.add(each)
+    folders = {folder for each in found for folder in each.parents}
+    found |= {each for each in entries - folders if _is_saved(each) and not path.is_dir()}
+    return sorted(found), sorted(entries - found - folders)
+
+
+def _without(held_out: Collection[str], found: list[Path], where: str) -> list[Path]:
+    named = (each for source in held_out for each in _contents(Path(source).expanduser())[0])
+    taken = {formats.uncompressed(each).resolve() for each in named}
+    shared = [each for each in found if formats.uncompressed(each).resolve() in taken]
+    if shared == found:  # so it is meant
+        notice(f"warning: {where} is all in data.val_files too, so it is validated on as well.")
+        return found
+    if shared:
+        notice(f"warning: {where} leaves out {_names(shared)}, which data.val_files names.")
+    return [each for each in found if each not in shared]
+
+
+def _names(paths: list[Path]) -> str:
+    more = f" and {len(paths) - 20} more" if len(paths) > 20 else ""
+    return ", ".join(each.name for each in paths[:20]) + more
+
+
+def _usual_splits(split: str) -> list[str]:
+    return ["train"] if split == "train" else ["validation", "test", "val"]
 
 
 def _hub_table(key: str, hub_id: re.Match[str], split: str) -> Table:
@@ -97,156 +145,57 @@ def _hub_table(key: str, hub_id: re.Match[str], split: str) -> Table:
             f"{key}: {hub_id[0]} is no local file, and cannot be loaded as a hub data set "
             f"({first_line(error)}). Name local files, or write name:config:split."
         ) from None
-    usual = ["train"] if split == "train" else ["validation", "test"]
-    for each in [chosen_split] if chosen_split else usual:
+    for each in [chosen_split] if chosen_split else _usual_splits(split):
         if each in splits:
             rows = splits[each]
             return Table(f"{name} ({each})", rows._fingerprint, lambda: enumerate(rows, start=1))  # noqa: B023
     raise ConfigError(f"{key}: {name} has the splits {list(splits)}. Write {name}::SPLIT.")
 
 
-def _file_table(key: str, path: Path, header_words: Collection[str]) -> Table:
-    suffix = path.suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise ConfigError(f"{key}: {path} is of no known kind. Use {', '.join(_SUFFIXES)}.")
+def _local_table(key: str, path: Path, split: str, header_words: Collection[str]) -> Table:
+    if not (path.is_dir() or formats.kind_of(path)):
+        raise ConfigError(
+            f"{key}: {path} is of no known kind. Use {', '.join(formats.SUFFIXES)}, "
+            f"also with {', '.join(formats.COMPRESSIONS)}."
+        )
+    digest = hashlib.sha256()
+    try:
+        files = _saved_files(key, path, split) if path.is_dir() else [path]
+        for file in files:
+            with file.open("rb") as content:
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+    except (OSError, ValueError, KeyError, TypeError, IndexError) as error:
+        raise ConfigError(f"{key}: cannot read {path}: {first_line(error)}.") from None
 
     def read() -> Rows:
-        try:
-            if suffix == ".parquet":
-                batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
-                yield from enumerate((row for b in batches for row in b.to_pylist()), start=1)
-            elif suffix in (".csv", ".tsv"):
-                yield from _csv_rows(path, header_words)
-            else:
-                yield from _json_rows(path)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise ConfigError(f"{key}: cannot read {path}: {first_line(error)}") from None
+        rows = (row for file in files for row in formats.read(key, file, header_words))
+        return enumerate((row for _, row in rows), start=1) if path.is_dir() else rows
 
-    try:
-        with path.open("rb") as file:
-            return Table(str(path), hashlib.file_digest(file, "sha256").hexdigest(), read)
-    except OSError as error:
-        raise ConfigError(f"{key}: cannot read {path}: {error.strerror}.") from None
+    return Table(str(path), digest.hexdigest(), read)
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _saved_files(key: str, folder: Path, split: str) -> list[Path]:
+    saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    if isinstance(saved, datasets.DatasetDict):
+        if not (names := [name for name in _usual_splits(split) if name in saved]):
+            raise ConfigError(f"{key}: {folder} has the splits {list(saved)}. Name a subfolder.")
+        saved = saved[names[0]]
+    return [Path(each["filename"]) for each in saved.cache_files]
+
+
+def plain(value: Any, depth: int = 0) -> Any:
     """Nulls in mappings are dropped: Parquet adds one for every key that another row has."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it")
     if isinstance(value, dict):
-        return {str(k): _plain(each, depth + 1) for k, each in value.items() if each is not None}
+        return {str(k): plain(each, depth + 1) for k, each in value.items() if each is not None}
     if isinstance(value, list | tuple):
-        return [_plain(each, depth + 1) for each in value]
+        return [plain(each, depth + 1) for each in value]
     if hasattr(value, "tolist"):  # NumPy
-        return _plain(value.tolist(), depth + 1)
+        return plain(value.tolist(), depth + 1)
+    if value is ...:
+        raise ValueError("NumPy has shortened a list in it")
+    if isinstance(value, bytes):  # text, if its writer did not mark it as such; or else a picture
+        with suppress(UnicodeError):
+            return value.decode()
     return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def _open_text(path: Path) -> TextIO:
-    """No guess from the content: charset detectors take odd but valid UTF-8 for something else."""
-    with path.open("rb") as file:
-        encoding: str = json.detect_encoding(file.read(4))  # UTF-8 or -16, with a mark or without
-    try:
-        with path.open(encoding=encoding) as text:
-            while text.read(2**20):
-                pass
-    except UnicodeDecodeError:
-        if encoding != "utf-8":
-            raise
-        notice(f"warning: {path} is not UTF-8. Reading it as Windows-1252, as Excel writes it.")
-        encoding = "cp1252"
-    return path.open(encoding=encoding, newline="")
-
-
-def _lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), start=1):
-        if len(line) == MAX_ROW_CHARACTERS:
-            raise ConfigError(
-                f"{file.name}, row {number}: the line has over {MAX_ROW_CHARACTERS} characters. "
-                "Write one row a line."
-            )
-        yield line
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} occurs twice")
-    return mapping
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
-
-
-def _decode(text: str, path: Path, line: int) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        line, problem = line + error.lineno - 1, f"{error.msg} at character {error.colno}"
-    except RecursionError:
-        problem = f"nested more than {MAX_DEPTH} levels deep"
-    except ValueError as error:
-        problem = str(error)
-    raise ConfigError(f"{path}, row {line}: not valid JSON: {problem}. Fix that line.")
-
-
-def _json_rows(path: Path) -> Rows:
-    """One object a line or one array, whichever the file holds: both go by both suffixes."""
-    with _open_text(path) as file:
-        start = file.read(2**16).lstrip()
-        file.seek(0)
-        if start.startswith("[") or re.match(r"\{\s*\n", start):
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise ConfigError(f"{path} is over 1 GiB. Save it as JSON Lines or Parquet.")
-            document = _decode(file.read(), path, line=1)
-            yield from enumerate(document if isinstance(document, list) else [document], start=1)
-            return
-        for number, line in enumerate(_lines(file), start=1):
-            if text := line.strip().removeprefix("\ufeff"):  # joined files keep their marks
-                yield number, _decode(text, path, number)
-
-
-def _csv_rows(path: Path, header_words: Collection[str]) -> Rows:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with _open_text(path) as file:
-        skipped, delimiter = _find_header(list(itertools.islice(_lines(file), 50)), header_words)
-        file.seek(0)
-        lines = itertools.islice(_lines(file), skipped, None)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        number = skipped + 1
-        try:
-            header = [name.strip() for name in next(reader, [])]
-            _unique_keys([(name, None) for name in header if name])
-            number += reader.line_num
-            for cells in reader:
-                if len(cells) < len(header) - header.count("") and any(cells):
-                    raise ValueError(f"it has {len(cells)} cells, and the header {len(header)}")
-                if any(cell for name, cell in itertools.zip_longest(header, cells) if name is None):
-                    raise ValueError(f"it has more cells than the header. Quote each {delimiter!r}")
-                if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
-                    yield number, {n: _cell(c) for n, c in zip(header, cells, strict=False) if n}
-                number = skipped + reader.line_num + 1
-        except (csv.Error, ValueError) as error:
-            raise ConfigError(f"{path}, row {number}: {error}. Fix that row.") from None
-
-
-def _find_header(lines: list[str], header_words: Collection[str]) -> tuple[int, str]:
-    """The header's index and delimiter. Spreadsheets put titles and `sep=;` above it."""
-    wanted = {word.lower() for word in header_words}
-    for index, line in enumerate(lines):
-        for delimiter in sorted(",\t;|", key=line.count, reverse=True):
-            if wanted & {cell.strip(' "\t\r\n').lower() for cell in line.split(delimiter)}:
-                return index, delimiter
-    # The missing column is reported later, as for any other file.
-    return 0, max(",\t;|", key="".join(lines[:1]).count)
-
-
-def _cell(text: str) -> Any:
-    """Text as typed, unless it is a JSON object or a list of them, as messages are."""
-    if re.match(r'\[?\s*\{\s*"', text):
-        try:
-            return _DECODER.decode(text)
-        except (ValueError, RecursionError):
-            pass
-    return text.replace("\r\n", "\n") or None

@@ -1,6 +1,6 @@
 """Messages to token ids, and ids back to text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jinja2
@@ -38,6 +38,26 @@ def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
     bos = leading_ids(tokenizer)
     encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
     return [ids if ids[: len(bos)] == bos else bos + ids for ids in encoded]
+
+
+def enough(ids_of: Callable[[int], list[int]], limit: int, length: int) -> tuple[list[int], bool]:
+    """`ids_of` ever more of a text's `length` characters, and whether that was all of them.
+
+    A cut changes the tokens near it, so this stops only at twice the `limit`.
+    """
+    size = 4 * limit
+    while len(ids := ids_of(size)) <= 2 * limit and size < length:
+        size *= 2
+    return ids, size >= length
+
+
+def encode_ends(text: str, tokenizer: Any, limit: int) -> list[int]:
+    """Of a text far over `limit` tokens, only the first and the last `limit` are worked out."""
+    head, is_whole = enough(lambda size: encode([text[:size]], tokenizer)[0], limit, len(text))
+    if is_whole:
+        return head if len(head) < 2 * limit else head[:limit] + head[-limit:]
+    tail, _ = enough(lambda size: encode([text[-size:]], tokenizer)[0], limit, len(text))
+    return head[:limit] + tail[-limit:]
 
 
 def decode(rows: Sequence[Tensor], tokenizer: Any) -> list[str]:

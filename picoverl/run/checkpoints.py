@@ -4,6 +4,7 @@ docs/checkpoints.md has the format. A checkpoint is written under another name, 
 rank has finished, and only then are older ones deleted.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -29,6 +30,7 @@ from picoverl.run.stateful import Snapshot
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+UNFINISHED = "unfinished_step_"  # in the name of one that was saved in the midst of an update
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Checkpoint:
     launch: str  # see `launch_id`
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        """Check that the folder is whole, without loading it."""
+    def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        """Check that the folder is whole, without loading it. To `verify` is to read every byte."""
 
         def damaged(problem: str) -> ConfigError:
             return ConfigError(
@@ -68,8 +70,12 @@ class Checkpoint:
                     raise damaged(f"{name} has {(path / name).stat().st_size} of its {size} bytes")
                 if name.endswith(".safetensors"):
                     safe_open(path / name, "pt")
+            if verify and (sums := manifest.get("sha256")):  # the first release wrote none
+                found = _checksums(path, manifest["files"]) | _checksum_of_progress(manifest)
+                if wrong := [name for name in {*sums, *found} if found.get(name) != sums.get(name)]:
+                    raise damaged(f"the checksum of {min(wrong)} is not the one that was saved")
             return cls(path, *(manifest[k] for k in ("progress", "settings", "roles", "launch")))
-        except (ValueError, KeyError, TypeError, SafetensorError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OSError, SafetensorError) as error:
             raise damaged(f"it cannot be read ({first_line(error)})") from None
 
     def reader(self) -> dcp.HuggingFaceStorageReader:
@@ -111,6 +117,19 @@ class Checkpoint:
                 f"The checkpoint {self.path} is of another run: {'; '.join(refused)}. "
                 "Change that back, or start afresh in another trainer.default_local_dir."
             )
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        with (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(names, threads.map(checksum, names), strict=True))
+
+
+def _checksum_of_progress(manifest: dict[str, Any]) -> dict[str, str]:
+    return {"progress": hashlib.sha256(json.dumps(manifest["progress"]).encode()).hexdigest()}
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -161,39 +180,40 @@ class Writer:
         self.keep = keep
         self.in_background = in_background
         # A group of its own, as its collectives run beside those of training.
-        self.group = dist.new_group(backend="gloo") if in_background else None
+        self.group = distributed.spare_group() if in_background else None
         self.pending: tuple[Path, Future[None]] | None = None
 
     def save(
-        self, progress: dict[str, Any], state: dict[str, Tensor], stateful: Snapshot | None = None
+        self,
+        progress: dict[str, Any],
+        state: dict[str, Tensor],
+        stateful: Snapshot | None = None,
+        path: Path | None = None,
     ) -> None:
         self.wait()
-        path = self.folder / f"global_step_{progress['step']}"
+        path = path or self.folder / f"global_step_{progress['step']}"
         roles = sorted({key.partition("/")[0] for key in state})
         manifest = {"format_version": FORMAT_VERSION, "progress": progress, "roles": roles}
         # Never in the background: they build a model, under hooks that all threads would share.
         self._settle(path, lambda: self._begin(path, stateful))
-        options: dict[str, Any] = {"process_group": self.group}
+        group = self.group if self.in_background else distributed.current_group()
+        options: dict[str, Any] = {"process_group": group}
         options["storage_writer"] = dcp.HuggingFaceStorageWriter(
             str(files.partial(path) / "state"), save_distributed=True
         )
+
+        def finish(write: Callable[[], Any]) -> None:
+            write()  # it returns only when every rank has written
+            self._publish(path, manifest, group)
+
+        if not self.in_background:
+            return self._settle(path, lambda: finish(lambda: dcp.save(state, **options)))
         # async_save returns once it has copied the state, so training can change the original.
-        writing: Any = dcp.async_save(state, **options) if self.in_background else None
-
-        def finish() -> None:
-            if writing:
-                writing.result()
-            else:
-                dcp.save(state, **options)
-            if distributed.rank() == 0:  # either returns only when every rank has written
-                self._publish(path, manifest)
-
-        if self.in_background:
-            executor = ThreadPoolExecutor(1)
-            self.pending = (path, executor.submit(finish))
-            executor.shutdown(wait=False)
-        else:
-            self._settle(path, finish)
+        writing: Any = dcp.async_save(state, **options)
+        distributed.total(torch.zeros(1))  # nobody may wait for a save that a rank never began
+        executor = ThreadPoolExecutor(1)
+        self.pending = (path, executor.submit(finish, writing.result))
+        executor.shutdown(wait=False)
 
     def wait(self) -> None:
         if self.pending:
@@ -218,17 +238,38 @@ class Writer:
 
     def _begin(self, path: Path, stateful: Snapshot | None) -> None:
         if distributed.rank() == 0:
-            files.partial(path).mkdir(exist_ok=True)
+            shutil.rmtree(files.partial(path), ignore_errors=True)  # of a save that was cut short
+            files.partial(path).mkdir()
             self.write_extras(files.partial(path))
             if stateful:
                 stateful.write(files.partial(path))
 
-    def _publish(self, path: Path, manifest: dict[str, Any]) -> None:
+    def _publish(
+        self, path: Path, manifest: dict[str, Any], group: dist.ProcessGroup | None
+    ) -> None:
+        """All ranks help with the checksums, and rank 0 does the rest."""
         draft = files.partial(path)
-        sizes = {
-            str(f.relative_to(draft)): f.stat().st_size for f in draft.rglob("*") if f.is_file()
-        }
-        manifest = manifest | {"files": dict(sorted(sizes.items())), "settings": self.settings}
+
+        def on_all_ranks(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+            try:
+                own: Any = work()
+            except OSError as error:
+                own = error
+            parts = distributed.gather_lists([own], group)
+            for failure in (part for part in parts if isinstance(part, OSError)):
+                raise failure
+            return dict(sorted(pair for part in parts for pair in part.items()))
+
+        def file_sizes() -> dict[str, int]:
+            found = filter(Path.is_file, draft.rglob("*")) if distributed.rank() == 0 else ()
+            return {str(file.relative_to(draft)): file.stat().st_size for file in found}
+
+        sizes = on_all_ranks(file_sizes)
+        share = list(sizes)[distributed.rank() :: distributed.size()]
+        sums = on_all_ranks(lambda: _checksums(draft, share)) | _checksum_of_progress(manifest)
+        if distributed.rank() > 0:
+            return
+        manifest = manifest | {"files": sizes, "sha256": sums, "settings": self.settings}
         manifest["launch"] = launch_id()
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=1))
         files.publish(path)

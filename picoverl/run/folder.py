@@ -1,6 +1,7 @@
 """The run folder: who owns it, where the run resumes, and the files in it."""
 
 import fcntl
+import itertools
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from picoverl.metrics import summaries, validation
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights
-from picoverl.run import checkpoints
+from picoverl.run import checkpoints, earlier
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.stateful import Snapshot
 from picoverl.settings import schema
@@ -49,7 +50,7 @@ def find_checkpoint(
         chosen = Checkpoint.open(present[-1])
     elif trainer.resume_mode == "resume_path" and trainer.resume_from_path:
         chosen = Checkpoint.open(Path(trainer.resume_from_path).expanduser())
-    if present and not trainer.val_only and not (chosen and chosen.path.samefile(present[-1])):
+    if present and not trainer.val_only and not (chosen and _is_newest(chosen, present[-1])):
         raise ConfigError(
             f"{folder} holds checkpoints up to {present[-1].name}, which trainer.resume_mode="
             f"{trainer.resume_mode} would mix with new ones. Choose another {KEY}, or use auto."
@@ -70,10 +71,16 @@ def find_checkpoint(
     return chosen
 
 
+def _is_newest(chosen: Checkpoint, last: Path) -> bool:
+    """It is the folder's last checkpoint, or an unfinished step after that one."""
+    is_later = chosen.progress["step"] >= int(last.name.rpartition("_")[2])
+    return chosen.path.samefile(last) or (is_later and chosen.path.parent.samefile(last.parent))
+
+
 def _is_from_this_launch(path: Path) -> bool:
     """After a restart by torchrun, the run goes on from what its earlier attempts saved."""
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    return is_restart and Checkpoint.open(path).launch == checkpoints.launch_id()
+    return is_restart and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
 
 
 def _fresh_folder(trainer: protocols.Trainer) -> str:
@@ -82,11 +89,19 @@ def _fresh_folder(trainer: protocols.Trainer) -> str:
         for folder in sorted(parent.glob("*"), reverse=True):
             if any(map(_is_from_this_launch, checkpoints.in_folder(folder)[-1:])):
                 return str(folder)
+    return str(_new_folder_in(parent))
+
+
+def _new_folder_in(parent: Path) -> Path:
     with files.writing(parent):
         parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
         folder.chmod(parent.stat().st_mode)
-    return str(parent / folder.name)
+    return parent / folder.name
+
+
+def _is_validated(line: dict[str, Any]) -> bool:
+    return any(key.startswith("val-core/") for key in line)
 
 
 class RunFolder(Generic[C]):
@@ -103,6 +118,7 @@ class RunFolder(Generic[C]):
         self.is_writer = distributed.rank() == 0
         self.lines: dict[int, dict[str, Any]] = {}
         self.saved_step = 0
+        self.last_save: Path | None = None
         distributed.on_first_rank(self._claim)
         self.is_shared = all(distributed.gather_lists([(self.path / ".lock").exists()]))
         if trainer.save_freq > 0:
@@ -152,29 +168,56 @@ class RunFolder(Generic[C]):
     def begin(self, step: int) -> None:
         """Write the settings, and drop the metrics of the steps that are to be run again."""
         self.saved_step = step
-        if not self.is_writer:
-            return
-        metrics_file, config_file = self.path / "metrics.jsonl", self.path / "config.yaml"
-        only_looks = self.config.trainer.val_only  # at what may be a training run's folder
-        if not (only_looks and config_file.exists()):
-            files.write_lines(config_file, [to_yaml(self.config)])
-        if metrics_file.exists() and (step or only_looks):
-            # The last piece is empty, or a line that a kill cut short.
-            lines = map(json.loads, metrics_file.read_text().split("\n")[:-1])
-            self.lines = {
-                each["step"]: each for each in lines if only_looks or each["step"] <= step
-            }
+        distributed.on_first_rank(lambda: self._begin(step))
+
+    def _begin(self, step: int) -> None:
+        trainer, lines = self.config.trainer, earlier.read_metrics(self.path / "metrics.jsonl")
+        is_trained = any("timing_s/step" in line for line in lines.values())
+        has_model = (self.path / "hf").exists() or checkpoints.in_folder(self.path)
+        if trainer.val_only and (is_trained or has_model):
+            return self._begin_as_a_guest(step, lines)
+        own = (f"global_step_{step}", f"{checkpoints.UNFINISHED}{step + 1}")
+        # The records up to here stay. With a checkpoint from elsewhere, they are another job's.
+        start = step if any((self.path / name).exists() for name in own) else 0
+        folders = [
+            trainer.validation_data_dir,
+            None if trainer.val_only else trainer.rollout_data_dir,
+        ]
+        sample_folders = [Path(each).expanduser() for each in folders if each]
+        earlier.keep_records(self.path, start, lines, sample_folders)
+        files.write_lines(self.path / "config.yaml", [to_yaml(self.config)])
+        self.lines = {number: line for number, line in lines.items() if 0 < start >= number}
         self._rewrite_metrics()
-        for path in () if only_looks else self.path.glob("samples/*.json"):
+        for path in self.path.glob("samples/*.json"):
             kind, _, number = path.stem.partition("-")
-            is_later = number.isdecimal() and int(number) > step
-            if kind in ("train", "val") and (is_later or step == 0):
+            is_later = number.isdecimal() and int(number) > start
+            if kind in ("train", "val") and (is_later or start == 0):
                 path.unlink()
+        for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
+            if trainer.resume_mode != "resume_path":
+                notice(f"Starting at step {step + 1}, and not from {path}, which is no whole step.")
+
+    def _begin_as_a_guest(self, step: int, lines: earlier.Lines) -> None:
+        """trainer.val_only may fill a gap in a training run's records, but it changes none."""
+        trainer, own = self.config.trainer, self.path / f"global_step_{step}"
+        is_named = trainer.resume_mode == "resume_path" and trainer.resume_from_path
+        judged = own if step else self.config.model.path
+        judged = Path(str(trainer.resume_from_path)).expanduser() if is_named else judged
+        model, is_latest = self.path / "hf", step >= max(lines, default=0) and step > 0
+        if model.exists() and not is_latest and Path(judged).resolve() != model.resolve():
+            notice(
+                f"warning: trainer.val_only judges {judged}, and not the trained model in {model}. "
+                f"For that one, set model.path={model} and trainer.resume_mode=disable."
+            )
+        self.lines = lines
+        if _is_validated(lines.get(step, {})) or Path(judged).resolve() != own.resolve():
+            self.path, self.lines = _new_folder_in(self.path / "evaluations"), {}
+            files.write_lines(self.path / "config.yaml", [to_yaml(self.config)])
+            notice(f"The run's own records stay as they are. These go to {self.path}.")
+        self._rewrite_metrics()
 
     def has_validation(self, step: int) -> bool:
-        return distributed.on_first_rank(
-            lambda: any(key.startswith("val-core/") for key in self.lines.get(step, {}))
-        )
+        return distributed.on_first_rank(lambda: _is_validated(self.lines.get(step, {})))
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
         """One line a step: a second call for a step adds to its line."""
@@ -207,7 +250,10 @@ class RunFolder(Generic[C]):
     def write_validation(self, step: int, records: list[validation.Record]) -> None:
         if not self.is_writer:
             return
-        self._dump(self.config.trainer.validation_data_dir, step, records)
+        folder = self.config.trainer.validation_data_dir
+        is_taken = folder and (Path(folder).expanduser() / f"{step}.jsonl").exists()
+        is_guest = is_taken and self.config.trainer.val_only
+        self._dump(str(self.path) if is_guest else folder, step, records)
         sources = validation.by_source(records, self.config.rollout.val_kwargs.n)
         scores = {
             source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
@@ -228,8 +274,26 @@ class RunFolder(Generic[C]):
         self, progress: dict[str, Any], state: dict[str, Tensor], stateful: Snapshot | None = None
     ) -> None:
         self._require_shared()
-        self.checkpoints.save(progress, state, stateful)
+        self.checkpoints.save(progress, state, stateful, self.last_save)
         self.saved_step = progress["step"]
+
+    def begin_last_save(self, step: int, is_whole: bool) -> Path:
+        """Where the next checkpoint goes, at once. `step` is the last whole one."""
+        self.checkpoints.in_background = False
+        try:
+            self.checkpoints.wait()
+        except ConfigError as error:
+            notice(f"warning: {error}")
+            self.saved_step = 0
+        self.last_save = self.path / f"global_step_{step}"
+        if not is_whole:
+            stem = f"{self.path / checkpoints.UNFINISHED}{step + 1}"
+            paths = (Path(stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
+            self.last_save = distributed.on_first_rank(
+                lambda: next(path for path in paths if not path.exists())
+            )
+            self.saved_step = -1
+        return self.last_save
 
     def _write_extras(self, checkpoint: Path) -> None:
         (checkpoint / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
@@ -240,7 +304,8 @@ class RunFolder(Generic[C]):
 
         def write() -> None:
             try:
-                with files.new_folder(self.path / "hf") as folder:
+                model = self.path / "hf"
+                with files.new_folder(model, earlier.place_for_model(model)) as folder:
                     self.policy.save(folder, weights, dtype, adapter)
             finally:
                 deque(weights, maxlen=0)

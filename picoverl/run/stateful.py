@@ -18,7 +18,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from picoverl import interrupt
 from picoverl.errors import ConfigError
 
 TREE, TENSORS = "stateful.json", "stateful.safetensors"
@@ -101,10 +100,10 @@ class Snapshot:
 
 @contextmanager
 def restored_on_stop(objects: Mapping[str, Stateful], records: Sequence[type]) -> Iterator[None]:
-    """Around a step. If a signal drops it, what gets saved is the state from before it."""
+    """Around a step. If that is cut short, what gets saved is the state from before it."""
     before = Snapshot(objects, records)
     try:
         yield
-    except interrupt.Stop:
+    except BaseException:
         before.restore(objects)
         raise

@@ -3,10 +3,12 @@
 import inspect
 import math
 from collections.abc import Awaitable, Mapping, Sequence
+from pickle import PicklingError
 from typing import Any, Protocol
 
-from picoverl import protocols, user_code
-from picoverl.errors import ConfigError
+from picoverl import user_code
+from picoverl.errors import ConfigError, first_line, notice
+from picoverl.subprocesses.pool import CannotStart, Pool
 
 KEY = "reward.custom_reward_function"
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -14,7 +16,11 @@ ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 Parts = dict[str, float]  # "score", and whatever else the scorer reports
 
 
-class CustomScorerSettings(protocols.UserCode, Protocol):
+class CustomScorerSettings(Protocol):
+    @property
+    def path(self) -> str | None: ...
+    @property
+    def name(self) -> str: ...
     @property
     def reward_kwargs(self) -> dict[str, Any]: ...
 
@@ -40,7 +46,8 @@ class CustomScorer:
     """A batched one takes lists, under the plural names."""
 
     def __init__(self, cfg: CustomScorerSettings, is_batched: bool) -> None:
-        self.function = user_code.load(KEY, str(cfg.path), cfg.name)
+        self.path, self.name = str(cfg.path), cfg.name
+        self.function = self.loaded = user_code.load(KEY, self.path, self.name)
         self.is_batched, self.extra = is_batched, cfg.reward_kwargs
         self.names = [name + "s" * is_batched for name in ARGUMENTS]
         try:
@@ -50,6 +57,26 @@ class CustomScorer:
                 f"{KEY}: {cfg.name} must take {', '.join(self.names)} and its reward_kwargs, "
                 f"but: {error}."
             ) from None
+
+    def pool(self, size: int) -> Pool:
+        """Its workers take lists of samples, as `score` does."""
+        try:
+            return Pool(self.score, size, user_files=[self.path])
+        except (CannotStart, PicklingError, AttributeError, TypeError) as error:
+            # A file that takes a port or a lock, say, can be imported only once.
+            notice(
+                f"warning: {KEY}: {first_line(error)} The workers are forks of the rank instead, "
+                "and so have none of the threads that the import has started."
+            )
+            return Pool(self.score, size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not self.loaded}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker imports the file for itself."""
+        self.function = self.loaded = user_code.load(KEY, state["path"], state["name"])
+        vars(self).update(state)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self.function(*arguments, **options)

@@ -12,7 +12,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from picoverl.compose.composer import OVERRIDE, Override
 from picoverl.compose.values import Bare, parse_value
-from picoverl.errors import ConfigError
+from picoverl.errors import ConfigError, notice
 from picoverl.protocols import Dataclass
 from picoverl.settings import schema, verl
 from picoverl.settings.schema import Setting
@@ -62,7 +62,9 @@ def parse_command_line(
             setting = known.get(verl.own_name(override.key, known))
             if key or "=" in where:
                 texts = words[1:] if key else where.split("=", 1)[1:]
-                override = replace(override, value=_value(texts, setting and setting.kind))
+                override = replace(
+                    override, value=_value(texts, setting and setting.kind, bool(key))
+                )
         if key in option_settings and key != "recipe":
             try:
                 options[key] = schema.parse(override.value, known[key].kind)
@@ -157,12 +159,26 @@ def _is_value(word: str) -> bool:
     return not (is_override or word.startswith("--") or word in _HELP)
 
 
-def _value(texts: list[str], kind: Any) -> Any:
+def _value(texts: list[str], kind: Any, is_flag: bool = True) -> Any:
     """The words after a flag, or the text after an =, for a setting of this declared type."""
+
+    def parse(text: str) -> Any:
+        value = parse_value(text)
+        if not (isinstance(value, Bare) and isinstance(value.value, str) and "\\" in text):
+            return value
+        if is_flag:  # Hydra's escapes are for overrides
+            return Bare(text, text)
+        if value.value != value.text:
+            notice(
+                f"warning: as in Hydra, an override reads {text} as {value.value}. To keep the "
+                "backslashes, give it as a --flag, or put it in quotes that the shell passes on."
+            )
+        return value
+
     if len(texts) > 1:
-        return [parse_value(text) for text in texts]
+        return list(map(parse, texts))
     text = texts[0] if texts else "true"
-    value = parse_value(text)
+    value = parse(text)
     if not schema.accepts(kind, str):
         return value
     # Brackets and outer spaces are part of the text of a text setting.

@@ -135,7 +135,7 @@ class Loader(Generic[T]):
             return [f"{where}: in a file, nest the parts of a key instead of joining them by dots."]
         if key in settings:
             return []
-        if (self.config_dir / key).is_dir() and step.file:
+        if step.file and os.path.isdir(self.config_dir / key):
             return [
                 f"{where}: this is a group. Choose it under defaults, as `override {key}: ...`."
             ]

@@ -205,9 +205,10 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     section = "rollout.multi_turn"
     for_tools = "max_parallel_calls max_tool_response_length tool_response_truncate_side"
     names = f"""function_tool_path format max_assistant_turns max_user_turns max_turn_length timeout
-        environment.path environment.name {for_tools}"""
+        isolation environment.path environment.name {for_tools}"""
     yield values[f"{section}.enable"], OFF, section, names
-    yield values[f"{section}.function_tool_path"], "it has no tools", section, for_tools
+    yield values[f"{section}.function_tool_path"], "it has no tools", section, f"format {for_tools}"
+    yield values[f"{section}.environment.path"], "there is no path", section, "environment.name"
 
     validates, why, section = (
         values["data.val_files"],
@@ -216,14 +217,30 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     )
     yield validates, why, section, "n do_sample temperature top_k top_p"
     yield validates, why, "data", "val_max_samples"
-    yield validates, why, "trainer", "test_freq log_val_generations validation_data_dir"
+    yield (
+        validates,
+        why,
+        "trainer",
+        "val_before_train test_freq log_val_generations validation_data_dir",
+    )
     yield values[f"{section}.do_sample"], "do_sample is false", section, "temperature top_k top_p"
+    yield values[f"{section}.temperature"], "the temperature is 0", section, "do_sample top_k top_p"
+    has_steps = values["trainer.total_training_steps"]
+    yield not has_steps, "trainer.total_training_steps is set", "trainer", "total_epochs"
     yield values["data.shuffle"], "data.shuffle is false", "data", "seed"
     yield not values["data.filter_overlong_prompts"], "they are filtered", "data", "truncation"
 
     section = "reward.custom_reward_function"
     yield values[f"{section}.path"], "there is no path", section, "name reward_kwargs"
+    by_model = values["reward.reward_model.enable"]
+    has_rules = not by_model or values["reward.reward_model.add_rule_reward"]
+    is_custom, why = values[f"{section}.path"], "no built-in scorer is used"
+    yield has_rules and not is_custom, why, "reward", "gsm8k_method"
+    yield not is_custom, "there is a custom scorer", "reward.reward_model", "add_rule_reward"
+    why = "the reward model alone scores"
+    yield has_rules or is_custom, why, "reward", "num_workers timeout timeout_score"
     yield values["reward.num_workers"], "reward.num_workers is 0", "reward", "timeout timeout_score"
     section = "reward.reward_kwargs"
-    yield values[f"{section}.overlong_buffer_cfg.enable"], OFF, section, "max_resp_len"
+    names = "max_resp_len overlong_buffer_cfg.len overlong_buffer_cfg.penalty_factor"
+    yield values[f"{section}.overlong_buffer_cfg.enable"], OFF, section, names
     yield values["global_profiler.steps"], "no steps are named", "global_profiler", "save_path"

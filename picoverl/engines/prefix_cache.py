@@ -1,0 +1,34 @@
+"""What the built-in engine remembers from one turn of its conversations to the next."""
+
+import bisect
+from typing import Any
+
+from torch import Tensor
+
+from picoverl.forward.packing import prompt_key
+
+
+class PrefixCache:
+    """Token sequences, each with what a decoder has computed for it."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[bytes, Tensor, Any]] = []  # sorted
+
+    def add(self, ids: Tensor, state: Any) -> None:
+        bisect.insort(self.entries, (prompt_key(ids), ids, state), key=lambda entry: entry[0])
+
+    def longest(self, ids: Tensor) -> tuple[int, Any]:
+        """The state of the sequence that starts most like `ids`, and for how many tokens it does.
+
+        The last token is never among those, since its logits are wanted.
+        """
+        place = bisect.bisect(self.entries, prompt_key(ids), key=lambda entry: entry[0])
+        best = (0, None)
+        for _, known, state in self.entries[max(0, place - 1) : place + 1]:  # a neighbour has it
+            most = min(len(known), len(ids) - 1)
+            shared = int((known[:most] == ids[:most]).cumprod(0).sum())
+            best = (shared, state) if shared > best[0] else best
+        return best
+
+    def clear(self) -> None:
+        self.entries.clear()

@@ -1,0 +1,1 @@
+"""Worker processes for users' code. Nothing here imports torch, so a worker can be small."""
