@@ -39,7 +39,8 @@ _UNREADABLE = (
 # Signs that bytes are no Windows-1252: a common character in UTF-8, or a word in another script.
 _NOT_WESTERN = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f"
-    rb"|(?:[\xc6-\xef][\x80-\xbf]{1,2}){2}|[\xc0-\xd6\xd8-\xff]{4}|[\xd8-\xff][\xa1-\xff]{5}"
+    rb"|(?:[\xc6-\xef][\x80-\xbf]{1,2}){2}|[\xc0-\xd6\xd8-\xff]{4}"
+    rb"|(?=[\xa1-\xbf]{0,5}[\xc0-\xd6\xd8-\xff])[\xa1-\xff]{6}"
 )
 
 
