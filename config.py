@@ -293,8 +293,8 @@ class MultiTurnConfig:
     """Let tools or an environment answer the model."""
     function_tool_path: str | None = None
     """A Python file whose public functions are the tools."""
-    format: Literal["hermes"] = "hermes"
-    """How the model calls a tool: JSON between <tool_call> and </tool_call>."""
+    format: Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"] = "auto"
+    """The syntax of a tool call. auto: the one that the chat template writes."""
     max_assistant_turns: Count | None = None
     """Turns of the model. null: until the tokens run out."""
     max_user_turns: Count | None = None

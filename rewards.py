@@ -5,10 +5,9 @@ scores are then shared, so a scorer may be random or costly. A scorer that fails
 one that runs out of time is counted: neither may pass for a wrong answer.
 """
 
-import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -21,13 +20,15 @@ from data import GSM8K, Batch, Prompts
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, notice
 from picoverl.metrics.timing import timed
-from picoverl.prompts import tokens
+from picoverl.prompts.responses import Reader
 from picoverl.protocols import Messages
+from picoverl.scoring import answers
 from picoverl.scoring.custom import CustomScorer, Parts, as_parts
 from picoverl.scoring.reward_model import RewardModel
 from picoverl.subprocesses.pool import Pool
 
-# Rules. Each says whether the answer is right, or gives None if it finds no answer.
+# Rules. Each says whether the answer is right, or gives None if it finds no answer. It is given
+# the response without its reasoning.
 
 Rule = Callable[[str, Any, bool], float | None]
 _NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
@@ -47,14 +48,14 @@ def as_number(value: Any) -> Fraction | None:
 def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
     """The number after the last #### equals the answer."""
     # The second group makes no number of the start of something else, such as 1,23 or 2e5.
-    answers = re.findall(rf"####\s*[$*]*\s*({_NUMBER})([,.:e^*/+-]\d)?", response)
-    return as_number("".join(answers[-1])) == as_number(truth) if answers else None
+    found = re.findall(rf"####\s*[$*]*\s*({_NUMBER})([,.:e^*/+-]\d)?", response)
+    return as_number("".join(found[-1])) == as_number(truth) if found else None
 
 
 def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
     """verl's rule: the same characters, within the last 300. It marks `#### 18.` wrong."""
-    answers = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
-    return answers[-1].replace(",", "") == str(truth) if answers else None
+    found = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
+    return found[-1].replace(",", "") == str(truth) if found else None
 
 
 def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
@@ -65,13 +66,8 @@ def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
 
 def competition_maths(response: str, truth: Any, truncated: bool) -> bool | None:
     """The final expression is equivalent to the answer."""
-    from math_verify import parse, verify
-
-    # Its own time limits would turn a slow check into a wrong answer, so they are off.
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-    gold = parse(rf"\boxed{{{str(truth).strip('$ ')}}}", parsing_timeout=None)
-    answer = parse(response, parsing_timeout=None)
-    return bool(verify(gold, answer, timeout_seconds=None)) if answer else None
+    answer = answers.final(response)
+    return answers.are_equal(truth, answer) if answer else None
 
 
 # A pattern for data_source, and its rule. Add yours here, or use reward.custom_reward_function.
@@ -111,6 +107,7 @@ class Sample(NamedTuple):
     turns: Messages
     truncated: bool
     origin: str
+    answer: str = ""  # what the model said outside its reasoning
 
 
 class Scorer:
@@ -170,7 +167,7 @@ class Scorer:
                 "there or in data.default_source, or set reward.custom_reward_function.path."
             )
         try:
-            rule("1", "1", False)  # also warms it up before the workers are forked
+            rule("1", "1", False)
         except ImportError as error:
             raise ConfigError(
                 f"{origin}: the scorer for {source} needs {error.name}. "
@@ -178,8 +175,8 @@ class Scorer:
             ) from None
         return rule
 
-    def start(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def start(self, tokenizer: Any, stop_ids: Collection[int] | None = None) -> None:
+        self.tokenizer, self.reader = tokenizer, Reader(tokenizer, stop_ids)
         size = self.cfg.num_workers if self.function or self.uses_rules else 0
         self.pool = self.function.pool(size) if self.function else Pool(self._by_rule, size)
         if self.model:
@@ -206,7 +203,7 @@ class Scorer:
     def _local_scores(self, batch: Batch) -> list[Parts]:
         """Of this rank's share: a rule's or a function's score, plus the reward model's."""
         rows = distributed.share(len(batch))
-        texts = tokens.decode([batch.response(row) for row in rows], self.tokenizer)
+        texts = self.reader.texts(batch, rows)
         samples = [self._sample(batch, *each) for each in zip(rows, texts, strict=True)]
         local = [{"score": 0.0} for _ in rows]
         if self.function or self.uses_rules:
@@ -239,7 +236,9 @@ class Scorer:
             extra_info["messages"] = prompt.messages + turns
             extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
         arguments = (prompt.data_source, text, prompt.ground_truth, extra_info)
-        return Sample(*arguments, prompt.messages, turns, bool(batch.truncated[row]), prompt.origin)
+        answer = self.reader.answer(batch, row, text) if self.uses_rules else ""
+        truncated = bool(batch.truncated[row])
+        return Sample(*arguments, prompt.messages, turns, truncated, prompt.origin, answer)
 
     def _by_function(self, samples: list[Sample]) -> list[Parts]:
         size = max(1, len(samples)) if self.is_batched else 1
@@ -261,9 +260,7 @@ class Scorer:
         if rule is None or sample.ground_truth is None:  # `check` has allowed that
             return [{"score": 0.0}]
         rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
-        # A tool that echoes the answer earns nothing.
-        said = "\n".join(m["content"] for m in sample.turns if m["role"] == "assistant")
-        mark = rule(said, sample.ground_truth, sample.truncated)
+        mark = rule(sample.answer, sample.ground_truth, sample.truncated)
         return [as_parts(mark or 0.0) | {"unparsable": float(mark is None)}]
 
 

@@ -26,7 +26,7 @@ from picoverl.forward import attention, cpu
 from picoverl.forward.packing import prompt_key
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource, drop_weights
-from picoverl.models.weight_files import Weights, as_stored, exactly_those_of
+from picoverl.models.weight_files import Weights, exactly_those_of
 from picoverl.multi_turn.interaction import Dialogue, Interaction, Turn
 from picoverl.settings import verl
 
@@ -211,9 +211,9 @@ class VllmEngine(Engine):
         rollout = config.rollout
         max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
-        folder = vllm_setup.config_folder(model) if config.model.override_config else model.path
+        self.served = vllm_setup.Served(model)
         options = {
-            "model": folder,
+            "model": self.served.folder(),
             "trust_remote_code": model.trust_remote_code,
             "dtype": str(self.dtype).removeprefix("torch."),
             "load_format": "dummy",  # the weights come from the trainer
@@ -233,10 +233,6 @@ class VllmEngine(Engine):
         cache_bytes = model.cache_numbers_per_token * self.dtype.itemsize
         torch.cuda.empty_cache()
         self.llm = vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes * max_length)
-        # A tied head is sent too, as vLLM may repack it. But some of its models have none.
-        (modules,) = self.llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
-        has_head = any(name.endswith("lm_head") for name in modules)
-        self.skips_head = not has_head and model.text_config.tie_word_embeddings
         self.is_asleep = False
         self.sleep()
 
@@ -245,9 +241,7 @@ class VllmEngine(Engine):
         return vllm_setup.problems(config.rollout.engine_kwargs.vllm)
 
     def load(self, weights: Weights) -> None:
-        if self.skips_head:
-            weights = (each for each in weights if each[0] != "lm_head.weight")
-        weights = as_stored(weights, self.meta_model)
+        weights = self.served.weights(weights, self.llm)
         # The cache wakes last, so that there is room for the tensors being gathered.
         if self.is_asleep:
             torch.cuda.empty_cache()
@@ -409,6 +403,11 @@ def check_engine(config: Config, on_gpu: bool) -> None:
         raise ConfigError(verl.unknown_choice("rollout.name", name, ENGINES))
     if problems := list(ENGINES[name].problems(config)):
         raise ConfigError(*problems)
+
+
+def check_model(config: Config, on_gpu: bool, model: ModelSource) -> None:
+    if engine_name(config, on_gpu) == "vllm":
+        vllm_setup.Served(model)
 
 
 def make_engine(

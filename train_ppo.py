@@ -59,6 +59,10 @@ class Progress:
     kl_coef: float
 
 
+class OutOfPrompts(Exception):
+    """Under dynamic sampling, the last epoch has ended with no group to train on."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """Everything that can be had, and checked, without loading weights."""
@@ -88,6 +92,11 @@ class Trainer:
         self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
         is_packed = self.actor.model.is_packed
         self.engine = rollout.make_engine(config, policy, is_packed, setup.interaction)
+        # Under dynamic sampling a step may draw several batches, and epochs count those.
+        by_epochs = (
+            config.algorithm.filter_groups.enable and not config.trainer.total_training_steps
+        )
+        self.most_batches = steps if by_epochs else sys.maxsize
         self.schedule = SCHEDULES[config.trainer.v1.trainer_mode](self)
         # What is in here is saved with each checkpoint.
         self.stateful: dict[str, Stateful] = {"actor": self.actor, "schedule": self.schedule}
@@ -115,7 +124,7 @@ class Trainer:
         if self.critic:
             batch = replace(batch, values=self.critic.values(batch))
         batch, kl_coef = self.advantages(batch, before.kl_coef)
-        self.folder.write_rollouts(step, batch)
+        self.folder.write_rollouts(step, batch, self.setup.scorer.reader)
         if self.critic:
             self.log.add(self.critic.update(batch, step))
         if step >= self.config.trainer.critic_warmup:
@@ -169,7 +178,7 @@ class Trainer:
         epoch = max(10, self.setup.prompts.batches_per_epoch)
         most_tries = cfg.max_num_gen_batches if cfg.max_num_gen_batches > 0 else epoch
         kept: list[Batch] = []
-        for tries in range(1, most_tries + 1):
+        for tries in range(1, min(most_tries, self.most_batches - drawn) + 1):
             batch = self.draw(drawn + tries - 1)
             scores = score_part(batch, cfg.metric, "algorithm.filter_groups.metric")
             rows = algos.in_unequal_group(scores, batch.group).nonzero()[:, 0].tolist()
@@ -177,6 +186,8 @@ class Trainer:
             wanted -= len(rows)
             if wanted <= 0:
                 break
+        if not kept and drawn and drawn + tries == self.most_batches:
+            raise OutOfPrompts
         if not kept:
             raise ConfigError(
                 f"algorithm.filter_groups: in {tries} batches, no group had rewards that differ. "
@@ -191,7 +202,7 @@ class Trainer:
         """The seeds are the same every time, so that steps compare."""
         cfg, size = self.config.rollout.val_kwargs, max(1024, self.config.data.train_batch_size)
         sampling = Sampling(cfg.n, cfg.temperature if cfg.do_sample else 0.0, cfg.top_k, cfg.top_p)
-        records, tokenizer = [], self.setup.policy.tokenizer
+        records, reader = [], self.setup.scorer.reader
         with self.log.phase("testing", whole=True):
             for start in range(0, len(prompts), size):
                 some = prompts.take(range(start, min(start + size, len(prompts))))
@@ -200,15 +211,18 @@ class Trainer:
                     batch = self.teachers.with_log_probs(batch)
                     kl = self.actor.log_probs(batch) - batch.teacher_log_probs
                     batch.score_parts["teacher_kl"] = algos.row_mean(kl, batch.mask)[:, 0]
-                records += [summaries.sample(batch, i, tokenizer, step) for i in range(len(batch))]
+                records += summaries.samples(batch, reader, step)
         self.log.add_validation(step, records)
         self.log.report(step)
 
     def run(self, progress: Progress) -> None:
-        trainer, last_step = self.config.trainer, self.setup.steps
+        trainer = self.config.trainer
+
+        def is_over() -> bool:
+            return progress.step >= self.setup.steps or progress.batches_drawn >= self.most_batches
 
         def is_due(every: int) -> bool:
-            return progress.step == last_step or (every > 0 and progress.step % every == 0)
+            return is_over() or (every > 0 and progress.step % every == 0)
 
         def validate_if_due() -> None:
             is_time = is_due(trainer.test_freq) if progress.step else trainer.val_before_train
@@ -218,12 +232,16 @@ class Trainer:
 
         with way_out(self.folder, lambda: progress, self.save):  # for any error or signal
             validate_if_due()
-            while progress.step < last_step:
+            while not is_over():
                 trace = perf.profiling(self.config.global_profiler, progress.step + 1)
-                with trace, timed("step"), restored_on_stop(self.stateful, RECORDS):
-                    progress = self.step(progress)
-                    interrupt.release()
-                self.log.report(progress.step)
+                try:
+                    with trace, timed("step"), restored_on_stop(self.stateful, RECORDS):
+                        progress = self.step(progress)
+                        interrupt.release()
+                    self.log.report(progress.step)
+                except OutOfPrompts:
+                    progress = replace(progress, batches_drawn=self.most_batches)
+                    self.log.metrics.clear()
                 validate_if_due()
                 if trainer.save_freq > 0 and is_due(trainer.save_freq):
                     self.save(progress)
@@ -295,6 +313,9 @@ def prepare(command: Command[Config]) -> Setup:
     scorer = None
     with problems.collect():
         scorer = Scorer(config)
+    with problems.collect():
+        if policy:
+            rollout.check_model(config, on_gpu, policy)
 
     splits: dict[str, Prompts] = {}
     for split in ["val"] if trainer.val_only else ["train", "val"]:
@@ -369,7 +390,7 @@ def train(setup: Setup) -> None:
         if setup.interaction:
             stack.enter_context(closing(setup.interaction))
         with advice_on_memory("load"):
-            setup.scorer.start(setup.policy.tokenizer)
+            setup.scorer.start(setup.policy.tokenizer, setup.policy.stop_ids)
             stack.enter_context(closing(setup.scorer))
             trainer = Trainer(setup, folder)
         progress = trainer.resume(checkpoint)

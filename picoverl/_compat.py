@@ -268,6 +268,11 @@ def _decoding(names: Names) -> None:
     _keyword(decoder, "attend", "rule", "options")
 
 
+def _tools(names: Names) -> None:
+    hermes = names["SYNTAXES"]["hermes"]
+    names.update(CALL_FORM=hermes.form, TEMPLATE_PRELUDE=names["prelude"](hermes))
+
+
 def _pool(names: Names) -> None:
     timed_out = names["TIMED_OUT"] = object()
 
@@ -343,6 +348,7 @@ _ADDERS: dict[str, Callable[[Names], Any]] = {
     "forward.cpu": _cpu,
     "engines.decoding": _decoding,
     "multi_turn.interaction": lambda names: _alias(names, Counterpart="Interaction"),
+    "multi_turn.tools": _tools,
     "subprocesses.pool": _pool,
     "metrics.perf": lambda names: names.update(FlopCounter=_module("forward.flops").FlopCounter),
     "algos": lambda names: _alias(

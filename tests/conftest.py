@@ -16,7 +16,9 @@ import picoverl  # noqa: F401, E402  # before the libraries whose telemetry it t
 import harness  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -68,6 +70,16 @@ class Toy:
         arguments = [self.arguments(jobs[name], folder=folders[name]) for name in jobs]
         harness.launch(ranks, arguments, self.root, stages)
         return {name: harness.Run(folder) for name, folder in folders.items()}
+
+    def family(self, name):
+        """A model as it would be published: with a draft head, and a wrapper with a processor."""
+        path = self.root / "families" / name
+        if not path.exists():
+            file = tiny.save(path, tiny.model(name)) / "model.safetensors"
+            save_file(load_file(file) | {"mtp.fc.weight": torch.randn(4, 4)}, file)
+            if name in tiny.WRAPPERS:
+                harness.write_json(path / "preprocessor_config.json", {"patch_size": 4})
+        return path
 
     @functools.cached_property
     def adapter(self):

@@ -3,18 +3,25 @@
 One sequence at a time, the model's own logits, Python loops, and no FSDP.
 """
 
+import re
 import statistics
 
 import peft
 import plain_methods as plain
 import scorers
 import torch
+import transformers
 from harness import relative_error
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
 def load(auto_class, path):
-    return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    if type(transformers.AutoConfig.from_pretrained(path)) not in auto_class._model_mapping:
+        auto_class = transformers.AutoModelForImageTextToText
+    model = auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not re.search("vision_tower|visual|projector", name))
+    return model.eval()
 
 
 def sampled(sample, per_token):
@@ -55,7 +62,7 @@ def greedy_score(model, sample, config):
     stops = model.generation_config.eos_token_id
     while len(ids) < config["data"]["max_response_length"] and not set(ids) & set(stops):
         ids.append(int(model(torch.tensor([sample["prompt_ids"] + ids])).logits[0, -1].argmax()))
-    text = tokenizer.decode([i for i in ids if i < len(tokenizer)], skip_special_tokens=True)
+    text = tokenizer.decode([i for i in ids if i < len(tokenizer) and i not in stops])
     return scorers.compute_score(sample["data_source"], text, sample["gts"])["score"]
 
 

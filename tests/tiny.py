@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer and prompts, all made on the spot."""
 
+import copy
 import json
 
 import tokenizers
@@ -24,6 +25,18 @@ _DECODER = {
     "head_dim": 32,
     "max_position_embeddings": 512,
 }
+_HYBRID = _DECODER | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS |= {"shared_expert_intermediate_size": 32}
+_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True}
 # Each has what sets it apart turned up, so that ignoring it would show.
 FAMILIES = {
     "llama": _DECODER | {"tie_word_embeddings": True},
@@ -42,12 +55,35 @@ FAMILIES = {
     "cohere": _DECODER | {"logit_scale": 0.125},
     "qwen3_moe": _DECODER
     | {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": _HYBRID | {"rope_parameters": _AXES | {"mrope_section": [2, 1, 1]}},
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS,
+    "qwen3_next": _HYBRID | _EXPERTS,
+    "gpt_oss": _DECODER
+    | _WINDOWS
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "gemma3_text": _DECODER | _WINDOWS | {"query_pre_attn_scalar": 7},
     "phi": _DECODER,  # its head has a bias
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 512, "resid_pdrop": 0.5},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
 }
 PLAIN_ONLY = ("mamba", "bloom")
+RECENT = ("qwen3_5", "qwen3_next", "gpt_oss", "gemma3")
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_TOWER |= {"num_position_embeddings": 4}
+_VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+WRAPPERS = {  # the language model's config, and the tower's
+    "qwen3_5": (FAMILIES["qwen3_5_text"] | {"tie_word_embeddings": True}, _QWEN_TOWER),
+    "qwen3_5_moe": (FAMILIES["qwen3_5_moe_text"], _QWEN_TOWER),
+    "gemma3": (FAMILIES["gemma3_text"], _VIT),
+    "qwen3_vl": (
+        _DECODER | {"rope_parameters": _AXES | {"mrope_section": [6, 5, 5]}},
+        _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
+    "mistral3": (_DECODER | {"model_type": "mistral"}, _VIT | {"model_type": "pixtral"}),
+}
 
 
 def tokenizer(template=TEMPLATE, tokens=TOKENS, eos="</s>"):
@@ -74,12 +110,26 @@ def tokenizer(template=TEMPLATE, tokens=TOKENS, eos="</s>"):
 def model(family="llama", auto_class=transformers.AutoModelForCausalLM, seed=0, **changes):
     options = {"vocab_size": VOCAB_SIZE, "initializer_range": 0.2}
     options |= {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
-    config = transformers.AutoConfig.for_model(family, **options | FAMILIES[family] | changes)
+    if family in WRAPPERS:
+        text, tower = copy.deepcopy(WRAPPERS[family])
+        fields = {"text_config": options | text | changes, "vision_config": tower}
+        fields |= {"tie_word_embeddings": text.get("tie_word_embeddings", family == "gemma3")}
+        fields |= {"initializer_range": 0.2} | (
+            {"mm_tokens_per_image": 4} if family == "gemma3" else {}
+        )
+        auto_class = transformers.AutoModelForImageTextToText
+    else:
+        fields = options | copy.deepcopy(FAMILIES[family]) | changes
+    config = transformers.AutoConfig.for_model(family, **fields)
     torch.manual_seed(seed)
     made = auto_class.from_config(config, attn_implementation="eager").eval()
     for name, parameter in made.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.2)
+        if name.endswith("A_log"):  # a long memory: as it comes, a layer forgets within a token
+            torch.nn.init.uniform_(parameter, -5, -3)
+        if name.endswith("sinks"):
+            torch.nn.init.uniform_(parameter, 1, 4)
     return made
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from picoverl.engines.prefix_cache import PrefixCache
+from picoverl.forward import recurrent
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
 from picoverl.forward.packing import Segment
@@ -47,6 +48,12 @@ class _Prefill(PackedLayout):
                 outputs += self.in_blocks(own_q, own[0], own[1], options)
         return torch.cat(outputs, dim=1) if has_past else super().attend(layer, q, k, v, options)
 
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        before = [tuple(state[layer]) if known else () for known, state in self.past]
+        results = recurrent.in_batches(step, hidden[0].split(self.lengths), before, True)
+        self.decoder.prompt_states.setdefault(layer, []).extend(state for _, state in results)
+        return torch.cat([output for output, _ in results])[None]
+
 
 class SharedPromptDecoder:
     """Runs each prompt once, and keeps one copy of its keys and values for all its rows.
@@ -63,7 +70,7 @@ class SharedPromptDecoder:
         prefixes: PrefixCache | None = None,
     ) -> None:
         self.prefixes = prefixes
-        self.past = _take_past(prefixes, prompts)
+        self.past = _take_past(prefixes, prompts, can_cut=not recurrent.adapt(model))
         self.model = model
         self.prompts = prompts
         self.max_new_tokens = max_new_tokens
@@ -71,6 +78,8 @@ class SharedPromptDecoder:
         self.written = 0
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
         self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, max_new_tokens, D]
+        self.prompt_states: dict[nn.Module, list[recurrent.State]] = {}  # while prompts are run
+        self.states: dict[nn.Module, recurrent.State] = {}  # of the recurrent layers; [R, ...]
 
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         self.width = int(lengths.max())
@@ -100,6 +109,9 @@ class SharedPromptDecoder:
             hidden = self._run(torch.cat(prompts)[None], positions[None], layout)
             last_hidden.append(hidden[0, torch.tensor(layout.lengths).cumsum(0) - 1])
         self.past = []
+        while self.prompt_states:
+            layer, states = self.prompt_states.popitem()
+            self.states[layer] = tuple(x[self.prompt_of_row] for x in recurrent.joined(states))
         return head_logits(self.model, torch.cat(last_hidden))[self.prompt_of_row]
 
     def advance(self, tokens: Tensor) -> Tensor:
@@ -131,12 +143,17 @@ class SharedPromptDecoder:
         order[gaps] = movers
         self.prompt_of_row, self.slot_of_row = self.prompt_of_row[order], self.slot_of_row[order]
         self.tokens = self.tokens[order]
+        for layer, state in self.states.items():
+            for tensor in state:
+                tensor[gaps] = tensor[movers]
+            self.states[layer] = tuple(tensor[:count] for tensor in state)
         return order
 
     def _computed(self, row: int) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
-        """A row's tokens so far, and each layer's keys and values for them."""
+        """A row's tokens so far, and each layer's keys and values for them, or its state."""
         index = int(self.prompt_of_row[row])
-        prompt, state = self.prompts[index], {}
+        prompt = self.prompts[index]
+        state = {layer: [x[row, None].clone() for x in own] for layer, own in self.states.items()}
         for layer, caches in self.prompt_cache.items():
             state[layer] = [cache[index, :, -len(prompt) :] for cache in caches]
             for side, own in enumerate(self.own_cache.get(layer, ())):
@@ -162,9 +179,16 @@ class SharedPromptDecoder:
         )
         if options.window:
             scores[..., : -options.window] = -torch.inf
-        on_prompt, on_own = scores.softmax(-1).to(v.dtype).split([self.width, self.written], -1)
+        shares = scores.softmax(-1)
+        if options.sinks is not None:  # what a sink takes, the keys lose
+            shares *= (scores.logsumexp(-1) - options.sinks.view(heads, -1)).sigmoid()[..., None]
+        on_prompt, on_own = shares.to(v.dtype).split([self.width, self.written], -1)
         output = self._times_prompt(on_prompt, prompt_v) + on_own @ own_v
         return output.reshape(rows, 1, -1, v.shape[3])
+
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        output, self.states[layer] = step(hidden, self.states[layer])
+        return output
 
     def _times_prompt(self, left: Tensor, per_prompt: Tensor) -> Tensor:
         """[R, H, Q, a] times each row's own [H, a, b] out of [G, H, a, b], without copying it."""
@@ -203,10 +227,9 @@ class PlainDecoder:
 
     def start(self) -> Tensor:
         rows = []
-        for prompt, (known, past) in zip(
-            self.prompts, _take_past(self.prefixes, self.prompts), strict=True
-        ):
-            if not (known and past.cache and known == len(past.ids)):  # a state cannot be cut back
+        pasts = _take_past(self.prefixes, self.prompts, can_cut=False)
+        for prompt, (known, past) in zip(self.prompts, pasts, strict=True):
+            if not (known and past.cache):
                 rows.append(self._extend(_Row(prompt[:0]), prompt))
                 continue
             rows.append(copy.deepcopy(past))
@@ -242,10 +265,12 @@ class _Row(NamedTuple):
     logits: Any = None
 
 
-def _take_past(prefixes: PrefixCache | None, prompts: Sequence[Tensor]) -> list[tuple[int, Any]]:
+def _take_past(
+    prefixes: PrefixCache | None, prompts: Sequence[Tensor], can_cut: bool
+) -> list[tuple[int, Any]]:
     """What no prompt goes on from is of conversations that have ended, and is dropped."""
     if prefixes is None:
         return [(0, None)] * len(prompts)
-    past = [prefixes.longest(prompt) for prompt in prompts]
+    past = [prefixes.longest(prompt, can_cut) for prompt in prompts]
     prefixes.clear()
     return past

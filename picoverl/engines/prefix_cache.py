@@ -17,17 +17,19 @@ class PrefixCache:
     def add(self, ids: Tensor, state: Any) -> None:
         bisect.insort(self.entries, (prompt_key(ids), ids, state), key=lambda entry: entry[0])
 
-    def longest(self, ids: Tensor) -> tuple[int, Any]:
+    def longest(self, ids: Tensor, can_cut: bool = True) -> tuple[int, Any]:
         """The state of the sequence that starts most like `ids`, and for how many tokens it does.
 
-        The last token is never among those, since its logits are wanted.
+        The last token is never among those, since its logits are wanted. Keys and values can be
+        cut back to a shorter sequence, and a recurrent layer's state cannot.
         """
         place = bisect.bisect(self.entries, prompt_key(ids), key=lambda entry: entry[0])
         best = (0, None)
         for _, known, state in self.entries[max(0, place - 1) : place + 1]:  # a neighbour has it
             most = min(len(known), len(ids) - 1)
             shared = int((known[:most] == ids[:most]).cumprod(0).sum())
-            best = (shared, state) if shared > best[0] else best
+            if shared > best[0] and (can_cut or shared == len(known)):
+                best = (shared, state)
         return best
 
     def clear(self) -> None:

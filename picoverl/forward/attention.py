@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from picoverl.forward import recurrent
 from picoverl.forward.packing import Segment
 
 NAME = "picoverl"
@@ -32,6 +33,7 @@ class AttentionOptions(NamedTuple):
     scale: float | None = None
     window: int | None = None  # tokens seen, the current one included
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]; a score that takes attention, and gives no value
 
 
 class Layout(Protocol):
@@ -40,14 +42,15 @@ class Layout(Protocol):
     ) -> Tensor:
         """Returns [batch, tokens, heads, head size]."""
 
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        """A recurrent layer's output. Both are [batch, tokens, width]."""
+
 
 @torch.compiler.disable  # a layout differs with every micro-batch
 def _dispatch(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    options = AttentionOptions(
-        kwargs.get("scaling"), kwargs.get("sliding_window"), kwargs.get("softcap")
-    )
+    options = AttentionOptions(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
     return layout.attend(layer, q, k, v, options), None
 
 
@@ -70,6 +73,8 @@ def scale_and_cap(scores: Tensor, head_size: int, options: AttentionOptions) -> 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
 ) -> Tensor:
+    if options.sinks is not None:
+        return _attend_with_sinks(q, k, v, bias, options)
     if options.softcap or q.is_cuda:  # CUDA's masked kernel takes no grouped queries
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     if not options.softcap:
@@ -84,8 +89,27 @@ def attend(
     return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
 
+def _attend_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """A sink is one more key, with a value of zero. https://arxiv.org/abs/2508.10925
+
+    Its score comes from a further channel, in which each query holds its head's sink and only that
+    key is not zero. In the mask it would need a gradient, which rules the fused kernels out.
+    """
+    assert options.sinks is not None
+    size, scale = v.shape[-1], options.scale or q.shape[-1] ** -0.5
+    more = 8  # channels, as the kernels want a multiple of that
+    sinks = options.sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)
+    q = torch.cat([F.pad(q, (0, more - 1)), sinks], -1)
+    k, v = (F.pad(each, (0, more, 0, 1)) for each in (k, v))
+    k[:, :, -1, -1] = 1 / scale
+    bias = None if bias is None else F.pad(bias, (0, 1))
+    return attend(q, k, v, bias, options._replace(scale=scale, sinks=None))[..., :size]
+
+
 def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
-    if not q.is_cuda or q.dtype == torch.float32 or options.softcap:
+    if not q.is_cuda or q.dtype == torch.float32 or options.softcap or options.sinks is not None:
         return False
     size = q.shape[-1]
     # Past 192, the backward kernel runs only on some cards.
@@ -110,7 +134,7 @@ class PackedLayout:
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        self.options_seen.add(options)
+        self.options_seen.add(options._replace(sinks=None))
         if has_varlen_kernel(q, v, options):
             return self._in_one_call(q, k, v, options)
         # Unlike slices, the parts of a split share one cheap backward step.
@@ -120,6 +144,17 @@ class PackedLayout:
             own_k, own_v = self._visible(keys, index, dim=2), self._visible(values, index, dim=2)
             outputs += self.in_blocks(own_q, own_k, own_v, options)
         return torch.cat(outputs, dim=1)
+
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        parts = hidden[0].split(self.lengths)
+        prefixes = {segment.prefix for segment in self.segments if segment.prefix is not None}
+        done: dict[int | None, tuple[Tensor, recurrent.State]] = {None: (hidden, ())}
+        for are_prefixes in (True, False):
+            indices = [i for i in range(len(parts)) if (i in prefixes) == are_prefixes]
+            states = [done[self.segments[index].prefix][1] for index in indices]
+            results = recurrent.in_batches(step, [parts[i] for i in indices], states, are_prefixes)
+            done.update(zip(indices, results, strict=True))
+        return torch.cat([done[index][0] for index in range(len(parts))])[None]
 
     def in_blocks(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -133,7 +168,8 @@ class PackedLayout:
             keys, values = (x if end - start == x.shape[2] else x[:, :, start:end] for x in (k, v))
             bias = self._bias(block.shape[2], end - start, options.window, q)
             # Those paths would keep scores, or a copy of the mask, for the backward pass.
-            if is_long and q.requires_grad and (options.softcap or q.is_cuda):
+            keeps_much = options.softcap or options.sinks is not None or q.is_cuda
+            if is_long and q.requires_grad and keeps_much:
                 output = checkpoint(attend, block, keys, values, bias, options, use_reentrant=False)
             else:
                 output = attend(block, keys, values, bias, options)

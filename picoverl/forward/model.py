@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from picoverl import distributed
 from picoverl.errors import first_line, notice
-from picoverl.forward import attention, cpu
+from picoverl.forward import attention, cpu, recurrent
 from picoverl.forward.flops import FlopCounter
 from picoverl.forward.head import HeadOutputs, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
@@ -27,7 +27,7 @@ class TokenModel(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        with _stand_in_weights(model):
+        with _stand_in_weights(model), recurrent.reference_kernels(model):
             obstacle = _why_not_packable(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
         model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
@@ -118,8 +118,10 @@ def _why_not_packable(model: Any) -> str:
     config = model.config.get_text_config()
     # These show only in sequences longer than the few tokens tried below.
     kinds = set(getattr(config, "layer_types", None) or [])
-    if other_kinds := kinds - {"full_attention", "sliding_attention"}:
-        return f"it has {min(other_kinds)} layers"
+    adapted = {getattr(layer, "layer_idx", None) for layer in recurrent.adapt(model)}
+    for index, kind in enumerate(getattr(config, "layer_types", None) or []):
+        if kind not in ("full_attention", "sliding_attention") and index not in adapted:
+            return f"it has {kind} layers, for which there is no adapter"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its position encoding depends on the sequence's length"
     if "local" in getattr(config, "attention_layers", ()):
@@ -143,7 +145,7 @@ def _why_not_packable(model: Any) -> str:
         error = float((actual - expected).abs().max() / expected.abs().max())
     except Exception as failure:  # whatever an unknown architecture makes of our arguments
         return f"the packed pass fails on it ({first_line(failure)})"
-    if not layout.options_seen:
+    if not (layout.options_seen or adapted):
         return "it does not use transformers' attention interface"
     has_window = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if has_window and not any(each.window for each in layout.options_seen):

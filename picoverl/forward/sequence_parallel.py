@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from picoverl.distributed import Mesh
 from picoverl.forward.attention import AttentionOptions, Layout
 from picoverl.forward.packing import Pack
+from picoverl.forward.recurrent import Step
 
 
 class _AllToAll(torch.autograd.Function):
@@ -46,11 +47,22 @@ class UlyssesAttention:
         if k.shape[1] % self.ranks:  # then every query head gets its own keys, and spares fill up
             k, v = (each.repeat_interleave(heads // k.shape[1], dim=1) for each in (k, v))
             q, k, v = (F.pad(each, (0, 0, 0, 0, 0, -heads % self.ranks)) for each in (q, k, v))
+        if options.sinks is not None:
+            sinks = F.pad(options.sinks, (0, q.shape[1] - heads))
+            options = options._replace(sinks=self._own_part(sinks))
         q, k, v = map(self._whole_row, (q, k, v))
         output = self.whole.attend(layer, q, k, v, options)
         received = _AllToAll.apply(output[0].unflatten(0, (self.ranks, -1)))
         own_slice: Tensor = received.transpose(0, 1).flatten(1, 2)
         return own_slice[None, :, :heads]
+
+    def recur(self, layer: nn.Module, step: Step, hidden: Tensor) -> Tensor:
+        """Every rank runs the layer on the whole row, and keeps its slice of the output."""
+        row = _AllToAll.apply(hidden.expand(self.ranks, -1, -1)).flatten(0, 1)
+        return self._own_part(self.whole.recur(layer, step, row[None])[0])[None]
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        return whole.chunk(self.ranks)[Mesh(sp=self.ranks).rank("sp")]
 
     def _whole_row(self, own_slice: Tensor) -> Tensor:
         received: Tensor = _AllToAll.apply(own_slice[0].unflatten(0, (self.ranks, -1)))

@@ -9,6 +9,7 @@ from torch import Tensor
 from picoverl.metrics import validation
 from picoverl.metrics.validation import Record
 from picoverl.prompts import tokens
+from picoverl.prompts.responses import Reader
 from picoverl.protocols import Batch
 
 
@@ -63,12 +64,15 @@ def _series(batch: Batch) -> dict[str, Tensor]:
     return series
 
 
-def sample(batch: Batch, row: int, tokenizer: Any, step: int) -> Record:
-    """A sample as text, with how it did."""
+def sample(
+    batch: Batch, row: int, tokenizer: Any, step: int, reader: Reader | None = None
+) -> Record:
+    """A sample as text, with how it did. With a `reader`, the output is what a scorer saw."""
     prompt, score = batch.prompts[row], float(batch.scores[row])
     parts = {name: float(x[row]) for name, x in batch.score_parts.items() if name != "score"}
     parts = {name: value for name, value in parts.items() if math.isfinite(value)}
     question, answer = tokens.decode([prompt.ids, batch.response(row)], tokenizer)
+    answer = reader.texts(batch, [row])[0] if reader else answer
     return {
         "input": question,
         "output": answer,
@@ -83,7 +87,13 @@ def sample(batch: Batch, row: int, tokenizer: Any, step: int) -> Record:
     }
 
 
-def rollout(batch: Batch, row: int, tokenizer: Any, step: int) -> Record:
+def samples(batch: Batch, reader: Reader, step: int) -> list[Record]:
+    return [sample(batch, row, reader.tokenizer, step, reader) for row in range(len(batch))]
+
+
+def rollout(
+    batch: Batch, row: int, tokenizer: Any, step: int, reader: Reader | None = None
+) -> Record:
     """A line of a rollout file: the sample, and its tokens."""
     per_token = {
         "response_ids": batch.response_ids[row],
@@ -92,7 +102,7 @@ def rollout(batch: Batch, row: int, tokenizer: Any, step: int) -> Record:
         "advantages": batch.advantages[row],
         **({} if batch.values is None else {"values": batch.values[row]}),
     }
-    return sample(batch, row, tokenizer, step) | {
+    return sample(batch, row, tokenizer, step, reader) | {
         "group": int(batch.group[row]),
         "finish_reason": "length" if batch.truncated[row] else "stop",
         "prompt_ids": batch.prompts[row].ids.tolist(),

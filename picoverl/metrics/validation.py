@@ -30,27 +30,34 @@ def problem_id(prompt: Prompt) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def interval(values: Sequence[float]) -> tuple[float, float]:
+def interval(values: Sequence[float], weights: Sequence[int] | None = None) -> tuple[float, float]:
     """95% for the mean: Wilson's if the values are all 0 or 1, else Student's."""
-    count, mean = len(values), statistics.fmean(values)
+    count, mean = _effective_count(weights or [1] * len(values)), statistics.fmean(values, weights)
     if set(values) <= {0, 1}:
         centre = (count * mean + Z**2 / 2) / (count + Z**2)
         reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
         return max(0.0, centre - reach), min(1.0, centre + reach)
-    low, high = student_interval(values)
-    are_shares = count > 1 and min(values) >= 0 and max(values) <= 1
+    low, high = student_interval(values, weights)
+    are_shares = len(values) > 1 and min(values) >= 0 and max(values) <= 1
     return (max(0.0, low), min(1.0, high)) if are_shares else (low, high)
 
 
-def student_interval(values: Sequence[float]) -> tuple[float, float]:
-    count, mean = len(values), statistics.fmean(values)
-    if count < 2:
+def student_interval(
+    values: Sequence[float], weights: Sequence[int] | None = None
+) -> tuple[float, float]:
+    count, mean = _effective_count(weights or [1] * len(values)), statistics.fmean(values, weights)
+    if len(values) < 2:
         return math.nan, math.nan
-    freedom = count - 1
+    freedom = len(values) - 1
     series = Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5559 / freedom**3
     t = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, series)
     reach = t * statistics.stdev(values) / math.sqrt(count)
     return mean - reach, mean + reach
+
+
+def _effective_count(weights: Sequence[int]) -> float:
+    """Kish's: as many equal weights would give the mean the same variance."""
+    return sum(weights) ** 2 / sum(each**2 for each in weights)
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
@@ -58,10 +65,10 @@ def pass_at(k: int, right: int, samples: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def by_source(records: Sequence[Record], n: int) -> dict[str, list[Sequence[Record]]]:
+def by_source(records: Sequence[Record], n: int | None = None) -> dict[str, list[Sequence[Record]]]:
     """Each data source's problems, and each problem's `n` samples, in whatever order they come.
 
-    A problem that is in the data twice counts twice.
+    A problem that is in the data twice is there twice. With no `n`, it is there once.
     """
     sources: dict[str, list[Sequence[Record]]] = defaultdict(list)
     unfilled: dict[tuple[str, str | None], list[Record]] = {}
@@ -81,12 +88,13 @@ def mean_score(samples: Sequence[Record]) -> float:
 
 def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
     found: dict[str, float] = {}
+    distinct = by_source(records, None if all("problem" in each for each in records) else n)
     for source, problems in by_source(records, n).items():
         aux, samples = f"val-aux/{source}", [sample for each in problems for sample in each]
-        # The samples of a problem are not independent, so the interval counts problems.
-        means = [mean_score(each) for each in problems]
-        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(means)
-        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means)
+        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(map(mean_score, problems))
+        # A problem's samples and rows are not independent, so the interval counts problems.
+        means, sizes = zip(*((mean_score(x), len(x)) for x in distinct[source]), strict=True)
+        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means, sizes)
         rights = [sum(sample["outcome"] == "right" for sample in each) for each in problems]
         for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
             found[f"{aux}/pass@{k}"] = statistics.fmean(

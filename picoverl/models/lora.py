@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,20 @@ def _peft() -> Any:
     return peft
 
 
+def _for_peft(names: tuple[str, ...]) -> str | list[str] | None:
+    """It reads a list as names, and text as a pattern."""
+    is_text = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
+    return names[0] if is_text else list(names) or None
+
+
+def unmatched(names: tuple[str, ...], modules: list[str]) -> list[str]:
+    """Those of the names that peft finds in none of these modules' names."""
+    if isinstance(pattern := _for_peft(names), str):
+        is_found = pattern == "all-linear" or any(re.fullmatch(pattern, x) for x in modules)
+        return [] if is_found else [pattern]
+    return [name for name in names if not any(f".{x}".endswith(f".{name}") for x in modules)]
+
+
 @dataclass(frozen=True)
 class Adapter:
     config: "LoraConfig"
@@ -43,12 +58,7 @@ class Adapter:
 
     @classmethod
     def new(cls, rank: int, alpha: float, targets: Any, excluded: Any) -> "Adapter":
-        def for_peft(names: tuple[str, ...]) -> Any:
-            """It reads a list as names, and text as a pattern."""
-            is_text = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
-            return names[0] if is_text else list(names) or None
-
-        options = {"target_modules": for_peft(targets), "exclude_modules": for_peft(excluded)}
+        options = {"target_modules": _for_peft(targets), "exclude_modules": _for_peft(excluded)}
         return cls(_peft().LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **options))
 
     @classmethod
@@ -73,7 +83,8 @@ class Adapter:
             type(layer) is _peft().tuners.lora.Linear and not layer.lora_variant
             for layer in _layers(model).values()
         )
-        has_extras = self.config.modules_to_save or self.config.bias != "none"
+        extras = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
+        has_extras = self.config.bias != "none" or any(getattr(self.config, x, 0) for x in extras)
         if not is_plain or has_extras or model.get_output_embeddings() is not head:
             raise ValueError("Only plain LoRA, on linear layers inside the blocks, can be merged.")
 
@@ -86,12 +97,17 @@ class Adapter:
             yield f"{module}.base_layer.{kind}" if module in layers else name, tensor
 
     def _loaded(self, model: Any) -> Weights:
-        stored = weight_files.readers(str(self.path), (FILE, "adapter_model.bin"))
+        files = weight_files.readers(str(self.path), (FILE, "adapter_model.bin"))
+        stored = {_unwrapped(key): read for key, read in files.items()}
         wanted = split(model.state_dict())[1]
-        if unmatched := stored.keys() ^ {_file_key(name) for name in wanted}:
-            raise ValueError(f"It does not fit the model, at {min(unmatched)}.")
+        keys = {_unwrapped(_file_key(name)) for name in wanted}
+        # One that was trained on text may have layers in a vision tower that never left zero.
+        spare = {key.replace("lora_A", "lora_B") for key in stored.keys() - keys}
+        used = {key for key in spare if key not in stored or stored[key]().any()}
+        if misfits := used | (keys - stored.keys()):
+            raise ValueError(f"It does not fit the model, at {min(misfits)}.")
         for name, empty in wanted.items():
-            tensor = stored[_file_key(name)]()
+            tensor = stored[_unwrapped(_file_key(name))]()
             if tensor.shape != empty.shape:
                 raise ValueError(f"It does not fit the model, at {_file_key(name)}.")
             yield name, tensor
@@ -122,6 +138,11 @@ def _layers(model: nn.Module) -> dict[str, Any]:
 
 def _file_key(name: str) -> str:
     return FILE_PREFIX + name.replace(f".{TRAINED}.", ".")
+
+
+def _unwrapped(key: str) -> str:
+    """The same for an adapter of a language model, and for one of a wrapper around it."""
+    return key.replace(".language_model.model.", ".model.").replace(".language_model.", ".")
 
 
 def _fresh(layers: dict[str, Any], seed: int) -> Weights:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from picoverl import protocols
-from picoverl.errors import ConfigError
-from picoverl.models.lora import Adapter, linear_names
+from picoverl.errors import ConfigError, did_you_mean, notice
+from picoverl.models.lora import Adapter, linear_names, unmatched
 from picoverl.models.source import ModelSource, reading
 
 
@@ -39,8 +39,27 @@ def read_policy(cfg: protocols.Model) -> ModelSource:
             targets = linear_names(policy.empty_policy())
         new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
         policy = replace(policy, adapter=new)
-    policy.empty_policy()  # what cannot be built is refused now
+    model = policy.empty_policy()  # what cannot be built is refused now
+    if cfg.lora_rank > 0 and not cfg.lora_adapter_path:
+        _require_matches(cfg, policy, model)
     return policy
+
+
+def _require_matches(cfg: protocols.Model, policy: ModelSource, model: Any) -> None:
+    """peft is content if any one name matches."""
+    adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
+    modules = [name for each in (policy.whole(), model) for name, _ in each.named_modules()]
+    known = linear_names(policy.whole())
+    problems = [
+        f"model.target_modules: {name} matches no layer that is trained.{did_you_mean(name, known)}"
+        for name in unmatched(cfg.target_modules, adapted)
+    ]
+    problems += [
+        f"model.exclude_modules: {name} matches no module.{did_you_mean(name, known)}"
+        for name in unmatched(cfg.exclude_modules, modules)
+    ]
+    if problems:
+        raise ConfigError(*problems)
 
 
 def read_critic(cfg: protocols.AnyModel, policy: ModelSource) -> ModelSource:
@@ -74,10 +93,20 @@ def read_teachers(config: TeacherSettings, policy: ModelSource) -> dict[str, Mod
         path, trust = str(fields["model_path"]), config.model.trust_remote_code
         teacher = ModelSource.read(f"{key}.model_path", path, False, trust_remote_code=trust)
         require_same_vocabulary(teacher, policy, may_have_more=False)
+        _share_stop_ids(teacher, policy)
         teachers[str(fields.get("key"))] = teacher
     if config.distillation.top_k > policy.text_config.vocab_size:
         raise ConfigError("distillation.distillation_loss.topk exceeds the vocabulary. Lower it.")
     return teachers
+
+
+def _share_stop_ids(teacher: ModelSource, student: ModelSource) -> None:
+    """The student learns to end as its teacher does. It must stop there, and so must its export."""
+    size = min(student.text_config.vocab_size, len(student.tokenizer))
+    if new := [each for each in teacher.stop_ids if each not in student.stop_ids and each < size]:
+        student.generation_config.eos_token_id = [*student.stop_ids, *new]
+        names = ", ".join(student.tokenizer.convert_ids_to_tokens(new))
+        notice(f"note: responses also end at {names}, as those of {teacher.path} do.")
 
 
 def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_more: bool) -> None:

@@ -6,7 +6,7 @@ import itertools
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,18 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
-from picoverl.errors import ConfigError, did_you_mean, first_line
-from picoverl.models import weight_files
+from picoverl.errors import ConfigError, first_line
+from picoverl.models import overrides, weight_files, wrappers
 from picoverl.models.lora import Adapter
 from picoverl.models.weight_files import Weights
 
@@ -49,6 +55,7 @@ class ModelSource:
     generation_config: transformers.GenerationConfig
     trust_remote_code: bool = False
     adapter: Adapter | None = None
+    is_as_stored: bool = True  # whether `config` is that of its config.json
 
     @classmethod
     def read(
@@ -70,9 +77,11 @@ class ModelSource:
         with reading(key, path):
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if override_config:
-            config = _overridden(config, path, override_config, f"{section}.override_config")
-        if getattr(config, "quantization_config", None):
-            raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
+            config = overrides.applied(config, path, override_config, f"{section}.override_config")
+        if quantization := getattr(config, "quantization_config", None):
+            if quantization.get("quant_method") != "mxfp4":  # which is unpacked as it is read
+                raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
+            del config.quantization_config
         tokenizer = None
         words = str(Path(tokenizer_path).expanduser()) if tokenizer_path else path
         try:
@@ -85,17 +94,23 @@ class ModelSource:
             generation_config = transformers.GenerationConfig.from_pretrained(path)
         except OSError:
             generation_config = transformers.GenerationConfig.from_model_config(config)
-        return cls(key, path, config, tokenizer, generation_config, trust_remote_code)
+        source = cls(key, path, config, tokenizer, generation_config, trust_remote_code)
+        return replace(source, is_as_stored=not (override_config or quantization))
 
     @property
     def text_config(self) -> transformers.PreTrainedConfig:
         return self.config.get_text_config()
 
     @property
+    def is_wrapped(self) -> bool:
+        return wrappers.is_wrapper(self.config)
+
+    @property
     def stop_ids(self) -> list[int]:
         """Chat models often name their end-of-turn token in only one of these two places."""
         listed = self.generation_config.eos_token_id
-        ids = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        own = self.tokenizer and self.tokenizer.eos_token_id
+        ids = [*(listed if isinstance(listed, list) else [listed]), own]
         return [each for each in dict.fromkeys(ids) if each is not None]
 
     @property
@@ -110,7 +125,19 @@ class ModelSource:
 
     def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
         """The model with its weights on the meta device, real buffers, and dropout off."""
+        has_own_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        is_whole = auto_class is AutoModelForCausalLM and not has_own_class
+        model = self.whole(dtype) if is_whole else self._built(auto_class, dtype)
+        if self.is_wrapped:
+            wrappers.remove_towers(model)
+        return model
 
+    def whole(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The empty language model, in its wrapper if it has one."""
+        auto_class = AutoModelForImageTextToText if self.is_wrapped else AutoModelForCausalLM
+        return self._built(auto_class, dtype)
+
+    def _built(self, auto_class: Any, dtype: torch.dtype) -> Any:
         def to_meta(_module: nn.Module, _name: str, new: nn.Parameter) -> Any:
             return new if new.is_meta else nn.Parameter(new.to("meta"), new.requires_grad)
 
@@ -197,14 +224,16 @@ class ModelSource:
         adapter: dict[str, Tensor] | None = None,
     ) -> None:
         """Write a Hugging Face folder, with or without weights."""
-        model = self.empty(AutoModelForCausalLM, dtype)
+        model = self.whole(dtype)
         model.config.architectures, model.config.dtype = [type(model).__name__], dtype
         if not type(model).__module__.startswith("transformers."):
             folder.mkdir(parents=True, exist_ok=True)
             custom_object_save(model, folder, config=model.config)
         model.config.save_pretrained(folder)
         if weights is not None:
-            weight_files.write(folder, weight_files.as_stored(_once(weights, model), model))
+            weight_files.write(folder, self._for_files(weights))
+        if self.is_wrapped:
+            wrappers.copy_processor(self.path, folder)
         if self.adapter:
             self.adapter.save(folder / "adapter", self.path, adapter)
         self.tokenizer.save_pretrained(folder)
@@ -213,6 +242,25 @@ class ModelSource:
             generation_config.eos_token_id = self.stop_ids or None
         generation_config._from_model_config = False  # else it is rebuilt from config.json
         generation_config.to_json_file(folder / "generation_config.json")
+
+    def original(self) -> "ModelSource | None":
+        """The model as it is stored, if that is still there and of this architecture."""
+        try:
+            stored = self.read(self.key, self.path, False, trust_remote_code=self.trust_remote_code)
+            weight_files.stored_at(self.path)
+        except (ConfigError, *_UNREADABLE):
+            return None
+        is_alike = stored.config.model_type == self.config.model_type
+        return stored if is_alike and stored.head_kind == "CausalLM" else None
+
+    def _for_files(self, weights: Weights) -> Weights:
+        """With the original's tensors that are not trained, such as a vision tower or mtp.*."""
+        if (original := self.original()) is None:
+            model = self.whole()
+            return weight_files.as_stored(_once(weights, model), model)
+        model, before = self.empty(AutoModelForCausalLM), original.empty(AutoModelForCausalLM)
+        stored = weight_files.stored_at(self.path)
+        return weight_files.in_place_of(stored, before, _once(weights, model), model)
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
@@ -242,25 +290,3 @@ def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise ValueError("It has no tokenizer files.")
     return tokenizer
-
-
-def _overridden(
-    config: transformers.PreTrainedConfig, path: str, changes: dict[str, Any], key: str
-) -> transformers.PreTrainedConfig:
-    """As if the changes were written into config.json."""
-    stored, _ = transformers.PreTrainedConfig.get_config_dict(path)
-    known = [*stored, *config.to_dict(), "rope_scaling"]
-    for name, value in changes.items():
-        if name not in known:
-            raise ConfigError(f"{key}.{name}: {path} has no such field.{did_you_mean(name, known)}")
-        if name.startswith("rope_") and isinstance(value, dict):  # one field with two names
-            stored.pop("rope_scaling", None)
-            name, stored["rope_parameters"] = "rope_parameters", config.rope_parameters
-        are_mappings = isinstance(value, dict) and isinstance(stored.get(name), dict)
-        stored[name] = stored[name] | value if are_mappings else value
-    try:
-        changed = type(config).from_dict(stored)
-    except (*_UNREADABLE, KeyError, TypeError) as error:
-        raise ConfigError(f"{key} does not suit {path}: {' '.join(str(error).split())}") from None
-    changed.name_or_path = config.name_or_path
-    return changed

@@ -68,7 +68,7 @@ def read(path: str, model: Any) -> Weights:
     first_copy: dict[int, Tensor] = {}
     tied = {id(p) for name, p in wanted.items() if name in model.all_tied_weights_keys}
     missing = {id(parameter): name for name, parameter in model.named_parameters()}
-    for name, tensor in _as_the_model_has_them(path, model, wanted):
+    for name, tensor in _as_the_model_has_them(path, model):
         if tensor.shape != wanted[name].shape:
             shapes = f"{list(tensor.shape)}, and its config asks for {list(wanted[name].shape)}"
             raise ValueError(f"Its {name} has the shape {shapes}.")
@@ -85,26 +85,57 @@ def read(path: str, model: Any) -> Weights:
         raise ValueError(f"Its weights lack {', '.join(sorted(missing.values())[:3])}.")
 
 
-def _as_the_model_has_them(path: str, model: Any, wanted: dict[str, Tensor]) -> Weights:
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
+def stored_at(path: str) -> Readers:
+    """A model's tensors. Those in MXFP4, as gpt-oss's experts are, come unpacked."""
     stored = readers(path, ("model.safetensors", "pytorch_model.bin"))
+    for name in [key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")]:
+        if f"{name}_scales" in stored:
+            parts = (stored.pop(f"{name}_{part}") for part in ("blocks", "scales"))
+            stored[name] = functools.partial(_unpacked, *parts)
+    return stored
+
+
+def _unpacked(blocks: Callable[[], Tensor], scales: Callable[[], Tensor]) -> Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks(), scales())
+
+
+class _Names:
+    """transformers' rules for the stored names of a model's tensors."""
+
+    def __init__(self, model: Any) -> None:
+        rules = get_model_conversion_mapping(model)
+        self.renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
+        self.converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
+        self.prefix, self.wanted = model.base_model_prefix, model.state_dict(keep_vars=True)
+
+    def in_model(self, key: str) -> tuple[str | None, str | None]:
+        """The model's name for it, if any, and a converter's pattern if it needs converting."""
+        for rules in ((self.renamings, self.converters), ([], [])):
+            name, pattern = conversion.rename_source_key(key, *rules, self.prefix, self.wanted)
+            if name in self.wanted:
+                return name, pattern
+        return None, None
+
+    def renamed(self, key: str) -> str:
+        return conversion.rename_source_key(key, self.renamings, [])[0].removeprefix(
+            f"{self.prefix}."
+        )
+
+
+def _as_the_model_has_them(path: str, model: Any) -> Weights:
+    names, stored = _Names(model), stored_at(path)
     pending: dict[str, Any] = {}  # tensors that are made of several stored ones
     for key in sorted(stored, key=conversion.dot_natural_key):  # expert 2 before expert 10
-        for own_rules in ((renamings, converters), ([], [])):
-            name, pattern = conversion.rename_source_key(
-                key, *own_rules, model.base_model_prefix, wanted
-            )
-            if name in wanted:
-                break
-        else:
-            continue  # a head that this model does not have, for instance
+        name, pattern = names.in_model(key)
+        if name is None:
+            continue  # a tower or a head that this model does not have
         if pattern is None:
             yield name, stored[key]()
             continue
         if name not in pending:
-            rule = next(each for each in converters if pattern in each.source_patterns)
+            rule = next(each for each in names.converters if pattern in each.source_patterns)
             pending[name] = copy.deepcopy(rule)
         pending[name].add_tensor(name, key, pattern, stored[key])
     for name, rule in pending.items():
@@ -124,6 +155,35 @@ def as_stored(weights: Iterable[tuple[str, Tensor]], model: Any) -> Weights:
         return
     for _, block in itertools.groupby(weights, key=lambda pair: block_of(pair[0])):
         yield from conversion.revert_weight_conversion(model, dict(block)).items()
+
+
+def in_place_of(stored: Readers, original: Any, weights: Weights, model: Any) -> Weights:
+    """The `stored` tensors, with the `weights` of `model` in the place of those of `original`.
+
+    Each gets the name or names that it was stored under. What neither model has stays as it is.
+    """
+    names, own = _Names(original), model.state_dict(keep_vars=True)
+    keys_of: dict[int, list[str]] = {}  # by a tensor's identity, as a tied one has several names
+    converted, untouched = {}, []
+    for key in stored:
+        name, pattern = names.in_model(key)
+        if name is None:
+            untouched.append(key)
+        elif pattern:
+            converted[names.renamed(key)] = key
+        elif name in own:
+            keys_of.setdefault(id(own[name]), []).append(key)
+    for _, block in itertools.groupby(weights, key=lambda pair: block_of(pair[0])):
+        others = []
+        for name, tensor in block:
+            if name in own and id(own[name]) in keys_of:
+                yield from ((key, tensor) for key in keys_of.pop(id(own[name])))
+            elif name in own:
+                others.append((name, tensor))
+        for name, tensor in as_stored(others, model):
+            yield converted.get(names.renamed(name), name), tensor
+    for key in itertools.chain(untouched, *keys_of.values()):  # the latter are buffers
+        yield key, stored[key]()
 
 
 def exactly_those_of(model: Any, weights: Weights) -> Weights:

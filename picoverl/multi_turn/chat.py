@@ -4,35 +4,51 @@ Templates may rewrite earlier turns, as Qwen3's does when it drops their reasoni
 never sees what was sampled: it gets a marker in its place, and only what follows that is used.
 """
 
-import re
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from picoverl.errors import ConfigError
+from picoverl.multi_turn import syntaxes
 from picoverl.prompts import tokens
+from picoverl.prompts.responses import Reader
 from picoverl.protocols import Messages
 
 MARKER = "\ue000sampled\ue000"  # private-use characters, which no template treats specially
 _QUESTION = [{"role": "user", "content": "question"}]
+_TURN = {"role": "assistant", "content": MARKER}
+
+
+def _calling(name: str, arguments: Any) -> dict[str, Any]:
+    call = {
+        "type": "function",
+        "id": "123456789",
+        "function": {"name": name, "arguments": arguments},
+    }
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 class Chat:
     def __init__(self, tokenizer: Any, stop_ids: Collection[int], options: dict[str, Any]) -> None:
         self.tokenizer, self.stop_ids, self.options = tokenizer, stop_ids, options
-        added = tokenizer.added_tokens_decoder.values()
-        special = [re.escape(token.content) for token in added if token.special]
-        self.special = re.compile("|".join(special) or "(?!)")
+        self.reader = Reader(tokenizer, stop_ids)
+        self.special = self.reader.special
         if not (tokenizer.chat_template and self._shows("user")):
             raise ConfigError(
                 "rollout.multi_turn needs a chat template that can write several turns. "
                 "Set model.custom_chat_template, or use a chat model."
             )
-        self.has_tool_role = self._shows("tool")
+        # Some templates show a reply only after a call, from which they take the tool's name.
+        self.needs_call = not self._shows("tool") and self._shows("tool", ["tool"])
+        self.has_tool_role = self.needs_call or self._shows("tool")
+        ending = self.render([*_QUESTION, _TURN], add_generation_prompt=False).partition(MARKER)[2]
+        self.closers = tokenizer(ending, add_special_tokens=False)["input_ids"]
 
-    def _shows(self, role: str) -> bool:
+    def _shows(self, role: str, called: Sequence[str] = ()) -> bool:
         observation = {"role": role, "content": "\ue001"}
         try:
-            return "\ue001" in self._after_the_turn(_QUESTION, [observation])
+            return "\ue001" in self._after_the_turn(_QUESTION, [observation], called)
         except ValueError:
             return False
 
@@ -43,9 +59,26 @@ class Chat:
     def shows_tools(self, schemas: list[Any]) -> bool:
         return self.render(_QUESTION, tools=schemas) != self.render(_QUESTION, tools=None)
 
-    def _after_the_turn(self, prompt: Messages, observations: Messages) -> str:
-        text = self.render([*prompt, {"role": "assistant", "content": MARKER}, *observations])
-        return text.partition(MARKER)[2]
+    def syntax(self, schemas: list[Any]) -> str | None:
+        """That in which the template writes a call, or else describes one. None if unknown."""
+        example = syntaxes.ToolCall("probing", {"first": "one", "second": "two"})
+        for arguments in (example.arguments, json.dumps(example.arguments)):
+            with suppress(ValueError):
+                text = self.render([*_QUESTION, _calling(example.name, arguments)], tools=schemas)
+                if example.name in text:
+                    return syntaxes.writing(example, text.rpartition("question")[2])
+        return syntaxes.described_in(self.render(_QUESTION, tools=schemas)) or "hermes"
+
+    def _after_the_turn(
+        self, prompt: Messages, observations: Messages, called: Sequence[str] = ()
+    ) -> str:
+        if not called:
+            return self.render([*prompt, _TURN, *observations]).partition(MARKER)[2]
+        turn = _calling(called[0], {"sampled": MARKER})
+        replies = [m | {"name": called[0], "tool_call_id": "123456789"} for m in observations]
+        text = self.render([*prompt, turn, *replies]).partition(MARKER)[2]
+        stops = [self.tokenizer.decode([each]) for each in self.stop_ids]
+        return text[min((text.find(x) for x in stops if x in text), default=0) :]  # the call's end
 
     def text_of(self, sampled: list[int]) -> str:
         """Special tokens stay, since <tool_call> may be one."""
@@ -54,14 +87,22 @@ class Chat:
         return str(self.tokenizer.decode([each for each in body if each < size]))
 
     def ids_between(
-        self, prompt: Messages, last_sampled: int, observations: Messages, room: int = 2**30
+        self,
+        prompt: Messages,
+        last_sampled: int,
+        observations: Messages,
+        room: int = 2**30,
+        called: Sequence[str] = (),
     ) -> list[int]:
-        """From the end of the model's turn to the start of its next one, unless far over `room`."""
+        """From the end of the model's turn to the start of its next one, unless far over `room`.
+
+        `called` names the tools that the turn has called.
+        """
         if observations[0]["role"] == "tool" and not self.has_tool_role:
             replies = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in observations)
             observations = [{"role": "user", "content": "\n".join(replies)}]
         observations = [m | {"content": self._as_text(m["content"])} for m in observations]
-        text = self._after_the_turn(prompt, observations)
+        text = self._after_the_turn(prompt, observations, called if self.needs_call else ())
         ids = tokens.enough(
             lambda size: self.tokenizer(text[:size], add_special_tokens=False)["input_ids"],
             max(room, 1024),
@@ -70,7 +111,9 @@ class Chat:
         if last_sampled in self.stop_ids:  # the model has closed its turn already
             end = next((index for index, each in enumerate(ids) if each in self.stop_ids), None)
             if end is not None and not self.tokenizer.decode(ids[:end]).strip():
-                return ids[end + 1 :]
+                # In GLM's template the stop token opens the next turn, and says whose it is.
+                is_spare = ids[end] in self.closers or ids[end] == last_sampled
+                return ids[end + 1 :] if is_spare else ids
         return ids
 
     def _as_text(self, content: str) -> str:

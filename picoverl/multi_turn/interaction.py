@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from picoverl import protocols, user_code
-from picoverl.errors import ConfigError, say
+from picoverl.errors import ConfigError, notice, say
 from picoverl.models.source import ModelSource
-from picoverl.multi_turn import isolation, tools
+from picoverl.multi_turn import isolation, syntaxes, tools
 from picoverl.multi_turn.chat import Chat
 from picoverl.multi_turn.threads import Call, Threads
 from picoverl.protocols import Messages
@@ -36,6 +38,8 @@ class Dialogue:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
     environment: Any = None
     is_lost: bool = False  # its environment has gone with its process
+    last_heard: list[int] = field(default_factory=list)  # the ids of the latest observation
+    called: list[str] = field(default_factory=list)  # the tools of the latest turn
 
     def record(self) -> tuple[Messages, dict[str, float]]:
         """As in verl, num_turns counts the prompt, the model's turns and the answers to them."""
@@ -64,9 +68,11 @@ class Interaction:
         self.schemas = self.tools.schemas if self.tools else []
         options = config.data.apply_chat_template_kwargs
         self.chat = Chat(policy.tokenizer, policy.stop_ids, options)
-        if self.tools and not self.chat.shows_tools(self.schemas):
-            template = policy.tokenizer.get_chat_template()
-            policy.tokenizer.chat_template = tools.TEMPLATE_PRELUDE + template
+        if self.tools:
+            self.tools.syntax = syntaxes.SYNTAXES[self._syntax(cfg.format)]
+            if not self.chat.shows_tools(self.schemas):
+                template = policy.tokenizer.get_chat_template()
+                policy.tokenizer.chat_template = tools.prelude(self.tools.syntax) + template
         self.errors_shown: set[str] = set()
         path, name = cfg.environment.path, cfg.environment.name
         self.environment = user_code.load(KEY, path, name) if path else None
@@ -75,6 +81,18 @@ class Interaction:
         self.runner: Threads | isolation.Processes = Threads(is_async)
         if getattr(cfg, "isolation", None) == "process":  # an older fork's config has no such field
             self._isolate()
+
+    def _syntax(self, chosen: str) -> str:
+        key, own = "rollout.multi_turn.format", self.chat.syntax(self.schemas)
+        if chosen == "auto" and own is None:
+            raise ConfigError(
+                f"{key}: the chat template writes a tool call in a syntax that is none of "
+                f"{', '.join(syntaxes.SYNTAXES)}. Set model.custom_chat_template to one that does, "
+                "or name the syntax that your prompt asks for."
+            )
+        if chosen not in ("auto", own) and self.chat.shows_tools(self.schemas):
+            notice(f"warning: {key} is {chosen}, but the chat template's is {own or 'another'}.")
+        return str(own) if chosen == "auto" else chosen
 
     def _isolate(self) -> None:
         tool_file, environment = self.cfg.function_tool_path, self.cfg.environment
@@ -131,8 +149,10 @@ class Interaction:
                 dialogue.unread += read(dialogue, next(outcomes) if callable(call) else call)
             prompt, unread = dialogue.prompt.messages, dialogue.unread
             has_more = unread and not is_last and not dialogue.is_lost
-            ids = self.chat.ids_between(prompt, sampled[-1], unread, room) if has_more else None
-            answers.append(ids)
+            if has_more:
+                between = (prompt, sampled[-1], unread, room, dialogue.called)
+                dialogue.last_heard = self.chat.ids_between(*between)
+            answers.append(dialogue.last_heard if has_more else None)
         ends = zip(turns, answers, strict=True)
         self._end([turn.dialogue for turn, ids in ends if ids is None or len(ids) >= turn.room])
         return answers
@@ -142,7 +162,15 @@ class Interaction:
         dialogue, text = turn.dialogue, self.chat.text_of(turn.sampled)
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
         dialogue.unread = []
-        calls = list(self.tools.calls_in(text, self.cfg.max_parallel_calls)) if self.tools else []
+        calls = []
+        if self.tools:
+            before = (
+                torch.tensor(dialogue.last_heard) if dialogue.last_heard else dialogue.prompt.ids
+            )
+            awaited = self.chat.reader.awaited(before, dialogue.prompt.messages + dialogue.messages)
+            written = syntaxes.calls_in(text, self.tools.syntax, awaited)
+            dialogue.called = [call.name if call else "unknown" for call in written]
+            calls = list(self.tools.bound(written, self.cfg.max_parallel_calls))
         if calls or dialogue.environment is None:
             is_in_vain = turn.is_last or turn.room == 0  # nobody would read the replies
             return self._from_tool, [] if is_in_vain else calls

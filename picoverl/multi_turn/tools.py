@@ -1,23 +1,22 @@
-"""Tools: plain Python functions, their schemas, and calls to them in the Hermes format."""
+"""Tools: plain Python functions, their schemas, and the calls that a message makes."""
 
 import functools
 import inspect
-import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from transformers.utils import chat_template_utils as templates
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, first_line
+from picoverl.multi_turn import arguments, syntaxes
+from picoverl.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
 from picoverl.prompts import tokens
 
 KEY = "rollout.multi_turn.function_tool_path"
-CALL_FORM = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 # Goes in front of a chat template that ignores `tools`, and describes them in the system message.
-TEMPLATE_PRELUDE = r"""{%- if tools -%}
+_PRELUDE = r"""{%- if tools -%}
 {%- set has_system = messages[0].role == 'system' -%}
 {%- set system_text -%}
 {{ messages[0].content ~ '\n\n' if has_system else '' }}You can use these tools:
@@ -26,7 +25,11 @@ TEMPLATE_PRELUDE = r"""{%- if tools -%}
 {%- endset -%}
 {%- set others = messages[1:] if has_system else messages -%}
 {%- set messages = [{'role': 'system', 'content': system_text}] + others -%}
-{%- endif -%}""".replace("CALL_FORM", CALL_FORM)
+{%- endif -%}"""
+
+
+def prelude(syntax: Syntax) -> str:
+    return _PRELUDE.replace("CALL_FORM", syntax.form)
 
 
 class BadCall(Exception):
@@ -49,25 +52,38 @@ class Tools:
         if not self.functions:
             raise ConfigError(f"{KEY}: {path} defines no public function. Write one there.")
         self.schemas = [_schema(function) for function in self.functions.values()]
+        self.syntax = SYNTAXES["hermes"]
 
     def calls_in(self, message: str, most: int) -> Iterator[Callable[[], Any] | BadCall]:
-        bodies = re.findall(r"<tool_call>(.*?)(</tool_call>|\Z)", message, re.DOTALL)
-        for body, closer in bodies[:most]:
-            try:
-                call = json.loads(body if closer else "")
-                name, arguments = call["name"], call.get("arguments", {})
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if not (isinstance(name, str) and isinstance(arguments, dict)):
-                    raise TypeError
-            except (ValueError, KeyError, TypeError, RecursionError):
-                yield BadCall("malformed_calls", f"write a call as {CALL_FORM}")
-                continue
-            if name in self.functions:
-                yield functools.partial(self.functions[name], **arguments)
+        return self.bound(syntaxes.calls_in(message, self.syntax), most)
+
+    def bound(
+        self, calls: Sequence[ToolCall | None], most: int
+    ) -> Iterator[Callable[[], Any] | BadCall]:
+        for call in calls[:most]:
+            if call is None:
+                yield BadCall("malformed_calls", f"write a call as {self.syntax.form}")
+            elif call.name in self.functions:
+                yield self._with_arguments(call)
             else:
                 yield BadCall("unknown_tools", f"the tools are {', '.join(self.functions)}")
-        if len(bodies) > most:
+        if len(calls) > most:
             yield BadCall("surplus_calls", f"at most {most} at a time; the others were not made")
+
+    def _with_arguments(self, call: ToolCall) -> Callable[[], Any]:
+        schema = self.schemas[list(self.functions).index(call.name)]
+        declared, given = schema["function"]["parameters"]["properties"], {}
+        for name, value in call.arguments.items():
+            try:
+                given[name] = arguments.typed(value, declared.get(name, {}))
+            except TypeError as kinds:
+                return functools.partial(_refuse, f"{name} must be of the type {kinds}")
+        return functools.partial(self.functions[call.name], **given)
+
+
+def _refuse(reason: str) -> None:
+    """Fails as the tool itself does for an argument that it lacks."""
+    raise TypeError(reason)
 
 
 def _schema(function: Callable[..., Any]) -> Any:

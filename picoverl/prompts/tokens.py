@@ -60,14 +60,19 @@ def encode_ends(text: str, tokenizer: Any, limit: int) -> list[int]:
     return head[:limit] + tail[-limit:]
 
 
-def decode(rows: Sequence[Tensor], tokenizer: Any) -> list[str]:
+def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -> list[str]:
     """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
-        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in known]
+        return [tokenizer.decode(ids, skip_special_tokens=not keep_special) for ids in known]
     chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
-    return [text for chunk in chunks for text in backend.decode_batch([x.tolist() for x in chunk])]
+    lists = ([ids.tolist() for ids in chunk] for chunk in chunks)
+    return [
+        x
+        for each in lists
+        for x in backend.decode_batch(each, skip_special_tokens=not keep_special)
+    ]
 
 
 def ends(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:

@@ -23,6 +23,7 @@ from picoverl.metrics import summaries, validation
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights
+from picoverl.prompts.responses import Reader
 from picoverl.run import checkpoints, earlier
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.stateful import Snapshot
@@ -237,14 +238,18 @@ class RunFolder(Generic[C]):
         files.write_lines(self.path / "metrics.jsonl", lines)
 
     @timed("dump_rollout_generations")
-    def write_rollouts(self, step: int, batch: protocols.Batch) -> None:
+    def write_rollouts(
+        self, step: int, batch: protocols.Batch, reader: Reader | None = None
+    ) -> None:
         if not self.is_writer:
             return
         tokenizer = self.policy.tokenizer
-        records = (summaries.rollout(batch, row, tokenizer, step) for row in range(len(batch)))
+        records = (
+            summaries.rollout(batch, row, tokenizer, step, reader) for row in range(len(batch))
+        )
         self._dump(self.config.trainer.rollout_data_dir, step, records)
         rows = validation.spread(EXAMPLES, len(batch))
-        examples = [summaries.sample(batch, row, tokenizer, step) for row in rows]
+        examples = [summaries.sample(batch, row, tokenizer, step, reader) for row in rows]
         self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
 
     def write_validation(self, step: int, records: list[validation.Record]) -> None:
@@ -254,10 +259,9 @@ class RunFolder(Generic[C]):
         is_taken = folder and (Path(folder).expanduser() / f"{step}.jsonl").exists()
         is_guest = is_taken and self.config.trainer.val_only
         self._dump(str(self.path) if is_guest else folder, step, records)
-        sources = validation.by_source(records, self.config.rollout.val_kwargs.n)
         scores = {
             source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
-            for source, problems in sources.items()
+            for source, problems in validation.by_source(records).items()
         }
         examples = [records[row] for row in validation.spread(EXAMPLES, len(records))]
         self._keep(f"val-{step}", step=step, examples=examples, scores=scores)
