@@ -21,6 +21,7 @@ from picoverl import _compat, distributed, interrupt
 from picoverl.engines import vllm_setup
 from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
 from picoverl.engines.prefix_cache import PrefixCache
+from picoverl.engines.vllm_model import VllmModel
 from picoverl.errors import ConfigError
 from picoverl.forward import attention, cpu
 from picoverl.forward.packing import prompt_key
@@ -211,9 +212,9 @@ class VllmEngine(Engine):
         rollout = config.rollout
         max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
-        self.served = vllm_setup.Served(model)
+        self.model = VllmModel(model)
         options = {
-            "model": self.served.folder(),
+            "model": self.model.folder(),
             "trust_remote_code": model.trust_remote_code,
             "dtype": str(self.dtype).removeprefix("torch."),
             "load_format": "dummy",  # the weights come from the trainer
@@ -241,7 +242,7 @@ class VllmEngine(Engine):
         return vllm_setup.problems(config.rollout.engine_kwargs.vllm)
 
     def load(self, weights: Weights) -> None:
-        weights = self.served.weights(weights, self.llm)
+        weights = self.model.weights(weights, self.llm)
         # The cache wakes last, so that there is room for the tensors being gathered.
         if self.is_asleep:
             torch.cuda.empty_cache()
@@ -407,7 +408,7 @@ def check_engine(config: Config, on_gpu: bool) -> None:
 
 def check_model(config: Config, on_gpu: bool, model: ModelSource) -> None:
     if engine_name(config, on_gpu) == "vllm":
-        vllm_setup.Served(model)
+        VllmModel(model)
 
 
 def make_engine(

@@ -26,6 +26,7 @@ def one_rank(toy):
     jobs = {
         # First, as vLLM makes its process groups once, and one of them only for experts.
         "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
+        **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
         "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data}",
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
         "misconfigured": "rollout.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.1 "

@@ -9,17 +9,15 @@ import tempfile
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from picoverl.engines import vllm_cpu_kernels
 from picoverl.errors import ConfigError, did_you_mean
-from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
-from picoverl.models.weight_files import Weights, as_stored
 
 CPU_CACHE_BYTES = 1 << 30
 _EXPERTS = "vllm.model_executor.layers.fused_moe"
@@ -98,36 +96,6 @@ def config_folder(model: ModelSource) -> str:
     return folder
 
 
-class Served:
-    """The model as vLLM gets it: a wrapper's language model alone, which needs no processor."""
-
-    def __init__(self, model: ModelSource) -> None:
-        self.prefix = "model."
-        if model.is_wrapped:
-            trained = model.meta_model()
-            if (config := wrappers.language_config(trained)) is None:
-                raise ConfigError(
-                    f"rollout.name: vLLM cannot run the language model of {model.path} without "
-                    "its wrapper. Set rollout.name=hf."
-                )
-            self.prefix = wrappers.decoder_prefix(trained)
-            model = replace(model, config=config, adapter=None, is_as_stored=False)
-        self.model, self.meta_model = model, model.meta_model()
-
-    def folder(self) -> str:
-        return self.model.path if self.model.is_as_stored else config_folder(self.model)
-
-    def weights(self, weights: Weights, llm: Any) -> Weights:
-        """Under the names that vLLM expects."""
-        # A tied head is sent too, as vLLM may repack it. But some of its models have none.
-        (modules,) = llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
-        has_head = any(name.endswith("lm_head") for name in modules)
-        if not has_head and self.model.text_config.tie_word_embeddings:
-            weights = (each for each in weights if each[0] != "lm_head.weight")
-        renamed = ((name.replace(self.prefix, "model.", 1), tensor) for name, tensor in weights)
-        return as_stored(renamed, self.meta_model)
-
-
 def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
     """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
     on_gpu = torch.cuda.is_available()
@@ -137,7 +105,11 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
         options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     with _keeping_process_settings(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
-        _engines.append(_import_vllm().LLM(**options | user_options))
+        vllm = _import_vllm()
+        config, _ = PreTrainedConfig.get_config_dict(options["model"])
+        if not on_gpu and config.get("model_type", "").startswith("qwen3_5"):
+            vllm_cpu_kernels.import_qwen3_5()
+        _engines.append(vllm.LLM(**options | user_options))
     return _engines[-1]
 
 
