@@ -23,23 +23,22 @@ class Environment:
         return "Go on.", job.compute_score(message), False
 
 
-def save_model(folder: Path) -> None:
+def save_model(folder: Path, family: str = "llama", **sizes: int) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({c: index for index, c in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
     tokenizer.save_pretrained(folder)
-    settings = transformers.LlamaConfig(
+    small = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    settings = transformers.AutoConfig.for_model(
+        family,
+        **sizes or small | {"num_attention_heads": 2},
         vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
         max_position_embeddings=16384,
         eos_token_id=tokenizer.eos_token_id,
     )
-    transformers.LlamaForCausalLM(settings).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
 
 
 def train(root: Path, changes: str) -> tuple[float, float]:

@@ -136,6 +136,13 @@ def toy(tmp_path_factory):
     return Toy(tmp_path_factory.mktemp("toy"))
 
 
+@pytest.fixture
+def play(toy, tmp_path):
+    import conversations
+
+    return conversations.player(toy, tmp_path)
+
+
 @pytest.fixture(scope="session")
 def gsm8k():
     if "PICOVERL_SHARED" not in os.environ:

@@ -5,9 +5,11 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import harness
 import pytest
+import tiny
 import torch
 from harness import relative_error
 from hypothesis import given
@@ -187,6 +189,25 @@ def test_dynamic_sampling_refills_with_groups_that_differ(toy, capsys):
     assert "flat" in [s["gts"] for step in (1, 2) for s in by_part.rollouts(step)]
     with pytest.raises(ConfigError, match="in 10 batches, no group had rewards that differ"):
         toy.train(changes, "reward.custom_reward_function.name=constant")
+
+
+@pytest.mark.parametrize(
+    ("truths", "epochs", "steps"),
+    [("1f" * 8, 1, 2), ("1f" * 6, 2, 3), ("1f" * 6, 1, 2), ("1111" + "f" * 8, 1, 1)],
+)
+def test_under_dynamic_sampling_an_epoch_is_one_pass(toy, tmp_path, truths, epochs, steps):
+    rows = [tiny.row(f"{i}+", "flat" if x == "f" else x) for i, x in enumerate(truths)]
+    data, folder, drawn = tiny.write_rows(tmp_path / "rows.jsonl", rows), toy.folder(), []
+    job = f"""algorithm.filter_groups.enable=true data.shuffle=false data.train_files={data}
+        trainer.total_training_steps=null trainer.total_epochs={epochs} trainer.save_freq=9
+        data.val_files={toy.data} trainer.val_before_train=false"""
+    with mock.patch("data.Sampler.update", lambda _, indices, __: drawn.extend(indices)):
+        run = toy.train(job, folder=folder)
+        toy.train(job, folder=folder)  # there is nothing left to do
+    assert drawn == list(range(len(rows))) * epochs
+    assert run.series("step") == list(range(1, steps + 1)) and (folder / "hf").is_dir()
+    assert "val-core/toy/reward/mean@1" in run.metrics[-1]
+    assert "flat" not in [s["gts"] for step in run.series("step") for s in run.rollouts(step)]
 
 
 def faulty_batch_mean(log_probs, advantages, mask):

@@ -84,6 +84,23 @@ def test_the_console_shows_scores_only_if_something_scores(toy, tmp_path, capsys
     assert (f"{source}: KL to the teacher" in out) == (source == "unscored")
 
 
+def test_a_student_stops_where_its_teacher_does(toy, tmp_path, capsys):
+    """The teacher's whole wish is to say <end>, which the student knows as no stop token."""
+    student, teacher = tiny.model("phi"), tiny.model("phi", seed=1)
+    student.lm_head.bias.data[tiny.END], teacher.lm_head.bias.data[tiny.END] = 3, 9
+    for name, model, eos in (("student", student, "</s>"), ("teacher", teacher, "<end>")):
+        model.save_pretrained(tmp_path / name)
+        tiny.tokenizer(eos=eos).save_pretrained(tmp_path / name)
+    run = toy.train(
+        f"""{toy.teacher} {ALONE} model.path={tmp_path}/student {LOSS}.loss_mode=reverse_kl_topk
+        distillation.teacher_models.teacher_model.model_path={tmp_path}/teacher {LOSS}.topk=5
+        actor.optim.lr=3e-2 trainer.total_training_steps=6"""
+    )
+    assert run.series("response_length/clip_ratio")[-1] == 0
+    assert "responses also end at <end>" in capsys.readouterr().err
+    assert tiny.END in load(AutoModelForCausalLM, run.folder / "hf").generation_config.eos_token_id
+
+
 def test_refused_before_any_weights_load(toy, tmp_path):
     swapped = tiny.tokenizer(tokens=[*tiny.TOKENS[:-2], *tiny.TOKENS[:-3:-1]])
     more = tiny.tokenizer(tokens=[*tiny.TOKENS, "zz"])

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import math
+import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -12,10 +14,11 @@ from harness import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.varlen import varlen_attn
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
 from picoverl import distributed
 from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
-from picoverl.forward import attention, cpu, head
+from picoverl.forward import attention, cpu, head, recurrent
 from picoverl.forward import model as forward
 from picoverl.forward.packing import Budget, Pack, Sample, plan_micro_batches
 
@@ -70,7 +73,9 @@ def test_packed_pass_has_the_models_own_values_and_gradients(family, monkeypatch
     assert max(compare(family)) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "qwen3_5_text", "gpt_oss"]
+)
 def test_in_bfloat16_the_packed_gradient_is_as_near_as_the_models_own(family):
     def own_gradients(dtype):
         model = tiny.model(family).to(DEVICE, dtype)
@@ -78,6 +83,45 @@ def test_in_bfloat16_the_packed_gradient_is_as_near_as_the_models_own(family):
 
     own_error = relative_error(own_gradients(torch.bfloat16), own_gradients(torch.float32))
     assert own_error / 10 < compare(family, torch.bfloat16)[1] < 1.5 * own_error
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+def test_segments_longer_than_a_chunk_or_a_block(family, monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 32)
+    ids = torch.randint(64, (290,), generator=torch.Generator().manual_seed(0))
+    long, short, *responses = ids.split([70, 2, 9, 1, 67, 130, 11])
+    pieces = ([0, 0, 0, 0, 1], [long] * 4 + [short], responses)
+    monkeypatch.setattr(sys.modules[__name__], "samples", lambda: pieces)
+    assert max(compare(family)) < 2e-5
+
+
+def test_a_recurrent_layer_without_an_adapter_takes_the_plain_pass(monkeypatch, capsys):
+    monkeypatch.setattr(recurrent, "ADAPTERS", {})
+    assert not forward.PolicyModel(tiny.model("qwen3_5_text"), 1.0).is_packed
+    assert "linear_attention layers, for which there is no adapter" in capsys.readouterr().err
+
+
+def test_an_adapter_that_loses_its_state_fails_the_check_at_the_start(monkeypatch, capsys):
+    def forgetful(layer, hidden, state):
+        return recurrent.gated_delta_net(layer, hidden, state and (state[0], 0 * state[1]))
+
+    monkeypatch.setitem(recurrent.ADAPTERS, "GatedDeltaNet", forgetful)
+    assert not forward.PolicyModel(tiny.model("qwen3_5_text"), 1.0).is_packed
+    assert "differs from its own" in capsys.readouterr().err
+
+
+def test_the_check_at_the_start_calls_no_gpu_kernel(monkeypatch):
+    """With flash-linear-attention installed, transformers sends tensors on the host to it too."""
+    fla = SimpleNamespace(kernel=lambda *_, **__: pytest.fail("GPU kernel"))
+    monkeypatch.setitem(sys.modules, "a_gpu_package", fla)
+    with_kernel = use_kernel_func_from_hub_with_fallback("kernel", "a_gpu_package")
+    model = tiny.model("qwen3_5_text")
+    names = vars(sys.modules[type(model).__module__])
+    reference = inspect.unwrap(names["torch_chunk_gated_delta_rule"])
+    monkeypatch.setitem(names, "torch_chunk_gated_delta_rule", with_kernel(reference))
+    assert forward.PolicyModel(model, 1.0).is_packed
+    with pytest.raises(pytest.fail.Exception, match="GPU kernel"):
+        model(torch.arange(3)[None])
 
 
 def documented_varlen(q, k, v, q_starts, k_starts, max_q, max_k, **options):

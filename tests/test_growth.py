@@ -93,7 +93,8 @@ def test_attention_in_blocks_is_attention(options):
 @pytest.mark.device
 @pytest.mark.parametrize("is_packed", [True, False])
 @pytest.mark.parametrize("at_once", [256, 5])
-def test_no_token_of_a_conversation_is_computed_twice(toy, monkeypatch, is_packed, at_once):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_no_token_of_a_conversation_is_computed_twice(toy, monkeypatch, family, is_packed, at_once):
     counts, make_engine = [], rollout.make_engine
 
     def counting(settings, model, _, interaction):
@@ -103,7 +104,7 @@ def test_no_token_of_a_conversation_is_computed_twice(toy, monkeypatch, is_packe
         return engine
 
     monkeypatch.setattr(rollout, "make_engine", counting)
-    run = toy.train(toy.game, f"rollout.max_num_seqs={at_once}")
+    run = toy.train(toy.game, f"rollout.max_num_seqs={at_once} model.path={toy.family(family)}")
     samples = run.rollouts(1) + run.rollouts(2)
     assert max(len(sample["messages"]) for sample in samples) > 4
     assert 0 < sum(counts) <= sum(len(s["prompt_ids"] + s["response_ids"]) - 1 for s in samples)

@@ -33,6 +33,8 @@ LAYOUTS = {
         "sequence parallel": SEQUENCE.format(2),
         "sequence parallel, sliding windows": SEQUENCE.format(2) + " model.path={gemma2}",
         "sequence parallel, three heads": SEQUENCE.format(2) + " model.path={odd}",
+        "sequence parallel, recurrent layers": SEQUENCE.format(2) + " model.path={hybrid}",
+        "sequence parallel, sinks": SEQUENCE.format(2) + " model.path={sinks}",
         "experts": "model.path={moe}",
         "LoRA, loaded": "model.lora_adapter_path={adapter} " + OFFLOADED,
         "LoRA, new": "model.lora_rank=2 " + SEQUENCE.format(2),
@@ -55,6 +57,8 @@ def runs(toy):
         "gemma2": tiny.save(toy.root / "layout-gemma2", tiny.model("gemma2")),
         "odd": tiny.save(toy.root / "layout-odd", tiny.model(**three_heads)),
         "moe": tiny.save(toy.root / "layout-moe", tiny.model("qwen3_moe")),
+        "hybrid": toy.family("qwen3_5"),
+        "sinks": tiny.save(toy.root / "layout-sinks", tiny.model("gpt_oss", **three_heads)),
         "adapter": toy.adapter,
     }
     base, launched = f"{toy.ppo} {SMALL} trainer.critic_warmup=0 trainer.total_training_steps=2", {}

@@ -2,119 +2,36 @@
 
 import http.server
 import json
-import re
 import threading
 
 import harness
 import pytest
 import tiny
-import tokenizers
 import torch
-import transformers
+from conversations import (
+    CHATML,
+    GAME,
+    KEY,
+    LLAMA3,
+    NO_TOOL_ROLE,
+    QWEN3,
+    TOOLS,
+    byte_tokenizer,
+    call,
+    counts,
+    heard,
+)
 from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from replay import assert_replays
 
-import rollout
 from examples.calculator import calculate
-from picoverl import distributed
 from picoverl.errors import ConfigError
 from picoverl.multi_turn import tools
 from picoverl.multi_turn.chat import Chat
 
 pytestmark = pytest.mark.device
-KEY = "rollout.multi_turn"
-TOOLS = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/toy_tools.py"
-GAME = f"{KEY}.enable=true {KEY}.environment.path={ROOT}/tests/environments.py"
-
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-LLAMA3 = (
-    "<|begin_of_text|>{% for m in messages %}<|start_header_id|>"
-    "{{ 'ipython' if m.role == 'tool' else m.role }}<|end_header_id|>\n\n"
-    "{{ m.content | tojson if m.role == 'tool' else m.content | trim }}<|eot_id|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
-)
-# It groups tool replies into a user turn, and drops the reasoning of all turns but the last.
-QWEN3 = r"""{%- if tools %}{{ '<|im_start|>system\n' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}
-{%- for m in messages %}
-{%- if m.role == 'tool' %}
-{%- if loop.previtem.role != 'tool' %}{{ '<|im_start|>user' }}{% endif %}
-{{- '\n<tool_response>\n' ~ m.content ~ '\n</tool_response>' }}
-{%- if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}
-{%- else %}
-{%- set text = m.content if loop.last else m.content.split('</think>')[-1].lstrip() %}
-{{- '<|im_start|>' ~ m.role ~ '\n' ~ text ~ '<|im_end|>\n' }}
-{%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
-NO_TOOL_ROLE = CHATML.replace("in messages", "in messages if m.role != 'tool'")
-
-
-def byte_tokenizer(template):
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    end = "<|eot_id|>" if template == LLAMA3 else "<|im_end|>"
-    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
-    special = {"<tool_call>", "</tool_call>", *re.findall(r"<\|\w+\|>", template)}
-    made.add_special_tokens({"extra_special_tokens": sorted(special)})
-    made.chat_template = template
-    return made
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-@pytest.fixture
-def play(toy, tmp_path):
-    """The scored batch of an engine that says `script`, a turn at a time, in every conversation."""
-
-    def play(script, changes=TOOLS, template=CHATML, rows=None, n=1):
-        words = byte_tokenizer(template)
-        model = tiny.model(vocab_size=270, max_position_embeddings=4096)
-        model.generation_config.eos_token_id = None
-        for each in (model, words):
-            each.save_pretrained(tmp_path / "model")
-        data = tiny.write_rows(tmp_path / "rows.jsonl", rows or [tiny.row("Hi")])
-        setup = toy.prepare(
-            f"""model.path={tmp_path}/model data.train_files={data} data.train_batch_size=1
-            actor.ppo_mini_batch_size=1 data.max_prompt_length=999 data.max_response_length=999""",
-            changes,
-        )
-        distributed.start(60)
-        engine = rollout.make_engine(setup.config, setup.policy, True, setup.counterpart)
-        turns = iter(script)
-
-        def complete(requests, _sampling):
-            assert len(requests) == n  # one batch a turn
-            whole = [*words(next(turns))["input_ids"], words.eos_token_id]
-            ids = torch.tensor(whole[: requests[0].max_tokens])
-            return [rollout.Response(ids, -torch.ones(len(ids)), len(ids) < len(whole))] * n
-
-        engine.complete = complete
-        weights = iter(model.state_dict().items())
-        batch = engine.generate(setup.prompts.batch(0), rollout.Sampling(n, 1.0), 0, weights)
-        setup.scorer.start(words)
-        play.words, play.setup = words, setup
-        return setup.scorer.score(batch, training=True)
-
-    return play
-
-
-def heard(batch, row=0):
-    return [m["content"] for m in batch.messages[row] if m["role"] != "assistant"]
-
-
-def counts(batch):
-    return {k: int(x.sum()) for k, x in batch.turn_totals.items() if x.any() and k != "num_turns"}
 
 
 @pytest.mark.parametrize("template", [CHATML, LLAMA3, QWEN3])

@@ -32,6 +32,7 @@ def runs(toy):
         "uneven": f"data.train_files={tiny.write_rows(toy.root / 'uneven.jsonl', uneven)} "
         f"data.train_batch_size=2 actor.ppo_mini_batch_size=2 {BUDGET.format(50)}",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2-ranks', tiny.model('gemma2'))}",
+        **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
         "new head": NEW_HEAD,
         "new head, replicated": f"{NEW_HEAD} model_engine=ddp",
         "random": "reward.custom_reward_function.name=logged_random reward.num_workers=2 "
@@ -67,6 +68,7 @@ def runs(toy):
         "ppo, a rank without a sample",
         "uneven",
         "gemma2",
+        *tiny.RECENT,
     ],
 )
 def test_replay(runs, name):

@@ -115,6 +115,38 @@ def test_rules_see_the_response_alone(toy):
     assert strict.scores.tolist() == [0, 0, 1]
 
 
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        (r"Answer: 2\sqrt{3}", r"2\sqrt{3}", 2),
+        ("Answer: (3, 5)", "(3,5)", 5),
+        ("Not \\boxed{5}.\nAnswer: 12", 12, 5),
+        ("Answer: 5\nNo: \\boxed{12}", 12, 5),
+        ("Answer: 5\nNo.\nAnswer: 12\n\nI checked it 5 times.", 12, 5),
+        (r"**Final Answer:** $\frac{\pi}{2}$.", r"\frac{\pi}{2}", 2),
+        ("**Answer**:\n\\[\n3 + 4i\n\\]", "3+4i", 3),
+        (r"answer: \boxed{x^2 + 1}", "1+x^2", 1),
+        ("Answer: x^2 + 1", "1+x^2", 1),
+        (r"Answer: 5\pi square units", r"5\pi", 5),
+        (r"Answer: The area is 5\pi.", r"5\pi", 5),
+        (r"Answer: [0, \infty)", r"[0,\infty)", 0),
+        ("Answer: -1, 4", "4, -1", 4),
+        ("Answer: 1,000", 1000, 1),
+        ("Answer: 2.5", r"\frac52", 2),
+        (r"Answer: \$18", 18, 1),
+        ("Answer: 0.00001", 1e-5, 1),
+        ("Answer: Evelyn", r"\text{Evelyn}", 1),
+        (r"So the answer is 2\sqrt{3}.", r"2\sqrt{3}", 2),
+        (r"\boxed{5}. This answer is 1 of many.", 5, 1),
+        ("Answer: since both sides match, we get $8$ in total", 8, 1),
+    ],
+)
+def test_the_final_answer_is_read_whole(response, right, wrong):
+    pytest.importorskip("math_verify")
+    assert rewards.competition_maths(response, right, False)
+    assert rewards.competition_maths(response, wrong, False) is False
+
+
 def test_competition_maths(toy):
     pytest.importorskip("math_verify")
     for source in ("lighteval/MATH", "math_dapo", "aime2024", "numina_olympiads"):

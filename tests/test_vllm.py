@@ -8,6 +8,8 @@ import tiny
 from replay import Replay, assert_replays
 
 from picoverl.engines import vllm_setup
+from picoverl.errors import ConfigError
+from picoverl.models import wrappers
 
 pytestmark = [
     pytest.mark.device,
@@ -21,13 +23,15 @@ VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utiliz
 
 @pytest.fixture(scope="module")
 def one_rank(toy):
-    # Longer than a cache block, and the same at every step: a stale prefix cache would show.
+    # Longer than a cache block and than a chunk of vLLM's, and the same at every step: a stale
+    # prefix cache would show.
     long = tiny.write_rows(toy.root / "long.jsonl", [tiny.row("long " * 40)] * 4)
     jobs = {
         # First, as vLLM makes its process groups once, and one of them only for experts.
         "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
         **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
-        "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data}",
+        "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data} "
+        "rollout.max_num_seqs=16 rollout.engine_kwargs.vllm.max_num_batched_tokens=150",
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
         "misconfigured": "rollout.engine_kwargs.vllm.hf_overrides.rms_norm_eps=0.1 "
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
@@ -53,7 +57,7 @@ def two_ranks(toy):
     return toy.launch(2, {name: f"{VLLM} {job}" for name, job in jobs.items()})
 
 
-@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora"])
+@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora", *tiny.RECENT])
 def test_one_rank_replays(toy, one_rank, name):
     assert_replays(one_rank[name], toy.adapter if name == "lora" else None)
 
@@ -125,3 +129,28 @@ def test_other_architectures(toy):
     ).values():
         Replay(run)  # which compares the engine's log-probabilities with the model's own
         assert max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_recent_families_in_long_conversations_and_on_two_ranks(toy, ranks):
+    long = tiny.write_rows(toy.root / "longer.jsonl", [tiny.row("long " * 70)] * 4)
+    job = f"{VLLM} {toy.game} data.train_files={long} data.max_prompt_length=400"
+    families = ["qwen3_next", *sorted({*tiny.RECENT, *tiny.WRAPPERS} - {"qwen3_next"})]
+    jobs = {name: f"{job} model.path={toy.family(name)}" for name in families}
+    for run in toy.launch(ranks, jobs).values():
+        assert_replays(run)
+
+
+@pytest.mark.slow
+def test_recent_families_under_tensor_parallelism(toy):
+    job = f"{VLLM} rollout.tensor_model_parallel_size=2"
+    families = ["qwen3_next", "gpt_oss", "qwen3_5", "gemma3"]  # first, one with experts
+    for run in toy.launch(2, {k: f"{job} model.path={toy.family(k)}" for k in families}).values():
+        assert_replays(run)
+
+
+def test_a_wrapper_whose_language_model_vllm_lacks_is_refused_at_the_start(toy, monkeypatch):
+    monkeypatch.delitem(wrappers._SAME_ON_TEXT, "qwen3_vl_text")
+    with pytest.raises(ConfigError, match="rollout.name: vLLM cannot"):
+        toy.prepare(f"rollout.name=vllm model.path={toy.family('qwen3_vl')}")

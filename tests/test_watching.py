@@ -140,6 +140,31 @@ def test_intervals_and_pass_at_k():
     assert [validation.pass_at(k, 1, 4) for k in (1, 2, 4)] == [0.25, 0.5, 1]
 
 
+def test_an_interval_counts_problems_and_not_their_rows():
+    def found(repeats, n=1):
+        records = [
+            {"data_source": "aime", "problem": i, "score": i < 3, "outcome": "wrong", "parts": {}}
+            for i, count in enumerate(repeats)
+            for _ in range(count)
+        ]
+        metrics = validation.metrics(records, n)
+        ends = [metrics[f"val-aux/aime/reward/ci95_{end}"] for end in ("low", "high")]
+        return ends[0], metrics[f"val-core/aime/reward/mean@{n}"], ends[1]
+
+    for n in (1, 4):
+        assert found([32] * 10, n) == pytest.approx((0.1078, 0.3, 0.6032), abs=1e-4)
+    low, mean, high = found([91] + [1] * 9)  # nearly one problem
+    assert mean == 0.93 and low < 0.3 and mean < high
+
+
+def test_a_repeated_problem_keeps_all_its_scores_for_the_report(toy, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("1+")] * 5)
+    sampled = "rollout.val_kwargs.do_sample=true rollout.val_kwargs.temperature=1"
+    run = toy.train(f"data.val_files={rows} trainer.val_only=true", sampled)
+    scores = json.loads((run.folder / "samples/val-0.json").read_text())["scores"]["toy"]
+    assert list(scores.values()) == run.series("val-core/toy/reward/mean@1")
+
+
 def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeypatch):
     import rollout
 

@@ -31,6 +31,8 @@ def install() -> None:
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     cpu_moe.cpu_prepack_moe_weight = lambda weight, _isa: weight.data
     cpu_moe.cpu_fused_moe = experts
+    for kind in (cpu_moe.CPUUnquantizedExperts, *cpu_moe.CPUUnquantizedExperts.__subclasses__()):
+        kind.output_alignment = kind.reduction_alignment = 1  # padded experts cannot be reloaded
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
     setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
     ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
@@ -41,6 +43,24 @@ def install() -> None:
         setattr(kernels, name, None)
     kernels.fused_gumbel_argmax = sample
     kernels.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+
+
+def allow_chunked_prompts() -> None:
+    """vLLM samples after each chunk of a prompt, and then winds the request's generator back.
+
+    Only a GPU's generator can do that, so here such a request draws nothing from its own.
+    """
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    def sample_tokens(runner: Any, *arguments: Any, **options: Any) -> Any:
+        generators, is_unfinished = runner.input_batch.generators, runner.discard_request_mask.np
+        aside = {row: generators.pop(row) for row in list(generators) if is_unfinished[row]}
+        try:
+            return super(CPUModelRunner, runner).sample_tokens(*arguments, **options)
+        finally:
+            generators.update(aside)
+
+    CPUModelRunner.sample_tokens = sample_tokens
 
 
 def import_qwen3_5() -> None:

@@ -107,8 +107,10 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
         warnings.simplefilter("ignore", FutureWarning)
         vllm = _import_vllm()
         config, _ = PreTrainedConfig.get_config_dict(options["model"])
-        if not on_gpu and config.get("model_type", "").startswith("qwen3_5"):
-            vllm_cpu_kernels.import_qwen3_5()
+        if not on_gpu:
+            vllm_cpu_kernels.allow_chunked_prompts()
+            if config.get("model_type", "").startswith("qwen3_5"):
+                vllm_cpu_kernels.import_qwen3_5()
         _engines.append(vllm.LLM(**options | user_options))
     return _engines[-1]
 

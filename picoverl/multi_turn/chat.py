@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from picoverl.errors import ConfigError
+from picoverl.errors import ConfigError, notice
 from picoverl.multi_turn import syntaxes
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
@@ -64,10 +64,17 @@ class Chat:
         example = syntaxes.ToolCall("probing", {"first": "one", "second": "two"})
         for arguments in (example.arguments, json.dumps(example.arguments)):
             with suppress(ValueError):
-                text = self.render([*_QUESTION, _calling(example.name, arguments)], tools=schemas)
+                messages = [*_QUESTION, _calling(example.name, arguments)]
+                text = self.render(messages, tools=schemas, add_generation_prompt=False)
                 if example.name in text:
                     return syntaxes.writing(example, text.rpartition("question")[2])
-        return syntaxes.described_in(self.render(_QUESTION, tools=schemas)) or "hermes"
+        described = syntaxes.described_in(self.render(_QUESTION, tools=schemas))
+        if described is None and self.shows_tools(schemas):
+            notice(
+                "warning: the chat template lists tools, but shows no way to call one. Reading "
+                "calls as hermes, unless rollout.multi_turn.format names another syntax."
+            )
+        return described or "hermes"
 
     def _after_the_turn(
         self, prompt: Messages, observations: Messages, called: Sequence[str] = ()
@@ -77,8 +84,9 @@ class Chat:
         turn = _calling(called[0], {"sampled": MARKER})
         replies = [m | {"name": called[0], "tool_call_id": "123456789"} for m in observations]
         text = self.render([*prompt, turn, *replies]).partition(MARKER)[2]
+        # The call ends at a stop token.
         stops = [self.tokenizer.decode([each]) for each in self.stop_ids]
-        return text[min((text.find(x) for x in stops if x in text), default=0) :]  # the call's end
+        return text[min((text.find(x) for x in stops if x in text), default=len(text)) :]
 
     def text_of(self, sampled: list[int]) -> str:
         """Special tokens stay, since <tool_call> may be one."""

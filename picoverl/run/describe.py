@@ -38,7 +38,11 @@ def _size(setup: Setup, engine: str) -> Lines:
     count = actor.ppo_epochs * math.ceil(prompts / actor.ppo_mini_batch_size)
     batch = f"{prompts} prompts, {prompts * config.rollout.n} samples"
     updates = f"{count} actor update{'s' * (count > 1)}"
-    yield "Steps", f"{setup.steps} in all; each has {batch} and {updates} ({method})"
+    may_end_early = (
+        config.algorithm.filter_groups.enable and not config.trainer.total_training_steps
+    )
+    steps = f"{setup.steps} {'at most' if may_end_early else 'in all'}"
+    yield "Steps", f"{steps}; each has {batch} and {updates} ({method})"
 
     ranks = f"{setup.ranks} on {'GPUs' if setup.on_gpu else 'the CPU'}"
     dtype = str(dtype_there(setup, config.model.dtype)).removeprefix("torch.")
