@@ -35,7 +35,7 @@ def save_model(folder: Path, family: str = "llama", **sizes: int) -> None:
         family,
         **sizes or small | {"num_attention_heads": 2},
         vocab_size=len(tokenizer),
-        max_position_embeddings=16384,
+        max_position_embeddings=131072,
         eos_token_id=tokenizer.eos_token_id,
     )
     transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)

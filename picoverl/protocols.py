@@ -260,7 +260,14 @@ class Reward(Protocol):
     def reward_model(self) -> RewardModel: ...
 
 
+class FilterGroups(Protocol):
+    @property
+    def enable(self) -> bool: ...
+
+
 class Algorithm(Protocol):
+    @property
+    def filter_groups(self) -> FilterGroups: ...
     @property
     def adv_estimator(self) -> str: ...
 
@@ -275,6 +282,8 @@ class Distillation(Protocol):
 
 
 class Trainer(Dataclass, Protocol):
+    @property
+    def total_training_steps(self) -> int | None: ...
     @property
     def project_name(self) -> str: ...
     @property
