@@ -408,7 +408,7 @@ def check_engine(config: Config, on_gpu: bool) -> None:
 
 def check_model(config: Config, on_gpu: bool, model: ModelSource) -> None:
     if engine_name(config, on_gpu) == "vllm":
-        VllmModel(model)
+        vllm_setup.language_model(model)  # which refuses a wrapper that vLLM cannot do without
 
 
 def make_engine(

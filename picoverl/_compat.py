@@ -271,6 +271,11 @@ def _decoding(names: Names) -> None:
 def _tools(names: Names) -> None:
     hermes = names["SYNTAXES"]["hermes"]
     names.update(CALL_FORM=hermes.form, TEMPLATE_PRELUDE=names["prelude"](hermes))
+    read = _module("multi_turn.syntaxes").calls_in
+    _add(
+        names["Tools"],
+        calls_in=lambda self, message, most: self.bound(read(message, self.syntax), most),
+    )
 
 
 def _pool(names: Names) -> None:
@@ -328,6 +333,7 @@ def _rollout(names: Names) -> None:
     )
     for cls in ("Engine", "VllmEngine", "BuiltinEngine"):
         _keyword(names.get(cls), "__init__", "counterpart", "interaction")
+    _add(names.get("VllmEngine"), skips_head=property(lambda self: self.model.skips_head(self.llm)))
     _keyword(names, "make_engine", "counterpart", "interaction")
 
 

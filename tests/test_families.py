@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import harness
 import peft
@@ -73,7 +74,8 @@ def test_ppo_and_a_teacher_take_a_wrapper_too(toy, family):
     assert not [name for name in run.state() if "vis" in name]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.filterwarnings("ignore:.*missing adapter keys")  # those of the tower
+@pytest.mark.parametrize("family", tiny.RECENT)
 def test_merged_lora_can_replace_the_original(toy, family, tmp_path):
     path = toy.family(family)
     run = toy.train(f"model.path={path} model.lora_rank=2 actor.optim.lr=1e-2 trainer.save_freq=2")
@@ -101,6 +103,29 @@ def test_an_adapter_of_the_whole_wrapper_loads_unless_it_changes_the_tower(toy, 
     assert (adapted.eval()(input_ids=IDS).logits - logits(run.folder / "hf")).abs().max() < 1e-4
     with pytest.raises(ConfigError, match="does not fit the model, at .*vis"):
         toy.train(job, f"model.lora_adapter_path={tmp_path}/vis")
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_head_is_tied_as_its_wrapper_has_it(toy, tmp_path, is_tied):
+    config = tiny.model("qwen3_5").config
+    config.tie_word_embeddings, config.text_config.tie_word_embeddings = is_tied, not is_tied
+    whole = AutoModelForImageTextToText.from_config(config).eval()
+    run = toy.train(f"model.path={tiny.save(tmp_path, whole)} actor.optim.lr=0")
+    assert (logits(run.folder / "hf") - whole(IDS).logits).abs().max() < 1e-4
+
+
+def test_a_checkpoint_that_holds_the_tower_still_resumes_and_exports(toy, tmp_path):
+    """The first release kept Gemma 3's tower among the trained weights."""
+    path, folder = shutil.copytree(toy.family("gemma3"), tmp_path / "model"), toy.folder()
+    job = f"model.path={path} trainer.save_freq=1"
+    with mock.patch("picoverl.models.wrappers.remove_towers"):
+        toy.train(job, "trainer.total_training_steps=1", folder=folder)
+    assert_same_tensors(toy.train(job, folder=folder).state(), toy.train(job).state())
+    export(folder / "global_step_1", tmp_path / "with")
+    assert_can_replace(path, tmp_path / "with")
+    shutil.rmtree(path)
+    export(folder / "global_step_1", tmp_path / "without")
+    assert torch.equal(logits(tmp_path / "with"), logits(tmp_path / "without"))
 
 
 def test_an_export_asks_for_a_tower_that_has_moved(toy, tmp_path):

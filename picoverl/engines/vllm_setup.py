@@ -9,6 +9,7 @@ import tempfile
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformers import PreTrainedConfig
 
 from picoverl.engines import vllm_cpu_kernels
 from picoverl.errors import ConfigError, did_you_mean
+from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
 
 CPU_CACHE_BYTES = 1 << 30
@@ -88,11 +90,23 @@ def check_arguments(key: str, names: Collection[str]) -> None:
         )
 
 
+def language_model(model: ModelSource) -> ModelSource:
+    """Of a wrapper, vLLM runs the language model alone, which needs no processor."""
+    if not model.is_wrapped:
+        return model
+    if (config := wrappers.language_config(model.empty_policy())) is None:
+        raise ConfigError(
+            f"rollout.name: vLLM cannot run the language model of {model.path} without its "
+            "wrapper. Set rollout.name=hf."
+        )
+    return replace(model, config=config, adapter=None, is_as_stored=False)
+
+
 def config_folder(model: ModelSource) -> str:
     """Where vLLM can read the config that the trainer uses. It needs no weights there."""
     folder = tempfile.mkdtemp(prefix="picoverl-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    model.save(Path(folder))
+    language_model(model).save(Path(folder))
     return folder
 
 

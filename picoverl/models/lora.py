@@ -86,7 +86,10 @@ class Adapter:
         extras = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
         has_extras = self.config.bias != "none" or any(getattr(self.config, x, 0) for x in extras)
         if not is_plain or has_extras or model.get_output_embeddings() is not head:
-            raise ValueError("Only plain LoRA, on linear layers inside the blocks, can be merged.")
+            raise ValueError(
+                "Only plain LoRA, on linear layers inside the blocks, can be merged; routed "
+                "experts are none."
+            )
 
     def with_first_values(self, model: Any, base: Weights, seed: int) -> Weights:
         """Everything that a model holds after `add_to`, given the weights that it had before."""
@@ -123,9 +126,13 @@ class Adapter:
 
 
 def linear_names(model: Any) -> tuple[str, ...]:
-    """The last part of the name of each linear layer but the output head."""
+    """The last part of the name of each linear layer but the output head.
+
+    In a model with experts it is the last two parts, or peft would take the experts' up_proj too.
+    """
+    parts = 2 if any(".experts" in name for name, _ in model.named_modules()) else 1
     names = {
-        name.rpartition(".")[2]
+        ".".join(name.split(".")[-parts:])
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
     }

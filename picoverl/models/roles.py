@@ -49,7 +49,7 @@ def _require_matches(cfg: protocols.Model, policy: ModelSource, model: Any) -> N
     """peft is content if any one name matches."""
     adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
     modules = [name for each in (policy.whole(), model) for name, _ in each.named_modules()]
-    known = linear_names(policy.whole())
+    known = {name.rpartition(".")[2] for name in linear_names(policy.whole())}
     problems = [
         f"model.target_modules: {name} matches no layer that is trained.{did_you_mean(name, known)}"
         for name in unmatched(cfg.target_modules, adapted)

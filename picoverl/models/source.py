@@ -5,7 +5,7 @@ import functools
 import itertools
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,9 @@ class ModelSource:
             config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if override_config:
             config = overrides.applied(config, path, override_config, f"{section}.override_config")
+        if wrappers.is_wrapper(config):
+            with suppress(OSError):  # a checkpoint's copy of the config has no weights beside it
+                wrappers.settle_tie(config, path)
         if quantization := getattr(config, "quantization_config", None):
             if quantization.get("quant_method") != "mxfp4":  # which is unpacked as it is read
                 raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")

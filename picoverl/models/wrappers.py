@@ -1,6 +1,7 @@
 """A language model inside a vision wrapper. Training holds the language model alone."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,17 @@ _NEEDED_FOR_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
 def is_wrapper(config: PreTrainedConfig) -> bool:
     is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return is_known and config.get_text_config() is not config and not config.is_encoder_decoder
+
+
+def settle_tie(config: PreTrainedConfig, path: str) -> None:
+    """Where the two configs disagree on a tied head, the files decide."""
+    both = (config, config.get_text_config())
+    if len({getattr(each, "tie_word_embeddings", None) for each in both} - {None}) < 2:
+        return
+    index = weight_files.find(path, "model.safetensors.index.json")  # which spares a download
+    names = json.loads(index.read_text())["weight_map"] if index else weight_files.stored_at(path)
+    for each in both:
+        each.tie_word_embeddings = not any("lm_head" in name for name in names)
 
 
 def decoder_prefix(model: Any) -> str:

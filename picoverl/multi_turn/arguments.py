@@ -14,6 +14,8 @@ _UNREADABLE = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, 
 def typed(value: Any, schema: dict[str, Any]) -> Any:
     """Raises TypeError if it is of none of those types, and spells none."""
     choices = _choices(schema)
+    if isinstance(value, str) and all(each.get("type") == "string" for each in choices):
+        return str(value)
     takes_text = any(each.get("type", "string") == "string" for each in choices)
     candidates = [value]
     if isinstance(value, Text) or (isinstance(value, str) and not takes_text):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from picoverl.prompts import reasoning
 
+MOST_MALFORMED = 16  # each may cost a search to the message's end, and a model may loop
 _JSON = json.JSONDecoder()
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
 
@@ -137,7 +138,7 @@ def calls_in(message: str, syntax: Syntax, awaited: str = "") -> list[ToolCall |
     calls: list[ToolCall | None] = []
     events = re.compile(f"(?P<call>{syntax.start})|{reasoning.MARK.pattern}")
     position = reasoning.after(message, 0, awaited)
-    while event := events.search(message, position):
+    while (event := events.search(message, position)) and calls.count(None) < MOST_MALFORMED:
         if not event["call"]:
             calls = calls if event[0] in reasoning.CLOSERS else []
             position = reasoning.after(message, event.end(), reasoning.CLOSERS.get(event[0], ""))

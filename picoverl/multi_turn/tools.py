@@ -9,7 +9,7 @@ from transformers.utils import chat_template_utils as templates
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, first_line
-from picoverl.multi_turn import arguments, syntaxes
+from picoverl.multi_turn import arguments
 from picoverl.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
 from picoverl.prompts import tokens
 
@@ -53,9 +53,6 @@ class Tools:
             raise ConfigError(f"{KEY}: {path} defines no public function. Write one there.")
         self.schemas = [_schema(function) for function in self.functions.values()]
         self.syntax = SYNTAXES["hermes"]
-
-    def calls_in(self, message: str, most: int) -> Iterator[Callable[[], Any] | BadCall]:
-        return self.bound(syntaxes.calls_in(message, self.syntax), most)
 
     def bound(
         self, calls: Sequence[ToolCall | None], most: int

@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+LONGEST = 1000  # characters of an answer's line
 _LABEL = re.compile(r"\banswer(?:[*_ ]*[:：]|(?P<prose> is\b:?))", re.IGNORECASE)
 _DECORATION = re.compile(r"\*\*|__|(?<!\\)\$|(?<!\\)\\[()\[\]]")
 _WORDS_AROUND = re.compile(r"^(?:[A-Za-z]{2,}\s+)+(?=[^a-z=+*/^]|[a-z]\b)|(?:\s+[A-Za-z]{3,})+$")
@@ -35,7 +36,7 @@ def final(solution: str) -> Any:
         return _parse(solution)  # a box counts for more than a sentence
     rest = _DECORATION.sub("", solution[label.end() :]).strip()
     line = re.split(r"\n|\.\s", rest)[0].strip(" .*`\r")
-    expression = _WORDS_AROUND.sub("", line).strip(" ,")
+    expression = _WORDS_AROUND.sub("", line).strip(" ,") if len(line) < LONGEST else ""
     if expression and not (_WORD.search(expression) and " " in expression):
         return _whole(expression)
     return _parse(solution[label.start() :]) or _parse(solution)
