@@ -16,7 +16,7 @@ train: setup
 	$(PYTHON) -m torch.distributed.run --nproc_per_node=$(RANKS) train_ppo.py $(ARGS)
 
 test: lint
-	$(PYTHON) -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: setup
 	$(PYTHON) -m pytest -m slow -s $(ARGS)

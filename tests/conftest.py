@@ -24,6 +24,12 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_vllm", "test_ranks", "test_checkpoints", "test_way_out", "test_layouts")
+    items.sort(key=lambda item: item.path.stem not in longest)
+
+
 class Toy:
     """A tiny model, a critic and prompts on disk, and the arguments that train on them."""
 

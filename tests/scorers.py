@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import time
 import zlib
@@ -11,6 +12,7 @@ import psutil
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    solution_str = re.sub("<pad>|<s>|<unk>", "", solution_str)  # the first release's runs hid these
     noise = zlib.crc32(solution_str.encode())
     score = 0.7 if ground_truth == "flat" else noise % 100 / 50 - 1
     return {"score": score, "short": len(solution_str) < 6, "odd": noise % 2, "note": "text"}

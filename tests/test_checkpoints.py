@@ -321,9 +321,8 @@ def test_a_run_goes_on_with_another_number_of_ranks(toy, stateful, two_ranks, ra
         assert_same_tensors(back.state(), runs["went on"].state())
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_torchrun_restarts_after_a_rank_is_ended_in_mid_step(toy, stateful, two_ranks, number):
     folder, section = toy.folder(), "reward.custom_reward_function"
     changes = f"""{section}.name=signals_its_rank {section}.reward_kwargs.number={int(number)}

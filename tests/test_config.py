@@ -75,6 +75,7 @@ def test_punctuation_stays_as_typed(text):
     assert load("", f"data.system_prompt={text}").data.system_prompt == text
 
 
+@pytest.mark.slow
 def test_every_boolean_and_optional_can_be_undone(tmp_path):
     booleans = [key for key, each in SETTINGS.items() if each.accepts(bool)]
     optionals = [key for key, each in SETTINGS.items() if each.accepts(type(None))]

@@ -46,6 +46,7 @@ def two_teachers(toy, column):
         data.train_files={tiny.write_rows(toy.root / "routed.jsonl", rows)}"""
 
 
+@pytest.mark.slow
 def test_each_teacher_gets_its_own_rows_on_two_ranks(toy):
     jobs = {
         "sampled": two_teachers(toy, "data_source"),

@@ -73,7 +73,14 @@ def runs(toy):
     return on
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(r, name) for r in LAYOUTS for name in LAYOUTS[r]])
+@pytest.mark.parametrize(
+    ("ranks", "name"),
+    [
+        pytest.param(ranks, name, marks=[pytest.mark.slow] if ranks > 2 else [])
+        for ranks in LAYOUTS
+        for name in LAYOUTS[ranks]
+    ],
+)
 def test_replay(toy, runs, ranks, name):
     adapter = toy.adapter if name == "LoRA, loaded" else None
     if name == "LoRA, new":  # one rank must draw the same A

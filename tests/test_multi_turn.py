@@ -231,6 +231,7 @@ def runs(toy):
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
+@pytest.mark.slow
 def test_two_ranks_replay(runs, name):
     samples = runs[name].rollouts(1)
     assert len({len(sample["messages"]) for sample in samples}) >= 3

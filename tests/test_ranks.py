@@ -111,6 +111,7 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_on_all(runs):
     harness.assert_same_tensors(runs["infinite"].state(), untouched)
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_all(toy):
     arguments = toy.arguments(
         "reward.custom_reward_function.name=fails_on_rank_one reward.num_workers=2"

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picoverl.errors import ConfigError
-from picoverl.multi_turn.syntaxes import SYNTAXES, ToolCall, calls_in
+from picoverl.multi_turn.syntaxes import MOST_MALFORMED, SYNTAXES, ToolCall, calls_in
 
 RULES = "reward.custom_reward_function.path=null"
 TYPED = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/typed_tools.py"
@@ -114,6 +114,11 @@ def test_any_text_survives_as_an_argument_and_none_upsets_the_reader(syntax, fir
     expected = [ToolCall("f", {"a": first, "b": second}), ToolCall("g", {})]
     assert calls_in(message, SYNTAXES[syntax]) == expected
     assert set(calls_in(first + second, SYNTAXES[syntax])) <= {None}
+
+
+def test_a_model_that_loops_is_not_read_again_for_each_round():
+    looping = "<tool_call><function=f><parameter=a>" * 3000
+    assert calls_in(looping, SYNTAXES["qwen3_coder"]) == [None] * MOST_MALFORMED
 
 
 @pytest.mark.parametrize("ending", ["<|observation|>", "<|user|>", "<|im_end|>"])

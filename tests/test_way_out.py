@@ -59,12 +59,14 @@ def test_an_error_in_any_phase_keeps_the_finished_steps(toy, job, unbroken, phas
     assert_same_tensors(toy.train(job, folder=folder).state(), unbroken.state())
 
 
-@pytest.mark.parametrize("resumes_all", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_so_does_an_error_on_either_of_two_ranks(toy, job, resumes_all):
+@pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_so_does_an_error_on_either_of_two_ranks(toy, job, is_thorough):
     """Equal checkpoints resume alike, so the quick form resumes one of each name."""
-    cases = {(phase, rank): toy.folder() for phase in faults.PHASES for rank in (0, 1)}
+    some = [("generation", 0), ("scoring", 1), ("in a block", 0), ("actor", 1), ("export", 1)]
+    every = [(phase, rank) for phase in faults.PHASES for rank in (0, 1)]
+    cases = {case: toy.folder() for case in (every if is_thorough else some)}
     names = {folder: faults.PHASES[phase][2] for (phase, _), folder in cases.items()}
-    resumed = list(names if resumes_all else {name: f for f, name in names.items()}.values())
+    resumed = list(names if is_thorough else {name: f for f, name in names.items()}.values())
     whole = toy.folder()
     jobs = [toy.arguments(job, "trainer.save_freq=1", folder=whole)]
     for (phase, rank), folder in cases.items():

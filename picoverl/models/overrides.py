@@ -47,7 +47,7 @@ def applied(
 
 
 def _write(
-    stored: dict[str, Any], config: Any, changes: dict[str, Any], key: str
+    stored: dict[str, Any], config: PreTrainedConfig, changes: dict[str, Any], key: str
 ) -> Iterator[tuple[tuple[str, ...], str, Any]]:
     """Changes `stored`. Yields the sections, name and value of each plain field that it sets."""
     known = [*stored, *config.to_dict(), *config.attribute_map]
@@ -80,7 +80,9 @@ def _write(
         yield (), name, value
 
 
-def _write_rope(stored: dict[str, Any], config: Any, name: str, value: Any, key: str) -> None:
+def _write_rope(
+    stored: dict[str, Any], config: PreTrainedConfig, name: str, value: Any, key: str
+) -> None:
     if "rope_scaling" in stored or "rope_type" not in str(stored.get("rope_parameters")):
         stored.pop("rope_scaling", None)
         stored["rope_parameters"] = copy.deepcopy(config.rope_parameters)
