@@ -2,6 +2,8 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
+# Seconds that torchrun gives the ranks to finish a step and save, after a signal.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 3600
 
 .PHONY: setup train test test-slow test-gpu lint self-check docs bench
 

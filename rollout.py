@@ -19,7 +19,7 @@ from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
 from picoverl.engines import vllm_setup
-from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.engines.vllm_model import VllmModel
 from picoverl.errors import ConfigError
@@ -234,6 +234,8 @@ class VllmEngine(Engine):
         cache_bytes = model.cache_numbers_per_token * self.dtype.itemsize
         torch.cuda.empty_cache()
         self.llm = vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes * max_length)
+        if self.ranks > 1:
+            vllm_setup.stop_together(self.llm, self.mesh.group("tp"))
         self.is_asleep = False
         self.sleep()
 
@@ -269,6 +271,7 @@ class VllmEngine(Engine):
                 ignore_eos=True,  # stop at our ids, and at none of vLLM's choosing
                 stop_token_ids=list(self.stop_ids),
                 logprobs=0,  # the sampled token's alone
+                flat_logprobs=True,  # not a dict for each token
                 detokenize=False,
             )
             for request in requests
@@ -278,9 +281,7 @@ class VllmEngine(Engine):
             output = result.outputs[0]
             if output.finish_reason not in ("stop", "length"):
                 raise RuntimeError(f"vLLM ended a request with: {output.finish_reason}.")
-            steps = zip(output.token_ids, output.logprobs, strict=True)
-            log_probs = torch.tensor([entry[token].logprob for token, entry in steps])
-            ids = torch.tensor(output.token_ids)
+            ids, log_probs = torch.tensor(output.token_ids), torch.tensor(output.logprobs.logprobs)
             responses.append(Response(ids, log_probs, output.finish_reason == "length"))
         return responses
 
@@ -300,6 +301,9 @@ class BuiltinEngine(Engine):
         self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
         self.prefixes: PrefixCache | None = None
         self.model = self.meta_model
+        length = config.data.max_prompt_length + config.data.max_response_length
+        self.bytes_a_row = length * model.cache_numbers_per_token * self.dtype.itemsize
+        self.wave_size = config.rollout.max_num_seqs
         self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
 
     @classmethod
@@ -312,6 +316,7 @@ class BuiltinEngine(Engine):
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
         cpu.reorder_weights(self.model)
+        self.wave_size = wave_size(self.bytes_a_row, self.config.rollout.max_num_seqs)
 
     def sleep(self) -> None:
         drop_weights(self.model)
@@ -321,14 +326,14 @@ class BuiltinEngine(Engine):
         """Conversations go in waves, since each keeps its keys and values until it ends."""
         if self.prefixes is None:
             return super()._converse(live, sampling)
-        for start in range(0, len(live), size := self.config.rollout.max_num_seqs):
+        for start in range(0, len(live), size := self.wave_size):
             super()._converse(live[start : start + size], sampling)
             self.prefixes.clear()
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.
         rows = sorted(range(len(requests)), key=lambda row: prompt_key(requests[row].prompt_ids))
-        size, responses = self.config.rollout.max_num_seqs, dict[int, Response]()
+        size, responses = self.wave_size, dict[int, Response]()
         for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
             decoded = self._decode([requests[row] for row in chunk], sampling)
             responses.update(zip(chunk, decoded, strict=True))
@@ -404,11 +409,6 @@ def check_engine(config: Config, on_gpu: bool) -> None:
         raise ConfigError(verl.unknown_choice("rollout.name", name, ENGINES))
     if problems := list(ENGINES[name].problems(config)):
         raise ConfigError(*problems)
-
-
-def check_model(config: Config, on_gpu: bool, model: ModelSource) -> None:
-    if engine_name(config, on_gpu) == "vllm":
-        vllm_setup.language_model(model)  # which refuses a wrapper that vLLM cannot do without
 
 
 def make_engine(

@@ -38,6 +38,7 @@ from picoverl.multi_turn.interaction import Interaction
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.describe import describe
 from picoverl.run.folder import RunFolder, find_checkpoint, flat_settings
+from picoverl.run.memory import refuse_what_vllm_would
 from picoverl.run.monitor import Monitor
 from picoverl.run.stateful import Snapshot, Stateful, restored_on_stop
 from picoverl.run.way_out import way_out
@@ -313,9 +314,6 @@ def prepare(command: Command[Config]) -> Setup:
     scorer = None
     with problems.collect():
         scorer = Scorer(config)
-    with problems.collect():
-        if policy:
-            rollout.check_model(config, on_gpu, policy)
 
     splits: dict[str, Prompts] = {}
     for split in ["val"] if trainer.val_only else ["train", "val"]:
@@ -346,6 +344,7 @@ def check_settings(command: Command[Config], problems: Problems) -> tuple[int, b
     on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
     if not command.check_only:
         problems.add(*fit.launch_problems(trainer, nodes, per_node))
+    problems.add(*distributed.device_problems(command.device, on_gpu))
     needs = algos.chosen_estimator(config).needs
     problems.add(*settings.problems(config, needs, ranks, algos.loss_needs(config)))
     if (mode := trainer.v1.trainer_mode) not in SCHEDULES:
@@ -402,7 +401,7 @@ def train(setup: Setup) -> None:
 
 def main(command: Command[Config]) -> None:
     transformers.logging.disable_progress_bar()
-    setup = prepare(command)
+    setup = distributed.together(command.config.trainer.nccl_timeout, lambda: prepare(command))
     config = setup.config
     engine = rollout.engine_name(config, setup.on_gpu)
     methods = [algos.chosen_estimator(config).function, algos.chosen_loss(config).function]
@@ -410,6 +409,8 @@ def main(command: Command[Config]) -> None:
         notice(f"warning: {warning}")
     if command.check_only or config.trainer.logger:
         notice(describe(setup, engine), sys.stdout)
+    if engine == "vllm":
+        refuse_what_vllm_would(setup)
     if not command.check_only:
         train(setup)
     elif checkpoint := checkpoint_to_resume(setup):

@@ -235,11 +235,7 @@ class Learner(Worker, ABC):
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Returns each metric's mean over the updates, but the count of the skipped ones."""
         series, start, flops = defaultdict(list), perf.now(), self.model.flops.total
-        with (
-            timed(f"update_{self.role}"),
-            self.offload.on_device(),
-            self.optimizer_state.on_device(),
-        ):
+        with timed(f"update_{self.role}"), self.offload.on_device():
             for metrics in self._updates(batch, step):
                 for name, value in metrics.items():
                     series[name].append(float(value))

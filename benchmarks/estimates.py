@@ -1,6 +1,7 @@
 """--check's memory estimates for 80 GB cards, as a table: `python -m benchmarks.estimates`."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import transformers
 
@@ -9,18 +10,30 @@ from picoverl.models.lora import Adapter
 from picoverl.models.source import ModelSource
 from picoverl.run import memory
 
-# Qwen2.5's shapes: width, inner width, layers, heads, key-value heads.
-SHAPES = {
-    "0.5B": (896, 4864, 24, 14, 2),
-    "7B": (3584, 18944, 28, 28, 4),
-    "32B": (5120, 27648, 64, 40, 8),
+SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+QWEN = {"vocab_size": 152064}
+TIED = QWEN | {"tie_word_embeddings": True}
+EXPERTS = {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen2.5, Qwen3 and Gemma 2
+    "0.5B": ("qwen2", (896, 4864, 24, 14, 2), TIED),
+    "1.5B": ("qwen2", (1536, 8960, 28, 12, 2), TIED),
+    "7B": ("qwen2", (3584, 18944, 28, 28, 4), QWEN),
+    "32B": ("qwen2", (5120, 27648, 64, 40, 8), QWEN),
+    "30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), EXPERTS),
+    "Gemma 2 9B": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256}),
 }
 JOB = """--recipe gsm8k_grpo data.max_prompt_length=1024 data.max_response_length=2048
-    rollout.max_num_seqs=64"""
+    rollout.max_num_seqs=64 model.dtype=bfloat16"""
 OFFLOAD = "actor.fsdp_config.optimizer_offload=true"
 TENSOR = "rollout.tensor_model_parallel_size"
 PLANS = (
     ("0.5B", 1, ""),
+    ("1.5B", 1, ""),
     ("7B", 8, ""),
     ("7B", 4, OFFLOAD),
     ("7B", 1, "model.lora_rank=32"),
@@ -29,37 +42,33 @@ PLANS = (
 )
 
 
-def source_of(size: str, lora_rank: int) -> ModelSource:
-    width, inner, layers, heads, kv_heads = SHAPES[size]
-    shape = transformers.Qwen2Config(
-        vocab_size=152064,
-        hidden_size=width,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        tie_word_embeddings=size == "0.5B",
-        dtype="bfloat16",
-    )
+def source_of(size: str, lora_rank: int, **changes: int) -> ModelSource:
+    family, sizes, more = SHAPES[size]
+    fields = dict(zip(SIZES.split(), sizes, strict=True)) | more | changes
+    shape = transformers.AutoConfig.for_model(family, dtype="bfloat16", **fields)
     adapter = Adapter.new(lora_rank, 16, ("all-linear",), ()) if lora_rank else None
     return ModelSource("model.path", size, shape, None, None, adapter=adapter)
+
+
+def setup_of(size: str, ranks: int, settings: str) -> Any:
+    cfg = config.from_command_line(f"{JOB} {settings}".split()).config
+    return SimpleNamespace(
+        config=cfg,
+        plan=config.make_plan(cfg, ()),
+        policy=source_of(size, cfg.model.lora_rank, **cfg.model.override_config),
+        critic=None,
+        teachers={},
+        scorer=SimpleNamespace(model=None),
+        prompts=SimpleNamespace(longest=cfg.data.max_prompt_length),
+        ranks=ranks,
+        on_gpu=True,
+    )
 
 
 def table() -> str:
     lines = ["| model | GPUs | settings | held | at the peak of an update |", "|---" * 5 + "|"]
     for size, ranks, settings in PLANS:
-        cfg = config.from_command_line(f"{JOB} {settings}".split()).config
-        setup = SimpleNamespace(
-            config=cfg,
-            plan=config.make_plan(cfg, ()),
-            policy=source_of(size, cfg.model.lora_rank),
-            critic=None,
-            teachers={},
-            scorer=SimpleNamespace(model=None),
-            prompts=SimpleNamespace(longest=cfg.data.max_prompt_length),
-            ranks=ranks,
-            on_gpu=True,
-        )
+        setup = setup_of(size, ranks, settings)
         each, shown = memory.estimate(setup), " ".join(f"`{word}`" for word in settings.split())
         sizes = f"{each.held / 1e9:.0f} GB | {(each.held + each.updating) / 1e9:.0f} GB"
         lines.append(f"| {size} | {ranks} | {shown} | {sizes} |")

@@ -21,4 +21,8 @@ for _name, _value in {
 }.items():
     os.environ.setdefault(_name, _value)
 
+# Packs differ in length, and would leave a GPU's memory full of gaps. torch has two names for this.
+if "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
 _compat.install(globals())

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -18,9 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from picoverl import processes
-from picoverl.errors import ConfigError, say_traceback
+from picoverl.errors import ConfigError, Problems, say_traceback
 
 T = TypeVar("T")
+SECONDS_TO_START = 900  # for all ranks, however long their collectives may wait later
 
 
 class OtherRankFailed(Exception):
@@ -31,6 +33,7 @@ class OtherRankFailed(Exception):
 class _State:
     group: dist.ProcessGroup | None = None  # see `through`
     is_aborted: bool = False
+    timeout: timedelta | None = None  # of every group
 
 
 _state = _State()
@@ -46,6 +49,20 @@ def device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     return torch.device("cpu")
+
+
+def device_problems(asked_for: str | None, on_gpu: bool) -> Iterator[str]:
+    """`asked_for` is verl's trainer.device."""
+    # The count comes from the driver's management library, which works where CUDA does not.
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        yield (
+            f"There is a GPU, but torch {torch.__version__} cannot use it. Update the driver, or "
+            "install a torch for an older CUDA. To train on the CPU, set CUDA_VISIBLE_DEVICES=''."
+        )
+    elif asked_for == "cuda" and not on_gpu:
+        yield "trainer.device is cuda, but torch finds no GPU. Drop it to train on the CPU."
+    elif asked_for == "cpu" and on_gpu:
+        yield "trainer.device is cpu, but a GPU is always used. Set CUDA_VISIBLE_DEVICES=''."
 
 
 def dtype_of(name: str) -> torch.dtype:
@@ -75,15 +92,54 @@ def start(timeout_seconds: int) -> None:
             )
         torch.cuda.set_device(device())
         backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
-    timeout = timedelta(seconds=timeout_seconds)
+        if per_node > 1 and torch.get_num_threads() == 1:  # torchrun's default, too few for Adam
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // per_node))
+    timeout = _state.timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(_name_of_this_attempt(store, rank, size, timeout_seconds), store)
+        patience = min(timeout_seconds, SECONDS_TO_START)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
+        store = dist.PrefixStore(_name_of_this_attempt(store, rank, size, patience), store)
+        store.set_timeout(timeout)
+        if nodes > 1:
+            _refuse_loopback(store, rank, size)
     else:
         store, rank, size = dist.HashStore(), 0, 1
         os.environ.setdefault("RANK", "0")  # vLLM reads these two
         os.environ.setdefault("LOCAL_RANK", "0")
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
+    """Unless told otherwise, gloo listens at the address of the host's name."""
+    name, address = socket.gethostname(), "127.0.0.1"  # which it also takes if there is none
+    with suppress(OSError):
+        address = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0]  # type: ignore[assignment]
+    is_loopback = address.startswith("127.") or address == "::1"
+    is_astray = is_loopback and "GLOO_SOCKET_IFNAME" not in os.environ
+    store.set(f"host {rank}", f"{int(is_astray)}{name}")
+    hosts = {store.get(f"host {each}").decode() for each in range(size)}
+    astray = sorted(host[1:] for host in hosts if host[0] == "1")
+    if astray and len({host[1:] for host in hosts}) > 1:
+        raise ConfigError(
+            f"The name of {', '.join(astray)} leads to loopback there, where no other machine can "
+            "reach it. Set GLOO_SOCKET_IFNAME to the network interface between the machines."
+        )
+
+
+def together(timeout_seconds: int, prepare: Callable[[], T]) -> T:
+    """`prepare`'s result. Several machines meet first, so that each hears of any one's problem."""
+    if launched()[0] == 1:
+        return prepare()
+    start(max(1, timeout_seconds))
+    own, host = Problems(), socket.gethostname()
+    with own.collect():
+        result = prepare()
+    found, everyone = gather_lists([(problem, host) for problem in own.found]), Problems()
+    for problem, host in found:
+        is_everywhere = sum(each == problem for each, _ in found) == size()
+        everyone.add(problem if is_everywhere else f"On {host}: {problem}")
+    everyone.raise_if_any()
+    return result
 
 
 def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
@@ -102,7 +158,7 @@ def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: flo
             answered += 1
             store.set(f"answer {answered}", name)
         elif time.monotonic() > deadline:
-            raise TimeoutError("Not every rank has started. See trainer.nccl_timeout.")
+            raise TimeoutError("Not every rank has started. See the other machines' logs.")
         else:
             time.sleep(0.01)
     return name
@@ -118,7 +174,7 @@ def ending_together() -> Iterator[None]:
         time.sleep(10)  # torchrun ends all ranks when one exits, and that one has yet to speak
         _exit_at_once(1)
     except SystemExit as error:
-        if is_aborted():
+        if is_aborted() or (error.code == 2 and size() > 1):  # the others may be in a collective
             _exit_at_once(error.code if isinstance(error.code, int) else 1)
         raise
     except Exception as error:
@@ -144,7 +200,7 @@ def _exit_at_once(status: int) -> None:
 
 def spare_group() -> dist.ProcessGroup:
     """One more group of all ranks, for host tensors. All ranks ask for it at the same time."""
-    group = dist.new_group(backend="gloo")
+    group = dist.new_group(backend="gloo", timeout=_state.timeout)
     assert isinstance(group, dist.ProcessGroup)
     return group
 
@@ -272,8 +328,13 @@ class Mesh:
 
 @functools.cache
 def _group(members: int, stride: int) -> Any:
+    return new_group(members, stride)
+
+
+def new_group(members: int, stride: int) -> Any:
+    """This rank's, among groups whose ranks lie `stride` apart. All ranks ask at the same time."""
     groups = torch.arange(size()).view(-1, members, stride).mT.reshape(-1, members)
-    return dist.new_subgroups_by_enumeration(groups.tolist())[0]
+    return dist.new_subgroups_by_enumeration(groups.tolist(), timeout=_state.timeout)[0]
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -5,12 +5,14 @@ to its first optimizer step, a step has changed nothing: it is dropped, and what
 state after the step before. From then on the stop is held back until the step is complete.
 """
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
 from picoverl import distributed
 from picoverl.errors import output_is_closed
@@ -34,6 +36,9 @@ _state = _State()
 def _on_signal(number: int, _frame: object) -> None:
     if number == signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends the process at once
+    if _state.is_held and not _state.received and distributed.rank() == 0:
+        with suppress(OSError):  # not print, which the signal may have come in the midst of
+            os.write(2, b"Stopping once this step's updates are finished and saved.\n")
     _state.received = number
     if _state.may_abandon:
         _state.may_abandon = False
@@ -62,6 +67,14 @@ def check() -> None:
     numbers[distributed.rank()] = _state.received or signal.SIGPIPE * output_is_closed.is_set()
     if number := int(distributed.total(numbers).max()):
         raise Stop(number)
+
+
+def check_within(group: dist.ProcessGroup) -> None:
+    """The same for one group, inside `abandonable`. The others hear of it at that block's end."""
+    number = torch.tensor(0 if _state.is_held else _state.received)
+    dist.all_reduce(number, dist.ReduceOp.MAX, group)
+    if number:
+        raise Stop(int(number))
 
 
 @contextmanager

@@ -212,7 +212,16 @@ class ValSampling(Protocol):
     def n(self) -> int: ...
 
 
+class EngineArguments(Protocol):
+    @property
+    def vllm(self) -> dict[str, Any]: ...
+
+
 class Rollout(Protocol):
+    @property
+    def gpu_memory_utilization(self) -> float: ...
+    @property
+    def engine_kwargs(self) -> EngineArguments: ...
     @property
     def n(self) -> int: ...
     @property

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # else vLLM's float32 attention is TF32
 _cache = tempfile.TemporaryDirectory(prefix="picoverl-tests-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:

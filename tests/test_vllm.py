@@ -153,4 +153,4 @@ def test_recent_families_under_tensor_parallelism(toy):
 def test_a_wrapper_whose_language_model_vllm_lacks_is_refused_at_the_start(toy, monkeypatch):
     monkeypatch.delitem(wrappers._SAME_ON_TEXT, "qwen3_vl_text")
     with pytest.raises(ConfigError, match="rollout.name: vLLM cannot"):
-        toy.prepare(f"rollout.name=vllm model.path={toy.family('qwen3_vl')}")
+        toy.train(f"rollout.name=vllm model.path={toy.family('qwen3_vl')} --check")

@@ -35,6 +35,8 @@ def train(arguments: list[str]) -> None:
         import torch.distributed.run
 
         if torch.cuda.device_count() > 1:
+            # Time to finish a step and save, after a signal. An older torchrun ignores it.
+            os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
             options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=gpu"]
             torch.distributed.run.main([*options, "--", *script])
             return

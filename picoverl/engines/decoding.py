@@ -7,9 +7,12 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from picoverl import distributed
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.forward import recurrent
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
@@ -17,7 +20,21 @@ from picoverl.forward.head import head_logits
 from picoverl.forward.packing import Segment
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
+FIRST_TOKENS = 128  # that the responses' cache has room for; it grows by half when it is full
+CACHE_SHARE = 0.7  # of the free memory; the rest is for the scores, the logits and the prompts
 _CACHE_NAMES = ("past_key_values", "cache_params")
+
+
+def free_bytes() -> int:
+    if not torch.cuda.is_available():
+        return int(psutil.virtual_memory().available) // distributed.launched()[1]
+    unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return torch.cuda.mem_get_info()[0] + unused
+
+
+def wave_size(bytes_a_row: int, most: int) -> int:
+    """As many rows as still fit if all of them run to their limit."""
+    return max(1, min(most, int(CACHE_SHARE * free_bytes()) // max(1, bytes_a_row)))
 
 
 class _Prefill(PackedLayout):
@@ -77,7 +94,7 @@ class SharedPromptDecoder:
         self.device = model.device
         self.written = 0
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
-        self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, max_new_tokens, D]
+        self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
         self.prompt_states: dict[nn.Module, list[recurrent.State]] = {}  # while prompts are run
         self.states: dict[nn.Module, recurrent.State] = {}  # of the recurrent layers; [R, ...]
 
@@ -165,8 +182,11 @@ class SharedPromptDecoder:
     ) -> Tensor:
         rows, heads = k.shape[:2]
         if layer not in self.own_cache:
-            shape = (rows, heads, self.max_new_tokens)
+            shape = (rows, heads, min(FIRST_TOKENS, self.max_new_tokens))
             self.own_cache[layer] = [each.new_empty(*shape, each.shape[3]) for each in (k, v)]
+        if (room := self.own_cache[layer][0].shape[2]) < self.written:
+            more = min(room // 2 + 1, self.max_new_tokens - room)
+            self.own_cache[layer] = [F.pad(x, (0, 0, 0, more)) for x in self.own_cache[layer]]
         own_k, own_v = (cache[:, :, : self.written] for cache in self.own_cache[layer])
         own_k[:, :, -1:], own_v[:, :, -1:] = k, v
         prompt_k, prompt_v = self.prompt_cache[layer]

@@ -2,13 +2,14 @@
 
 import atexit
 import importlib.metadata
+import itertools
 import logging
 import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from picoverl import interrupt
 from picoverl.engines import vllm_cpu_kernels
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
 
 CPU_CACHE_BYTES = 1 << 30
+STEPS_BETWEEN_CHECKS = 32
 _EXPERTS = "vllm.model_executor.layers.fused_moe"
 _MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for it
     "torch._library.triton",
@@ -126,7 +129,28 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
             if config.get("model_type", "").startswith("qwen3_5"):
                 vllm_cpu_kernels.import_qwen3_5()
         _engines.append(vllm.LLM(**options | user_options))
+    atexit.register(_wake, _engines[-1])
     return _engines[-1]
+
+
+def _wake(llm: Any) -> None:
+    """vLLM's shutdown would unmap a sleeping engine's memory a second time."""
+    with suppress(RuntimeError):  # there is no room for it, after an error
+        if llm.llm_engine.is_sleeping():
+            torch.cuda.empty_cache()
+            llm.wake_up()
+
+
+def stop_together(llm: Any, group: torch.distributed.ProcessGroup) -> None:
+    """The ranks of a tensor-parallel engine can heed a signal only between the same two steps."""
+    step, count = llm.llm_engine.step, itertools.count()
+
+    def heeding() -> Any:
+        if next(count) % STEPS_BETWEEN_CHECKS == 0:
+            interrupt.check_within(group)
+        return step()
+
+    llm.llm_engine.step = heeding
 
 
 @contextmanager

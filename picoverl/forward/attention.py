@@ -112,9 +112,10 @@ def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
     if not q.is_cuda or q.dtype == torch.float32 or options.softcap or options.sinks is not None:
         return False
     size = q.shape[-1]
-    # Past 192, the backward kernel runs only on some cards.
-    fits = size == v.shape[-1] and size <= 192 and size % 8 == 0
-    return fits and torch.cuda.get_device_capability(q.device)[0] >= 8
+    card = torch.cuda.get_device_capability(q.device)
+    has_little_memory = card in ((8, 6), (8, 9)) or card[0] == 12  # for these sizes' backward pass
+    fits = size <= 256 and size % 8 == 0 and not (192 < size <= 224 and has_little_memory)
+    return fits and size == v.shape[-1] and card[0] >= 8
 
 
 class PackedLayout:

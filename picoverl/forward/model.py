@@ -1,7 +1,7 @@
 """The one forward pass: a `Pack` in, and a few numbers for each response token out."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +29,10 @@ class TokenModel(nn.Module):
         self.model = model
         with _stand_in_weights(model), recurrent.reference_kernels(model):
             obstacle = _why_not_packable(model)
+            has_other_head = bool(obstacle) and _has_other_head(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
-        model.set_attn_implementation(attention.NAME if self.is_packed else "eager")
+        self.has_chunked_head = not any(distributed.gather_lists([has_other_head]))
+        model.set_attn_implementation(attention.NAME if self.is_packed else own_attention(model))
         cpu.use_onednn(model)
         self.flops = FlopCounter(model)
         if not self.is_packed:
@@ -41,7 +43,7 @@ class TokenModel(nn.Module):
 
     def hidden(self, pack: Pack) -> Tensor:
         if not self.is_packed:
-            return _eager_pass(self.model, pack)
+            return _eager_pass(self.model.base_model, pack)
         layout = attention.PackedLayout(pack.segments)
         return _packed_hidden(
             self.model, pack, UlyssesAttention(layout, pack.parts) if pack.parts > 1 else layout
@@ -57,7 +59,7 @@ class PolicyModel(TokenModel):
 
     def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
         wanted = replace(self.wanted, names=names)
-        if self.is_packed:
+        if self.has_chunked_head:
             outputs = chunked_statistics(self.model, self.hidden(pack), pack.targets, wanted)
         else:
             outputs = token_statistics(_eager_pass(self.model, pack).float(), pack.targets, wanted)
@@ -112,12 +114,32 @@ def _stand_in_weights(model: Any) -> Iterator[None]:
             torch.utils.swap_tensors(*pair)
 
 
+def own_attention(model: Any) -> str:
+    """For the plain pass. SDPA keeps no scores, but it would leave a soft cap out."""
+    has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return "sdpa" if model._supports_sdpa and not has_cap else "eager"
+
+
 @torch.no_grad()
-def _why_not_packable(model: Any) -> str:
-    """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
+def _has_other_head(model: Any) -> bool:
+    """Whether it makes its logits in a way that the chunked head does not know."""
+    if model is model.base_model:
+        return model.get_output_embeddings() is not None
+    ids = torch.randint(
+        model.config.get_text_config().vocab_size, (5,), generator=distributed.generator("probe")
+    )
+    pack = Pack([0], [ids[:2]], [ids[2:]], torch.device("cpu"))
+    model.set_attn_implementation("eager")
+    expected = _eager_pass(model, pack)
+    with suppress(Exception):  # whatever an unknown architecture makes of our arguments
+        actual = head_logits(model, _eager_pass(model.base_model, pack))
+        return not (actual - expected).abs().max() < 1e-4 * expected.abs().max()
+    return True
+
+
+def known_obstacle(model: Any) -> str:
+    """To the packed pass, from the config alone. These would not show on a few tokens."""
     config = model.config.get_text_config()
-    # These show only in sequences longer than the few tokens tried below.
-    kinds = set(getattr(config, "layer_types", None) or [])
     adapted = {getattr(layer, "layer_idx", None) for layer in recurrent.adapt(model)}
     for index, kind in enumerate(getattr(config, "layer_types", None) or []):
         if kind not in ("full_attention", "sliding_attention") and index not in adapted:
@@ -126,7 +148,16 @@ def _why_not_packable(model: Any) -> str:
         return "its position encoding depends on the sequence's length"
     if "local" in getattr(config, "attention_layers", ()):
         return "it has local attention layers"
+    return ""
 
+
+@torch.no_grad()
+def _why_not_packable(model: Any) -> str:
+    """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
+    if obstacle := known_obstacle(model):
+        return obstacle
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or [])
     ids = torch.randint(config.vocab_size, (18,), generator=distributed.generator("probe"))
     first, second, *responses = ids.split([5, 3, 4, 3, 3])
     samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
@@ -145,7 +176,7 @@ def _why_not_packable(model: Any) -> str:
         error = float((actual - expected).abs().max() / expected.abs().max())
     except Exception as failure:  # whatever an unknown architecture makes of our arguments
         return f"the packed pass fails on it ({first_line(failure)})"
-    if not (layout.options_seen or adapted):
+    if not (layout.options_seen or recurrent.adapt(model)):
         return "it does not use transformers' attention interface"
     has_window = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if has_window and not any(each.window for each in layout.options_seen):

@@ -34,6 +34,13 @@ def matrix_rate(dtype: torch.dtype) -> float:
     return 2 * size**3 / min(times)
 
 
+def _peak_on_gpu() -> float:
+    """The trainer's. torch also counts vLLM's pool, even while that is asleep and unmapped."""
+    module = sys.modules.get("vllm.device_allocator.cumem")
+    pool = module and module.CuMemAllocator.instance
+    return (torch.cuda.max_memory_allocated() - (pool.get_current_usage() if pool else 0)) / 2**30
+
+
 def step_metrics(tokens: float, seconds: float) -> dict[str, float]:
     """Memory is rank 0's, and the largest so far."""
     unit = 1 if sys.platform == "darwin" else 1024
@@ -43,9 +50,7 @@ def step_metrics(tokens: float, seconds: float) -> dict[str, float]:
         "perf/time_per_step": seconds,
         "perf/throughput": tokens / seconds / distributed.size(),
         "perf/cpu_memory_used_gb": on_host,
-        "perf/max_memory_allocated_gb": (
-            torch.cuda.max_memory_allocated() / 2**30 if on_gpu else on_host
-        ),
+        "perf/max_memory_allocated_gb": _peak_on_gpu() if on_gpu else on_host,
     }
 
 

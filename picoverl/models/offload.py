@@ -18,28 +18,43 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def _host_buffer(like: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Pinned for a GPU, which then copies several times as fast."""
+    is_pinned = like.device.type == "cuda"
+    return torch.empty(like.nbytes(), dtype=torch.uint8, pin_memory=is_pinned).untyped_storage()
+
+
 class Offload:
     """Tensors that are on the device only inside `on_device`.
 
-    Their storage is emptied and refilled in place, so references to them stay good.
+    Their storage is emptied and refilled in place, so references to them stay good. The host's
+    buffers are kept for the next time, and so are those of the `previous` that this replaces.
     """
 
-    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+    def __init__(self, tensors: Iterable[Tensor] = (), previous: "Offload | None" = None) -> None:
         self.storages = {local(tensor).untyped_storage() for tensor in tensors}
         self.on_host: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self.spare: dict[int, list[torch.UntypedStorage]] = previous.spare if previous else {}
         self._leave()
 
     def _leave(self) -> None:
         for storage in self.storages:
-            self.on_host[storage] = torch.UntypedStorage(storage.nbytes())
+            spare = self.spare.get(storage.nbytes())
+            self.on_host[storage] = spare.pop() if spare else _host_buffer(storage)
             self.on_host[storage].copy_(storage)
             storage.resize_(0)
 
     def fetch(self) -> None:
-        while self.on_host:
-            storage, copy = self.on_host.popitem()
+        for storage, copy in self.on_host.items():
             storage.resize_(copy.nbytes())
             storage.copy_(copy)
+        self.forget()
+
+    def forget(self) -> None:
+        """What the host holds is no longer wanted, but its buffers will be."""
+        for copy in self.on_host.values():
+            self.spare.setdefault(copy.nbytes(), []).append(copy)
+        self.on_host.clear()
 
     @contextmanager
     def on_device(self) -> Iterator[None]:

@@ -58,7 +58,10 @@ def training_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 class OptimizerState:
-    """Make it while the weights are on the device. `state_dict` has what is no tensor."""
+    """Make it while the weights are on the device. `state_dict` has what is no tensor.
+
+    An offloaded state comes to the device for each step of the optimizer, and for no longer.
+    """
 
     def __init__(self, optimizer: Optimizer, is_offloaded: bool) -> None:
         self.optimizer, self.is_offloaded = optimizer, is_offloaded
@@ -66,16 +69,25 @@ class OptimizerState:
         make_blank_state(optimizer)
         self.first_groups = [dict(group) for group in optimizer.param_groups]
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self.offload, self.users = Offload(), 1
         self._leave()
+        optimizer.register_step_pre_hook(lambda *_: self._fetch())
+        optimizer.register_step_post_hook(lambda *_: self._leave())
+
+    def _fetch(self) -> None:
+        self.users += 1
+        self.offload.fetch()
 
     def _leave(self) -> None:
-        tensors = _tensors_of(self.optimizer) if self.is_offloaded else []
-        self.offload = Offload(tensor for tensor in tensors if tensor.dim())
+        self.users -= 1
+        if self.is_offloaded and not self.users:  # a step may have replaced the tensors
+            self.offload = Offload(
+                (x for x in _tensors_of(self.optimizer) if x.dim()), self.offload
+            )
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
-        self.offload.fetch()
-        self.offload = Offload()  # a step may replace the tensors, so they are looked up anew
+        self._fetch()
         try:
             yield
         finally:
@@ -87,9 +99,11 @@ class OptimizerState:
     def drop_if_blank(self) -> None:
         """Call it on all ranks before a step."""
         if self.may_be_blank:
-            is_loaded = any(local(tensor).any() for tensor in _tensors_of(self.optimizer))
+            tensors = {str(index): each for index, each in enumerate(_tensors_of(self.optimizer))}
+            is_loaded = any(local(each).any() for each in self.wherever_they_are(tensors).values())
             if not distributed.total(torch.tensor(int(is_loaded))):
                 self.optimizer.state.clear()
+                self.offload.forget()
         self.may_be_blank = False
 
     def state_dict(self) -> dict[str, Any]:

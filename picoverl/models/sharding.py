@@ -43,7 +43,10 @@ def _mesh(shards: int) -> DeviceMesh:
     device_type, replicas = distributed.device().type, distributed.size() // shards
     if replicas == 1:
         return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
-    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replicate", "shard"))
+    # Groups that torch made would not have the run's time-out.
+    groups = [distributed.new_group(replicas, shards), distributed.new_group(shards, 1)]
+    ranks = torch.arange(distributed.size()).view(replicas, shards)
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:

@@ -215,6 +215,15 @@ class ModelSource:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         return int(2 * config.num_hidden_layers * kv_heads * head_size)
 
+    def least_cache_numbers(self, tokens: int) -> int:
+        """For one sequence, in an engine that drops what has left a layer's window."""
+        config = self.text_config
+        kinds = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
+        window = min(tokens, getattr(config, "sliding_window", None) or tokens)
+        kept = sum({"linear_attention": 0, "full_attention": tokens}.get(x, window) for x in kinds)
+        latent = getattr(config, "kv_lora_rank", None)
+        return int(kept * (latent or self.cache_numbers_per_token // config.num_hidden_layers))
+
     @functools.cached_property
     def parameter_count(self) -> int:
         return int(self.empty(self.auto_class).num_parameters())

@@ -29,6 +29,8 @@ from picoverl.models import weight_files
 from picoverl.run.stateful import Snapshot
 
 FORMAT_VERSION = 1
+FILES_A_RANK = 32
+SMALLEST_FILE_BYTES = 2**22
 MANIFEST = "checkpoint.json"
 UNFINISHED = "unfinished_step_"  # in the name of one that was saved in the midst of an update
 
@@ -119,6 +121,18 @@ class Checkpoint:
             )
 
 
+def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
+    """torch builds each file in memory, twice over, so a rank writes many small ones."""
+    sizes = {name: each.numel() * each.element_size() for name, each in state.items()}
+    limit = max(sum(sizes.values()) // FILES_A_RANK, SMALLEST_FILE_BYTES)
+    numbers, number, held = {}, 1, 0
+    for name, size in sizes.items():
+        if held and held + size > limit:
+            number, held = number + 1, 0
+        numbers[name], held = number, held + size
+    return numbers
+
+
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
     def checksum(name: str) -> str:
         with (folder / name).open("rb") as file:
@@ -198,9 +212,10 @@ class Writer:
         self._settle(path, lambda: self._begin(path, stateful))
         group = self.group if self.in_background else distributed.current_group()
         options: dict[str, Any] = {"process_group": group}
-        options["storage_writer"] = dcp.HuggingFaceStorageWriter(
-            str(files.partial(path) / "state"), save_distributed=True
+        options["storage_writer"] = writer = dcp.HuggingFaceStorageWriter(
+            str(files.partial(path) / "state"), _file_numbers(state), save_distributed=True
         )
+        writer.per_thread_copy_ahead = 0  # or a GPU's tensors would get a pinned copy as well
 
         def finish(write: Callable[[], Any]) -> None:
             write()  # it returns only when every rank has written

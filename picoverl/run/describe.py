@@ -14,7 +14,7 @@ Lines = Iterator[tuple[str, str]]  # each with its label
 
 def describe(setup: Setup, engine: str) -> str:
     lines = [*_data(setup), *_size(setup, engine), *_models(setup)]
-    lines += [("Passes", ", ".join(_passes(setup))), ("Memory", str(estimate(setup)))]
+    lines += [("Passes", ", ".join(_passes(setup))), ("Memory", str(estimate(setup, engine)))]
     return "\n".join(f"{label:11}{text}" for label, text in lines)
 
 

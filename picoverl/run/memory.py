@@ -1,24 +1,31 @@
 """An estimate of a rank's memory, from the settings and the models' configs alone.
 
-benchmarks/memory.py compares the estimate with measurements on a CPU.
+benchmarks/fake_tensors.py compares it with the real update at real sizes, and benchmarks/memory.py
+with a CPU's memory.
 """
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedConfig
 
 from picoverl import distributed, protocols
+from picoverl.engines import decoding, vllm_setup
+from picoverl.errors import ConfigError, Problems
+from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
+from picoverl.forward.model import known_obstacle, own_attention
 from picoverl.forward.packing import default_tokens
 from picoverl.models.sharding import blocks_of, shard_count
-from picoverl.models.source import ModelSource
 from picoverl.run.setup import Setup, any_prompts
 
 BATCH_BYTES_PER_TOKEN = 46  # the ids, the mask and nine float32 matrices
-SLACK = 1.5  # on what comes and goes, for the gaps that an allocator is left with
+BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
+SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
 
 
 @dataclass(frozen=True)
@@ -57,19 +64,64 @@ class Need(NamedTuple):
     working: float  # on top of that, in its own phase
 
 
-def estimate(setup: Setup) -> Memory:
+def estimate(setup: Setup, engine: str = "hf") -> Memory:
     config = setup.config
     needs = [_learner(setup, "actor"), *_frozen(setup)]
     if setup.critic:
         needs.append(_learner(setup, "critic"))
     per_token = BATCH_BYTES_PER_TOKEN + 16 * config.distillation.top_k
     samples = config.data.train_batch_size * config.rollout.n
+    held, is_vllm = sum(need.held for need in needs), engine == "vllm" and setup.on_gpu
     return Memory(
-        held=sum(need.held for need in needs),
+        held=held,
         updating=max(need.working for need in needs),
-        generating=_engine(setup),
+        generating=_vllms_share(setup) * card_bytes() if is_vllm else _engine(setup, held),
         batch=samples * config.data.max_response_length * per_token,
     )
+
+
+def card_bytes() -> float:
+    """--check may be planning for GPUs that are elsewhere."""
+    if torch.cuda.is_available():
+        return float(torch.cuda.get_device_properties(distributed.device()).total_memory)
+    stated = os.environ.get("PICOVERL_GPU_GB", "80")
+    if not stated.isdecimal() or not int(stated):
+        raise ConfigError(f"PICOVERL_GPU_GB is {stated!r}. Give a card's size, such as 80.")
+    return int(stated) * 2.0**30  # as cards are sold
+
+
+def _vllms_share(setup: Setup) -> float:
+    cfg = setup.config.rollout
+    return float(cfg.engine_kwargs.vllm.get("gpu_memory_utilization", cfg.gpu_memory_utilization))
+
+
+def refuse_what_vllm_would(setup: Setup) -> None:
+    """It does so only once all the models are loaded."""
+    config, problems = setup.config, Problems()
+    model = vllm_setup.language_model(setup.policy)
+    if not setup.on_gpu:
+        return
+    card, held, key = card_bytes(), estimate(setup).held, "rollout.gpu_memory_utilization"
+    share = _vllms_share(setup) * card
+    given = f"{key} gives vLLM {share / 1e9:.0f} GB of a card's {card / 1e9:.0f} GB"
+    if held + share > card:
+        problems.add(
+            f"{given}, but the trainer holds {held / 1e9:.0f} GB. Lower it, use more GPUs, or set "
+            "actor.fsdp_config.optimizer_offload=true."
+        )
+    length = config.data.max_prompt_length + config.data.max_response_length
+    numbers = model.parameter_count + model.least_cache_numbers(length)
+    least = numbers * dtype_there(setup, config.rollout.dtype).itemsize
+    least //= config.rollout.tensor_model_parallel_size
+    is_resized = {"quantization", "cpu_offload_gb", "kv_cache_memory_bytes"} & {
+        *config.rollout.engine_kwargs.vllm
+    }
+    if least > share and not is_resized:
+        problems.add(
+            f"{given}, but its weights and one request take {least / 1e9:.0f} GB. Raise it, or "
+            "rollout.tensor_model_parallel_size."
+        )
+    problems.raise_if_any()
 
 
 def _stored(setup: Setup, size: float, fsdp: protocols.Fsdp, is_offloaded: bool) -> Need:
@@ -96,11 +148,56 @@ def _learner(setup: Setup, role: str) -> Need:
     moments = _stored(setup, 8 * trained, fsdp, fsdp.optimizer_offload)
     gradients = _stored(setup, 4 * trained, fsdp, is_offloaded=False).held
 
-    numbers = _micro_batch_tokens(setup, role) * _numbers_per_token(source, options, setup.on_gpu)
-    passing = numbers * itemsize + 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
-    gathered = _gathered(model, fsdp, itemsize, is_frozen=frozen > trained)
-    fetched = weights.working + moments.working
-    return Need(weights.held + moments.held, fetched + gradients + SLACK * passing + gathered)
+    passing = _passing(setup, role, model, fsdp, options, is_frozen=frozen > trained)
+    # The optimizer's state is fetched for its step alone, when the passes are over.
+    working = weights.working + gradients + max(passing, moments.working)
+    return Need(weights.held + moments.held, working)
+
+
+def _passing(
+    setup: Setup,
+    role: str,
+    model: Any,
+    fsdp: protocols.Fsdp,
+    options: protocols.AnyModel,
+    is_frozen: bool,
+) -> float:
+    """What comes and goes in a micro-batch: activations, whole weights and whole gradients."""
+    config, size = (
+        model.config.get_text_config(),
+        dtype_there(setup, setup.config.model.dtype).itemsize,
+    )
+    longest, is_plain = (
+        _longest_prompt(setup) + setup.config.data.max_response_length,
+        known_obstacle(model),
+    )
+    tokens = longest if is_plain else _micro_batch_tokens(setup, role)
+    one_block = tokens * _numbers_in_a_block(config) * size
+    if (
+        is_plain
+        and own_attention(model) == "eager"
+        or getattr(config, "attn_logit_softcapping", None)
+    ):
+        queries = longest if is_plain else min(longest, attention.BLOCK)
+        one_block += getattr(config, "num_attention_heads", 0) * queries * longest * BYTES_A_SCORE
+    kept = (
+        tokens * config.hidden_size * size if options.enable_gradient_checkpointing else one_block
+    )
+    is_offloaded = setup.on_gpu and options.enable_activation_offload
+    kept *= 0 if is_offloaded else config.num_hidden_layers
+    head = 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
+
+    blocks = [_count(block) for block in blocks_of(model)]
+    root = _count(model) - sum(blocks)
+    weights = size * (root + (2 * max(blocks) if fsdp.reshard_after_forward else sum(blocks)))
+    # A whole gradient, and FSDP's float32 buffers for reducing it.
+    of_root, of_block = (0 if is_frozen else count * (size + 4) for count in (root, max(blocks)))
+    if not setup.on_gpu:  # what one phase has freed seldom serves the next
+        buffers = (of_root + of_block) * (size + 8) / (size + 4)
+        return float(weights + buffers + SLACK * (kept + one_block + head))
+    of_head = 0 if is_frozen else config.vocab_size * config.hidden_size * size
+    in_a_pass = of_head + kept + max(head, one_block + of_block)
+    return float(weights + max(in_a_pass, of_root + of_block))
 
 
 def _frozen(setup: Setup) -> Iterator[Need]:
@@ -115,14 +212,18 @@ def _frozen(setup: Setup) -> Iterator[Need]:
         yield _stored(setup, source.parameter_count * itemsize, fsdp, fsdp.param_offload)
 
 
-def _engine(setup: Setup) -> float:
+def _engine(setup: Setup, held: float) -> float:
     """Its weights and its cache."""
     config, policy = setup.config, setup.policy
     length = _longest_prompt(setup) + config.data.max_response_length
     cached_tokens = min(_local_samples(setup), config.rollout.max_num_seqs) * length
-    numbers = policy.parameter_count + cached_tokens * policy.cache_numbers_per_token
-    itemsize = dtype_there(setup, config.rollout.dtype).itemsize
-    return float(numbers * itemsize / config.rollout.tensor_model_parallel_size)
+    size = dtype_there(setup, config.rollout.dtype).itemsize
+    weights, cache = (
+        policy.parameter_count * size,
+        cached_tokens * policy.cache_numbers_per_token * size,
+    )
+    room = max(0, decoding.CACHE_SHARE * (card_bytes() - held - weights)) if setup.on_gpu else cache
+    return (weights + min(cache, room)) / config.rollout.tensor_model_parallel_size
 
 
 def _micro_batch_tokens(setup: Setup, role: str) -> float:
@@ -150,21 +251,10 @@ def _count(module: Any) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def _numbers_per_token(source: ModelSource, options: protocols.AnyModel, on_gpu: bool) -> float:
-    """The activations that a backward pass starts with."""
-    config = source.text_config
-    width, layers = config.hidden_size, config.num_hidden_layers
-    block = 12 * width + 4 * (getattr(config, "intermediate_size", None) or 4 * width)
-    if on_gpu and options.enable_activation_offload:
-        return float(block)
-    return float(
-        layers * width + block if options.enable_gradient_checkpointing else layers * block
-    )
-
-
-def _gathered(model: Any, fsdp: protocols.Fsdp, itemsize: int, is_frozen: bool) -> float:
-    """Whole weights, their gradients, and FSDP's two float32 buffers for reducing those."""
-    blocks = [_count(block) for block in blocks_of(model)]
-    root = _count(model) - sum(blocks)
-    weights = root + (2 * max(blocks) if fsdp.reshard_after_forward else sum(blocks))
-    return weights * itemsize + (0 if is_frozen else (root + max(blocks)) * (itemsize + 8))
+def _numbers_in_a_block(config: PreTrainedConfig) -> int:
+    """A token's activations, in the block's backward pass."""
+    width = config.hidden_size
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    if experts := getattr(config, "num_experts_per_tok", None):  # each gets a copy of the token
+        inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + width)
+    return int(12 * width + 4 * inner)

@@ -25,6 +25,7 @@ class Command(Generic[T]):
     config: T
     check_only: bool
     given: list[str]  # the keys that the user set, rather than our own files
+    device: str | None = None  # verl's trainer.device, if it was given
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Loader(Generic[T]):
         if options.explain:
             key = translator.own_name(options.explain.replace("-", "_"))
             _answer(self.explain(key, config, composer.history))
-        return Command(config, options.check, self.given(composer.history, config))
+        return Command(
+            config, options.check, self.given(composer.history, config), translator.device
+        )
 
     def compose(
         self,

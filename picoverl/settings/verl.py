@@ -254,6 +254,7 @@ class Translator:
         )
         self.not_needed: dict[str, None] = {}  # as they were written, in order
         self.problems = Problems()
+        self.device: str | None = None  # trainer.device, which only the machine can satisfy
 
     def own_name(self, key: str) -> str:
         bare = _without_prefix(key)
@@ -271,6 +272,7 @@ class Translator:
         if key not in self.own_keys and not key.startswith(self.own_mappings):
             kind = class_of(given)
         if kind == "unsupported":
+            self.device = plain(value) if key == "trainer.device" else self.device
             self._check_is_off(key, value, f"{given} ({where})")
         if kind in ("unsupported", "not needed"):
             self.not_needed[given] = None

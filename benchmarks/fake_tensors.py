@@ -1,0 +1,132 @@
+"""A GPU's memory in the actor's update, without a GPU: `python -m benchmarks.fake_tensors`.
+
+The real actor runs as one rank of a fake process group, on tensors that have sizes and no data: two
+full micro-batches, with a plain sum as the loss, and Adam's step. The figure is what CUDA would
+call allocated. It leaves out the allocator's gaps, kernels' scratch space, NCCL and CUDA's context.
+"""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import workers
+from benchmarks import estimates
+from picoverl import distributed
+from picoverl.forward import attention, head, model
+from picoverl.forward.packing import Pack
+from picoverl.metrics import perf
+from picoverl.models import offload, optimizer, sharding
+from picoverl.run import memory
+
+LONG = "data.max_response_length=15360 actor.use_kl_loss=false"
+FEW = f"{LONG} model.override_config.num_hidden_layers=4"
+# The model, the ranks, further settings, and whether it must take the plain pass.
+JOBS = (
+    ("7B", 8, LONG, False),
+    ("7B", 8, f"{LONG} {estimates.OFFLOAD}", False),
+    ("30B-A3B", 8, LONG, False),
+    ("7B", 8, FEW, True),
+    ("Gemma 2 9B", 8, FEW, False),
+    ("1.5B", 1, "actor.use_kl_loss=false", False),
+)
+
+
+def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
+    """Take CUDA's branches, and skip what needs real numbers."""
+    has_kernel, shapes_of = (
+        attention.has_varlen_kernel,
+        ShardingPropagator._propagate_tensor_meta_non_cached,
+    )
+
+    def on_a_gpu(q: torch.Tensor, v: torch.Tensor, options: attention.AttentionOptions) -> bool:
+        like: Any = SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape, device=None)
+        return has_kernel(like, v, options)
+
+    def nothing(*_: Any) -> None:
+        pass
+
+    def obstacle(_: Any) -> str:
+        return "the benchmark asks for it" * is_plain
+
+    hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
+    replacements: list[tuple[Any, str, Any]] = [
+        (attention, "has_varlen_kernel", on_a_gpu),
+        (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
+        (model, "_why_not_packable", obstacle),
+        (memory, "known_obstacle", obstacle),
+        (model, "_has_other_head", lambda _: False),
+        (model, "_stand_in_weights", lambda _: nullcontext()),
+        (distributed, "gather_lists", lambda items: items),
+        (sharding, "_fill", nothing),
+        (perf, "matrix_rate", lambda _: 1.0),
+        (optimizer.OptimizerState, "drop_if_blank", nothing),
+        (offload, "_host_buffer", lambda like: torch.UntypedStorage(like.nbytes(), device="meta")),
+        (torch.UntypedStorage, "copy_", nothing),
+        *((MemTracker, name, nothing) for name in hooks),
+        # DTensor works out shapes on whole tensors, which must not count.
+        (ShardingPropagator, shapes_of.__name__, unset_fake_temporarily()(shapes_of)),
+    ]
+    for owner, name, replacement in replacements:
+        stack.enter_context(mock.patch.object(owner, name, replacement))
+    stack.enter_context(mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]))
+
+
+def measure(size: str, ranks: int, settings: str, is_plain: bool) -> tuple[float, float, float]:
+    """The bytes held, those at the update's peak, and --check's figure for the latter."""
+    setup = estimates.setup_of(size, ranks, settings)
+    cfg = setup.config
+    prompt, response = (
+        torch.ones(length, dtype=torch.int64)
+        for length in (cfg.data.max_prompt_length, cfg.data.max_response_length)
+    )
+    budget = cfg.actor.ppo_max_token_len_per_gpu or 16384
+    count = 1 if is_plain else max(1, (budget - len(prompt)) // len(response))
+    pack = Pack([0] * count, [prompt] * count, [response] * count, torch.device("cpu"))
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    sharding._mesh(sharding.shard_count(cfg.model_engine, cfg.actor.fsdp_config.fsdp_size, ranks))
+    with ExitStack() as stack:
+        as_on_a_gpu(stack, is_plain)
+        estimate = memory.estimate(setup)
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        tracker = stack.enter_context(MemTracker())
+        actor = workers.Actor(cfg, setup.policy, steps=1)
+        held = tracker.get_tracker_snapshot("current")[torch.device("cpu")]["Total"]
+        with actor.offload.on_device():
+            sharding.reserve_gradients(actor.parameters)
+            for is_last in (False, True):  # the second meets what the first has left
+                actor.model.set_requires_all_reduce(is_last)
+                actor.model(pack, ("log_probs", "entropy"))["log_probs"].sum().backward()
+            actor.optimizer.step()
+        peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    return held, peak, estimate.held + estimate.updating
+
+
+def alone(*job: Any) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(measure, *job).result()
+
+
+def main(numbers: list[int]) -> None:
+    print("| model | GPUs | settings | held | the update's peak | `--check` |\n" + "|---" * 6 + "|")
+    for size, ranks, settings, is_plain in [JOBS[number] for number in numbers] or JOBS:
+        held, peak, estimate = (each / 1e9 for each in alone(size, ranks, settings, is_plain))
+        print(
+            f"| {size}{', plain pass' * is_plain} | {ranks} | {settings} | {held:.1f} GB | "
+            f"{peak:.1f} GB | {estimate:.1f} GB ({estimate / peak - 1:+.0%}) |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main([int(word) for word in sys.argv[1:]])
