@@ -1,8 +1,10 @@
 """The script that `harness.launch` starts. A job is a run's arguments, after an optional fault."""
 
 import contextlib
+import itertools
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -41,6 +43,26 @@ def dying_once_on_rank_one():
         return update(self, batch, step)
 
     return mock.patch.object(workers.Actor, "update", dying)
+
+
+def signalled_in_vllm():
+    """Rank 1 alone, early in the second generation."""
+    from picoverl.engines import vllm_setup
+
+    stop_together, count = vllm_setup.stop_together, itertools.count()
+
+    def counting(llm, group):
+        def step(own=llm.llm_engine.step):
+            if (number := next(count)) == 230 and distributed.rank() == 1:
+                signal.raise_signal(signal.SIGTERM)
+            if number >= 230 and distributed.rank() == 1:
+                print("a step after the signal", flush=True)
+            return own()
+
+        llm.llm_engine.step = step
+        stop_together(llm, group)
+
+    return mock.patch.object(vllm_setup, "stop_together", counting)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,12 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": score, "short": len(solution_str) < 6, "odd": noise % 2, "note": "text"}
 
 
+def patient(data_source, solution_str, ground_truth, extra_info=None):
+    """Slow enough to be interrupted, and far slower while the file $GATE exists."""
+    time.sleep(2 if os.path.exists(os.environ.get("GATE", "")) else 0.05)
+    return compute_score(data_source, solution_str, ground_truth)
+
+
 def constant(data_source, solution_str, ground_truth, extra_info=None, value=0.7):
     return value
 

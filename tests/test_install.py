@@ -56,7 +56,18 @@ def test_an_install(toy, tmp_path, source):
     script = work / "mine/train_ppo.py"
     script.write_text(
         script.read_text().replace(
-            "    setup = prepare(", "    print('edited')\n    setup = prepare("
+            "    config = setup.config\n", "    print('edited')\n    config = setup.config\n"
         )
     )
     assert "edited" in run(home / "bin/python", "train_ppo.py", *toy.arguments(), cwd=script.parent)
+
+
+def test_the_oldest_torch_and_transformers(tmp_path):
+    """The device tests, on the built-in engine. It downloads a few gigabytes."""
+    python = tmp_path / "bin/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    packages = ["torch==2.11.0", "transformers==5.17.*", "pytest", "pytest-xdist", "hypothesis"]
+    subprocess.run([python, "-m", "pip", "install", *packages, "-e", f"{ROOT}[lora]"], check=True)
+    tests = [python, "-m", "pytest", "-n", "2", "--dist", "loadfile", "-m", "device and not slow"]
+    result = harness.execute(tests, timeout=3600)
+    assert result.returncode == 0, result.stdout[-6000:]

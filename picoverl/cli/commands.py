@@ -21,6 +21,7 @@ QUESTIONS = ("-h", "--help", "--cfg", "--explain", "--check")
 USAGE = """usage: picoverl COMMAND [ARGUMENTS]
 
   train        train on every local GPU, or on one CPU rank; takes the settings of train_ppo.py
+  doctor       check that this machine can train, on a tiny model
   report       write an HTML page about one run or several
   export       turn a checkpoint into a Hugging Face folder
   self-check   check every registered advantage estimator and loss
@@ -75,6 +76,10 @@ def main() -> None:
             print(USAGE)
         elif name == "train":
             train(arguments)
+        elif name == "doctor":
+            from picoverl.cli.doctor import doctor
+
+            run(doctor)
         elif name == "report":
             from picoverl.cli.report import report
 
@@ -88,5 +93,5 @@ def main() -> None:
         elif name == "self-check":
             run(self_check)
         else:
-            known = ("train", "report", "export", "self-check", "fork")
+            known = ("train", "doctor", "report", "export", "self-check", "fork")
             raise ConfigError(f"There is no command {name}.{did_you_mean(name, known)}\n{USAGE}")

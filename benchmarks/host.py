@@ -1,0 +1,69 @@
+"""The host's memory and time at a real size: `python -m benchmarks.host [SAMPLES]`."""
+
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+import rollout
+import workers
+from benchmarks import job, long_jobs
+from picoverl import distributed
+from picoverl.run.checkpoints import Writer
+
+LENGTH = 16384
+
+
+def no_model(_: Any, pack: Any, _names: Any) -> Any:
+    zeros = torch.zeros(len(pack.targets), requires_grad=True)
+    return {"log_probs": zeros, "entropy": zeros.detach() + 1}
+
+
+def batch(root: Path, samples: int, updates: int) -> str:
+    """A GRPO step on one rank, with no engine and no model."""
+    (root / "plain.jsonl").write_text(
+        "".join(f'{{"prompt": "{i}"}}\n' for i in range(samples // 8))
+    )
+    ids, zeros = torch.randint(32, 94, (64, LENGTH)), torch.zeros(LENGTH)
+    responses = [rollout.Response(ids[row % 64], zeros, True) for row in range(samples)]
+    settings = f"""rollout.n=8 data.train_batch_size={samples // 8}
+        actor.ppo_mini_batch_size={samples // 8 // updates} data.max_response_length={LENGTH}
+        actor.ppo_max_token_len_per_gpu={LENGTH + 8}"""
+    before = job.resident_bytes("VmRSS")
+    with (
+        mock.patch.object(rollout.BuiltinEngine, "complete", lambda *_: responses),
+        mock.patch.object(workers.PolicyModel, "__call__", no_model),
+    ):
+        peak, seconds = long_jobs.train(root, settings)
+    per_token = (peak * 1e9 - before) / samples / LENGTH
+    return f"{samples} samples, {updates} updates: {per_token:.0f} bytes a token, {seconds:.1f} s"
+
+
+def saving(root: Path) -> str:
+    state = {f"actor/weight/{index}": torch.ones(2**21) for index in range(150)}
+    size, before = sum(each.nbytes for each in state.values()), job.peak_bytes()
+    distributed.start(60)
+    Writer(root, {}, lambda _: None, keep=None, in_background=False).save({"step": 1}, state)
+    added = (job.peak_bytes() - before) / size
+    return f"Saving {size / 1e9:.1f} GB adds {added:.0%} of that to the peak"
+
+
+def alone(measure: Callable[..., str], *sizes: int) -> str:
+    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with fresh, tempfile.TemporaryDirectory() as scratch:
+        long_jobs.save_model(Path(scratch, "model"))
+        return fresh.submit(measure, Path(scratch), *sizes).result()
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    print(alone(saving), flush=True)
+    for updates in (1, 4):
+        print(alone(batch, int(sys.argv[1]) if sys.argv[1:] else 1024, updates), flush=True)

@@ -1,0 +1,296 @@
+"""What a run at a real size on GPUs would meet, shown without one.
+
+A stand-in for a CUDA function is bound to the real function's signature.
+"""
+
+import os
+import signal
+import sys
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
+
+import harness
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import rollout
+import workers
+from benchmarks import estimates, fake_tensors
+from picoverl import distributed, interrupt
+from picoverl.cli import commands
+from picoverl.engines import decoding, vllm_setup
+from picoverl.errors import ConfigError
+from picoverl.forward import attention
+from picoverl.forward.model import PolicyModel
+from picoverl.forward.packing import Pack
+from picoverl.metrics import perf
+from picoverl.models import offload
+from picoverl.run import checkpoints, memory
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these stand in for a GPU")
+needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Sets what functions of torch.cuda return."""
+
+    def give(**results):
+        made = {}
+        for name, result in results.items():
+            made[name] = mock.create_autospec(getattr(torch.cuda, name), return_value=result)
+            monkeypatch.setattr(torch.cuda, name, made[name])
+        return SimpleNamespace(**made)
+
+    return give
+
+
+def test_check_refuses_what_vllm_would(toy, tmp_path, monkeypatch):
+    def refusal(size, settings=""):
+        try:
+            memory.refuse_what_vllm_would(estimates.setup_of(size, 8, settings))
+        except ConfigError as error:
+            return str(error)
+
+    assert refusal("7B") is None
+    assert "one request take 15 GB" in refusal("7B", "rollout.gpu_memory_utilization=0.05")
+    assert "the trainer holds" in refusal("30B-A3B") and "one request" in refusal("30B-A3B")
+    assert refusal("30B-A3B", f"{estimates.OFFLOAD} {estimates.TENSOR}=2") is None
+    assert memory.estimate(estimates.setup_of("7B", 8, ""), "vllm").generating == 40 * 2**30
+    monkeypatch.setenv("PICOVERL_GPU_GB", "180")
+    assert refusal("30B-A3B") is None
+
+
+@needs_vllm
+def test_the_command_gives_that_refusal(toy, tmp_path):
+    estimates.source_of("7B", 0).config.save_pretrained(tmp_path)
+    job = f"""model.path={tmp_path} model.tokenizer_path={toy.model} trainer.n_gpus_per_node=8
+        rollout.name=vllm rollout.gpu_memory_utilization=0.05 --check"""
+    with pytest.raises(ConfigError, match="rollout.gpu_memory_utilization gives vLLM 4 GB"):
+        toy.train(job)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", fake_tensors.JOBS, ids=range(len(fake_tensors.JOBS)))
+def test_the_estimate_is_near_the_updates_peak(job):
+    _, peak, estimate = fake_tensors.alone(*job)
+    assert estimate == pytest.approx(peak, rel=0.2)
+
+
+def test_the_plain_pass_keeps_neither_scores_nor_logits(monkeypatch):
+    monkeypatch.setattr("picoverl.forward.model._why_not_packable", lambda _: "a test")
+    own, ids, kept = tiny.model(vocab_size=301), torch.arange(5, 205), []
+    expected = own(ids[None]).logits[0, 1:-1].log_softmax(-1).gather(1, ids[2:, None])[:, 0]
+    plain = PolicyModel(own, 1.0)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: kept.append(x.shape[-2:]) or x, lambda x: x
+    ):
+        actual = plain(Pack([0], [ids[:2]], [ids[2:]], CPU), ["log_probs"])["log_probs"]
+    torch.testing.assert_close(actual, expected)
+    assert not {(199, 199), (198, 301), (199, 301)} & set(map(tuple, kept))
+
+
+def test_a_head_that_is_not_understood_stays_the_models_own(monkeypatch):
+    monkeypatch.setattr("picoverl.forward.head.as_the_model_does", lambda logits, _: logits)
+    assert not PolicyModel(tiny.model("cohere"), 1.0).has_chunked_head
+
+
+def test_adams_state_is_away_during_the_passes_and_keeps_its_buffers(toy, monkeypatch):
+    sizes, run = [], workers.Worker.run
+
+    def watched(self, *arguments, **options):
+        moments = [state["exp_avg"] for state in self.optimizer.state.values()]
+        sizes.append(sum(offload.local(each).untyped_storage().nbytes() for each in moments))
+        return run(self, *arguments, **options)
+
+    usual = toy.train("actor.ppo_mini_batch_size=2")
+    monkeypatch.setattr(workers.Worker, "run", watched)
+    with mock.patch.object(offload, "_host_buffer", wraps=offload._host_buffer) as made:
+        away = toy.train("actor.ppo_mini_batch_size=2 actor.fsdp_config.optimizer_offload=true")
+    assert set(sizes) == {0} and made.call_count == 2 * len(list(tiny.model().parameters()))
+    harness.assert_same_tensors(away.state(), usual.state())
+
+
+def test_a_gpus_buffers_are_pinned():
+    with mock.patch.object(torch, "empty") as empty:
+        offload._host_buffer(SimpleNamespace(device=torch.device("cuda"), nbytes=lambda: 8))
+    assert empty.call_args.kwargs["pin_memory"]
+
+
+@torch.no_grad()
+def test_the_built_in_engines_cache_grows_with_the_tokens(monkeypatch):
+    monkeypatch.setattr(decoding, "FIRST_TOKENS", 2)
+    model, ids, room = PolicyModel(tiny.model(), 1.0).model, torch.arange(5, 45), []
+    decoder = decoding.SharedPromptDecoder(model, [ids[:3]], torch.tensor([0]), 15_000)
+    decoder.start()
+    for token in ids[3:]:
+        logits = decoder.advance(token[None])
+        room.append(max(keys.shape[2] for keys, _ in decoder.own_cache.values()))
+    assert all(size <= 2 + 1.5 * written for written, size in enumerate(room))
+    torch.testing.assert_close(logits[0], tiny.model()(ids[None]).logits[0, -1], atol=5e-5, rtol=0)
+
+
+def test_waves_are_as_large_as_the_free_memory_allows(toy, monkeypatch, cuda):
+    usual, a_row = toy.train(), (32 + 12) * 2 * 2 * 2 * 32 * 4
+    with (
+        mock.patch.object(decoding, "free_bytes", lambda: 5.5 * a_row / decoding.CACHE_SHARE),
+        mock.patch.object(
+            rollout, "SharedPromptDecoder", wraps=decoding.SharedPromptDecoder
+        ) as made,
+    ):
+        assert toy.train().responses(2) == usual.responses(2)
+    assert [len(call.args[2]) for call in made.call_args_list] == [5, 5, 2] * 2
+    cuda(is_available=True, mem_get_info=(50, 80), memory_reserved=20, memory_allocated=15)
+    assert decoding.free_bytes() == 55
+
+
+def test_the_memory_metric_leaves_vllms_pool_out(cuda, monkeypatch):
+    cuda(is_available=True, max_memory_allocated=70 * 2**30)
+    pool = SimpleNamespace(instance=SimpleNamespace(get_current_usage=lambda: 40 * 2**30))
+    monkeypatch.setitem(
+        sys.modules, "vllm.device_allocator.cumem", SimpleNamespace(CuMemAllocator=pool)
+    )
+    assert perf.step_metrics(1, 1)["perf/max_memory_allocated_gb"] == 30
+
+
+@pytest.mark.parametrize("own", [{}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:512"}])
+def test_segments_expand_unless_the_user_has_set_the_allocator(own, monkeypatch):
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF")
+    script = "import picoverl, os; print(os.environ.get('PYTORCH_CUDA_ALLOC_CONF'))"
+    with mock.patch.dict(os.environ, own):
+        shown = harness.execute([sys.executable, "-c", script]).stdout.strip()
+    assert shown == ("None" if own else "expandable_segments:True")
+
+
+def test_a_checkpoint_is_written_in_small_files(toy, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SMALLEST_FILE_BYTES", 1)
+    folder = toy.folder()
+    toy.train("trainer.save_freq=1 trainer.total_training_steps=1", folder=folder)
+    sizes = [sum(x.nbytes for x in load_file(path).values()) for path in folder.glob("*/state/*")]
+    assert max(sizes) < sum(sizes) / 16
+    harness.assert_same_tensors(toy.train(folder=folder).state(), toy.train().state())
+
+
+def test_a_stop_that_must_wait_says_so(capfd):
+    with interrupt.listening():
+        interrupt.hold()
+        signal.raise_signal(signal.SIGTERM)
+        assert "Stopping once this step" in capfd.readouterr().err
+    with interrupt.listening():  # which forgets that signal
+        pass
+
+
+def test_the_launcher_gives_the_ranks_time_to_save(cuda, monkeypatch):
+    from torch.distributed.launcher import LaunchConfig
+
+    cuda(device_count=8)
+    with mock.patch.dict(os.environ), mock.patch("torch.distributed.run.main") as launch:
+        os.environ.pop("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", None)
+        commands.train([])
+        assert getattr(LaunchConfig(1, 1, 8), "shutdown_timeout", 3600) == 3600  # 2.11 has none
+    assert torch.distributed.run.parse_args(*launch.call_args.args).nproc_per_node == "gpu"
+
+
+@needs_vllm
+@pytest.mark.slow
+def test_a_tensor_parallel_engine_heeds_a_signal(toy):
+    folder = toy.folder()
+    job = """rollout.name=vllm rollout.tensor_model_parallel_size=2 rollout.ignore_eos=true
+        data.max_response_length=200"""
+    harness.write_json(
+        toy.root / "stop.json", [["signalled_in_vllm", *toy.arguments(job, folder=folder)]]
+    )
+    result = harness.execute(
+        harness.torchrun_command(2, harness.ROOT / "tests/jobs.py", toy.root / "stop.json")
+    )
+    assert (
+        "Stopped by SIGTERM after step 1" in result.stderr and (folder / "global_step_1").exists()
+    )
+    assert 0 < result.stdout.count("a step after the signal") <= vllm_setup.STEPS_BETWEEN_CHECKS
+
+
+def test_a_device_that_cannot_be_had_is_refused(toy, cuda):
+    with pytest.raises(ConfigError, match="trainer.device is cuda"):
+        toy.prepare("trainer.device=cuda")
+    toy.prepare("trainer.device=cpu")
+    toy.prepare("trainer.device=cuda trainer.n_gpus_per_node=8 --check")
+    cuda(device_count=1)
+    with pytest.raises(ConfigError, match="Update the driver"):
+        toy.prepare()
+
+
+def test_a_gpu_rank_starts_nccl_and_gloo_and_takes_its_share_of_the_cores(cuda, monkeypatch):
+    calls = cuda(is_available=True, device_count=2, set_device=None, get_device_capability=(8, 0))
+    monkeypatch.setattr(distributed, "launched", lambda: (1, 2))
+    monkeypatch.setattr(distributed, "_state", distributed._State())
+    monkeypatch.setattr(distributed, "_name_of_this_attempt", lambda *_: "")
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 1, 2)]))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with (
+        mock.patch.object(dist, "init_process_group", autospec=True) as start,
+        mock.patch.object(torch, "set_num_threads") as threads,
+    ):
+        distributed.start(77)
+    assert start.call_args.args == ("cpu:gloo,cuda:nccl",) and threads.call_args.args == (8,)
+    assert calls.set_device.call_args.args == (torch.device("cuda", 1),)
+    assert distributed.dtype_of("auto") == torch.bfloat16
+
+
+def test_every_group_has_the_runs_time_out(monkeypatch):
+    distributed.start(60)
+    monkeypatch.setattr(distributed._state, "timeout", timedelta(seconds=777))
+    groups = [distributed.spare_group(), distributed.new_group(1, 1)]
+    for group in groups:
+        assert group._get_backend(CPU).options._timeout == timedelta(seconds=777)
+
+
+def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
+    monkeypatch.setattr(distributed, "size", lambda: 2)
+    monkeypatch.setattr(distributed.processes, "leave_nothing_behind", lambda: None)
+    with mock.patch.object(distributed, "_exit_at_once") as at_once:
+        with pytest.raises(SystemExit), distributed.ending_together():
+            raise SystemExit(2)
+    at_once.assert_called_once_with(2)
+
+
+@needs_vllm
+def test_vllm_sleeps_while_training_wakes_in_two_stages_and_is_awake_at_the_exit(toy):
+    llm = mock.create_autospec(vllm_setup._import_vllm().LLM, instance=True)
+    llm.apply_model.return_value, llm.llm_engine = [["lm_head"]], mock.Mock()
+    setup = toy.prepare()
+    distributed.start(60)
+    with mock.patch.object(vllm_setup, "start", return_value=llm):
+        engine = rollout.VllmEngine(setup.config, setup.policy, None)
+    engine.can_sleep = True
+    engine.sleep()
+    engine.load(iter([]))
+    engine.sleep()
+    vllm_setup._wake(llm)
+    calls = [(name, options.get("tags")) for name, _, options in llm.method_calls]
+    assert [call for call in calls if call[0] in ("sleep", "wake_up", "collective_rpc")] == [
+        ("sleep", None),
+        ("wake_up", ["weights"]),
+        ("collective_rpc", None),
+        ("wake_up", ["kv_cache"]),
+        ("sleep", None),
+        ("wake_up", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "card", "has_kernel"),
+    [(256, (9, 0), True), (256, (8, 6), True), (224, (8, 0), True), (224, (8, 9), False)]
+    + [(200, (12, 0), False), (264, (9, 0), False), (64, (7, 5), False)],
+)
+def test_the_head_sizes_of_the_varlen_kernel(cuda, size, card, has_kernel):
+    cuda(get_device_capability=card)
+    q = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(size,), device=None)
+    assert attention.has_varlen_kernel(q, q, attention.AttentionOptions()) is has_kernel
