@@ -255,9 +255,9 @@ def test_every_group_has_the_runs_time_out(monkeypatch):
 def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
     monkeypatch.setattr(distributed, "size", lambda: 2)
     monkeypatch.setattr(distributed.processes, "leave_nothing_behind", lambda: None)
-    with mock.patch.object(distributed, "_exit_at_once") as at_once:
-        with pytest.raises(SystemExit), distributed.ending_together():
-            raise SystemExit(2)
+    monkeypatch.setattr(distributed, "_exit_at_once", at_once := mock.Mock())
+    with pytest.raises(SystemExit), distributed.ending_together():
+        raise SystemExit(2)
     at_once.assert_called_once_with(2)
 
 
