@@ -176,9 +176,8 @@ def test_the_manuals_script_saves_requeues_and_resumes(toy, machines, unbroken, 
         wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job), 240)
         assert len(list(folder.glob("global_step_*"))) == 1 and not (folder / "hf").exists()
         gate.unlink()
-        wait_until(lambda: "=PENDING" in slurm("scontrol", "show", "job", job), 60)
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-        wait_until(lambda: "=COMPLETED" in slurm("scontrol", "show", "job", job), 300)
+        # Slurm holds a requeued job back for two minutes.
+        wait_until(lambda: "=COMPLETED" in slurm("scontrol", "show", "job", job), 420)
     finally:
         machines.start("alpha", "scancel", job, **options).wait()
     assert "Stopped by SIGTERM" in (tmp_path / f"slurm-{job}.out").read_text()
