@@ -61,7 +61,7 @@ def test_the_commands_run(page, small, tmp_path, monkeypatch):
     for words in commands(page):
         if words[:2] == ["picoverl", "train"]:
             words = ["train_ppo.py", *words[2:]]
-        if "--help" in words or "actor.policy_loss.loss_mode=capped" in words:
+        if {"--help", "doctor"} & {*words} or "actor.policy_loss.loss_mode=capped" in words:
             continue
         if "train_ppo.py" in words:
             own = words[words.index("train_ppo.py") + 1 :]

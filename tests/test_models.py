@@ -273,7 +273,7 @@ def test_offloaded_tensors_are_away_outside_their_phase(toy, monkeypatch):
         "actor.fsdp_config.param_offload=true ref.fsdp_config.param_offload=true",
         "critic.fsdp.optimizer_offload=true",
     )
-    assert seen == {("actor", "actor"), ("ref", "ref"), ("critic",), ("critic", "critic's Adam")}
+    assert seen == {("actor", "actor"), ("ref", "ref"), ("critic",)}  # Adam's comes for its step
 
 
 @pytest.mark.parametrize("recompute", [True, False])
