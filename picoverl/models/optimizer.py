@@ -98,7 +98,8 @@ class OptimizerState:
 
     def drop_if_blank(self) -> None:
         """Call it on all ranks before a step."""
-        if self.may_be_blank:
+        # Adam's own start is all zeros, and making it anew would leave the memory full of gaps.
+        if self.may_be_blank and type(self.optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
             tensors = {str(index): each for index, each in enumerate(_tensors_of(self.optimizer))}
             is_loaded = any(local(each).any() for each in self.wherever_they_are(tensors).values())
             if not distributed.total(torch.tensor(int(is_loaded))):

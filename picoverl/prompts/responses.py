@@ -1,10 +1,12 @@
 """Responses as text: all that the model wrote, and the part of it that is no reasoning."""
 
+import functools
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,13 @@ from picoverl.protocols import Batch, Messages
 CONTEXT = 128  # tokens before a turn, in which a template may have opened a reasoning block
 
 
+def _member_of(ids: Collection[int]) -> Callable[[np.ndarray], np.ndarray]:
+    """By a table, which is many times quicker than `isin` for each of thousands of rows."""
+    table = np.zeros(max(ids, default=0) + 2, dtype=bool)
+    table[list(ids)] = True
+    return functools.partial(table.take, mode="clip")
+
+
 class Reader:
     """`stop_ids` default to the tokenizer's eos, and to the special token that ends a response."""
 
@@ -21,22 +30,21 @@ class Reader:
         self.tokenizer, self.knows_stops = tokenizer, stop_ids is not None
         special = {i: x.content for i, x in tokenizer.added_tokens_decoder.items() if x.special}
         self.special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
-        self.special_ids = torch.tensor(list(special), dtype=torch.int64)
-        stops = {*(stop_ids or [tokenizer.eos_token_id])} - {None}
-        self.stop_ids = torch.tensor(list(stops), dtype=torch.int64)
+        self.is_special = _member_of(special)
+        self.is_stop = _member_of({*(stop_ids or [tokenizer.eos_token_id])} - {None})
 
     def texts(self, batch: Batch, rows: Sequence[int]) -> list[str]:
         """With the model's special tokens, but not its stop tokens nor the template's markers."""
         kept = []
         for row in rows:
-            ids = batch.response(row)
-            is_hidden = torch.isin(ids, self.stop_ids)
+            ids = batch.response(row).numpy()
+            is_hidden = self.is_stop(ids)
             if not (self.knows_stops or batch.truncated[row]):
-                is_hidden[-1:] |= torch.isin(ids[-1:], self.special_ids)
+                is_hidden[-1:] |= self.is_special(ids[-1:])
             if batch.messages:
-                is_own = batch.mask[row, : len(ids)]
-                is_hidden = is_hidden.where(is_own, torch.isin(ids, self.special_ids))
-            kept.append(ids[~is_hidden])
+                is_own = batch.mask[row, : len(ids)].numpy()
+                is_hidden = np.where(is_own, is_hidden, self.is_special(ids))
+            kept.append(torch.from_numpy(ids[~is_hidden]))
         return tokens.decode(kept, self.tokenizer, keep_special=True)
 
     def awaited(self, before: Tensor, messages: Messages) -> str:

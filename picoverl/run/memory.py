@@ -23,7 +23,9 @@ from picoverl.forward.packing import default_tokens
 from picoverl.models.sharding import blocks_of, shard_count
 from picoverl.run.setup import Setup, any_prompts
 
-BATCH_BYTES_PER_TOKEN = 46  # the ids, the mask and nine float32 matrices
+# From benchmarks/host.py: the batch, and on top of it a mini-batch's copy and its loss.
+BATCH_BYTES_PER_TOKEN = 53
+MINI_BATCH_BYTES_PER_TOKEN = 61
 BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
 SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
 
@@ -69,7 +71,9 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
     needs = [_learner(setup, "actor"), *_frozen(setup)]
     if setup.critic:
         needs.append(_learner(setup, "critic"))
-    per_token = BATCH_BYTES_PER_TOKEN + 16 * config.distillation.top_k
+    share = min(1, config.actor.ppo_mini_batch_size / config.data.train_batch_size)
+    per_token = BATCH_BYTES_PER_TOKEN + share * MINI_BATCH_BYTES_PER_TOKEN
+    per_token += 16 * config.distillation.top_k
     samples = config.data.train_batch_size * config.rollout.n
     held, is_vllm = sum(need.held for need in needs), engine == "vllm" and setup.on_gpu
     return Memory(
