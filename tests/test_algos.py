@@ -259,6 +259,7 @@ def test_the_self_check_catches(register, function, words, capsys):
     assert re.search(rf"FAIL +\w+ +new\n[^\n]*{words}[^\n]*\n(ok|1 of)", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_works_in_a_fork(toy, tmp_path):
     (example,) = re.findall(
         r"```python\n(.*?)```", (harness.ROOT / "docs/algorithms.md").read_text(), re.DOTALL

@@ -302,7 +302,7 @@ def test_a_full_disk_on_one_rank_is_told_to_all_and_the_run_resumes(two_ranks):
     assert_same_run(broken, whole)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_run_goes_on_with_another_number_of_ranks(toy, stateful, two_ranks, ranks):
     whole = two_ranks[0]
     jobs = {

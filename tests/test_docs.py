@@ -89,7 +89,13 @@ def test_the_functions_and_settings_that_it_names_exist():
     step = (ROOT / "docs/design.md").read_text().partition("Five decisions")[0]
     names = re.findall(r"`(data|rollout|rewards|algos|workers)\.((?!py)[\w.]+)`", step)
     assert len(names) > 10 and all(operator.attrgetter(y)(sys.modules[x]) for x, y in names)
-    known = [*schema.settings(config.Config()), "rollout.seed", "actor.shuffle", "actor.grad_clip"]
+    known = [
+        *schema.settings(config.Config()),
+        "rollout.seed",
+        "trainer.device",
+        "actor.shuffle",
+        "actor.grad_clip",
+    ]
     sections = "model|actor|ref|rollout|critic|reward|algorithm|trainer|distillation"
     for page in PAGES:
         for key in re.findall(rf"`((?:{sections})\.(?!py)[a-z_.]*[a-z])[`=]", page.read_text()):

@@ -401,6 +401,7 @@ def test_an_engine_of_ones_own(toy, fork):
     assert_replays(run)
 
 
+@pytest.mark.slow
 def test_edits_on_two_ranks(toy, tmp_path):
     folder = forks.copy(
         tmp_path,

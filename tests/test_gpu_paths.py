@@ -3,6 +3,7 @@
 A stand-in for a CUDA function is bound to the real function's signature.
 """
 
+import importlib
 import os
 import signal
 import sys
@@ -263,7 +264,8 @@ def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
 
 @needs_vllm
 def test_vllm_sleeps_while_training_wakes_in_two_stages_and_is_awake_at_the_exit(toy):
-    llm = mock.create_autospec(vllm_setup._import_vllm().LLM, instance=True)
+    with mock.patch.dict(os.environ):  # which vLLM adds to
+        llm = mock.create_autospec(importlib.import_module("vllm").LLM, instance=True)
     llm.apply_model.return_value, llm.llm_engine = [["lm_head"]], mock.Mock()
     setup = toy.prepare()
     distributed.start(60)

@@ -239,11 +239,13 @@ def test_two_ranks_replay(runs, name):
     assert_replays(runs[name])
 
 
+@pytest.mark.slow
 def test_calls_are_counted_in_the_metrics(runs):
     for kind in ("tool_calls", "malformed_calls"):
         assert sum(runs["grpo"].series(f"multi_turn/{kind}")) > 0
 
 
+@pytest.mark.slow
 def test_conversations_do_not_depend_on_the_ranks(toy, runs):
     alone = toy.train(toy.ppo, toy.game, "trainer.total_training_steps=1")
     assert [s["messages"] for s in alone.rollouts(1)] == [

@@ -41,6 +41,7 @@ def launches():
     return {each["name"]: each["overrides"] for each in json.loads(path.read_text())["commands"]}
 
 
+@pytest.mark.slow
 def test_every_launch_composes_with_its_values_intact(launches, capsys):
     from hydra.core.override_parser.overrides_parser import OverridesParser
 

@@ -67,6 +67,7 @@ def test_vllm_gets_the_overridden_config(one_rank):
 
 
 @pytest.mark.parametrize("name", ["grpo", "ppo", "conversations"])
+@pytest.mark.slow
 def test_two_ranks_replay(two_ranks, name):
     assert_replays(two_ranks[name])
 
@@ -82,6 +83,7 @@ def test_an_unknown_engine_argument_is_refused_by_check(toy):
     assert result.returncode == 2 and "Did you mean block_size?" in result.stderr
 
 
+@pytest.mark.slow
 def test_samples_are_distinct_and_do_not_depend_on_the_ranks(one_rank, two_ranks):
     assert one_rank["ppo"].responses(3) == two_ranks["ppo"].responses(3)
     assert len(set(one_rank["grpo"].responses(1))) == 12

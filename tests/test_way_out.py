@@ -62,7 +62,7 @@ def test_an_error_in_any_phase_keeps_the_finished_steps(toy, job, unbroken, phas
 @pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_so_does_an_error_on_either_of_two_ranks(toy, job, is_thorough):
     """Equal checkpoints resume alike, so the quick form resumes one of each name."""
-    some = [("generation", 0), ("scoring", 1), ("in a block", 0), ("actor", 1), ("export", 1)]
+    some = [("scoring", 1), ("in a block", 0), ("actor", 1)]
     every = [(phase, rank) for phase in faults.PHASES for rank in (0, 1)]
     cases = {case: toy.folder() for case in (every if is_thorough else some)}
     names = {folder: faults.PHASES[phase][2] for (phase, _), folder in cases.items()}
