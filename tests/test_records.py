@@ -135,7 +135,7 @@ def test_a_mesh_numbers_the_ranks_along_each_axis(monkeypatch):
         monkeypatch.setattr(
             torch.distributed,
             "new_subgroups_by_enumeration",
-            lambda groups, rank=rank, timeout: [group for group in groups if rank in group],
+            lambda groups, timeout, rank=rank: [group for group in groups if rank in group],
         )
         mesh, grid = distributed.Mesh(ep=3, tp=2), np.arange(12).reshape(2, 3, 2)
         dp, ep, tp = (mesh.rank(axis) for axis in ("dp", "ep", "tp"))
