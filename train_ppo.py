@@ -94,9 +94,8 @@ class Trainer:
         is_packed = self.actor.model.is_packed
         self.engine = rollout.make_engine(config, policy, is_packed, setup.interaction)
         # Under dynamic sampling a step may draw several batches, and epochs count those.
-        by_epochs = (
-            config.algorithm.filter_groups.enable and not config.trainer.total_training_steps
-        )
+        is_dynamic = config.algorithm.filter_groups.enable
+        by_epochs = is_dynamic and not config.trainer.total_training_steps
         self.most_batches = steps if by_epochs else sys.maxsize
         self.schedule = SCHEDULES[config.trainer.v1.trainer_mode](self)
         # What is in here is saved with each checkpoint.

@@ -123,9 +123,9 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
     with _keeping_process_settings(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         vllm = _import_vllm()
-        config, _ = PreTrainedConfig.get_config_dict(options["model"])
         if not on_gpu:
             vllm_cpu_kernels.allow_chunked_prompts()
+            config, _ = PreTrainedConfig.get_config_dict(options["model"])
             if config.get("model_type", "").startswith("qwen3_5"):
                 vllm_cpu_kernels.import_qwen3_5()
         _engines.append(vllm.LLM(**options | user_options))

@@ -81,7 +81,7 @@ class Adapter:
         model.eval()
         is_plain = all(
             type(layer) is _peft().tuners.lora.Linear and not layer.lora_variant
-            for layer in _layers(model).values()
+            for layer in adapted_layers(model).values()
         )
         extras = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
         has_extras = self.config.bias != "none" or any(getattr(self.config, x, 0) for x in extras)
@@ -93,7 +93,7 @@ class Adapter:
 
     def with_first_values(self, model: Any, base: Weights, seed: int) -> Weights:
         """Everything that a model holds after `add_to`, given the weights that it had before."""
-        layers = _layers(model)
+        layers = adapted_layers(model)
         yield from self._loaded(model) if self.path else _fresh(layers, seed)
         for name, tensor in base:
             module, _, kind = name.rpartition(".")
@@ -139,7 +139,7 @@ def linear_names(model: Any) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-def _layers(model: nn.Module) -> dict[str, Any]:
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
@@ -167,7 +167,7 @@ def _is_trained(name: str) -> bool:
 
 
 def _activate(model: nn.Module, names: list[str]) -> None:
-    for layer in _layers(model).values():
+    for layer in adapted_layers(model).values():
         layer.set_adapter(names)
     # peft freezes an adapter that is off, but FSDP must always see the same trainable set.
     for name, parameter in model.named_parameters():
@@ -194,7 +194,7 @@ def split(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor
 
 def merged(model: Any, base: Weights, adapter: dict[str, Tensor], dtype: torch.dtype) -> Weights:
     """W + (alpha / r) B A, in new tensors: the trainer's W is never touched."""
-    layers = _layers(model)
+    layers = adapted_layers(model)
     for name, tensor in base:
         module, _, kind = name.rpartition(".")
         if module in layers and kind == "weight":

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from picoverl import protocols
 from picoverl.errors import ConfigError, did_you_mean, notice
-from picoverl.models.lora import Adapter, linear_names, unmatched
+from picoverl.models.lora import Adapter, adapted_layers, linear_names, unmatched
 from picoverl.models.source import ModelSource, reading
 
 
@@ -47,9 +47,9 @@ def read_policy(cfg: protocols.Model) -> ModelSource:
 
 def _require_matches(cfg: protocols.Model, policy: ModelSource, model: Any) -> None:
     """peft is content if any one name matches."""
-    adapted = [name for name, module in model.named_modules() if hasattr(module, "lora_A")]
-    modules = [name for each in (policy.whole(), model) for name, _ in each.named_modules()]
-    known = {name.rpartition(".")[2] for name in linear_names(policy.whole())}
+    whole, adapted = policy.whole(), list(adapted_layers(model))
+    modules = [name for each in (whole, model) for name, _ in each.named_modules()]
+    known = {name.rpartition(".")[2] for name in linear_names(whole)}
     problems = [
         f"model.target_modules: {name} matches no layer that is trained.{did_you_mean(name, known)}"
         for name in unmatched(cfg.target_modules, adapted)

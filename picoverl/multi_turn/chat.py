@@ -17,13 +17,14 @@ from picoverl.protocols import Messages
 
 MARKER = "\ue000sampled\ue000"  # private-use characters, which no template treats specially
 _QUESTION = [{"role": "user", "content": "question"}]
+_CALL_ID = "123456789"  # some templates insist on nine characters
 _TURN = {"role": "assistant", "content": MARKER}
 
 
 def _calling(name: str, arguments: Any) -> dict[str, Any]:
     call = {
         "type": "function",
-        "id": "123456789",
+        "id": _CALL_ID,
         "function": {"name": name, "arguments": arguments},
     }
     return {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -40,8 +41,9 @@ class Chat:
                 "Set model.custom_chat_template, or use a chat model."
             )
         # Some templates show a reply only after a call, from which they take the tool's name.
-        self.needs_call = not self._shows("tool") and self._shows("tool", ["tool"])
-        self.has_tool_role = self.needs_call or self._shows("tool")
+        shows_any_reply = self._shows("tool")
+        self.needs_call = not shows_any_reply and self._shows("tool", ["tool"])
+        self.has_tool_role = shows_any_reply or self.needs_call
         ending = self.render([*_QUESTION, _TURN], add_generation_prompt=False).partition(MARKER)[2]
         self.closers = tokenizer(ending, add_special_tokens=False)["input_ids"]
 
@@ -82,7 +84,7 @@ class Chat:
         if not called:
             return self.render([*prompt, _TURN, *observations]).partition(MARKER)[2]
         turn = _calling(called[0], {"sampled": MARKER})
-        replies = [m | {"name": called[0], "tool_call_id": "123456789"} for m in observations]
+        replies = [m | {"name": called[0], "tool_call_id": _CALL_ID} for m in observations]
         text = self.render([*prompt, turn, *replies]).partition(MARKER)[2]
         # The call ends at a stop token.
         stops = [self.tokenizer.decode([each]) for each in self.stop_ids]

@@ -27,6 +27,7 @@ from picoverl.run.setup import Setup, any_prompts
 BATCH_BYTES_PER_TOKEN = 53
 MINI_BATCH_BYTES_PER_TOKEN = 61
 BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
+RESIZING_ARGUMENTS = ("quantization", "cpu_offload_gb", "kv_cache_memory_bytes")  # of vLLM's
 SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
 
 
@@ -117,9 +118,7 @@ def refuse_what_vllm_would(setup: Setup) -> None:
     numbers = model.parameter_count + model.least_cache_numbers(length)
     least = numbers * dtype_there(setup, config.rollout.dtype).itemsize
     least //= config.rollout.tensor_model_parallel_size
-    is_resized = {"quantization", "cpu_offload_gb", "kv_cache_memory_bytes"} & {
-        *config.rollout.engine_kwargs.vllm
-    }
+    is_resized = any(name in config.rollout.engine_kwargs.vllm for name in RESIZING_ARGUMENTS)
     if least > share and not is_resized:
         problems.add(
             f"{given}, but its weights and one request take {least / 1e9:.0f} GB. Raise it, or "
@@ -167,28 +166,9 @@ def _passing(
     is_frozen: bool,
 ) -> float:
     """What comes and goes in a micro-batch: activations, whole weights and whole gradients."""
-    config, size = (
-        model.config.get_text_config(),
-        dtype_there(setup, setup.config.model.dtype).itemsize,
-    )
-    longest, is_plain = (
-        _longest_prompt(setup) + setup.config.data.max_response_length,
-        known_obstacle(model),
-    )
-    tokens = longest if is_plain else _micro_batch_tokens(setup, role)
-    one_block = tokens * _numbers_in_a_block(config) * size
-    if (
-        is_plain
-        and own_attention(model) == "eager"
-        or getattr(config, "attn_logit_softcapping", None)
-    ):
-        queries = longest if is_plain else min(longest, attention.BLOCK)
-        one_block += getattr(config, "num_attention_heads", 0) * queries * longest * BYTES_A_SCORE
-    kept = (
-        tokens * config.hidden_size * size if options.enable_gradient_checkpointing else one_block
-    )
-    is_offloaded = setup.on_gpu and options.enable_activation_offload
-    kept *= 0 if is_offloaded else config.num_hidden_layers
+    config = model.config.get_text_config()
+    size = dtype_there(setup, setup.config.model.dtype).itemsize
+    one_block, kept = _activations(setup, role, model, options)
     head = 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
 
     blocks = [_count(block) for block in blocks_of(model)]
@@ -202,6 +182,26 @@ def _passing(
     of_head = 0 if is_frozen else config.vocab_size * config.hidden_size * size
     in_a_pass = of_head + kept + max(head, one_block + of_block)
     return float(weights + max(in_a_pass, of_root + of_block))
+
+
+def _activations(
+    setup: Setup, role: str, model: Any, options: protocols.AnyModel
+) -> tuple[float, float]:
+    """The bytes of one block in its backward pass, and those that all blocks keep until then."""
+    config, is_plain = model.config.get_text_config(), bool(known_obstacle(model))
+    size = dtype_there(setup, setup.config.model.dtype).itemsize
+    longest = _longest_prompt(setup) + setup.config.data.max_response_length
+    tokens = longest if is_plain else _micro_batch_tokens(setup, role)
+    one_block = tokens * _numbers_in_a_block(config) * size
+    has_cap = getattr(config, "attn_logit_softcapping", None)
+    if has_cap or (is_plain and own_attention(model) == "eager"):
+        queries = longest if is_plain else min(longest, attention.BLOCK)
+        one_block += getattr(config, "num_attention_heads", 0) * queries * longest * BYTES_A_SCORE
+    if setup.on_gpu and options.enable_activation_offload:
+        return one_block, 0.0
+    block_input = tokens * config.hidden_size * size
+    kept = block_input if options.enable_gradient_checkpointing else one_block
+    return one_block, kept * config.num_hidden_layers
 
 
 def _frozen(setup: Setup) -> Iterator[Need]:
@@ -222,10 +222,8 @@ def _engine(setup: Setup, held: float) -> float:
     length = _longest_prompt(setup) + config.data.max_response_length
     cached_tokens = min(_local_samples(setup), config.rollout.max_num_seqs) * length
     size = dtype_there(setup, config.rollout.dtype).itemsize
-    weights, cache = (
-        policy.parameter_count * size,
-        cached_tokens * policy.cache_numbers_per_token * size,
-    )
+    weights = policy.parameter_count * size
+    cache = cached_tokens * policy.cache_numbers_per_token * size
     room = max(0, decoding.CACHE_SHARE * (card_bytes() - held - weights)) if setup.on_gpu else cache
     return (weights + min(cache, room)) / config.rollout.tensor_model_parallel_size
 
