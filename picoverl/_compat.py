@@ -259,7 +259,10 @@ def _sequence_parallel(names: Names) -> None:
 def _cpu(names: Names) -> None:
     import platform
 
-    names.update(IS_GLIBC=platform.libc_ver()[0] == "glibc", keep_freed_memory=lambda: None)
+    names.update(
+        IS_GLIBC=platform.libc_ver()[0] == "glibc",
+        keep_freed_memory=_module("distributed").keep_freed_memory,
+    )
 
 
 def _decoding(names: Names) -> None:

@@ -1,10 +1,12 @@
 """The process group, and the few ways in which ranks share work."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
 import math
 import os
+import platform
 import socket
 import sys
 import time
@@ -76,6 +78,17 @@ def dtype_of(name: str) -> torch.dtype:
     return torch.bfloat16 if is_native else torch.float32
 
 
+def keep_freed_memory() -> None:
+    """For the host, what CUDA's caching allocator does. On a Xeon it saves a seventh of a step.
+
+    glibc would hand each tensor back to the system, and fault its pages in again the next time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # larger ones would fragment the heap
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
 def start(timeout_seconds: int) -> None:
     if dist.is_initialized():
         return
@@ -94,6 +107,8 @@ def start(timeout_seconds: int) -> None:
         backend = "cpu:gloo,cuda:nccl"  # the batch travels between hosts, weights between GPUs
         if per_node > 1 and torch.get_num_threads() == 1:  # torchrun's default, too few for Adam
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // per_node))
+    else:
+        keep_freed_memory()
     timeout = _state.timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node > 1:
         patience = min(timeout_seconds, SECONDS_TO_START)
