@@ -23,7 +23,7 @@ from config import Config, CriticConfig, FsdpConfig, OptimConfig, UpdateConfig
 from data import Batch
 from picoverl import _compat, distributed, interrupt
 from picoverl.errors import ConfigError, notice
-from picoverl.forward import micro_batches, objectives
+from picoverl.forward import micro_batches, objectives, pieces
 from picoverl.forward.model import PolicyModel, ValueModel
 from picoverl.forward.packing import Budget, default_tokens
 from picoverl.metrics import perf
@@ -75,22 +75,15 @@ class Worker:
         """
         budget = budget if self.model.is_packed else Budget(1, counts_tokens=False)
         local = micro_batches.local_rows(batch, rows, budget, self.mesh)
-        results = []
+        outputs = micro_batches.Outputs(batch, names, self.config.distillation.top_k, self.mesh)
         with self.offload.on_device(), nullcontext() if loss else torch.no_grad():
             for index, some in enumerate(local, start=1):
                 interrupt.check()
                 if index in (1, len(local)):  # replicas meet only after the last
                     self.model.set_requires_all_reduce(index == len(local))
-                results.append(self._run_micro_batch(batch, some, names, loss))
+                outputs.add(some, self._run_micro_batch(batch, some, names, loss))
             sharding.reshard(self.model)
-
-        top_k, is_token = self.config.distillation.top_k, batch.is_token()
-        outputs = {name: micro_batches.zeros(name, batch, top_k) for name in names}
-        if self.mesh.rank("sp") == 0:  # one rank reports for its group
-            for some, result in zip(local, results, strict=True):
-                for name, value in result.items():
-                    outputs[name][some] = value.cpu()
-        return {name: distributed.gather_tokens(each, is_token) for name, each in outputs.items()}
+        return outputs.gathered()
 
     def _run_micro_batch(
         self, batch: Batch, rows: list[int], names: tuple[str, ...], loss: MicroLoss | None
@@ -162,7 +155,7 @@ class Learner(Worker, ABC):
         size = cfg.ppo_mini_batch_size * self.config.rollout.n
         for _ in range(cfg.ppo_epochs):
             for rows in torch.arange(len(batch)).split(size):
-                mini = batch.select(rows.tolist())
+                mini = batch.select(rows.tolist()) if size < len(batch) else batch
                 weights = algos.loss_weights(
                     mini.mask, cfg.loss_agg_mode, scale_factor, torch.float32
                 )
@@ -174,8 +167,8 @@ class Learner(Worker, ABC):
         """Add the gradient of the mini-batch's loss. Returns the outputs and the loss's metrics.
 
         `rows` are expected to have a gradient. Each micro-batch of them takes its own part of the
-        loss, in one pass. The others first take a forward pass alone. Those at which the whole
-        loss then has a gradient get a second pass, which sends it back through the model.
+        loss, in one pass. The others take a forward pass alone, and a second pass if they turn out
+        to have a gradient. So do all rows of a loss that is no sum over samples.
         """
         top_k, budget = self.config.distillation.top_k, self.update_budget(mini)
         rows = rows & objectives.is_sum_over_samples(objective, mini, rows, names, top_k)
@@ -185,18 +178,12 @@ class Learner(Worker, ABC):
 
         sharding.reserve_gradients(self.parameters)
         outputs = self.run(mini, names, budget, own_part, rows)
-        if rows.all():
-            return outputs, objective(mini, outputs)[1]
-        rest = self.run(mini, names, budget, rows=~rows)
-        outputs = {name: outputs[name] + rest[name] for name in names}
-        gradients, metrics = objectives.output_gradients(objective, mini, outputs)
-
-        def chain_rule(some: list[int], outputs: Tensors) -> Tensor:
-            terms = [outputs[name] * x[some].to(self.device) for name, x in gradients.items()]
-            return torch.stack([term.sum() for term in terms]).sum()
-
-        if (missing := objectives.rows_with_gradient(gradients, mini) & ~rows).any():
-            self.run(mini, names, budget, chain_rule, missing)
+        if not rows.all():
+            for name, rest in self.run(mini, names, budget, rows=~rows).items():
+                outputs[name] += rest
+        metrics, missing, part = objectives.review(objective, mini, outputs, rows)
+        if missing.any():
+            self.run(mini, names, budget, part or own_part, missing)
         return outputs, metrics
 
     def optimizer_step(self, steps_done: int) -> dict[str, float]:
@@ -325,8 +312,13 @@ class Actor(Learner):
 
     def compare_with_engine(self, batch: Batch, outputs: Tensors) -> Tensors:
         """Metrics of the policy that drew the samples. A wide gap means a broken engine."""
-        fresh = batch.mask & self.is_fresh(batch)[:, None]
-        metrics = algos.mismatch_metrics(outputs["log_probs"], batch.rollout_log_probs, fresh)
+
+        def measure(some: Batch, own: Tensors) -> Tensors:
+            fresh = some.mask & self.is_fresh(some)[:, None]
+            gaps = algos.mismatch_metrics(own["log_probs"], some.rollout_log_probs, fresh)
+            return gaps | {"actor/entropy": algos.masked_mean(own["entropy"], some.mask)}
+
+        metrics = pieces.metrics(measure, batch, outputs)
         gap = metrics["rollout_corr/logprob_diff_mean"]
         if gap > self.config.rollout.max_logprob_gap:
             raise RuntimeError(
@@ -334,7 +326,7 @@ class Actor(Learner):
                 "samples are not the policy's. Try model.dtype=float32 or the other rollout.name; "
                 "rollout.max_logprob_gap sets this limit."
             )
-        return metrics | {"actor/entropy": algos.masked_mean(outputs["entropy"], batch.mask)}
+        return metrics
 
 
 class Critic(Learner):

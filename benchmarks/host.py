@@ -1,8 +1,10 @@
 """The host's memory and time at a real size: `python -m benchmarks.host [SAMPLES]`."""
 
+import json
 import multiprocessing
 import sys
 import tempfile
+import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,6 +21,7 @@ from picoverl import distributed
 from picoverl.run.checkpoints import Writer
 
 LENGTH = 16384
+PHASES = ("gen", "reward", "adv", "update_actor")
 
 
 def no_model(_: Any, pack: Any, _names: Any) -> Any:
@@ -43,7 +46,12 @@ def batch(root: Path, samples: int, updates: int) -> str:
     ):
         peak, seconds = long_jobs.train(root, settings)
     per_token = (peak * 1e9 - before) / samples / LENGTH
-    return f"{samples} samples, {updates} updates: {per_token:.0f} bytes a token, {seconds:.1f} s"
+    line = json.loads(next(root.glob("*/metrics.jsonl")).read_text())
+    phases = ", ".join(f"{name} {line[f'timing_s/{name}']:.1f}" for name in PHASES)
+    return (
+        f"{samples} samples, {updates} updates: {per_token:.0f} bytes a token, "
+        f"{seconds:.1f} s ({phases})"
+    )
 
 
 def saving(root: Path) -> str:
@@ -53,6 +61,25 @@ def saving(root: Path) -> str:
     Writer(root, {}, lambda _: None, keep=None, in_background=False).save({"step": 1}, state)
     added = (job.peak_bytes() - before) / size
     return f"Saving {size / 1e9:.1f} GB adds {added:.0%} of that to the peak"
+
+
+def from_vllm(root: Path) -> str:
+    """The peak of Python's own objects in one call of the engine."""
+    (root / "plain.jsonl").write_text("".join(f'{{"prompt": "{i}"}}\n' for i in range(8)))
+    complete, peaks = rollout.VllmEngine.complete, []
+
+    def traced(*arguments: Any) -> Any:
+        tracemalloc.start()
+        responses = complete(*arguments)
+        peaks.append(tracemalloc.get_traced_memory()[1] / sum(len(x.ids) for x in responses))
+        tracemalloc.stop()
+        return responses
+
+    settings = """rollout.name=vllm rollout.n=4 data.train_batch_size=8 actor.ppo_mini_batch_size=8
+        data.max_response_length=512 rollout.ignore_eos=true"""
+    with mock.patch.object(rollout.VllmEngine, "complete", traced):
+        long_jobs.train(root, settings)
+    return f"vLLM's results take {peaks[0]:.0f} bytes a token"
 
 
 def alone(measure: Callable[..., str], *sizes: int) -> str:
@@ -67,3 +94,4 @@ if __name__ == "__main__":
     print(alone(saving), flush=True)
     for updates in (1, 4):
         print(alone(batch, int(sys.argv[1]) if sys.argv[1:] else 1024, updates), flush=True)
+    print(alone(from_vllm))

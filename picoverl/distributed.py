@@ -24,6 +24,7 @@ from picoverl import processes
 from picoverl.errors import ConfigError, Problems, say_traceback
 
 T = TypeVar("T")
+TOKENS_AT_ONCE = 2**18  # of a large batch; their temporaries stay in a core's cache
 SECONDS_TO_START = 900  # for all ranks, however long their collectives may wait later
 
 
@@ -276,10 +277,18 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def few_rows(padded: Tensor) -> list[slice]:
+    """Cuts for work on a [B, T] matrix whose temporaries would be larger than it is."""
+    size = max(1, TOKENS_AT_ONCE // max(1, padded.shape[1]))
+    return [slice(start, start + size) for start in range(0, len(padded), size)]
+
+
 def gather_tokens(padded: Tensor, is_token: Tensor) -> Tensor:
     """`total` for a padded matrix. Only its tokens travel."""
-    if size() > 1:
-        padded[is_token] = total(padded[is_token])
+    for rows in few_rows(padded) if size() > 1 else ():
+        some = padded[rows].view(-1, *padded.shape[2:])
+        places = is_token[rows].flatten().nonzero()[:, 0]
+        some.index_copy_(0, places, total(some.index_select(0, places)))
     return padded
 
 

@@ -33,6 +33,10 @@ def infinite_gradient_on_rank_one():
     return mock.patch.object(workers.Learner, "optimizer_step", poisoned)
 
 
+def in_small_pieces():
+    return mock.patch.object(distributed, "TOKENS_AT_ONCE", 12)
+
+
 def dying_once_on_rank_one():
     update = workers.Actor.update
 

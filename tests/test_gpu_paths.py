@@ -1,6 +1,7 @@
 """What a run at a real size on GPUs would meet, shown without one.
 
-A stand-in for a CUDA function is bound to the real function's signature.
+A stand-in for a CUDA function is bound to the real function's signature. docs/design.md lists the
+paths that only a GPU takes.
 """
 
 import importlib
@@ -17,7 +18,9 @@ import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
 
+import algos
 import rollout
 import workers
 from benchmarks import estimates, fake_tensors
@@ -296,3 +299,80 @@ def test_the_head_sizes_of_the_varlen_kernel(cuda, size, card, has_kernel):
     cuda(get_device_capability=card)
     q = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(size,), device=None)
     assert attention.has_varlen_kernel(q, q, attention.AttentionOptions()) is has_kernel
+
+
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
+def test_a_gpus_masked_attention_gives_the_same_values_and_keeps_no_masks(monkeypatch):
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr(attention, "checkpoint", blocks := mock.Mock(wraps=attention.checkpoint))
+    segments, results = [attention.Segment(6), attention.Segment(9, prefix=0)], []
+    given = [torch.randn(1, heads, 15, 8, requires_grad=True) for heads in (4, 2, 2)]
+    for kind in (torch.Tensor, OnGpu):
+        q, k, v = (each.as_subclass(kind) for each in given)
+        output = attention.PackedLayout(segments).attend(
+            None, q, k, v, attention.AttentionOptions()
+        )
+        results.append([output, *torch.autograd.grad(output.square().sum(), given)])
+        assert blocks.call_count == (5 if kind is OnGpu else 0)
+    for usual, on_gpu in zip(*results, strict=True):
+        torch.testing.assert_close(on_gpu.as_subclass(torch.Tensor), usual)
+
+
+def test_a_gpus_activations_wait_in_pinned_memory():
+    x = torch.ones(3, requires_grad=True).as_subclass(OnGpu)
+    with mock.patch.object(torch, "empty_like", return_value=torch.zeros(3)) as empty:
+        assert offload._fetch(offload._send_away(x)).tolist() == [1, 1, 1]
+    assert empty.call_args.kwargs["pin_memory"]
+
+
+def test_a_gpu_gathers_the_next_weight_ahead(toy, monkeypatch):
+    usual = toy.train()
+    monkeypatch.setattr(DTensor, "is_cuda", True, raising=False)
+    real = DTensor.redistribute
+    with mock.patch.object(DTensor, "redistribute", autospec=True, side_effect=real) as gather:
+        assert toy.train().responses(2) == usual.responses(2)
+    assert any(call.kwargs.get("async_op") for call in gather.call_args_list)
+
+
+def test_nccl_is_aborted_on_the_way_out(monkeypatch):
+    backend = mock.create_autospec(torch._C._distributed_c10d.Backend, instance=True)
+    group = mock.create_autospec(dist.ProcessGroup, instance=True, _device_types=["cuda"])
+    group._get_backend.return_value = backend
+    monkeypatch.setattr(distributed, "_state", distributed._State())
+    monkeypatch.setattr(dist.distributed_c10d, "_world", SimpleNamespace(pg_map={group: None}))
+    distributed.abort([group])
+    backend.abort.assert_not_called()
+    distributed.abort([])
+    backend.abort.assert_called_once_with()
+
+
+def test_a_gpu_is_waited_for_before_the_clock_is_read_and_asked_for_its_size(cuda):
+    card = SimpleNamespace(total_memory=24)
+    calls = cuda(is_available=True, synchronize=None, get_device_properties=card)
+    perf.now()
+    assert calls.synchronize.call_count == 1 and memory.card_bytes() == 24
+
+
+@pytest.mark.parametrize("term", ["none", "odd"])
+def test_a_large_batchs_metrics_come_in_pieces_and_are_the_same(toy, monkeypatch, term):
+    actor_loss, sizes = algos.actor_loss, []
+
+    def with_a_median(batch, outputs, *more):
+        sizes.append(len(batch))
+        loss, metrics = actor_loss(batch, outputs, *more)
+        median = outputs["log_probs"][batch.mask].median()
+        return loss, metrics | ({"actor/median": median} if term == "odd" else {})
+
+    monkeypatch.setattr(algos, "actor_loss", with_a_median)
+    job = "actor.ppo_max_token_len_per_gpu=40 actor.ppo_epochs=2 actor.clip_ratio=0.01"
+    whole = toy.train(job)
+    monkeypatch.setattr(distributed, "TOKENS_AT_ONCE", 12)
+    sizes.clear()
+    cut = toy.train(job)
+    assert (max(sizes) == 12) == (term == "odd")  # no rule combines medians
+    harness.assert_same_tensors(cut.state(), whole.state())
+    for line, expected in zip(cut.untimed_metrics(), whole.untimed_metrics(), strict=True):
+        assert line == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -1,9 +1,11 @@
 """Two machines, as network namespaces with their own names: under torchrun, and under Slurm."""
 
+import os
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import harness
 import psutil
@@ -149,37 +151,61 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
-@pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs slurmctld, slurmd and sbatch")
-def test_the_manuals_script_saves_requeues_and_resumes(toy, machines, unbroken, tmp_path):
+@pytest.fixture
+def slurm(machines, tmp_path):
+    """Runs a command on the first machine. Jobs are slow while the file `gate` exists."""
+    if not shutil.which("slurmctld"):
+        pytest.skip("needs slurmctld, slurmd and sbatch")
     (tmp_path / "slurm.conf").write_text(
         SLURM.format(folder=tmp_path, user=psutil.Process().username())
     )
     (tmp_path / "state").mkdir()
     (tmp_path / ".venv").symlink_to(sys.prefix)
     (tmp_path / "train_ppo.py").symlink_to(ROOT / "train_ppo.py")
-    gate, folder = tmp_path / "gate", toy.folder()
-    gate.touch()
+    (gate := tmp_path / "gate").touch()
     options = {"SLURM_CONF": str(tmp_path / "slurm.conf"), "RANKS": "1", "GATE": str(gate)}
     machines.start("alpha", "slurmctld", "-D", **options)
     for name in ADDRESSES:
         machines.start(name, "slurmd", "-D", **options)
-
-    def slurm(*command):
-        return machines.run("alpha", *command, cwd=tmp_path, **options)
-
     time.sleep(5)
-    smaller = ["--gpus-per-node=0", "--time=4", "--signal=B:USR1@150", "--parsable"]
-    job = slurm(
-        "sbatch", *smaller, ROOT / "examples/slurm.sh", *toy.arguments(JOB, folder=folder)
-    ).strip()
-    try:
-        wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job), 240)
-        assert len(list(folder.glob("global_step_*"))) == 1 and not (folder / "hf").exists()
-        gate.unlink()
-        # Slurm holds a requeued job back for two minutes.
-        wait_until(lambda: "=COMPLETED" in slurm("scontrol", "show", "job", job), 420)
-    finally:
-        machines.start("alpha", "scancel", job, **options).wait()
+    yield lambda *command: machines.run("alpha", *command, cwd=tmp_path, **options)
+    machines.start("alpha", "scancel", "--partition=all", **options).wait()
+
+
+def submit(slurm, arguments, *options):
+    script = ROOT / "examples/slurm.sh"
+    return slurm("sbatch", "--gpus-per-node=0", "--parsable", *options, script, *arguments).strip()
+
+
+def test_under_slurm_a_machines_death_ends_the_job_and_the_run_resumes(
+    toy, machines, slurm, unbroken, tmp_path
+):
+    def is_on_beta(process):
+        with suppress(psutil.Error, OSError):
+            is_ours = f"trainer.default_local_dir={folder}" in process.cmdline()
+            return is_ours and os.path.samefile(f"/proc/{process.pid}/ns/net", beta)
+
+    folder, beta = toy.folder(), f"/proc/{machines.holders['beta']}/ns/net"
+    arguments = toy.arguments(JOB, "trainer.save_freq=1", folder=folder)
+    job = submit(slurm, arguments)
+    wait_until((folder / "global_step_1").exists, 200)
+    harness.survivors(list(filter(is_on_beta, psutil.process_iter())), 0)
+    wait_until(lambda: "=FAILED" in slurm("scontrol", "show", "job", job), 120)
+    assert "beta" in (tmp_path / f"slurm-{job}.out").read_text() and not (folder / "hf").exists()
+    (tmp_path / "gate").unlink()
+    job = submit(slurm, arguments)
+    wait_until(lambda: "=COMPLETED" in slurm("scontrol", "show", "job", job), 300)
+    assert_same_tensors(weights(folder), unbroken)
+
+
+def test_the_manuals_script_saves_requeues_and_resumes(toy, slurm, unbroken, tmp_path):
+    folder = toy.folder()
+    job = submit(slurm, toy.arguments(JOB, folder=folder), "--time=4", "--signal=B:USR1@150")
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", job), 240)
+    assert len(list(folder.glob("global_step_*"))) == 1 and not (folder / "hf").exists()
+    (tmp_path / "gate").unlink()
+    # Slurm holds a requeued job back for two minutes.
+    wait_until(lambda: "=COMPLETED" in slurm("scontrol", "show", "job", job), 420)
     assert "Stopped by SIGTERM" in (tmp_path / f"slurm-{job}.out").read_text()
     assert_same_tensors(weights(folder), unbroken)
     assert Run(folder).series("step") == list(range(1, STEPS + 1))

@@ -48,6 +48,7 @@ def runs(toy):
     folders = {name: toy.folder() for name in jobs}
     arguments = [toy.arguments(jobs[name], folder=folders[name]) for name in jobs]
     arguments[-1].insert(0, "infinite_gradient_on_rank_one")
+    arguments[list(jobs).index("ppo, small budget")].insert(0, "in_small_pieces")
     output = harness.launch(2, arguments, toy.root).stdout
     return {name: harness.Run(folder) for name, folder in folders.items()} | {
         "jobs": jobs,

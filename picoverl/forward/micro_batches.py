@@ -1,6 +1,6 @@
 """From a whole batch to this rank's packed micro-batches, and from their outputs back."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -61,3 +61,30 @@ def unpack(outputs: Mapping[str, Tensor], packed: Pack, is_token: Tensor) -> dic
         flat = sequence_parallel.with_the_other_slices(own, packed)[: len(places[0])]
         padded[name] = flat.new_zeros(*is_token.shape, *flat.shape[1:]).index_put(places, flat)
     return padded
+
+
+class Outputs:
+    """Collects the micro-batches' outputs as [B, T], with zeros in the rows that none had."""
+
+    WAITING = 16  # micro-batches, since each copy to the host waits for the device
+
+    def __init__(self, batch: Batch, names: Collection[str], top_k: int, mesh: Mesh) -> None:
+        self.batch, self.is_reporter = batch, mesh.rank("sp") == 0  # one rank for its group
+        self.whole = {name: zeros(name, batch, top_k) for name in names}
+        self.waiting: list[tuple[list[int], Mapping[str, Tensor]]] = []
+
+    def add(self, rows: list[int], outputs: Mapping[str, Tensor]) -> None:
+        self.waiting += [(rows, outputs)] if self.is_reporter else []
+        if len(self.waiting) == self.WAITING:
+            self._copy()
+
+    def _copy(self) -> None:
+        while self.waiting:
+            rows, outputs = self.waiting.pop()
+            for name, output in outputs.items():
+                self.whole[name][rows] = output.cpu()
+
+    def gathered(self) -> dict[str, Tensor]:
+        self._copy()
+        is_token = self.batch.is_token()
+        return {name: distributed.gather_tokens(x, is_token) for name, x in self.whole.items()}

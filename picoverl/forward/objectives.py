@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from picoverl import distributed
-from picoverl.forward import micro_batches
+from picoverl.forward import micro_batches, pieces
 from picoverl.protocols import Batch
 
 B = TypeVar("B", bound=Batch)
 Tensors = dict[str, Tensor]
 Objective = Callable[[B, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
+MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
 
 
 def output_gradients(
@@ -32,6 +33,40 @@ def rows_with_gradient(gradients: Tensors, batch: Batch) -> Tensor:
     for gradient in gradients.values():
         rows |= ((gradient != 0).view(*is_token.shape, -1).any(-1) & is_token).any(-1)
     return rows
+
+
+def review(
+    objective: Objective[B], batch: B, outputs: Tensors, done: Tensor
+) -> tuple[Tensors, Tensor, MicroLoss | None]:
+    """The loss's metrics, and the rows that have a gradient and are not `done`.
+
+    If any row is done, the loss is a sum over samples. Otherwise it may not be, and the third
+    result stands for some rows' part of it, by the chain rule.
+    """
+    if done.any():
+        metrics = pieces.metrics(lambda some, own: objective(some, own)[1], batch, outputs)
+        return metrics, _with_gradient_among(~done, objective, batch, outputs), None
+    gradients, metrics = output_gradients(objective, batch, outputs)
+
+    def chain_rule(rows: list[int], own: Tensors) -> Tensor:
+        terms = [own[name] * x[rows].to(distributed.device()) for name, x in gradients.items()]
+        return torch.stack([term.sum() for term in terms]).sum()
+
+    return metrics, rows_with_gradient(gradients, batch), chain_rule
+
+
+def _with_gradient_among(
+    rows: Tensor, objective: Objective[B], batch: B, outputs: Tensors
+) -> Tensor:
+    found, size = (
+        torch.zeros(len(batch), dtype=torch.int64),
+        distributed.few_rows(batch.mask)[0].stop,
+    )
+    cuts = rows.nonzero()[:, 0].split(size) if rows.any() else ()
+    for some in (cuts[index].tolist() for index in distributed.share(len(cuts))):
+        part, own = batch.select(some), {name: x[some] for name, x in outputs.items()}
+        found[some] = rows_with_gradient(output_gradients(objective, part, own)[0], part).long()
+    return distributed.total(found).bool()
 
 
 def is_sum_over_samples(

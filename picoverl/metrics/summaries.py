@@ -1,11 +1,13 @@
 """A `data.Batch` for people to read: its metrics, and its samples as text."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from picoverl import distributed
 from picoverl.metrics import validation
 from picoverl.metrics.validation import Record
 from picoverl.prompts import tokens
@@ -24,12 +26,31 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
     for name, counts in batch.turn_totals.items():
         if name not in ("reward", "num_turns"):
             found[f"multi_turn/{name}"] = counts.sum()
-    if len(series.get("critic/values", ())) > 1:
-        returns, values = series["critic/returns"], series["critic/values"]
-        found["critic/vf_explained_var"] = 1 - (returns - values).var() / (returns.var() + 1e-5)
     for name, x in series.items():
-        if len(x):  # rejection may leave no token
-            found |= {f"{name}/mean": x.mean(), f"{name}/max": x.max(), f"{name}/min": x.min()}
+        found |= {f"{name}/mean": x.mean(), f"{name}/max": x.max(), f"{name}/min": x.min()}
+    return found | _of_tokens(batch)
+
+
+def _of_tokens(batch: Batch) -> dict[str, Tensor]:
+    count, found = int(batch.mask.count_nonzero()), dict[str, Tensor]()
+    cuts = distributed.few_rows(batch.mask)
+
+    def reduced(values: Callable[[slice], Tensor], how: Any, elsewhere: float = 0.0) -> Tensor:
+        parts = [float(how(values(rows).where(batch.mask[rows], elsewhere))) for rows in cuts]
+        return how(torch.tensor(parts, dtype=torch.float64))
+
+    def variance(values: Callable[[slice], Tensor]) -> Tensor:
+        mean = float(reduced(values, torch.sum)) / count
+        return reduced(lambda rows: (values(rows) - mean).square(), torch.sum) / (count - 1)
+
+    for name in ("advantages", "returns", "values") if count else ():  # rejection may leave none
+        if (x := getattr(batch, name)) is not None:
+            found[f"critic/{name}/mean"] = reduced(x.__getitem__, torch.sum) / count
+            found[f"critic/{name}/max"] = reduced(x.__getitem__, torch.amax, -math.inf)
+            found[f"critic/{name}/min"] = reduced(x.__getitem__, torch.amin, math.inf)
+    if (values := batch.values) is not None and count > 1:
+        errors = variance(lambda rows: batch.returns[rows] - values[rows])
+        found["critic/vf_explained_var"] = 1 - errors / (variance(batch.returns.__getitem__) + 1e-5)
     return found
 
 
@@ -49,7 +70,7 @@ def _equal_groups(batch: Batch) -> Tensor:
 
 
 def _series(batch: Batch) -> dict[str, Tensor]:
-    """A number for each sample, or for each token."""
+    """A number for each sample."""
     series = {
         "critic/score": batch.scores,
         "critic/rewards": batch.rewards.sum(-1),
@@ -58,9 +79,6 @@ def _series(batch: Batch) -> dict[str, Tensor]:
     }
     if batch.turn_totals:
         series["num_turns"] = batch.turn_totals["num_turns"]
-    for name in ("advantages", "returns", "values"):
-        if (x := getattr(batch, name)) is not None:
-            series[f"critic/{name}"] = x[batch.mask]
     return series
 
 
