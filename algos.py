@@ -357,6 +357,12 @@ def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:
     return -advantages * log_probs
 
 
+@policy_loss("sft")
+def sft(log_probs: Tensor) -> Tensor:
+    """-log pi, on demonstrations. The first stage of InstructGPT: https://arxiv.org/abs/2203.02155"""
+    return -log_probs
+
+
 @policy_loss("geo_mean", skippable=True)
 def geo_mean(
     log_probs: Tensor,
@@ -662,7 +668,7 @@ def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple
 
 
 def chosen_estimator(config: Config) -> Method:
-    """A run that only distils has advantages of 0. An unknown name is reported by `problems`."""
+    """With no task rewards, advantages are 0. An unknown name is reported by `problems`."""
     nothing = Method(lambda rewards: torch.zeros_like(rewards), ("rewards",))
     name = config.algorithm.adv_estimator
     return ESTIMATORS.get(name, nothing) if config.uses_task_rewards else nothing
@@ -763,7 +769,7 @@ def _loss_inputs(
             is_weights = None  # its ratio is the importance weight already
         if correction.rollout_rs:
             scale_factor = cfg.loss_scale_factor or config.data.max_response_length
-            weights = loss_weights(mask, cfg.loss_agg_mode, scale_factor)
+            weights = loss_weights(mask & (weights > 0), cfg.loss_agg_mode, scale_factor)
     inputs = {
         "log_probs": log_probs,
         "old_log_probs": masked(old_log_probs, batch.mask),
@@ -776,7 +782,7 @@ def _loss_inputs(
 
 
 def actor_loss(
-    batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator
+    batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Tensors]:
     """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
     inputs, weights, metrics = _loss_inputs(batch, outputs, config)

@@ -5,13 +5,13 @@ To add a setting, add a field with a docstring: it becomes a flag, an override a
 count prompts. This file imports no torch, so that --help and a mistyped flag answer at once.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from picoverl import _compat
+from picoverl.settings import checks, modes
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
 
@@ -71,6 +71,8 @@ class ModelConfig:
     """Those among them to leave alone."""
     lora_adapter_path: str | None = None
     """An adapter to go on training. It brings its own rank, alpha and targets."""
+    external_lib: str | None = None
+    """A module or a Python file to import first. It may register estimators and losses."""
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,14 @@ class LearnerFsdpConfig(FsdpConfig):
 
 @dataclass(frozen=True)
 class OptimConfig:
-    """AdamW. The schedule advances once a step, not once a mini-batch."""
+    """The optimizer. The schedule advances once a step, not once a mini-batch."""
 
+    optimizer: str = "AdamW"
+    """A class in optimizer_impl. Muon takes the blocks' matrices, and leaves the rest to AdamW."""
+    optimizer_impl: str = "torch.optim"
+    """The module, or the Python file, that has it."""
+    override_optimizer_config: dict[str, Any] | None = None
+    """Further arguments for it, such as momentum."""
     lr: NonNegative = 1e-6
     """The peak learning rate."""
     betas: Betas = (0.9, 0.999)
@@ -133,6 +141,8 @@ class UpdateConfig:
     """Prompts for each optimizer step."""
     ppo_epochs: Count = 1
     """Passes over each step's batch."""
+    shuffle: bool = False
+    """Deal the groups into mini-batches afresh in each of those passes."""
     loss_agg_mode: Aggregation = "token-mean"
     """How per-token losses become one number."""
     loss_scale_factor: Positive | None = None
@@ -157,7 +167,7 @@ class PolicyLossConfig:
 
     loss_mode: str = "vanilla"
     """A loss registered in algos.py: vanilla, gspo, cispo, sapo, gpg, geo_mean, dppo_tv,
-    dppo_kl, dro, clip_cov, kl_cov, or your own."""
+    dppo_kl, dro, clip_cov, kl_cov, sft, or your own."""
     clip_cov_ratio: Share = 0.0002
     """clip_cov: the share of tokens to drop."""
     clip_cov_lb: float = 1.0
@@ -205,6 +215,8 @@ class ActorConfig(UpdateConfig):
     """The weight of that KL."""
     kl_loss_type: KLEstimator = "low_var_kl"
     """Its estimator. A trailing + keeps the value and takes k2's gradient."""
+    mask_truncated_completions: bool = False
+    """Leave samples that were cut off out of the loss. They still count in their group."""
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     fsdp_config: LearnerFsdpConfig = LearnerFsdpConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -257,10 +269,10 @@ class ValSamplingConfig:
 
     n: Count = 1
     """Samples for each prompt."""
-    do_sample: bool = False
-    """false: greedy."""
-    temperature: NonNegative = 0.0
-    """With do_sample. 0 is greedy too."""
+    do_sample: bool | None = None
+    """false: greedy. null: true if the temperature is above 0."""
+    temperature: NonNegative | None = None
+    """0 is greedy. null: rollout.temperature if n is above 1 or do_sample is true, else 0."""
     top_k: Annotated[int, Limit("at least -1", lambda n: n >= -1)] = -1
     """Sample among the k likeliest tokens. -1 or 0: all."""
     top_p: Share = 1.0
@@ -283,6 +295,8 @@ class EnvironmentConfig:
     """The Python file that defines it."""
     name: str = "Environment"
     """The class. Its step(message) returns an observation, a reward, and whether it is done."""
+    call_reset: bool = False
+    """Call its reset before the first turn, and add any text from that to the prompt."""
 
 
 @dataclass(frozen=True)
@@ -293,6 +307,8 @@ class MultiTurnConfig:
     """Let tools or an environment answer the model."""
     function_tool_path: str | None = None
     """A Python file whose public functions are the tools."""
+    tool_config_path: str | None = None
+    """verl's YAML file of tool classes."""
     format: Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"] = "auto"
     """The syntax of a tool call. auto: the one that the chat template writes."""
     max_assistant_turns: Count | None = None
@@ -330,6 +346,8 @@ class RolloutConfig:
     """Must stay off in training, where the loss scores the unfiltered policy."""
     top_p: Share = 1.0
     """Must stay off in training, like top_k."""
+    stop: tuple[str, ...] = ()
+    """A turn also ends on the token that completes one of these texts."""
     ignore_eos: bool = False
     """Generate data.max_response_length tokens, whatever they are. For benchmarks."""
     dtype: Dtype = WIRED
@@ -347,6 +365,10 @@ class RolloutConfig:
     """vLLM on a GPU: its share of the card's total memory while it generates."""
     enforce_eager: bool = False
     """vLLM on a GPU: no compilation and no CUDA graphs."""
+    nnodes: CountOrZero = 0
+    """separate_async: this times n_gpus_per_node further ranks, the last ones, only generate."""
+    n_gpus_per_node: Count | None = None
+    """null: as many as on each of the trainer's machines."""
     val_kwargs: ValSamplingConfig = ValSamplingConfig()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
     engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
@@ -360,6 +382,16 @@ class CustomClassConfig:
     """The file that defines it."""
     name: str | None = None
     """The class. It is called with data_files, tokenizer and config, and gives rows by index."""
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """A curriculum: a class that chooses each batch's rows."""
+
+    path: str | None = None
+    """The file that defines it."""
+    name: str = "Sampler"
+    """The class. It may take rows and seed, and its sample(step, size) returns row indices."""
 
 
 @dataclass(frozen=True)
@@ -392,6 +424,10 @@ class DataConfig:
     """The seed of that order. null: trainer.seed."""
     prompt_key: str = "prompt"
     """The column with the prompt: text, or a list of messages."""
+    messages_key: str | None = None
+    """A column of whole conversations. With it the run is SFT on the assistant's turns."""
+    continue_final_message: bool = False
+    """Where a prompt's last message is the assistant's, the model goes on with it."""
     answer_key: str = "reward_model.ground_truth"
     """The column with the right answer. A dot reaches into a nested column."""
     reward_fn_key: str = "data_source"
@@ -405,6 +441,7 @@ class DataConfig:
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the chat template, such as enable_thinking."""
     custom_cls: CustomClassConfig = CustomClassConfig()
+    sampler: SamplerConfig = SamplerConfig()
 
 
 @dataclass(frozen=True)
@@ -413,8 +450,8 @@ class CustomRewardConfig:
 
     path: str | None = None
     """The Python file that defines it."""
-    name: str = "compute_score"
-    """Its name. It takes data_source, solution_str, ground_truth and extra_info."""
+    name: str | tuple[str, ...] = "compute_score"
+    """Its name, or several, whose scores are summed. Its parameters say what it gets."""
     reward_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further keyword arguments for it."""
 
@@ -423,9 +460,21 @@ class CustomRewardConfig:
 class RewardManagerConfig:
     """How the custom scorer is called."""
 
-    name: Literal["naive", "dapo", "batch"] = "naive"
-    """naive or dapo: once a sample. batch: once a rank, with lists of data_sources, solution_strs,
-    ground_truths and extra_infos."""
+    name: Literal["naive", "dapo", "rate_limited", "group", "batch"] = "naive"
+    """group: once a prompt, with lists. batch: once, with lists. The others: once a sample;
+    under rate_limited, even a plain function is called as an async one is."""
+
+
+@dataclass(frozen=True)
+class SandboxConfig:
+    """A Sandbox Fusion service, which scores codecontests, apps, codeforces and taco."""
+
+    url: str | None = None
+    """Its address, with /run_code."""
+    max_concurrent: Count = 64
+    """Open requests, over all ranks."""
+    memory_limit_mb: Count = 1024
+    """For each program."""
 
 
 @dataclass(frozen=True)
@@ -481,12 +530,23 @@ class RewardConfig:
     """Seconds for each sample."""
     timeout_score: float = 0.0
     """The score of a sample that runs out of time."""
+    max_retries: CountOrZero = 3
+    """Times that a call which raises is repeated, after pauses of 1, 2, 4... seconds."""
+    error_score: float | None = None
+    """The score after that. null: the run saves and ends; under rate_limited, 0."""
+    max_concurrent: Count = 64
+    """Open calls of an async scorer, over all ranks."""
+    max_rpm: Positive | None = None
+    """Calls of a custom scorer that start in a minute, evenly, over all ranks."""
+    reward_weights: tuple[float, ...] = ()
+    """A factor for each custom function. Empty: all 1."""
     gsm8k_method: Literal["value", "strict"] = "value"
     """value compares numbers. strict is verl's string match, for comparing curves."""
     custom_reward_function: CustomRewardConfig = field(default_factory=CustomRewardConfig)
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     reward_kwargs: RewardShapingConfig = RewardShapingConfig()
+    sandbox_fusion: SandboxConfig = SandboxConfig()
 
 
 @dataclass(frozen=True)
@@ -614,11 +674,40 @@ class DistillationConfig:
 
 
 @dataclass(frozen=True)
+class AsyncConfig:
+    """Unfinished responses go on under the next weights."""
+
+    num_warmup_batches: NonNegative = 1.0
+    """Batches of prompts that are in flight besides the one that a step takes."""
+
+
+@dataclass(frozen=True)
+class SeparateAsyncConfig(AsyncConfig):
+    """Further ranks generate, while the others train."""
+
+    parameter_sync_step: Count = 4
+    """Mini-batches a step. Times actor.ppo_mini_batch_size, it must be data.train_batch_size."""
+
+
+@dataclass(frozen=True)
+class StalenessConfig:
+    """How old the samples of an asynchronous run may be."""
+
+    max_off_policy_threshold: Count | None = 8
+    """A group's greatest age: this step, less the one that sent it, plus 1. null: no limit."""
+    max_off_policy_strategy: Literal["drop", "wait"] = "drop"
+    """drop replaces an older group with a new prompt. wait holds the step for one at that age."""
+
+
+@dataclass(frozen=True)
 class ScheduleConfig:
     """When samples are generated."""
 
     trainer_mode: str = "sync"
-    """A key of SCHEDULES in train_ppo.py. sync: each step generates its own."""
+    """sync, colocate_async, separate_async, or a key of SCHEDULES in train_ppo.py."""
+    colocate_async: AsyncConfig = AsyncConfig()
+    separate_async: SeparateAsyncConfig = SeparateAsyncConfig()
+    sampler: StalenessConfig = StalenessConfig()
 
 
 @dataclass(frozen=True)
@@ -640,7 +729,11 @@ class TrainerConfig:
     test_freq: int = -1
     """Validate every this many steps, as well as after the last. 0 or less: only then."""
     val_only: bool = False
-    """Validate the model, or the checkpoint that would be resumed, and stop."""
+    """Validate the checkpoint that would be resumed, else hf/, else model.path; and stop."""
+    metric_for_best_model: str | None = None
+    """A validation metric. The model with its best value so far is kept in best/."""
+    greater_is_better: bool = True
+    """That metric's direction."""
     project_name: str = "picoverl"
     """Part of the default run folder's name."""
     experiment_name: str = "run"
@@ -685,6 +778,27 @@ class ProfilerConfig:
 
 
 @dataclass(frozen=True)
+class ReuseConfig:
+    """Saved samples in place of the engine's, to try out what comes after it."""
+
+    enable: bool = False
+    """Each of the steps loads its dump, or else samples and writes one."""
+    dump_dir: str = "~/.verl/rollout_dump"
+    """Where the dumps are."""
+    steps: tuple[int, ...] = ()
+    """Those steps."""
+    action: Literal["cache", "repeat"] = "cache"
+    """repeat: a step without a dump takes the nearest earlier one, or else a later one."""
+
+
+@dataclass(frozen=True)
+class SkipConfig:
+    """Work that is left out."""
+
+    rollout: ReuseConfig = ReuseConfig()
+
+
+@dataclass(frozen=True)
 class Config:
     """Train a language model with PPO, GRPO or a relative.
 
@@ -704,18 +818,16 @@ class Config:
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
+    skip: SkipConfig = SkipConfig()
 
     def __post_init__(self) -> None:
         fill_wired(self, CONFIG_DIR)
 
     @property
     def uses_task_rewards(self) -> bool:
-        return not self.distillation.enabled or self.distillation.distillation_loss.use_task_rewards
-
-    def fsdp_sections(self) -> dict[str, FsdpConfig]:
-        owners = ("actor", "ref", "reward.reward_model", "distillation")
-        keys = ["critic.fsdp", *(f"{owner}.fsdp_config" for owner in owners)]
-        return {key: attrgetter(key)(self) for key in keys}
+        if self.distillation.enabled:
+            return self.distillation.distillation_loss.use_task_rewards
+        return not self.data.messages_key
 
 
 # The command line
@@ -732,7 +844,16 @@ def _base_configs(tree: dict[str, Any]) -> list[str]:
 
 
 def from_command_line(argv: Sequence[str]) -> Command[Config]:
-    return Loader(Config, CONFIG_DIR, _base_configs).load(argv)
+    return Loader(Config, CONFIG_DIR, _base_configs).load_sweep(argv, modes.settled)
+
+
+def from_dict(settings: Mapping[str, Any]) -> Command[Config]:
+    """By dotted keys. A section with a path and a name also takes the object itself."""
+    return modes.settled(Loader(Config, CONFIG_DIR, _base_configs).load([], settings))
+
+
+def load(settings: Mapping[str, Any]) -> Config:
+    return from_dict(settings).config
 
 
 # What the settings imply
@@ -796,63 +917,22 @@ def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
         # Nobody asked for this checkpoint, so it must not be taken from another run.
         keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
         keys += ["data.train_max_samples", "data.train_batch_size", "data.seed"]
-        keys += ["data.gen_batch_size"]
+        keys += ["data.gen_batch_size", "data.messages_key"]
     return keys
 
 
-# Checks. Each yields problems, with their fixes.
+# Checks. Each yields problems, with their fixes. picoverl/settings/checks.py has the dull ones.
 
 
 def problems(
     config: Config, needs: Collection[str], ranks: int, loss_needs: Collection[str] = ()
 ) -> Iterator[str]:
     if not config.trainer.val_only:
-        yield from _update_problems("actor", config.actor, config, ranks)
         yield from _algorithm_problems(config, needs, loss_needs)
-    if make_plan(config, needs, loss_needs).critic:
-        yield from _update_problems("critic", config.critic, config, ranks)
     yield from _rollout_problems(config.rollout)
-    yield from _reward_problems(config.reward)
-    yield from _layout_problems(config, ranks)
     if config.distillation.enabled:
         yield from _distillation_problems(config)
-    trainer, custom = config.trainer, config.data.custom_cls
-    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
-        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
-    if trainer.resume_from_path and trainer.resume_mode != "resume_path":
-        yield "trainer.resume_from_path needs trainer.resume_mode=resume_path."
-    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
-        yield "trainer.rollout_data_dir and validation_data_dir would mix. Name two folders."
-    if trainer.val_only and not config.data.val_files:
-        yield "trainer.val_only has nothing to validate on. Set data.val_files."
-    if not config.data.train_files and not trainer.val_only:
-        yield "data.train_files is empty. Name a file, or use --recipe demo."
-    if bool(custom.path) != bool(custom.name):
-        yield "data.custom_cls.path and data.custom_cls.name go together. Set both."
-
-
-def _update_problems(role: str, update: UpdateConfig, config: Config, ranks: int) -> Iterator[str]:
-    batch_size = config.data.train_batch_size
-    if update.ppo_mini_batch_size > batch_size:
-        yield (
-            f"{role}.ppo_mini_batch_size ({update.ppo_mini_batch_size}) is larger than "
-            f"data.train_batch_size ({batch_size}). Both count prompts: lower the first."
-        )
-    if update.use_dynamic_bsz:
-        return
-    summed, per_rank = update.ppo_micro_batch_size, update.ppo_micro_batch_size_per_gpu
-    if summed is None and per_rank is None:
-        yield (
-            f"{role}.use_dynamic_bsz is false. Set {role}.ppo_micro_batch_size_per_gpu, "
-            "or turn it on."
-        )
-    elif summed and per_rank:
-        yield (
-            f"{role}.ppo_micro_batch_size and {role}.ppo_micro_batch_size_per_gpu are both set. "
-            "Keep the second."
-        )
-    elif summed and summed < ranks:
-        yield f"{role}.ppo_micro_batch_size ({summed}) is shared by {ranks} ranks. Raise it."
+    yield from checks.problems(config, ranks, bool(make_plan(config, needs, loss_needs).critic))
 
 
 def _algorithm_problems(
@@ -900,9 +980,6 @@ def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
             "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
             "validation can use them, in rollout.val_kwargs."
         )
-    turns = rollout.multi_turn
-    if turns.enable and not (turns.function_tool_path or turns.environment.path):
-        yield "rollout.multi_turn.enable needs its function_tool_path or its environment.path."
 
 
 def _distillation_problems(config: Config) -> Iterator[str]:
@@ -911,34 +988,6 @@ def _distillation_problems(config: Config) -> Iterator[str]:
         yield f"{key}.loss_mode=k1 has no gradient on average. Set use_policy_gradient, or use k3."
     if not loss.use_task_rewards and config.algorithm.use_kl_in_reward:
         yield f"{key}.use_task_rewards is false, so rewards go unread. Use actor.use_kl_loss."
-
-
-def _layout_problems(config: Config, ranks: int) -> Iterator[str]:
-    sections = config.fsdp_sections().items()
-    sizes = {f"{key}.fsdp_size": min(fsdp.fsdp_size, ranks) for key, fsdp in sections}
-    for role in ("actor", "critic", "ref"):
-        key = f"{role}.ulysses_sequence_parallel_size"
-        sizes[key] = attrgetter(key)(config)
-    sizes["rollout.tensor_model_parallel_size"] = config.rollout.tensor_model_parallel_size
-    for key, size in sizes.items():
-        if size > 0 and ranks % size:
-            yield (
-                f"{key} ({size}) does not divide the number of ranks ({ranks}). "
-                "Lower it, or start more ranks."
-            )
-
-
-def _reward_problems(reward: RewardConfig) -> Iterator[str]:
-    if reward.reward_model.enable and not reward.reward_model.model_path:
-        yield "reward.reward_model.enable needs reward.reward_model.model_path."
-    if reward.reward_manager.name == "batch" and not reward.custom_reward_function.path:
-        yield "reward.reward_manager.name=batch needs reward.custom_reward_function.path."
-    overlong = reward.reward_kwargs.overlong_buffer_cfg
-    if overlong.enable and overlong.len > reward.reward_kwargs.max_resp_len:
-        yield (
-            f"reward.reward_kwargs.overlong_buffer_cfg.len ({overlong.len}) is longer than a "
-            f"response can be ({reward.reward_kwargs.max_resp_len}). Lower it."
-        )
 
 
 _compat.add_old_names("config", globals())  # for code that was written against a release

@@ -17,9 +17,9 @@ from torch import Tensor
 from config import Config, DataConfig
 from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
-from picoverl.prompts import columns, subsets, tables, tokens
+from picoverl.prompts import by_hand, columns, sampler, subsets, tables, tokens
 from picoverl.prompts.cache import PromptCache
-from picoverl.prompts.rows import as_messages, column, unspelt
+from picoverl.prompts.rows import as_conversation, as_messages, column, unspelt
 from picoverl.protocols import Messages
 
 LATER: Any = None  # a later stage fills it in, if the run needs it
@@ -42,6 +42,7 @@ class Prompt:
     origin: str  # its file and row
     teacher_key: str = ""  # chooses among several teachers
     position: int = -1  # among its split's prompts
+    columns: dict[str, Any] = field(default_factory=dict)  # its whole row
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,15 @@ class Batch:
     loss_weights: Tensor = LATER  # each token's share of its mini-batch's loss
     # Optional
     token_rewards: Tensor | None = None  # [B, T]; paid where they stand, besides the score
-    policy_version: Tensor | None = None  # [B]; the actor's `version` when it was sampled
+    policy_version: Tensor | None = None  # [B]; the actor's `version` when it was begun
+    policy_versions: Tensor | None = None  # [B, T]; the same for each token, where those differ
+    tool_rewards: list[list[float]] | None = None  # [B]; for the scorer
+    info: list[dict[str, Any]] | None = None  # [B]; the scorer's text and lists
+
+    @classmethod
+    def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **fields: Any) -> Self:
+        """A batch by hand, from lists with an entry a sample. Equal neighbours are a group."""
+        return cls(**by_hand.batch_fields(Prompt, prompts, responses, scores, fields))
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -121,6 +130,7 @@ class RowSettings(NamedTuple):
     system_prompt: str | None
     prompt_suffix: str | None
     teacher_key: str
+    messages_key: str | None = None
 
     @classmethod
     def of(cls, config: Config) -> "RowSettings":
@@ -147,7 +157,7 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
         if "####" in str(truth):
             truth = str(truth).rpartition("####")[2].strip().replace(",", "")
 
-    if column(row, prompt_key) is None:
+    if column(row, prompt_key) is None and not cfg.messages_key:
         raise ValueError(
             f"column {prompt_key} is missing or null; the row has {', '.join(row) or 'nothing'}."
             f"{did_you_mean(prompt_key, row)} Set data.prompt_key and data.answer_key, or fix it"
@@ -157,12 +167,17 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
     teacher_key = source if cfg.teacher_key == "data_source" else column(row, cfg.teacher_key)
+    if cfg.messages_key:
+        messages = as_conversation(row, cfg.messages_key, cfg.system_prompt)
+    else:
+        messages = as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
-        "messages": as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix),
+        "messages": messages,
         "data_source": source or "default",
         "ground_truth": truth,
         "extra_info": extra_info,
+        "columns": row,
     }
 
 
@@ -177,7 +192,8 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
         rows = dataset(data_files=list(sources), tokenizer=tokenizer, config=cfg)
         return [tables.in_memory(f"{custom.name}({key})", rows)]
     problems, found = Problems(), []
-    header_words, held_out = (cfg.prompt_key, "question"), cfg.val_files if split == "train" else ()
+    header_words = (cfg.messages_key or cfg.prompt_key, "question")
+    held_out = cfg.val_files if split == "train" else ()
     for source in sources:
         with problems.collect():
             found += tables.find(key, source, split, header_words, held_out)
@@ -222,13 +238,19 @@ class Prompts:
         tools: list[Any],
     ) -> None:
         self.cfg = cfg = config.data
+        if cfg.messages_key:  # a row holds its responses too
+            both = cfg.max_prompt_length + cfg.max_response_length
+            self.cfg = cfg = replace(cfg, max_prompt_length=both)
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
         self.bos = tokens.leading_ids(tokenizer)
-        options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
+        options = tokens.template_options(cfg, tools)
         settings, limit = RowSettings.of(config), cfg.max_prompt_length
         self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit)
         self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
+        self.sampler: Sampler | sampler.CustomSampler
         self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
+        if cfg.sampler.path and split == "train":
+            self.sampler = sampler.CustomSampler(cfg.sampler, self.cache, self.rows, self.seed)
         self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), limit)
 
         is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
@@ -236,7 +258,7 @@ class Prompts:
         self.batch_size: int = getattr(cfg, size_key)
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
-        if split == "train" and len(self) < self.batch_size:
+        if split == "train" and len(self) < self.batch_size and not cfg.sampler.path:
             raise ConfigError(
                 f"data.{size_key} is {self.batch_size}, which is more prompts than "
                 f"there are: {self.summary}. Lower it."
@@ -258,17 +280,18 @@ class Prompts:
 
     @property
     def batches_per_epoch(self) -> int:
-        return len(self) // self.batch_size
+        return max(1, len(self) // self.batch_size)
 
     def batch(self, number: int) -> list[Prompt]:
         """The run's batch with this number, from 0."""
         return self.take(self.sampler.sample(number, self.batch_size))
 
     def update_sampler(self, batch: Batch) -> None:
-        scores: dict[int, list[float]] = {}
+        scores: dict[Prompt, list[float]] = {}
         for prompt, score in zip(batch.prompts, batch.scores.tolist(), strict=True):
-            scores.setdefault(prompt.position, []).append(score)
-        self.sampler.update(list(scores), list(scores.values()))
+            if prompt.position >= 0:  # or it is from elsewhere
+                scores.setdefault(prompt, []).append(score)
+        self.sampler.update([prompt.position for prompt in scores], list(scores.values()))
 
     def check_teachers(self, keys: Collection[str]) -> None:
         for origin, key in self.cache.columns("origin", "teacher_key") if len(keys) > 1 else ():

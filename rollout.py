@@ -9,8 +9,9 @@ loop in `Engine._converse`. Shapes are named in data.py.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -18,17 +19,21 @@ from torch import Tensor
 from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
-from picoverl.engines import vllm_setup
+from picoverl.engines import gathering, vllm_setup
 from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
+from picoverl.engines.slices import Slices
+from picoverl.engines.stop_strings import StopStrings
 from picoverl.engines.vllm_model import VllmModel
+from picoverl.engines.vllm_requests import VllmRequests
 from picoverl.errors import ConfigError
 from picoverl.forward import attention, cpu
 from picoverl.forward.packing import prompt_key
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource, drop_weights
 from picoverl.models.weight_files import Weights, exactly_those_of
-from picoverl.multi_turn.interaction import Dialogue, Interaction, Turn
+from picoverl.multi_turn.answers import Answers
+from picoverl.multi_turn.interaction import Dialogue, Interaction
 from picoverl.settings import verl
 
 
@@ -60,20 +65,35 @@ class Conversation:
     def __init__(self, dialogue: Dialogue, seed: int, max_tokens: int) -> None:
         self.dialogue, self.seed = dialogue, seed
         self.room = max_tokens
-        self.turns = 0
+        self.allowance = math.inf  # of tokens to sample for now, under an asynchronous schedule
+        self.turns = self.begun = 0  # whole turns, and the tokens of one that is under way
         self.truncated = False
         # After the prompt: the model's turns, with an observation between each two.
         self.ids: list[Tensor] = []
         self.log_probs: list[Tensor] = []
 
+    @classmethod
+    def of(cls, prompt: Prompt, seed: int, slot: int, index: int, config: Config) -> Self:
+        """Sample number `index` of the prompt in that `slot` of a batch."""
+        dialogue = Dialogue(prompt, distributed.derive_seed(seed, slot))
+        own_seed = distributed.derive_seed(seed, slot, index)
+        return cls(dialogue, own_seed, config.data.max_response_length)
+
     def request(self, max_turn_length: int | None) -> Request:
         so_far = torch.cat([self.dialogue.prompt.ids, *self.ids])
-        seed = distributed.derive_seed(self.seed, self.turns) if self.turns else self.seed
-        return Request(so_far, min(self.room, max_turn_length or self.room), seed)
+        place = (self.turns, self.begun) if self.begun else (self.turns,)
+        seed = distributed.derive_seed(self.seed, *place) if self.ids else self.seed
+        self.limit = min(self.room, max_turn_length - self.begun if max_turn_length else self.room)
+        return Request(so_far, int(min(self.limit, self.allowance)), seed)
 
     def add_response(self, response: Response) -> None:
         self._append(response.ids, response.log_probs)
-        self.turns += 1
+        for pieces in (self.ids, self.log_probs) if self.begun else ():
+            pieces[-2:] = [torch.cat(pieces[-2:])]
+        self.allowance -= len(response.ids)
+        is_paused = response.truncated and not self.allowance and len(response.ids) < self.limit
+        self.begun = len(self.ids[-1]) if is_paused else 0
+        self.turns += not is_paused
         self.truncated = response.truncated
 
     def add_observation(self, observation: list[int] | None) -> bool:
@@ -103,6 +123,7 @@ class Engine(ABC):
         self.dtype = distributed.dtype_of(config.rollout.dtype)
         self.meta_model = model.meta_model(self.dtype)
         self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
+        self.stop_strings = StopStrings(config.rollout.stop, model.tokenizer)
         self.ranks = config.rollout.tensor_model_parallel_size
         self.mesh = distributed.Mesh(tp=self.ranks)
         if self.ranks > 1:
@@ -118,8 +139,8 @@ class Engine(ABC):
         """Wake up with these weights, and remember nothing that was computed with older ones."""
 
     @abstractmethod
-    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        """A response to each request."""
+    def complete(self, requests: list[Request], sampling: Sampling) -> Sequence[Response | None]:
+        """A response to each request. One that gets None is still running, and is sent again."""
 
     @abstractmethod
     def sleep(self) -> None:
@@ -130,78 +151,46 @@ class Engine(ABC):
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
     ) -> Batch:
         """`sampling.n` samples for each prompt. Every rank returns the whole batch."""
-        everyone = [prompt for prompt in prompts for _ in range(sampling.n)]
-        own = {}
-        for row in distributed.share(len(everyone), self.ranks):
-            slot, index = divmod(row, sampling.n)
-            dialogue = Dialogue(prompts[slot], distributed.derive_seed(seed, slot))
-            own_seed = distributed.derive_seed(seed, slot, index)
-            own[row] = Conversation(dialogue, own_seed, self.config.data.max_response_length)
-        self.load(exactly_those_of(self.meta_model, weights))
-        with interrupt.abandonable(self.ranks == 1):
-            self._converse(list(own.values()), sampling)
-        self.sleep()
+        n, own = sampling.n, {}
+        for row in distributed.share(len(prompts) * n, self.ranks):
+            own[row] = Conversation.of(prompts[row // n], seed, *divmod(row, n), self.config)
+        with self.awake(weights):
+            self.advance(list(own.values()), sampling)
         # The ranks of a tensor-parallel engine hold the same responses, so one reports them.
-        is_reporter = self.mesh.rank("tp") == 0
-        return self._gather(everyone, sampling.n, own if is_reporter else {})
+        return as_batch(prompts, n, own if self.mesh.rank("tp") == 0 else {}, self.config)
+
+    @contextmanager
+    def awake(self, weights: Weights) -> Iterator[None]:
+        self.load(exactly_those_of(self.meta_model, weights))
+        yield
+        self.sleep()
+
+    def advance(self, conversations: list[Conversation], sampling: Sampling) -> None:
+        """Each to its end, or to that of its allowance. All ranks call it together."""
+        with interrupt.abandonable(self.ranks == 1):
+            self._converse(conversations, sampling)
 
     def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
-        """The turn loop. All live conversations take each turn together."""
-        cfg = self.config.rollout.multi_turn
-        max_turn_length = cfg.max_turn_length if self.interaction else None
-        while live:
-            responses = self.complete([each.request(max_turn_length) for each in live], sampling)
-            for conversation, response in zip(live, responses, strict=True):
-                conversation.add_response(response)
-            observations = self._answers(live, responses)
-            pairs = zip(live, observations, strict=True)
-            live = [each for each, ids in pairs if each.add_observation(ids)]
+        """The turn loop. Each conversation goes on as soon as it has been answered."""
+        max_turn_length = self.config.rollout.multi_turn.max_turn_length if self.interaction else 0
+        answers = Answers(self.interaction, self.mesh, live)
+        while live or answers.awaited:
+            requests = [each.request(max_turn_length) for each in live]
+            pairs = list(zip(live, self.complete(requests, sampling) if live else [], strict=True))
+            for conversation, response in ((each, x) for each, x in pairs if x):
+                conversation.add_response(self.stop_strings.cut(response, conversation))
+                if not conversation.begun:
+                    answers.ask(conversation)
+            live = [each for each, response in pairs if response is None]
+            answered = answers.ready(wait=not live)
+            live += [each for each, ids in answered if each.add_observation(ids) and each.allowance]
 
-    def _answers(
-        self, live: list[Conversation], responses: list[Response]
-    ) -> list[list[int] | None]:
-        """The ids that follow each turn, or None where the conversation is over."""
-        interaction, cfg = self.interaction, self.config.rollout.multi_turn
-        if interaction is None:
-            return [None] * len(live)
-        max_turns = min(cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1)
-        turns = [
-            Turn(each.dialogue, response.ids.tolist(), each.turns >= max_turns, each.room)
-            for each, response in zip(live, responses, strict=True)
-        ]
-        return self.mesh.on_first_rank("tp", lambda: interaction.answer(turns))
 
-    def _gather(self, prompts: list[Prompt], n: int, own: dict[int, Conversation]) -> Batch:
-        ends = torch.zeros(len(prompts), 2, dtype=torch.int64)
-        for row, each in own.items():
-            ends[row] = torch.tensor([sum(map(len, each.ids)), each.truncated])
-        lengths, truncated = distributed.total(ends).unbind(1)
-        is_token = torch.arange(int(lengths.max())) < lengths[:, None]
-
-        ids = torch.zeros(is_token.shape, dtype=torch.int64)
-        mask, log_probs = torch.zeros_like(ids, dtype=torch.uint8), torch.zeros(ids.shape)
-        for row, each in own.items():
-            end = 0
-            for index, (new, scores) in enumerate(zip(each.ids, each.log_probs, strict=True)):
-                start, end = end, end + len(new)
-                ids[row, start:end], log_probs[row, start:end] = new, scores
-                mask[row, start:end] = index % 2 == 0  # the model's own turns
-
-        batch = Batch(
-            prompts=prompts,
-            group=torch.arange(len(prompts)) // n,
-            response_ids=distributed.gather_tokens(ids, is_token),
-            lengths=lengths,
-            mask=distributed.gather_tokens(mask, is_token).bool(),
-            truncated=truncated.bool(),
-            rollout_log_probs=distributed.gather_tokens(log_probs, is_token),
-        )
-        if self.interaction is None:
-            return batch
-        records = distributed.gather_lists([each.dialogue.record() for each in own.values()])
-        messages, totals = zip(*records, strict=True)
-        columns = {k: torch.tensor([t[k] for t in totals], dtype=torch.float64) for k in totals[0]}
-        return replace(batch, messages=list(messages), turn_totals=columns)
+def as_batch(prompts: Sequence[Prompt], n: int, own: dict[int, Conversation], cfg: Config) -> Batch:
+    """Of `n` samples a prompt, given this rank's by row."""
+    prompts = [prompt for prompt in prompts for _ in range(n)]
+    fields = gathering.batch_fields(prompts, own, cfg.rollout.multi_turn.enable)
+    return Batch(group=torch.arange(len(prompts)) // n, **fields)
 
 
 class VllmEngine(Engine):
@@ -209,33 +198,11 @@ class VllmEngine(Engine):
 
     def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
         super().__init__(config, model, interaction)
-        rollout = config.rollout
-        max_length = config.data.max_prompt_length + config.data.max_response_length
         self.can_sleep = torch.cuda.is_available()
         self.model = VllmModel(model)
-        options = {
-            "model": self.model.folder(),
-            "trust_remote_code": model.trust_remote_code,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "load_format": "dummy",  # the weights come from the trainer
-            "skip_tokenizer_init": True,  # token ids in, token ids out
-            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
-            "logprobs_mode": "processed_logprobs",  # after the temperature
-            "distributed_executor_backend": "external_launcher",
-            "tensor_parallel_size": self.ranks,
-            "distributed_timeout_seconds": config.trainer.nccl_timeout,
-            "seed": self.mesh.rank("dp"),
-            "max_model_len": max_length,
-            "max_num_seqs": rollout.max_num_seqs,
-            "enable_sleep_mode": self.can_sleep,
-            "gpu_memory_utilization": rollout.gpu_memory_utilization,
-            "enforce_eager": rollout.enforce_eager,
-        }
-        cache_bytes = model.cache_numbers_per_token * self.dtype.itemsize
-        torch.cuda.empty_cache()
-        self.llm = vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes * max_length)
-        if self.ranks > 1:
-            vllm_setup.stop_together(self.llm, self.mesh.group("tp"))
+        self.llm = self.model.start(config, self.dtype, seed=self.mesh.rank("dp"))
+        group = self.mesh.group("tp") if self.ranks > 1 else None
+        self.requests = VllmRequests(self.llm, self.stop_strings, group)
         self.is_asleep = False
         self.sleep()
 
@@ -257,33 +224,9 @@ class VllmEngine(Engine):
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys.")
 
-    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        from vllm import SamplingParams
-
-        prompts = [{"prompt_token_ids": request.prompt_ids.tolist()} for request in requests]
-        parameters = [
-            SamplingParams(
-                temperature=sampling.temperature,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                seed=request.seed,
-                max_tokens=request.max_tokens,
-                ignore_eos=True,  # stop at our ids, and at none of vLLM's choosing
-                stop_token_ids=list(self.stop_ids),
-                logprobs=0,  # the sampled token's alone
-                flat_logprobs=True,  # not a dict for each token
-                detokenize=False,
-            )
-            for request in requests
-        ]
-        responses = []
-        for result in self.llm.generate(prompts, parameters, use_tqdm=False):
-            output = result.outputs[0]
-            if output.finish_reason not in ("stop", "length"):
-                raise RuntimeError(f"vLLM ended a request with: {output.finish_reason}.")
-            ids, log_probs = torch.tensor(output.token_ids), torch.tensor(output.logprobs.logprobs)
-            responses.append(Response(ids, log_probs, output.finish_reason == "length"))
-        return responses
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response | None]:
+        results = self.requests.complete(requests, sampling, self.stop_ids, not self.interaction)
+        return [each and Response(*each) for each in results]
 
     def sleep(self) -> None:
         if self.can_sleep:
@@ -300,7 +243,7 @@ class BuiltinEngine(Engine):
         super().__init__(config, model, interaction)
         self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
         self.prefixes: PrefixCache | None = None
-        self.model = self.meta_model
+        self.model, self.slices = self.meta_model, Slices()
         length = config.data.max_prompt_length + config.data.max_response_length
         self.bytes_a_row = length * model.cache_numbers_per_token * self.dtype.itemsize
         self.wave_size = config.rollout.max_num_seqs
@@ -312,13 +255,15 @@ class BuiltinEngine(Engine):
             yield "rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm."
 
     def load(self, weights: Weights) -> None:
-        self.prefixes = PrefixCache() if self.interaction else None  # no turn is computed twice
+        may_go_on = self.interaction or self.config.trainer.v1.trainer_mode != "sync"
+        self.prefixes = PrefixCache() if may_go_on else None  # no token is computed twice
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
         cpu.reorder_weights(self.model)
         self.wave_size = wave_size(self.bytes_a_row, self.config.rollout.max_num_seqs)
 
     def sleep(self) -> None:
+        self.prefixes, self.slices = None, Slices()
         drop_weights(self.model)
         cpu.reorder_weights(self.model)  # there are none now, so this drops the copies
 
@@ -327,10 +272,16 @@ class BuiltinEngine(Engine):
         if self.prefixes is None:
             return super()._converse(live, sampling)
         for start in range(0, len(live), size := self.wave_size):
-            super()._converse(live[start : start + size], sampling)
-            self.prefixes.clear()
+            wave = live[start : start + size]
+            self.prefixes.keep_for(each.request(None).prompt_ids for each in wave)
+            super()._converse(wave, sampling)
 
-    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+    def complete(self, requests: list[Request], sampling: Sampling) -> Sequence[Response | None]:
+        if self.interaction:
+            return self.slices.complete(requests, lambda some: self._complete(some, sampling))
+        return self._complete(requests, sampling)
+
+    def _complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         # Equal prompts become neighbours, so that the decoder can share them.
         rows = sorted(range(len(requests)), key=lambda row: prompt_key(requests[row].prompt_ids))
         size, responses = self.wave_size, dict[int, Response]()
@@ -351,7 +302,7 @@ class BuiltinEngine(Engine):
         owners = torch.tensor(prompt_of_row)
         decoder = self.decoder(self.model, prompts, owners, shape[1], self.prefixes)
         # Drawn up front from each sample's own seed, so that no sample depends on another.
-        generators = [distributed.generator(request.seed) for request in requests]
+        generators = [self.slices.generator(request.seed) for request in requests]
         uniform = torch.stack([torch.rand(shape[1], generator=g) for g in generators]).to(device)
 
         ids = torch.zeros(shape, dtype=torch.int64, device=device)
@@ -365,6 +316,7 @@ class BuiltinEngine(Engine):
             ids[live, t] = tokens
             lengths[live] += 1
             is_over = torch.isin(tokens, stop_ids) | (max_tokens[live] == t + 1)
+            is_over |= self.stop_strings.end_each_of(ids, live, t + 1)
             if is_over.any():
                 order = decoder.keep(~is_over)
                 live, tokens = live[order], tokens[order]

@@ -15,9 +15,10 @@ if __name__ == "__main__":
     with exit_on_config_error():
         command = settings.from_command_line(sys.argv[1:])
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from pathlib import Path
 
 import torch
 import transformers
@@ -27,14 +28,15 @@ import data
 import rollout
 from config import Config, Plan
 from data import Batch, Prompt, Prompts
-from picoverl import _compat, distributed, interrupt
+from picoverl import _compat, distributed, interrupt, user_code
 from picoverl.metrics import loggers, perf, summaries
 from picoverl.metrics.out_of_memory import advice_on_memory
 from picoverl.metrics.timing import timed
-from picoverl.metrics.validation import problem_id
+from picoverl.models import optimizers
 from picoverl.models.roles import read_critic, read_policy, read_teachers
 from picoverl.models.source import ModelSource
 from picoverl.multi_turn.interaction import Interaction
+from picoverl.run import final_model, sweeps
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.describe import describe
 from picoverl.run.folder import RunFolder, find_checkpoint, flat_settings
@@ -42,7 +44,9 @@ from picoverl.run.memory import refuse_what_vllm_would
 from picoverl.run.monitor import Monitor
 from picoverl.run.stateful import Snapshot, Stateful, restored_on_stop
 from picoverl.run.way_out import way_out
-from picoverl.settings import fit, schema, unused, verl
+from picoverl.schedules import seam as schedules
+from picoverl.scoring.functions import TrainerState
+from picoverl.settings import fit, modes, schema, unused, verl
 from picoverl.settings.loader import Command
 from rewards import Scorer, score_part
 from rollout import Sampling
@@ -86,18 +90,18 @@ class Trainer:
     def __init__(self, setup: Setup, folder: RunFolder[Config]) -> None:
         config, policy, steps = setup.config, setup.policy, setup.steps
         self.setup, self.config, self.folder = setup, config, folder
-        self.log = Monitor(config, folder, steps, setup.scorer.gives_scores)
+        self.log = Monitor(config, folder, steps, setup.scorer.gives_scores, self.export)
         self.actor = Actor(config, policy, steps)
         self.critic = Critic(config, setup.critic, steps) if setup.critic else None
         self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
         self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
-        is_packed = self.actor.model.is_packed
-        self.engine = rollout.make_engine(config, policy, is_packed, setup.interaction)
+        self.schedule = schedules.make(self, SCHEDULES, data, rollout)
+        for_engine = (config, policy, self.actor.model.is_packed, setup.interaction)
+        self.engine = self.schedule.make_engine(lambda: rollout.make_engine(*for_engine))
         # Under dynamic sampling a step may draw several batches, and epochs count those.
         is_dynamic = config.algorithm.filter_groups.enable
         by_epochs = is_dynamic and not config.trainer.total_training_steps
         self.most_batches = steps if by_epochs else sys.maxsize
-        self.schedule = SCHEDULES[config.trainer.v1.trainer_mode](self)
         # What is in here is saved with each checkpoint.
         self.stateful: dict[str, Stateful] = {"actor": self.actor, "schedule": self.schedule}
         self.stateful |= {"critic": self.critic} if self.critic else {}
@@ -156,30 +160,36 @@ class Trainer:
         with timed("data"):
             cfg, prompts = self.config.rollout, self.setup.prompts.batch(number)
         batch = self.sample(prompts, Sampling(cfg.n, cfg.temperature), "train", number)
+        return self.after_scoring(batch, number)
+
+    def after_scoring(self, batch: Batch, number: int) -> Batch:
+        assert self.setup.prompts is not None
         if self.setup.plan.greedy_baseline:
-            greedy = self.sample(prompts, Sampling(), "train", number)
-            scores = dict(zip(map(problem_id, greedy.prompts), greedy.scores, strict=True))
-            baseline = torch.stack([scores[problem_id(prompt)] for prompt in batch.prompts])
+            greedy = self.sample(list(dict.fromkeys(batch.prompts)), Sampling(), "train", number)
+            scores = {
+                x.origin: score for x, score in zip(greedy.prompts, greedy.scores, strict=True)
+            }
+            baseline = torch.stack([scores[prompt.origin] for prompt in batch.prompts])
             batch = replace(batch, baseline_scores=baseline)
         self.setup.prompts.update_sampler(batch)
         return batch
 
-    def collect(self, drawn: int) -> tuple[Batch, int]:
+    def collect(self, drawn: int, draw: Callable[[int], Batch] | None = None) -> tuple[Batch, int]:
         """A step's samples, and the new count of batches drawn.
 
         With DAPO's dynamic sampling, draw until the batch is full of groups whose rewards differ.
         https://arxiv.org/abs/2503.14476
         """
-        cfg = self.config.algorithm.filter_groups
+        cfg, draw = self.config.algorithm.filter_groups, draw or self.draw
         if not cfg.enable:
-            return self.draw(drawn), drawn + 1
+            return draw(drawn), drawn + 1
         assert self.setup.prompts is not None
         wanted = self.config.data.train_batch_size * self.config.rollout.n
         epoch = max(10, self.setup.prompts.batches_per_epoch)
         most_tries = cfg.max_num_gen_batches if cfg.max_num_gen_batches > 0 else epoch
         kept: list[Batch] = []
         for tries in range(1, min(most_tries, self.most_batches - drawn) + 1):
-            batch = self.draw(drawn + tries - 1)
+            batch = draw(drawn + tries - 1)
             scores = score_part(batch, cfg.metric, "algorithm.filter_groups.metric")
             rows = algos.in_unequal_group(scores, batch.group).nonzero()[:, 0].tolist()
             kept += [batch.select(rows[:wanted])] if rows else []
@@ -201,7 +211,8 @@ class Trainer:
     def validate(self, prompts: Prompts, step: int) -> None:
         """The seeds are the same every time, so that steps compare."""
         cfg, size = self.config.rollout.val_kwargs, max(1024, self.config.data.train_batch_size)
-        sampling = Sampling(cfg.n, cfg.temperature if cfg.do_sample else 0.0, cfg.top_k, cfg.top_p)
+        temperature = unused.validation_temperature(schema.values(self.config))
+        sampling = Sampling(cfg.n, temperature, cfg.top_k, cfg.top_p)
         records, reader = [], self.setup.scorer.reader
         with self.log.phase("testing", whole=True):
             for start in range(0, len(prompts), size):
@@ -217,6 +228,7 @@ class Trainer:
 
     def run(self, progress: Progress) -> None:
         trainer = self.config.trainer
+        self.setup.scorer.trainer_state = lambda: TrainerState(progress.step, self.setup.steps)
 
         def is_over() -> bool:
             return progress.step >= self.setup.steps or progress.batches_drawn >= self.most_batches
@@ -228,7 +240,7 @@ class Trainer:
             is_time = is_due(trainer.test_freq) if progress.step else trainer.val_before_train
             is_wanted = is_time and not self.folder.has_validation(progress.step)
             if self.setup.val_prompts and (is_wanted or trainer.val_only):
-                self.validate(self.setup.val_prompts, progress.step)
+                self.schedule.validate(self.setup.val_prompts, progress.step)
 
         with way_out(self.folder, lambda: progress, self.save):  # for any error or signal
             validate_if_due()
@@ -247,12 +259,16 @@ class Trainer:
                     self.save(progress)
             self.folder.checkpoints.wait()
             if not trainer.val_only:
-                dtype = distributed.dtype_of(trainer.export_dtype)
-                self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter())
+                self.export("hf", {})
                 self.log.summarise()
 
+    def export(self, name: str, more_files: dict[str, str]) -> None:
+        dtype = distributed.dtype_of(self.config.trainer.export_dtype)
+        self.folder.export(self.actor.weights(dtype), dtype, self.actor.adapter(), name, more_files)
+
     def state(self) -> dict[str, torch.Tensor]:
-        return self.actor.state() | (self.critic.state() if self.critic else {})
+        critic = self.critic.state() if self.critic else {}
+        return self.actor.state() | critic | self.schedule.state()
 
     def save(self, progress: Progress) -> None:
         if progress.step > self.folder.saved_step:
@@ -266,8 +282,8 @@ class Trainer:
         kl_ctrl = self.config.algorithm.kl_ctrl
         if checkpoint is None:
             return Progress(step=0, batches_drawn=0, kl_coef=kl_ctrl.kl_coef)
-        checkpoint.load(self.state())
         Snapshot.read(checkpoint.path, RECORDS).restore(self.stateful)
+        checkpoint.load(self.state())
         changes = checkpoint.changes(flat_settings(self.config))
         notice("\n  ".join([f"Resuming from {checkpoint.path}.", *changes.values()]))
         progress = Progress(**checkpoint.progress)
@@ -276,7 +292,7 @@ class Trainer:
         return progress
 
 
-class Schedule:
+class Schedule(schedules.Hooks):
     """Says when a step's samples are generated. This one does it at the step's start."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -285,12 +301,6 @@ class Schedule:
     def next(self, before: Progress) -> tuple[Batch, int]:
         """The samples for the step after `before`, and the new count of batches drawn."""
         return self.trainer.collect(before.batches_drawn)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
 
 
 SCHEDULES: dict[str, type[Schedule]] = {"sync": Schedule}
@@ -301,7 +311,10 @@ SCHEDULES: dict[str, type[Schedule]] = {"sync": Schedule}
 
 def prepare(command: Command[Config]) -> Setup:
     """Read the data and the models' configs, and raise every problem that shows, all at once."""
+    command = final_model.if_that_is_to_be_validated(command)
     config, trainer, problems = command.config, command.config.trainer, Problems()
+    if config.model.external_lib:
+        user_code.import_module("model.external_lib", config.model.external_lib)
     plan = settings.make_plan(
         config, algos.chosen_estimator(config).needs, algos.loss_needs(config)
     )
@@ -325,8 +338,11 @@ def prepare(command: Command[Config]) -> Setup:
             if scorer and split in splits:
                 scorer.check(splits[split])
     problems.raise_if_any()
-
     assert policy and scorer
+    columns = {name for each in splits.values() for name in each.cache.column_names()}
+    for reader in filter(None, [scorer.custom, interaction]):
+        reader.check_columns(columns)
+
     prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
     if prompts:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
@@ -338,16 +354,16 @@ def check_settings(command: Command[Config], problems: Problems) -> tuple[int, b
     """Returns the number of ranks that they were checked for, and whether those have GPUs."""
     config, trainer = command.config, command.config.trainer
     # --check plans for the stated size, and for GPUs if that names any, even on a laptop.
-    nodes, per_node = distributed.launched()
-    ranks = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
+    launch = (distributed.launched(), modes.generating_ranks(config), command.check_only)
+    ranks, misfits = fit.training_ranks(trainer, *launch)
     on_gpu = torch.cuda.is_available() or (command.check_only and bool(trainer.n_gpus_per_node))
-    if not command.check_only:
-        problems.add(*fit.launch_problems(trainer, nodes, per_node))
-    problems.add(*distributed.device_problems(command.device, on_gpu))
+    problems.add(*misfits, *distributed.device_problems(command.device, on_gpu))
     needs = algos.chosen_estimator(config).needs
     problems.add(*settings.problems(config, needs, ranks, algos.loss_needs(config)))
-    if (mode := trainer.v1.trainer_mode) not in SCHEDULES:
-        problems.add(verl.unknown_choice("trainer.v1.trainer_mode", mode, SCHEDULES))
+    if (mode := trainer.v1.trainer_mode) not in (known := [*SCHEDULES, *schedules.BUILT_IN]):
+        problems.add(verl.unknown_choice("trainer.v1.trainer_mode", mode, known))
+    for role in ("actor", "critic"):
+        problems.add(*optimizers.problems(getattr(config, role).optim, f"{role}.optim"))
     problems.add(*algos.problems(config), *loggers.problems(trainer.logger))
     with problems.collect():
         rollout.check_engine(config, on_gpu)
@@ -379,8 +395,11 @@ def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
     return find_checkpoint(setup.config, fixed, bool(setup.critic), setup.steps)
 
 
-def train(setup: Setup) -> None:
+def train(setup: Setup) -> Path | None:
+    """Returns the run folder."""
     distributed.start(setup.config.trainer.nccl_timeout)
+    if schedules.only_generates(setup, rollout):
+        return None
     with ExitStack() as stack:
         folder = stack.enter_context(closing(RunFolder(setup.config, setup.policy)))
         setup = replace(setup, config=folder.config)  # which names a fresh folder, if it made one
@@ -391,16 +410,24 @@ def train(setup: Setup) -> None:
             setup.scorer.start(setup.policy.tokenizer, setup.policy.stop_ids)
             stack.enter_context(closing(setup.scorer))
             trainer = Trainer(setup, folder)
+        stack.enter_context(closing(trainer.schedule))
         progress = trainer.resume(checkpoint)
         folder.begin(progress.step)
         stack.enter_context(trainer.log.watching(progress.step))
         stack.enter_context(interrupt.listening())
         trainer.run(progress)
+    return folder.path
 
 
-def main(command: Command[Config]) -> None:
+def main(command: Command[Config]) -> Path | None:
+    def prepared(command: Command[Config]) -> Setup:
+        return distributed.together(command.config.trainer.nccl_timeout, lambda: prepare(command))
+
     transformers.logging.disable_progress_bar()
-    setup = distributed.together(command.config.trainer.nccl_timeout, lambda: prepare(command))
+    if command.sweep:
+        sweeps.run(command.sweep, lambda each: checkpoint_to_resume(prepared(each)), main)
+        return None
+    setup = prepared(command)
     config = setup.config
     engine = rollout.engine_name(config, setup.on_gpu)
     methods = [algos.chosen_estimator(config).function, algos.chosen_loss(config).function]
@@ -411,9 +438,10 @@ def main(command: Command[Config]) -> None:
     if engine == "vllm":
         refuse_what_vllm_would(setup)
     if not command.check_only:
-        train(setup)
-    elif checkpoint := checkpoint_to_resume(setup):
+        return train(setup)
+    if checkpoint := checkpoint_to_resume(setup):
         notice(f"Resumes from {checkpoint.path}", sys.stdout)
+    return None
 
 
 _compat.add_old_names("train_ppo", globals())  # for code that was written against a release

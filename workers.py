@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import algos
 from algos import Tensors
-from config import Config, CriticConfig, FsdpConfig, OptimConfig, UpdateConfig
+from config import ActorConfig, Config, CriticConfig, FsdpConfig, OptimConfig, UpdateConfig
 from data import Batch
 from picoverl import _compat, distributed, interrupt
 from picoverl.errors import ConfigError, notice
@@ -28,7 +28,7 @@ from picoverl.forward.model import PolicyModel, ValueModel
 from picoverl.forward.packing import Budget, default_tokens
 from picoverl.metrics import perf
 from picoverl.metrics.timing import timed
-from picoverl.models import lora, sharding
+from picoverl.models import lora, optimizers, sharding
 from picoverl.models.offload import Offload
 from picoverl.models.optimizer import OptimizerState, parameters_of, training_state
 from picoverl.models.source import ModelSource, prefixed
@@ -101,6 +101,8 @@ class Worker:
 
 def make_optimizer(model: nn.Module, cfg: OptimConfig) -> torch.optim.Optimizer:
     """Any optimizer will do. Each parameter group's `lr` is its peak rate."""
+    if not optimizers.is_plain_adamw(cfg):
+        return optimizers.make(model, cfg)
     parameters = [each for each in model.parameters() if each.requires_grad]
     return torch.optim.AdamW(parameters, cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
@@ -153,12 +155,16 @@ class Learner(Worker, ABC):
         cfg = self.cfg
         scale_factor = cfg.loss_scale_factor or self.config.data.max_response_length
         size = cfg.ppo_mini_batch_size * self.config.rollout.n
-        for _ in range(cfg.ppo_epochs):
-            for rows in torch.arange(len(batch)).split(size):
+        masks_truncated = isinstance(cfg, ActorConfig) and cfg.mask_truncated_completions
+        for epoch in range(cfg.ppo_epochs):
+            order = torch.arange(len(batch))
+            if cfg.shuffle:  # whole groups
+                lots = distributed.generator(self.config.trainer.seed, "deal", self.version, epoch)
+                order = torch.randperm(len(batch), generator=lots)[batch.group].argsort(stable=True)
+            for rows in order.split(size):
                 mini = batch.select(rows.tolist()) if size < len(batch) else batch
-                weights = algos.loss_weights(
-                    mini.mask, cfg.loss_agg_mode, scale_factor, torch.float32
-                )
+                mask = mini.mask & ~mini.truncated[:, None] if masks_truncated else mini.mask
+                weights = algos.loss_weights(mask, cfg.loss_agg_mode, scale_factor, torch.float32)
                 yield replace(mini, loss_weights=weights)
 
     def backward(
@@ -303,9 +309,8 @@ class Actor(Learner):
 
         for index, mini in enumerate(self.mini_batches(batch)):
             rows = (mini.advantages != 0 if method.skippable else mini.mask).any(-1)
-            outputs, metrics = self.backward(
-                mini, names, objective, rows & (not method.whole_batch)
-            )
+            rows &= mini.loss_weights.any(-1) & (not method.whole_batch)
+            outputs, metrics = self.backward(mini, names, objective, rows)
             is_first_look = batch.old_log_probs is None and index == 0
             gap = self.compare_with_engine(mini, outputs) if is_first_look else {}
             yield {**metrics, **gap, **self.optimizer_step(steps_done)}
@@ -315,6 +320,8 @@ class Actor(Learner):
 
         def measure(some: Batch, own: Tensors) -> Tensors:
             fresh = some.mask & self.is_fresh(some)[:, None]
+            if some.policy_versions is not None:
+                fresh = some.mask & (some.policy_versions == self.version)
             gaps = algos.mismatch_metrics(own["log_probs"], some.rollout_log_probs, fresh)
             return gaps | {"actor/entropy": algos.masked_mean(own["entropy"], some.mask)}
 

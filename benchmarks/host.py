@@ -70,7 +70,7 @@ def from_vllm(root: Path) -> str:
 
     def traced(*arguments: Any) -> Any:
         tracemalloc.start()
-        responses = complete(*arguments)
+        responses: Any = complete(*arguments)
         peaks.append(tracemalloc.get_traced_memory()[1] / sum(len(x.ids) for x in responses))
         tracemalloc.stop()
         return responses

@@ -41,7 +41,8 @@ def _finished_rows_kept() -> Any:
 
     def to_the_longest(engine: Any, requests: Any, sampling: Any) -> Any:
         longest = max(request.max_tokens for request in requests)
-        whole = complete(engine, [each._replace(max_tokens=longest) for each in requests], sampling)
+        longer = [each._replace(max_tokens=longest) for each in requests]
+        whole = filter(None, complete(engine, longer, sampling))
         ends = zip(whole, (request.max_tokens for request in requests), strict=True)
         return [rollout.Response(x.ids[:end], x.log_probs[:end], True) for x, end in ends]
 

@@ -14,6 +14,7 @@ critic:
     trust_remote_code: ${model.trust_remote_code}
   ppo_mini_batch_size: ${actor.ppo_mini_batch_size}
   ppo_epochs: ${actor.ppo_epochs}
+  shuffle: ${actor.shuffle}
   use_dynamic_bsz: ${actor.use_dynamic_bsz}
   loss_agg_mode: ${actor.loss_agg_mode}
   loss_scale_factor: ${actor.loss_scale_factor}

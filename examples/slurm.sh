@@ -20,7 +20,8 @@ trap save_and_requeue USR1
 
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 first_machine=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-srun .venv/bin/torchrun --nnodes="$SLURM_NNODES" --nproc_per_node="${RANKS:-gpu}" \
+srun --kill-on-bad-exit=1 .venv/bin/torchrun \
+  --nnodes="$SLURM_NNODES" --nproc_per_node="${RANKS:-gpu}" \
   --rdzv-backend=c10d --rdzv-endpoint="$first_machine:29500" --rdzv-id="$SLURM_JOB_ID" \
   --max-restarts=2 train_ppo.py --recipe gsm8k_grpo "$@" &
 wait $!  # a trap does not interrupt a command in the foreground

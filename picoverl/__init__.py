@@ -1,6 +1,10 @@
 """Plumbing for the stage files. Nothing in this package imports them."""
 
+import importlib
 import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from picoverl import _compat
 
@@ -24,5 +28,11 @@ for _name, _value in {
 # Packs differ in length, and would leave a GPU's memory full of gaps. torch has two names for this.
 if "PYTORCH_ALLOC_CONF" not in os.environ:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def train(settings: Mapping[str, Any]) -> Path:
+    """Train in this process, with settings by their dotted keys. Returns the run folder."""
+    return Path(importlib.import_module("picoverl.cli.in_python").train(settings))
+
 
 _compat.install(globals())

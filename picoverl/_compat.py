@@ -271,6 +271,15 @@ def _decoding(names: Names) -> None:
     _keyword(decoder, "attend", "rule", "options")
 
 
+def _interaction(names: Names) -> None:
+    _alias(names, Counterpart="Interaction")
+    names["ENVIRONMENT_INPUTS"] = _module("multi_turn.environments").INPUTS
+
+
+def _rewards(names: Names) -> None:
+    names.setdefault("Parts", _module("scoring.results").Parts)
+
+
 def _tools(names: Names) -> None:
     hermes = names["SYNTAXES"]["hermes"]
     names.update(CALL_FORM=hermes.form, TEMPLATE_PRELUDE=names["prelude"](hermes))
@@ -297,6 +306,11 @@ def _pool(names: Names) -> None:
 
 
 def _config(names: Names) -> None:
+    def fsdp_sections(self: Any) -> dict[str, Any]:
+        keys = _module("settings.unused").FSDP_SECTIONS
+        return {key: operator.attrgetter(key)(self) for key in keys}
+
+    _add(names.get("Config"), fsdp_sections=fsdp_sections)
     for name in ("launch_problems", "model_problems"):
         names.setdefault(name, getattr(_module("settings.fit"), name))
 
@@ -356,7 +370,7 @@ _ADDERS: dict[str, Callable[[Names], Any]] = {
     "forward.sequence_parallel": _sequence_parallel,
     "forward.cpu": _cpu,
     "engines.decoding": _decoding,
-    "multi_turn.interaction": lambda names: _alias(names, Counterpart="Interaction"),
+    "multi_turn.interaction": _interaction,
     "multi_turn.tools": _tools,
     "subprocesses.pool": _pool,
     "metrics.perf": lambda names: names.update(FlopCounter=_module("forward.flops").FlopCounter),
@@ -366,5 +380,6 @@ _ADDERS: dict[str, Callable[[Names], Any]] = {
     "config": _config,
     "workers": _workers,
     "rollout": _rollout,
+    "rewards": _rewards,
     "train_ppo": _train_ppo,
 }

@@ -125,6 +125,27 @@ def start(timeout_seconds: int) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
+def start_again(store: dist.Store, rank: int, size: int) -> None:
+    """From here on, the world is only those ranks that come with this store."""
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    total(torch.zeros(1))
+    dist.destroy_process_group()
+    _group.cache_clear()
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=_state.timeout
+    )
+
+
+def lone_group(store: dist.Store, rank: int, size: int, device_type: str) -> Any:
+    """Of the ranks that come with this store, whatever their worlds are."""
+    assert _state.timeout
+    if device_type == "cpu":
+        return dist.ProcessGroupGloo(store, rank, size, _state.timeout)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = _state.timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
 def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
     """Unless told otherwise, gloo listens at the address of the host's name."""
     name, address = socket.gethostname(), "127.0.0.1"  # which it also takes if there is none
@@ -188,15 +209,15 @@ def ending_together() -> Iterator[None]:
         yield
     except OtherRankFailed:
         time.sleep(10)  # torchrun ends all ranks when one exits, and that one has yet to speak
-        _exit_at_once(1)
+        exit_at_once(1)
     except SystemExit as error:
         if is_aborted() or (error.code == 2 and size() > 1):  # the others may be in a collective
-            _exit_at_once(error.code if isinstance(error.code, int) else 1)
+            exit_at_once(error.code if isinstance(error.code, int) else 1)
         raise
     except Exception as error:
         say_traceback(error)
         if size() > 1:
-            _exit_at_once(1)
+            exit_at_once(1)
         raise SystemExit(1) from None
     else:
         total(torch.zeros(1))
@@ -208,7 +229,7 @@ def ending_together() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _exit_at_once(status: int) -> None:
+def exit_at_once(status: int) -> None:
     """An orderly exit would close the process groups, and so wait for the other ranks."""
     processes.end_descendants()
     os._exit(status)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from picoverl.errors import ConfigError, did_you_mean, first_line
 
+IN_MEMORY: dict[str, Any] = {}  # what a Python program has passed in place of a file, by its "path"
+
 
 class Outcome(NamedTuple):
     """How one call of such code ended, whether it ran in a thread or in a process."""
@@ -36,6 +38,8 @@ def load(section: str, path: str, name: str) -> Any:
 
 
 def load_module(key: str, path: str) -> ModuleType:
+    if isinstance(IN_MEMORY.get(path), ModuleType):
+        return IN_MEMORY[path]
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise ConfigError(f"{key}: there is no file {path}. Check the path.")
@@ -56,6 +60,21 @@ def load_module(key: str, path: str) -> ModuleType:
             f"{first_line(error)}. Fix that file."
         ) from None
     return module
+
+
+def import_module(key: str, name: str) -> ModuleType:
+    """By its name, or by the path of its file."""
+    if name.endswith(".py") or "/" in name:
+        return load_module(key, name)
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise ConfigError(
+            f"{key}: importing {name} raised {type(error).__name__}: {first_line(error)}. "
+            "Name a module that is installed, or a Python file."
+        ) from None
 
 
 def _name_for(file: Path) -> str:

@@ -21,6 +21,9 @@ import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
+from picoverl.scoring import retries  # noqa: E402
+
+retries.FIRST_PAUSE = 0.01
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

@@ -53,9 +53,11 @@ def signalled_in_vllm():
     """Rank 1 alone, early in the second generation."""
     from picoverl.engines import vllm_setup
 
-    stop_together, count = vllm_setup.stop_together, itertools.count()
+    start, count = vllm_setup.start, itertools.count()
 
-    def counting(llm, group):
+    def counting(*arguments):
+        llm = start(*arguments)
+
         def step(own=llm.llm_engine.step):
             if (number := next(count)) == 230 and distributed.rank() == 1:
                 signal.raise_signal(signal.SIGTERM)
@@ -64,9 +66,9 @@ def signalled_in_vllm():
             return own()
 
         llm.llm_engine.step = step
-        stop_together(llm, group)
+        return llm
 
-    return mock.patch.object(vllm_setup, "stop_together", counting)
+    return mock.patch.object(vllm_setup, "start", counting)
 
 
 @contextlib.contextmanager

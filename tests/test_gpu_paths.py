@@ -26,7 +26,7 @@ import workers
 from benchmarks import estimates, fake_tensors
 from picoverl import distributed, interrupt
 from picoverl.cli import commands
-from picoverl.engines import decoding, vllm_setup
+from picoverl.engines import decoding, vllm_requests, vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.forward import attention
 from picoverl.forward.model import PolicyModel
@@ -215,7 +215,7 @@ def test_a_tensor_parallel_engine_heeds_a_signal(toy):
     assert (
         "Stopped by SIGTERM after step 1" in result.stderr and (folder / "global_step_1").exists()
     )
-    assert 0 < result.stdout.count("a step after the signal") <= vllm_setup.STEPS_BETWEEN_CHECKS
+    assert 0 < result.stdout.count("a step after the signal") <= vllm_requests.STEPS_BETWEEN_CHECKS
 
 
 def test_a_device_that_cannot_be_had_is_refused(toy, cuda):
@@ -259,7 +259,7 @@ def test_every_group_has_the_runs_time_out(monkeypatch):
 def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
     monkeypatch.setattr(distributed, "size", lambda: 2)
     monkeypatch.setattr(distributed.processes, "leave_nothing_behind", lambda: None)
-    monkeypatch.setattr(distributed, "_exit_at_once", at_once := mock.Mock())
+    monkeypatch.setattr(distributed, "exit_at_once", at_once := mock.Mock())
     with pytest.raises(SystemExit), distributed.ending_together():
         raise SystemExit(2)
     at_once.assert_called_once_with(2)

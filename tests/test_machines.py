@@ -170,6 +170,7 @@ def slurm(machines, tmp_path):
     time.sleep(5)
     yield lambda *command: machines.run("alpha", *command, cwd=tmp_path, **options)
     machines.start("alpha", "scancel", "--partition=all", **options).wait()
+    wait_until(lambda: not machines.run("alpha", "squeue", "--noheader", **options), 60)
 
 
 def submit(slurm, arguments, *options):

@@ -100,7 +100,7 @@ def test_no_varied_group_and_endless_nans_lose_nothing(toy, monkeypatch):
 
     def flat_from_step_two(trainer, before):
         if before.step == 1:
-            trainer.setup.scorer.function.function = lambda **_: 1.0
+            trainer.setup.scorer.custom.functions[0].function = lambda **_: 1.0
         return step(trainer, before)
 
     with monkeypatch.context() as patch, pytest.raises(ConfigError, match="no group"):

@@ -21,6 +21,7 @@ QUESTIONS = ("-h", "--help", "--cfg", "--explain", "--check")
 USAGE = """usage: picoverl COMMAND [ARGUMENTS]
 
   train        train on every local GPU, or on one CPU rank; takes the settings of train_ppo.py
+  eval         print the validation metrics of a model, a checkpoint or a run
   doctor       check that this machine can train, on a tiny model
   report       write an HTML page about one run or several
   export       turn a checkpoint into a Hugging Face folder
@@ -76,6 +77,10 @@ def main() -> None:
             print(USAGE)
         elif name == "train":
             train(arguments)
+        elif name == "eval":
+            from picoverl.cli.evaluate import evaluate
+
+            evaluate(arguments)
         elif name == "doctor":
             from picoverl.cli.doctor import doctor
 
@@ -93,5 +98,5 @@ def main() -> None:
         elif name == "self-check":
             run(self_check)
         else:
-            known = ("train", "doctor", "report", "export", "self-check", "fork")
+            known = ("train", "eval", "doctor", "report", "export", "self-check", "fork")
             raise ConfigError(f"There is no command {name}.{did_you_mean(name, known)}\n{USAGE}")

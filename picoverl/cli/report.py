@@ -23,11 +23,17 @@ from picoverl.run.earlier import read_metrics
 CHARTS = {
     "Training reward": r"critic/score/mean",
     "Validation reward, with 95% interval": validation.MEAN_KEY,
+    "Cross-entropy": r"(train|val)/loss",
+    "Validation pass@k": r"val-aux/(.*/pass@\d+)",
+    "Training reward by source": r"critic/score/by_source/(.*)",
     "KL": r"(?:actor/)?(kl_loss|reward_kl_penalty|ppo_kl|distillation/kl|rollout_corr/kl)",
     "Entropy": r"actor/entropy",
     "Response length": r"response_length/mean",
     "Seconds by phase": r"timing_s/(?!step$|testing$|save_checkpoint$|data$|dump_)(.*)",
 }
+SEED_AND_NAMES = """trainer.seed trainer.project_name trainer.experiment_name
+    trainer.default_local_dir trainer.rollout_data_dir trainer.validation_data_dir
+    global_profiler.save_path skip.rollout.dump_dir"""
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)) }
@@ -192,11 +198,42 @@ def _responses(run: Run) -> str:
     return _table(f"Responses of {run.name}", ["step", "prompt", "response"], rows)
 
 
+def across_seeds(runs: Sequence[Run]) -> Iterator[list[Any]]:
+    """The last validations of runs that differ only in their seeds, names and folders."""
+    kinds: dict[tuple[tuple[str, str], ...], list[Run]] = {}
+    for run in runs:
+        rest = (
+            (key, str(x)) for key, x in run.settings.items() if key not in SEED_AND_NAMES.split()
+        )
+        kinds.setdefault(tuple(sorted(rest)), []).append(run)
+    shared = set.intersection(*map(set, kinds))
+    for kind, members in kinds.items():
+        by_seed = {run.settings.get("trainer.seed"): run for run in members}  # a repeat is no news
+        own = "\n".join("=".join(pair) for pair in kind if pair not in shared)
+        lasts: dict[str, dict[str, tuple[int, float]]] = {}
+        for run in by_seed.values():
+            for source, results in run.validations().items():
+                lasts.setdefault(source, {})[run.name] = (max(results), results[max(results)].mean)
+        for source, found in lasts.items():
+            steps, means = zip(*found.values(), strict=True)
+            if len(means) > 1:
+                band = "{:.3f} to {:.3f}".format(*validation.student_interval(means))
+                at = ", ".join(map(str, sorted(set(steps))))
+                yield [", ".join(found), own, source, at, len(means), statistics.fmean(means), band]
+
+
+def _charts(runs: Sequence[Run]) -> dict[str, str]:
+    """Those of `CHARTS`, and one for each of the scorers' numbers."""
+    keys = dict.fromkeys(key for run in runs for key, _ in run.matching(r"reward/.*/mean"))
+    return CHARTS | {printable(key): re.escape(key) for key in keys}
+
+
 def page(runs: Sequence[Run]) -> str:
     names = [run.name for run in runs]
     pictures = [
-        f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
-        for title, pattern in CHARTS.items()
+        f'<img alt="{html.escape(title)}" '
+        f'src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+        for title, pattern in _charts(runs).items()
         if (svg := chart(title, pattern, runs))
     ]
     outcomes = [name.replace("_", " ") for name in validation.OUTCOMES]
@@ -206,6 +243,8 @@ def page(runs: Sequence[Run]) -> str:
         f'<div class="charts">{"".join(pictures)}</div>' if pictures else "<p>No steps yet.</p>",
         _table("Validation, first and last", headings, _results(runs)),
     ]
+    headings = ["runs", "their settings", "source", "step", "seeds", "mean", "95% interval"]
+    parts.append(_table("Across seeds", headings, across_seeds(runs)))
     for other in runs[1:]:
         headings = ["source", "problems", names[0], other.name, "change (95% interval)", "of them"]
         parts.append(_table(f"{other.name} against {names[0]}", headings, paired(runs[0], other)))
@@ -223,18 +262,25 @@ def page(runs: Sequence[Run]) -> str:
     )
 
 
+def _runs_in(folder: Path) -> list[Path]:
+    """A sweep's folder stands for its runs."""
+    inner = [path.parent for path in folder.glob("*/metrics.jsonl") if path.parent.name.isdecimal()]
+    is_sweep = inner and not (folder / "metrics.jsonl").exists()
+    return sorted(inner, key=lambda path: int(path.name)) if is_sweep else [folder]
+
+
 def report(runs: list[Path], /, output: Path = Path("report.html")) -> None:
     """Write one self-contained HTML page. Further runs are compared with the first.
 
     Args:
-        runs: Run folders. A run may still be going.
+        runs: Run folders, or that of a sweep. A run may still be going.
         output: The file to write.
     """
     if importlib.util.find_spec("matplotlib") is None:
         raise ConfigError("The report needs matplotlib. Run `pip install matplotlib`.")
     if not runs:
         raise ConfigError("Name at least one run folder.")
-    folders = [folder.expanduser().resolve() for folder in runs]
+    folders = [each for folder in runs for each in _runs_in(folder.expanduser().resolve())]
     common = os.path.commonpath([folder.parent for folder in folders])
     text = page([Run.read(folder, os.path.relpath(folder, common)) for folder in folders])
     try:

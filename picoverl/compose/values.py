@@ -9,6 +9,7 @@ from picoverl.errors import ConfigError
 
 MISSING = "???"
 MAX_DEPTH = 32
+MAX_SWEEP = 1000  # runs
 
 Keys = tuple[Any, ...]  # the way from the root of a tree to one of its nodes
 
@@ -61,6 +62,23 @@ def parse_value(text: str) -> Any:
     except ValueError:
         return text
     return value if reader.peek() == "" else text
+
+
+def sweep(text: str) -> list[str]:
+    """The texts that `a,b`, `choice(a,b)` or `range(1,4)` stands for under --multirun."""
+    if match := re.fullmatch(r"range\((-?\d+(?:, *-?\d+){0,2})\)", text):
+        start, *rest = map(int, match[1].split(","))
+        numbers = range(start, *rest) if 0 not in rest[1:] else range(0)
+        return list(map(str, numbers[: MAX_SWEEP + 1]))
+    reader, texts = _Reader(re.sub(r"(?s)\Achoice\((.*)\)\Z", r"\1", text)), list[str]()
+    try:
+        while not texts or reader.take(","):
+            start = reader.position
+            reader.value(depth=0)
+            texts.append(reader.text[start : reader.position].strip())
+    except ValueError:
+        return [text]
+    return texts if reader.peek() == "" else [text]
 
 
 def interpolation_end(text: str, start: int) -> int:

@@ -288,9 +288,4 @@ class _Row(NamedTuple):
 def _take_past(
     prefixes: PrefixCache | None, prompts: Sequence[Tensor], can_cut: bool
 ) -> list[tuple[int, Any]]:
-    """What no prompt goes on from is of conversations that have ended, and is dropped."""
-    if prefixes is None:
-        return [(0, None)] * len(prompts)
-    past = [prefixes.longest(prompt, can_cut) for prompt in prompts]
-    prefixes.clear()
-    return past
+    return [(0, None) if prefixes is None else prefixes.take(ids, can_cut) for ids in prompts]

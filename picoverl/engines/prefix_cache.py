@@ -1,6 +1,7 @@
 """What the built-in engine remembers from one turn of its conversations to the next."""
 
 import bisect
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,17 @@ class PrefixCache:
             if shared > best[0] and (can_cut or shared == len(known)):
                 best = (shared, state)
         return best
+
+    def take(self, ids: Tensor, can_cut: bool = True) -> tuple[int, Any]:
+        """As `longest`. A sequence that `ids` goes on from has served, and is dropped."""
+        shared, state = self.longest(ids, can_cut)
+        self.entries = [x for x in self.entries if x[2] is not state or len(x[1]) > shared]
+        return shared, state
+
+    def keep_for(self, sequences: Iterable[Tensor]) -> None:
+        """Drop what none of these goes on from."""
+        wanted = {id(self.longest(ids, can_cut=False)[1]) for ids in sequences if self.entries}
+        self.entries = [entry for entry in self.entries if id(entry[2]) in wanted]
 
     def clear(self) -> None:
         self.entries.clear()

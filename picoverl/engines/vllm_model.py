@@ -1,9 +1,12 @@
-"""The model as vLLM gets it: the folder with its config, and its weights under vLLM's names."""
+"""The model as vLLM gets it: its config and options, and its weights under vLLM's names."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from picoverl import protocols
+from picoverl.engines import vllm_setup
 from picoverl.engines.vllm_setup import config_folder, language_model
 from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
@@ -20,6 +23,32 @@ class VllmModel:
 
     def folder(self) -> str:
         return self.source.path if self.source.is_as_stored else config_folder(self.source)
+
+    def start(self, config: protocols.Config, dtype: torch.dtype, seed: int) -> Any:
+        """A `vllm.LLM` with no weights yet."""
+        rollout, source = config.rollout, self.source
+        max_length = config.data.max_prompt_length + config.data.max_response_length
+        options = {
+            "model": self.folder(),
+            "trust_remote_code": source.trust_remote_code,
+            "dtype": str(dtype).removeprefix("torch."),
+            "load_format": "dummy",  # the weights come from the trainer
+            "skip_tokenizer_init": True,  # token ids in, token ids out
+            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
+            "logprobs_mode": "processed_logprobs",  # after the temperature
+            "distributed_executor_backend": "external_launcher",
+            "tensor_parallel_size": rollout.tensor_model_parallel_size,
+            "distributed_timeout_seconds": config.trainer.nccl_timeout,
+            "seed": seed,
+            "max_model_len": max_length,
+            "max_num_seqs": rollout.max_num_seqs,
+            "enable_sleep_mode": torch.cuda.is_available(),
+            "gpu_memory_utilization": rollout.gpu_memory_utilization,
+            "enforce_eager": rollout.enforce_eager,
+        }
+        cache_bytes = source.cache_numbers_per_token * dtype.itemsize * max_length
+        torch.cuda.empty_cache()
+        return vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes)
 
     def skips_head(self, llm: Any) -> bool:
         """A tied head is sent too, as vLLM may repack it. But some of its models have none."""

@@ -2,7 +2,6 @@
 
 import atexit
 import importlib.metadata
-import itertools
 import logging
 import os
 import shutil
@@ -17,14 +16,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from picoverl import interrupt
+from picoverl import distributed
 from picoverl.engines import vllm_cpu_kernels
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
 
 CPU_CACHE_BYTES = 1 << 30
-STEPS_BETWEEN_CHECKS = 32
 _EXPERTS = "vllm.model_executor.layers.fused_moe"
 _MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for it
     "torch._library.triton",
@@ -34,7 +32,7 @@ _MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for 
 )
 
 # Kept until exit: an engine that is garbage-collected destroys the trainer's process group too.
-_engines: list[Any] = []
+_engines: dict[str, Any] = {}  # by their options, since a later run in this process can use one
 
 
 def version() -> str | None:
@@ -120,17 +118,20 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
         options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
     if not has_own_kernels(on_gpu):
         options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+    config, _ = PreTrainedConfig.get_config_dict(options["model"])
+    key = repr([options | {"model": config}, user_options])
+    if key in _engines:
+        return _engines[key]
     with _keeping_process_settings(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         vllm = _import_vllm()
         if not on_gpu:
             vllm_cpu_kernels.allow_chunked_prompts()
-            config, _ = PreTrainedConfig.get_config_dict(options["model"])
             if config.get("model_type", "").startswith("qwen3_5"):
                 vllm_cpu_kernels.import_qwen3_5()
-        _engines.append(vllm.LLM(**options | user_options))
-    atexit.register(_wake, _engines[-1])
-    return _engines[-1]
+        _engines[key] = vllm.LLM(**options | user_options)
+    atexit.register(_wake, _engines[key])
+    return _engines[key]
 
 
 def _wake(llm: Any) -> None:
@@ -141,22 +142,11 @@ def _wake(llm: Any) -> None:
             llm.wake_up()
 
 
-def stop_together(llm: Any, group: torch.distributed.ProcessGroup) -> None:
-    """The ranks of a tensor-parallel engine can heed a signal only between the same two steps."""
-    step, count = llm.llm_engine.step, itertools.count()
-
-    def heeding() -> Any:
-        if next(count) % STEPS_BETWEEN_CHECKS == 0:
-            interrupt.check_within(group)
-        return step()
-
-    llm.llm_engine.step = heeding
-
-
 @contextmanager
 def _keeping_process_settings() -> Iterator[None]:
     """On a CPU, vLLM overwrites these for the whole process."""
-    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD")}
+    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "RANK")}
+    os.environ["RANK"] = str(distributed.rank())  # among those that generate
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
     try:
         yield

@@ -13,6 +13,7 @@ SCORE = "critic/score/mean"
 # A metric, its heading and its format.
 COLUMNS = (
     (SCORE, "score", "7.3f"),
+    ("train/loss", "loss", "7.3f"),
     ("response_length/mean", "length", "7.1f"),
     ("actor/entropy", "entropy", "7.3f"),
     ("actor/grad_norm", "grad", "8.3f"),
@@ -56,6 +57,8 @@ class Console:
             counts = (f"{n} {name.replace('_', ' ')}" for name, n in result.counts.items() if n)
             outcomes = f"; {', '.join(counts)}" if self.has_scores else ""
             self.say(f"{label}  {result.source}: {self._in_words(result)}{outcomes}")
+        if "val/loss" in metrics:
+            self.say(f"{label}  validation loss: {metrics['val/loss']:.3f}")
         for sample in samples:
             self.say(f"  {sample['input']!r}\n    -> {sample['output']!r} ({sample['score']:.3g})")
 
@@ -66,6 +69,11 @@ class Console:
             found = [(each.source, self._in_words(each)) for each in validation.results(line)]
             if self.has_scores and line.get(SCORE) is not None:
                 found.append(("Training score", f"{line[SCORE]:.3f}"))
+            losses = {
+                "Validation loss": line.get("val/loss"),
+                "Training loss": line.get("train/loss"),
+            }
+            found += [(name, f"{loss:.3f}") for name, loss in losses.items() if loss is not None]
             for name, score in found:
                 series.setdefault(name, []).append(f"{score} at step {line['step']}")
         self.say("")

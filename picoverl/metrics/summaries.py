@@ -20,6 +20,11 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
     series = _series(batch)
     found = {f"reward/{name}/mean": x.nanmean() for name, x in batch.score_parts.items()}
     found["reward/timeouts"] = batch.score_parts.get("timed_out", torch.zeros(1)).nansum()
+    found["reward/errors"] = batch.score_parts.get("errors", torch.zeros(1)).nansum()
+    sources = [prompt.data_source for prompt in batch.prompts]
+    for source in dict.fromkeys(sources):
+        is_of_it = torch.tensor([each == source for each in sources])
+        found[f"critic/score/by_source/{source}"] = batch.scores[is_of_it].mean()
     found["perf/total_num_tokens"] = series["prompt_length"].sum() + batch.lengths.sum()
     found["response_length/clip_ratio"] = batch.truncated.float().mean()
     found["critic/score/equal_groups"] = _equal_groups(batch)
@@ -102,6 +107,9 @@ def sample(
         "problem": validation.problem_id(prompt),
         "outcome": validation.outcome(score, parts, bool(batch.truncated[row])),
         "parts": parts,
+        "info": info[row] if (info := getattr(batch, "info", None)) else {},
+        "origin": prompt.origin,
+        "extra_info": prompt.extra_info,
     }
 
 
@@ -120,6 +128,10 @@ def rollout(
         "advantages": batch.advantages[row],
         **({} if batch.values is None else {"values": batch.values[row]}),
     }
+    if (versions := getattr(batch, "policy_versions", None)) is not None:
+        per_token["policy_versions"] = versions[row]
+    elif (versions := getattr(batch, "policy_version", None)) is not None:
+        per_token["policy_versions"] = versions[row].expand(batch.mask.shape[1])
     return sample(batch, row, tokenizer, step, reader) | {
         "group": int(batch.group[row]),
         "finish_reason": "length" if batch.truncated[row] else "stop",

@@ -115,16 +115,21 @@ def _cuts(tensor: Tensor) -> list[tuple[int, int, int]]:
     ]
 
 
+def own_part(whole: Tensor, sharded: Tensor) -> Tensor:
+    """What this rank would hold of `whole`, if that were sharded alike."""
+    for dim, ranks, rank in _cuts(sharded):  # as torch.chunk cuts, so the last may get nothing
+        share = -(-whole.shape[dim] // ranks)
+        whole = whole.tensor_split([share * rank, share * (rank + 1)], dim)[1]
+    return whole
+
+
 @torch.no_grad()
 def _fill(model: nn.Module, weights: Weights) -> None:
     state = model.state_dict(keep_vars=True)
     unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
     for name, whole in weights:
         target = state[name]
-        for dim, ranks, rank in _cuts(target):  # as torch.chunk cuts, so the last may get nothing
-            share = -(-whole.shape[dim] // ranks)
-            whole = whole.tensor_split([share * rank, share * (rank + 1)], dim)[1]
-        local(target).copy_(whole)
+        local(target).copy_(own_part(whole, target))
         unfilled.pop(id(target), None)
     if unfilled:
         raise RuntimeError(f"There are no values for {sorted(unfilled.values())}.")

@@ -81,6 +81,8 @@ class Chat:
     def _after_the_turn(
         self, prompt: Messages, observations: Messages, called: Sequence[str] = ()
     ) -> str:
+        if prompt[-1]["role"] == "assistant":  # some templates refuse two in a row
+            prompt = prompt[:-1]
         if not called:
             return self.render([*prompt, _TURN, *observations]).partition(MARKER)[2]
         turn = _calling(called[0], {"sampled": MARKER})

@@ -3,26 +3,27 @@ answers any other. rollout.py has the loop that takes turns with it."""
 
 import copy
 import functools
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import uuid
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from picoverl import protocols, user_code
+from picoverl import protocols
 from picoverl.errors import ConfigError, notice, say
 from picoverl.models.source import ModelSource
-from picoverl.multi_turn import isolation, syntaxes, tools
+from picoverl.multi_turn import isolation, syntaxes, tool_classes, tools
 from picoverl.multi_turn.chat import Chat
-from picoverl.multi_turn.threads import Call, Threads
+from picoverl.multi_turn.environments import KEY, EnvironmentClass
+from picoverl.multi_turn.threads import MAX_THREADS, Call, Threads
+from picoverl.prompts import tokens
 from picoverl.protocols import Messages
 from picoverl.subprocesses.pool import CallError, Crash
 from picoverl.user_code import Outcome, as_text
 
-KEY = "rollout.multi_turn.environment"
-ENVIRONMENT_INPUTS = ("data_source", "ground_truth", "extra_info", "messages", "seed")
 COUNTS = ("tool_calls", "malformed_calls", "unknown_tools", "surplus_calls", "errors", "timeouts")
 
 
@@ -36,7 +37,11 @@ class Dialogue:
     unread: Messages = field(default_factory=list)  # observations that no turn has followed yet
     reward: float = 0.0
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
-    environment: Any = None
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in a copy
+    environment: bool | None = None  # whether it has one. `Interaction` holds it, by the key
+    history: list[tuple[str, list[Any], dict[str, Any]]] = field(default_factory=list)  # its calls
+    opening: str = ""  # what its reset has added to the prompt
+    tool_rewards: list[float] = field(default_factory=list)
     is_lost: bool = False  # its environment has gone with its process
     last_heard: list[int] = field(default_factory=list)  # the ids of the latest observation
     called: list[str] = field(default_factory=list)  # the tools of the latest turn
@@ -54,6 +59,10 @@ class Turn(NamedTuple):
     room: int  # tokens that the sample may still take
 
 
+def _method(name: str, /, **arguments: Any) -> None:
+    """Never called. It marks a tool that is a method of the conversation's environment."""
+
+
 class InteractionSettings(Protocol):
     @property
     def rollout(self) -> protocols.Rollout: ...
@@ -64,8 +73,26 @@ class InteractionSettings(Protocol):
 class Interaction:
     def __init__(self, config: InteractionSettings, policy: ModelSource) -> None:
         self.cfg = cfg = config.rollout.multi_turn
-        self.tools = tools.Tools(cfg.function_tool_path) if cfg.function_tool_path else None
-        self.schemas = self.tools.schemas if self.tools else []
+        self.data = config.data
+        self.max_turns = min(
+            cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1
+        )
+        self.kind = EnvironmentClass(cfg.environment) if cfg.environment.path else None
+        self.environment: Any = self.kind and self.kind.cls
+        self.opens_conversations = bool(self.kind and self.kind.resets)
+        if self.kind and "reset" in self.kind.methods and not self.kind.resets:
+            notice(f"warning: {self.kind.name} has a reset, which only {KEY}.call_reset calls.")
+        self.instances: dict[str, Any] = {}  # the live environments, by their dialogues' keys
+        self.runner: Threads | isolation.Processes = Threads(bool(self.kind and self.kind.is_async))
+        offered = tools.Tools(cfg.function_tool_path)
+        classes = getattr(cfg, "tool_config_path", None)  # an older fork has no such settings
+        if getattr(cfg, "isolation", None) == "process":
+            self._isolate(offered, classes)
+        if classes:
+            offered.add_classes(classes)
+        for name, method in self.kind.tools.items() if self.kind else ():
+            offered.add(KEY, tools.schema_of(KEY, method), functools.partial(_method, name))
+        self.tools, self.schemas = offered if offered.schemas else None, offered.schemas
         options = config.data.apply_chat_template_kwargs
         self.chat = Chat(policy.tokenizer, policy.stop_ids, options)
         if self.tools:
@@ -74,13 +101,6 @@ class Interaction:
                 template = policy.tokenizer.get_chat_template()
                 policy.tokenizer.chat_template = tools.prelude(self.tools.syntax) + template
         self.errors_shown: set[str] = set()
-        path, name = cfg.environment.path, cfg.environment.name
-        self.environment = user_code.load(KEY, path, name) if path else None
-        self.inputs = _inputs_of(self.environment, name) if path else []
-        is_async = inspect.iscoroutinefunction(getattr(self.environment, "step", None))
-        self.runner: Threads | isolation.Processes = Threads(is_async)
-        if getattr(cfg, "isolation", None) == "process":  # an older fork's config has no such field
-            self._isolate()
 
     def _syntax(self, chosen: str) -> str:
         key, own = "rollout.multi_turn.format", self.chat.syntax(self.schemas)
@@ -94,88 +114,183 @@ class Interaction:
             notice(f"warning: {key} is {chosen}, but the chat template's is {own or 'another'}.")
         return str(own) if chosen == "auto" else chosen
 
-    def _isolate(self) -> None:
+    def _isolate(self, offered: tools.Tools, classes: str | None) -> None:
         tool_file, environment = self.cfg.function_tool_path, self.cfg.environment
-        self.runner = isolation.Processes(list(filter(None, [tool_file, environment.path])))
-        if self.tools and tool_file:
-            for name in self.tools.functions:
-                self.tools.functions[name] = functools.partial(isolation.use_tool, tool_file, name)
+        self.runner = isolation.Processes(
+            list(filter(None, [tool_file, environment.path])), classes
+        )
+        for name in offered.functions:
+            offered.functions[name] = functools.partial(isolation.use_tool, str(tool_file), name)
         if environment.path:
             where = (environment.path, environment.name)
             self.environment = functools.partial(isolation.Environment, *where)
 
+    def check_columns(self, columns: Collection[str]) -> None:
+        if self.kind:
+            self.kind.check_reset(columns)
+
+    @functools.cached_property
+    def threads(self) -> ThreadPool:
+        """Each takes one turn at a time, and mostly waits for its calls."""
+        return ThreadPool(MAX_THREADS)
+
     def close(self) -> None:
+        if "threads" in vars(self):
+            vars(self).pop("threads").terminate()
         self.runner.close()
 
-    def _begin(self, dialogues: Sequence[Dialogue]) -> None:
-        if self.environment is None:
-            return
-        calls = []
-        for each in dialogues:
-            known = vars(each.prompt) | {"seed": each.seed}
-            inputs = {name: copy.deepcopy(known[name]) for name in self.inputs}
-            calls.append(Call(each, functools.partial(self.environment, **inputs)))
-        outcomes = self.runner.run_plain(calls, self.cfg.timeout)
-        for each, outcome in zip(dialogues, outcomes, strict=True):
-            if outcome.error:
-                raise RuntimeError(
-                    f"Making {KEY} failed on {each.prompt.origin}."
-                ) from outcome.error
-            each.environment = outcome.value
+    # An environment's life
 
-    def _end(self, dialogues: Sequence[Dialogue]) -> None:
-        closable = [x for x in dialogues if hasattr(x.environment, "close") and not x.is_lost]
-        calls = [Call(each, each.environment.close) for each in closable]
-        outcomes = self.runner.run_plain(calls, self.cfg.timeout)
-        for each, outcome in zip(closable, outcomes, strict=True):
-            if outcome.error:
-                self._failure(each, outcome)
-        for each in dialogues:
-            self.runner.release(each)
+    def open(self, dialogues: Sequence[Dialogue]) -> list[str]:
+        """What each one's reset says."""
+        return self.threads.map(self._begin, dialogues, chunksize=1)
+
+    def add_opening(self, dialogue: Dialogue, text: str) -> None:
+        if not text:
+            return
+        original: Any = dialogue.prompt
+        messages = copy.deepcopy(original.messages)
+        ([m for m in messages if m["role"] == "user"] or messages)[-1]["content"] += text
+        options, tokenizer = tokens.template_options(self.data, self.schemas), self.chat.tokenizer
+        (ids,) = tokens.encode([tokens.render(messages, tokenizer, options)], tokenizer)
+        if len(ids) > self.data.max_prompt_length:
+            raise ConfigError(
+                f"{original.origin}: with the text of {KEY}'s reset, the prompt has {len(ids)} "
+                "tokens. Raise data.max_prompt_length."
+            )
+        dialogue.prompt = replace(original, messages=messages, ids=torch.tensor(ids))
+        dialogue.opening = text
+
+    def _begin(self, dialogue: Dialogue) -> str:
+        """One that was under way in a checkpoint gets its earlier calls once more."""
+        if not self.kind or dialogue.key in self.instances:
+            return dialogue.opening
+        for_init, for_reset = self.kind.arguments(dialogue.prompt, dialogue.seed)
+        for_init = dialogue.history[0][2] if dialogue.history else for_init
+        make = functools.partial(self.environment, **copy.deepcopy(for_init))
+        self.instances[dialogue.key] = self._needed(dialogue, "__init__", make)
+        dialogue.environment = True
+        for name, arguments, options in dialogue.history[1:]:
+            self._run(
+                dialogue,
+                self._method(dialogue, name, *arguments, **options),
+                is_plain=name == "reset",
+            )
+        if dialogue.history:
+            return dialogue.opening
+        dialogue.history.append(("__init__", [], for_init))
+        if not self.kind.resets:
+            return ""
+        dialogue.history.append(("reset", [], for_reset))
+        text = self._needed(dialogue, "reset", self._method(dialogue, "reset", **for_reset))
+        return "" if text is None else as_text(text)
+
+    def _end(self, dialogue: Dialogue) -> None:
+        if self.kind and self.kind.is_asked_for_reward and not dialogue.is_lost:
+            reward = self._needed(dialogue, "get_reward", self._method(dialogue, "get_reward"))
+            if not (hasattr(reward, "__float__") and math.isfinite(reward)):
+                raise RuntimeError(
+                    f"{KEY}: on {dialogue.prompt.origin}, get_reward returned {reward!r}. "
+                    "Return a finite number."
+                )
+            dialogue.reward += float(reward)
+        outcome = self._close(dialogue.key, dialogue.is_lost)
+        if outcome.error:
+            self._failure(dialogue, outcome)
+
+    def _close(self, key: str, is_lost: bool = False) -> Outcome:
+        instance, outcome = self.instances.pop(key, None), Outcome()
+        if hasattr(instance, "close") and not is_lost:
+            (outcome,) = self.runner.run_plain([Call(key, instance.close)], self.cfg.timeout)
+        self.runner.release(key)
+        return outcome
+
+    def close_all_but(self, keys: Collection[str]) -> None:
+        """For conversations that were dropped before their end."""
+        for key in {*self.instances, *self.runner.conversations()} - set(keys):
+            self._close(key)
+
+    def _method(self, dialogue: Dialogue, name: str, /, *arguments: Any, **options: Any) -> Any:
+        method = getattr(self.instances[dialogue.key], name)
+        return functools.partial(method, *arguments, **copy.deepcopy(options))
+
+    def _run(self, dialogue: Dialogue, function: Callable[[], Any], is_plain: bool) -> Outcome:
+        run = self.runner.run_plain if is_plain else self.runner.run
+        return run([Call(dialogue.key, function)], self.cfg.timeout)[0]
+
+    def _needed(self, dialogue: Dialogue, name: str, function: Callable[[], Any]) -> Any:
+        """Without its result there is no sample, so a failure ends the run."""
+        outcome = self._run(dialogue, function, is_plain=True)
+        if outcome.error:
+            what = f"Making {KEY}" if name == "__init__" else f"The {name} of {KEY}"
+            raise RuntimeError(f"{what} failed on {dialogue.prompt.origin}.") from outcome.error
+        return outcome.value
+
+    # A turn
 
     def answer(self, turns: Sequence[Turn]) -> list[list[int] | None]:
         """The ids that follow each turn, or None where the conversation is over."""
-        self._begin([turn.dialogue for turn in turns if not turn.dialogue.messages])
-        pending = [self._calls(turn) for turn in turns]
-        calls = [
-            Call(turn.dialogue, call, is_tool=read == self._from_tool)
-            for turn, (read, own) in zip(turns, pending, strict=True)
-            for call in filter(callable, own)
-        ]
-        outcomes = iter(self.runner.run(calls, self.cfg.timeout))
-        answers: list[list[int] | None] = []
-        for (dialogue, sampled, is_last, room), (read, own) in zip(turns, pending, strict=True):
-            for call in own:
-                dialogue.unread += read(dialogue, next(outcomes) if callable(call) else call)
-            prompt, unread = dialogue.prompt.messages, dialogue.unread
-            has_more = unread and not is_last and not dialogue.is_lost
-            if has_more:
-                between = (prompt, sampled[-1], unread, room, dialogue.called)
-                dialogue.last_heard = self.chat.ids_between(*between)
-            answers.append(dialogue.last_heard if has_more else None)
-        ends = zip(turns, answers, strict=True)
-        self._end([turn.dialogue for turn, ids in ends if ids is None or len(ids) >= turn.room])
-        return answers
+        return self.threads.map(self._answer, turns, chunksize=1)
 
-    def _calls(self, turn: Turn) -> tuple[Callable[[Dialogue, Any], Messages], list[Any]]:
-        """How to read the results, and what this turn sets off."""
-        dialogue, text = turn.dialogue, self.chat.text_of(turn.sampled)
+    def start(self, turn: Turn) -> "AsyncResult[list[int] | None]":
+        """The same for one turn, without waiting."""
+        return self.threads.apply_async(self._answer, [turn])
+
+    def _answer(self, turn: Turn) -> list[int] | None:
+        dialogue, sampled, is_last, room = turn
+        self._begin(dialogue)
+        text = self.chat.text_of(sampled)
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
         dialogue.unread = []
-        calls = []
-        if self.tools:
-            before = (
-                torch.tensor(dialogue.last_heard) if dialogue.last_heard else dialogue.prompt.ids
-            )
-            awaited = self.chat.reader.awaited(before, dialogue.prompt.messages + dialogue.messages)
-            written = syntaxes.calls_in(text, self.tools.syntax, awaited)
-            dialogue.called = [call.name if call else "unknown" for call in written]
-            calls = list(self.tools.bound(written, self.cfg.max_parallel_calls))
-        if calls or dialogue.environment is None:
-            is_in_vain = turn.is_last or turn.room == 0  # nobody would read the replies
-            return self._from_tool, [] if is_in_vain else calls
-        # Also after the last turn, since that may earn a reward.
-        return self._from_environment, [functools.partial(dialogue.environment.step, text)]
+        if calls := self._calls(dialogue, text):
+            is_in_vain = is_last or room == 0  # nobody would read the replies
+            dialogue.unread = self._use_tools(dialogue, calls, is_in_vain)
+        elif self.kind and self.kind.has_step:  # after the last turn too, which may earn a reward
+            dialogue.unread = self._from_environment(dialogue, self._act(dialogue, "step", text))
+        has_more = dialogue.unread and not is_last and not dialogue.is_lost
+        if has_more:
+            between = (dialogue.prompt.messages, sampled[-1], dialogue.unread, room)
+            dialogue.last_heard = self.chat.ids_between(*between, dialogue.called)
+        if not has_more or len(dialogue.last_heard) >= room:
+            self._end(dialogue)
+        return dialogue.last_heard if has_more else None
+
+    def _act(self, dialogue: Dialogue, name: str, /, *arguments: Any, **options: Any) -> Outcome:
+        dialogue.history.append((name, list(arguments), options))
+        return self._run(dialogue, self._method(dialogue, name, *arguments, **options), False)
+
+    def _calls(self, dialogue: Dialogue, text: str) -> list[Any]:
+        if not self.tools:
+            return []
+        before = torch.tensor(dialogue.last_heard) if dialogue.last_heard else dialogue.prompt.ids
+        awaited = self.chat.reader.awaited(before, dialogue.prompt.messages + dialogue.messages)
+        written = syntaxes.calls_in(text, self.tools.syntax, awaited)
+        dialogue.called = [call.name if call else "unknown" for call in written]
+        return list(self.tools.bound(written, self.cfg.max_parallel_calls))
+
+    def _use_tools(self, dialogue: Dialogue, calls: list[Any], is_in_vain: bool) -> Messages:
+        """An environment's methods are called in order, and the other tools all at once."""
+        outcomes, others, kinds = {}, {}, [getattr(call, "func", None) for call in calls]
+        for index, (call, kind) in enumerate(zip(calls, kinds, strict=True)):
+            if kind is _method and not dialogue.is_lost:  # even in vain: it may earn a reward
+                outcomes[index] = self._act(dialogue, *call.args, **call.keywords)
+            elif kind is None and not is_in_vain:
+                outcomes[index] = call
+            elif kind is not _method and not is_in_vain:
+                is_class = kind is tool_classes.use
+                bound = functools.partial(call, dialogue.prompt.extra_info) if is_class else call
+                others[index] = Call(dialogue.key, bound, is_tool=True)
+        outcomes.update(
+            zip(others, self.runner.run([*others.values()], self.cfg.timeout), strict=True)
+        )
+        replies = []
+        for index, outcome in sorted(outcomes.items()):
+            if kinds[index] is tool_classes.use:
+                text, reward = outcome.value or ("", 0.0)  # as in verl, a failure earns 0
+                dialogue.tool_rewards += [] if reward is None else [reward]
+                outcome = outcome._replace(value=text)
+            replies += self._from_tool(dialogue, outcome)
+        return [] if is_in_vain else replies
 
     def _from_tool(self, dialogue: Dialogue, outcome: Outcome | tools.BadCall) -> Messages:
         if isinstance(outcome, tools.BadCall):
@@ -222,20 +337,3 @@ class Interaction:
                 * is_about_threads
             )
         return f"Error: {words}"
-
-
-def _inputs_of(cls: Any, class_name: str) -> list[str]:
-    """The class's parameter names say what it gets."""
-    signature = inspect.signature(cls)
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-    names = [name for name in ENVIRONMENT_INPUTS if takes_all or name in signature.parameters]
-    try:
-        signature.bind(**dict.fromkeys(names))
-        if not callable(getattr(cls, "step", None)):
-            raise TypeError("it has no method step(message)")
-    except TypeError as error:
-        raise ConfigError(
-            f"{KEY}.name: {class_name} does not fit: {error}. It must be a class with a method "
-            f"step, and may take any of {', '.join(ENVIRONMENT_INPUTS)}."
-        ) from None
-    return names

@@ -5,29 +5,38 @@ The rank holds stand-ins for the tools and the environment. They are pickled, an
 
 import functools
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 from picoverl import user_code
+from picoverl.multi_turn import tool_classes
 from picoverl.multi_turn.threads import Call
 from picoverl.subprocesses.pool import Pool
 from picoverl.user_code import Outcome, as_text
 
 
 class Processes:
-    def __init__(self, files: Sequence[str]) -> None:
-        self.files = files
+    def __init__(self, files: Sequence[str], classes: str | None = None) -> None:
+        self.files, self.classes, self.lock = files, classes, threading.Lock()
         self.pool: Pool | None = None  # not before it is needed, as --check never does
 
     def run(self, calls: Sequence[Call], timeout: float) -> list[Outcome]:
-        if not self.pool:
-            self.pool = Pool(_Importing(self.files), 1, self.files)
-            self.pool.release(0)
+        if not calls:
+            return []
+        with self.lock:
+            if not self.pool:
+                files = [*self.files, *filter(None, [self.classes])]
+                self.pool = Pool(_Importing(self.files, self.classes), 1, files)
+                self.pool.release(0)
         keys = [each.conversation for each in calls]
         outcomes = dict(self.pool.outcomes([each.function for each in calls], timeout, keys))
         return [outcomes[index] for index in range(len(calls))]
 
     run_plain = run
+
+    def conversations(self) -> list[Any]:
+        return list(self.pool.workers) if self.pool else []
 
     def release(self, conversation: Hashable) -> None:
         if self.pool:
@@ -45,12 +54,14 @@ class Processes:
 class _Importing:
     """Makes any call. Unpickling it imports the files, so that no call's time goes to that."""
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self.files = files
+    def __init__(self, files: Sequence[str], classes: str | None) -> None:
+        self.files, self.classes = files, classes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for path in state["files"]:
             _module(path)
+        if state["classes"]:
+            tool_classes.load(state["classes"])
 
     def __call__(self, call: Callable[[], Any]) -> Any:
         return call()
@@ -76,9 +87,23 @@ class Environment:
     def step(self, message: str) -> Any:
         return _then(Environment.real.step(message), _as_plain_values)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(_use_method, name)
+
     def close(self) -> Any:
         real, Environment.real = Environment.real, None
         return _then(real.close(), lambda _: None) if hasattr(real, "close") else None
+
+
+def _use_method(name: str, /, **arguments: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if name == "get_reward" and hasattr(value, "__float__"):
+            return float(value)
+        return None if value is None else as_text(value)
+
+    return _then(getattr(Environment.real, name)(**arguments), plain)
 
 
 def _then(result: Any, convert: Callable[[Any], Any]) -> Any:

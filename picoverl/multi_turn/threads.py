@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from picoverl.user_code import Outcome
 
 MAX_THREADS = 256
+_loop_lock, _turn_lock = threading.Lock(), threading.Lock()
 
 
 class Call(NamedTuple):
@@ -51,6 +52,9 @@ class Threads:
             for is_async, some in itertools.groupby(functions, inspect.iscoroutinefunction)
             for outcome in (call_all(list(some), timeout) if is_async else _in_turn(some, timeout))
         ]
+
+    def conversations(self) -> list[Any]:
+        return list(self.threads)
 
     def release(self, conversation: Hashable) -> None:
         if thread := self.threads.pop(conversation, None):
@@ -144,7 +148,8 @@ def _in_turn(calls: Iterable[Callable[[], Any]], timeout: float) -> list[Outcome
         finally:
             asyncio._set_running_loop(loop)
 
-    return [call_all([functools.partial(on_its_thread, call)], timeout)[0] for call in calls]
+    with _turn_lock:  # so that none pays for its wait
+        return [call_all([functools.partial(on_its_thread, call)], timeout)[0] for call in calls]
 
 
 async def _awaited(value: Awaitable[Any], timeout: float) -> Outcome | None:
@@ -156,9 +161,14 @@ async def _awaited(value: Awaitable[Any], timeout: float) -> Outcome | None:
         return None if limit.expired() else Outcome(error=error)
 
 
-@functools.cache
 def _event_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     """One for all async calls, so that they can share sessions and locks."""
+    with _loop_lock:
+        return _new_loop()
+
+
+@functools.cache
+def _new_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -172,7 +182,9 @@ def _replace_a_blocked_loop() -> None:
     loop.call_soon_threadsafe(is_alive.set)
     if not is_alive.wait(1):
         _stop(thread)
-        _event_loop.cache_clear()
+        with _loop_lock:
+            if _new_loop()[0] is loop:  # or another thread has replaced it already
+                _new_loop.cache_clear()
 
 
 def _stop(thread: threading.Thread | None) -> None:

@@ -1,7 +1,8 @@
-"""Tools: plain Python functions, their schemas, and the calls that a message makes."""
+"""Tools, their schemas, and the calls that a message makes. This is also `picoverl.tools`."""
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ from transformers.utils import chat_template_utils as templates
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, first_line
-from picoverl.multi_turn import arguments
+from picoverl.multi_turn import arguments, tool_classes
 from picoverl.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
+from picoverl.multi_turn.tool_classes import BaseTool as BaseTool
+from picoverl.multi_turn.tool_classes import OpenAIFunctionToolSchema as OpenAIFunctionToolSchema
+from picoverl.multi_turn.tool_classes import ToolResponse as ToolResponse
 from picoverl.prompts import tokens
 
 KEY = "rollout.multi_turn.function_tool_path"
@@ -37,22 +41,34 @@ class BadCall(Exception):
 
 
 class Tools:
-    """Every public function that the file itself defines."""
+    """Every public function that the file itself defines, and whatever is added."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | None = None) -> None:
+        self.functions: dict[str, Callable[..., Any]] = {}
+        self.schemas: list[Any] = []
+        self.syntax = SYNTAXES["hermes"]
+        if path is None:
+            return
         module = user_code.load_module(KEY, path)
-        self.functions = {
-            name: value
-            for name, value in vars(module).items()
-            if inspect.isfunction(inspect.unwrap(value) if callable(value) else value)
-            and value.__module__ == module.__name__
-            and name == value.__name__
-            and not name.startswith("_")
-        }
+        for name, value in vars(module).items():
+            is_function = inspect.isfunction(inspect.unwrap(value) if callable(value) else value)
+            is_own = is_function and value.__module__ == module.__name__ and name == value.__name__
+            if is_own and not name.startswith("_"):
+                self.add(KEY, schema_of(KEY, value), value)
         if not self.functions:
             raise ConfigError(f"{KEY}: {path} defines no public function. Write one there.")
-        self.schemas = [_schema(function) for function in self.functions.values()]
-        self.syntax = SYNTAXES["hermes"]
+
+    def add(self, key: str, schema: Any, function: Callable[..., Any]) -> None:
+        """`key` is the setting that brings it."""
+        if (name := schema["function"]["name"]) in self.functions:
+            raise ConfigError(f"{key}: there is another tool named {name}. Rename one.")
+        self.functions[name] = function
+        self.schemas.append(schema)
+
+    def add_classes(self, path: str) -> None:
+        for name, tool in tool_classes.load(path).items():
+            function = functools.partial(tool_classes.use, path, name)
+            self.add(tool_classes.KEY, json.loads(json.dumps(tool.tool_schema)), function)
 
     def bound(
         self, calls: Sequence[ToolCall | None], most: int
@@ -69,7 +85,7 @@ class Tools:
 
     def _with_arguments(self, call: ToolCall) -> Callable[[], Any]:
         schema = self.schemas[list(self.functions).index(call.name)]
-        declared, given = schema["function"]["parameters"]["properties"], {}
+        declared, given = schema["function"].get("parameters", {}).get("properties", {}), {}
         for name, value in call.arguments.items():
             try:
                 given[name] = arguments.typed(value, declared.get(name, {}))
@@ -83,12 +99,12 @@ def _refuse(reason: str) -> None:
     raise TypeError(reason)
 
 
-def _schema(function: Callable[..., Any]) -> Any:
+def schema_of(key: str, function: Callable[..., Any]) -> Any:
     try:
         return templates.get_json_schema(function)
     except (templates.DocstringParsingException, templates.TypeHintParsingException) as error:
         raise ConfigError(
-            f"{KEY}: {first_line(error).rstrip('.')}. A tool needs type hints, and a docstring "
+            f"{key}: {first_line(error).rstrip('.')}. A tool needs type hints, and a docstring "
             "with an Args: section. Start a helper's name with an underscore."
         ) from None
 

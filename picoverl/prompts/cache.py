@@ -20,10 +20,11 @@ WRITTEN_ROWS = 32  # held until they are written, however large
 # fork makes them, share one. As JSON, since Arrow would give all rows one type.
 _AS_TEXT = ("origin", "data_source", "teacher_key")
 _AS_JSON = ("ground_truth",)
+_ABOUT = ("column_names", "last_role")  # no fields
 _FEATURES = datasets.Features(
     ids=datasets.List(datasets.Value("int32")),
     length=datasets.Value("int32"),
-    **{name: datasets.Value("large_string") for name in (*_AS_TEXT, *_AS_JSON, "others")},
+    **{name: datasets.Value("large_string") for name in (*_AS_TEXT, *_AS_JSON, *_ABOUT, "others")},
 )
 
 
@@ -66,6 +67,14 @@ class PromptCache:
             chunk = batch.to_pydict()
             columns = [map(json.loads, chunk[n]) if n in _AS_JSON else chunk[n] for n in names]
             yield from zip(*columns, strict=True)
+
+    def column_names(self) -> set[str]:
+        """Those that any row has."""
+        kinds = self.table.data["column_names"].unique().to_pylist()
+        return {name for each in kinds for name in json.loads(each)}
+
+    def last_roles(self) -> set[str]:
+        return set(self.table.data["last_role"].unique().to_pylist())
 
     def _cached(self, table: tables.Table) -> datasets.Dataset:
         try:  # datasets locks its cache, so one rank does the work while the others wait
@@ -115,6 +124,8 @@ class PromptCache:
             text = tokens.render(fields["messages"], self.tokenizer, self.options)
             stored = {name: fields.pop(name, "") for name in _AS_TEXT}
             stored |= {name: json.dumps(fields.pop(name)) for name in _AS_JSON}
+            stored["column_names"] = json.dumps(list(row))
+            stored["last_role"] = fields["messages"][-1]["role"]
             if "ids" in fields:
                 stored["ids"] = [int(each) for each in fields.pop("ids")]
             return text, stored | {"others": json.dumps(fields, default=_refuse)}

@@ -7,6 +7,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from picoverl.errors import did_you_mean
 from picoverl.prompts.tables import plain
 from picoverl.protocols import Messages
 
@@ -65,6 +66,23 @@ def _spelt_messages(text: str, key: str) -> Any:
             return text
         raise
     return [unspelt(each, key) for each in found] if isinstance(found, list) else found
+
+
+def has_plain_prompt(row: dict[str, Any], key: str) -> bool:
+    """Whether its prompt is text, and not messages. GSM8K has its own name for that column."""
+    value = column(row, key) or column(row, "question")
+    return isinstance(value, str) and isinstance(_spelt_messages(value, key), str)
+
+
+def as_conversation(row: dict[str, Any], key: str, system_prompt: str | None) -> Messages:
+    """To learn from as it stands."""
+    if column(row, key) is None:
+        hint = did_you_mean(key, row)
+        raise ValueError(f"column {key}, which data.messages_key names, is missing or null.{hint}")
+    messages = as_messages(column(row, key), key, system_prompt, None)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise ValueError(f"column {key} has no assistant message, and so nothing to learn from")
+    return messages
 
 
 def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from picoverl import distributed
-from picoverl.errors import ConfigError
+from picoverl.errors import ConfigError, notice
 from picoverl.prompts.cache import PromptCache
 
 
@@ -36,6 +36,12 @@ def order(count: int, shuffle: bool, *seed: int | str) -> NDArray[Any]:
 
 def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple[NDArray[Any], str]:
     """The rows to use, and an account of the others."""
+    is_settled = {"continue_final_message", "add_generation_prompt"} & cache.options.keys()
+    if "assistant" in cache.last_roles() and cache.tokenizer.chat_template and not is_settled:
+        notice(
+            f"warning: some prompts of data.{split}_files end with the assistant's message, and a "
+            "new turn opens after it. To have it continued, set data.continue_final_message."
+        )
     lengths = cache.lengths
     rows = np.arange(len(lengths))
     wanted = cfg.train_max_samples if split == "train" else cfg.val_max_samples
@@ -45,10 +51,11 @@ def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple
         rows = np.sort(shuffled[:wanted])
     overlong = rows[lengths[rows] > cfg.max_prompt_length]
     if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
-        length = lengths[overlong[0]]
+        length, key = lengths[overlong[0]], "data.max_prompt_length"
+        key += " plus data.max_response_length" * bool(getattr(cfg, "messages_key", None))
         raise ConfigError(
             f"{cache.row(overlong[0])['origin']}: the prompt has {length} tokens"
-            f"{' or more' * int(length == cache.cut_length)}, and data.max_prompt_length is "
+            f"{' or more' * int(length == cache.cut_length)}, and {key} is "
             f"{cfg.max_prompt_length} ({len(overlong)} rows are over it). Raise it, or set "
             "data.filter_overlong_prompts or data.truncation."
         )

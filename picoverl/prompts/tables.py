@@ -12,6 +12,7 @@ from typing import Any
 
 import datasets
 
+from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
 from picoverl.prompts import formats
 from picoverl.prompts.formats import MAX_DEPTH, Rows
@@ -71,6 +72,8 @@ def find(
     A CSV file's header is its first line with one of `header_words` as a column. A folder or a
     pattern leaves out the files of the `held_out` entries.
     """
+    if source in user_code.IN_MEMORY:
+        return [in_memory(key, user_code.IN_MEMORY[source])]
     if source.startswith("builtin:"):
         if source not in TASKS:
             raise ConfigError(f"{key}: there is no {source}. Choose from: {', '.join(TASKS)}.")

@@ -6,17 +6,29 @@ from typing import Any, TypeVar
 import jinja2
 from torch import Tensor
 
+from picoverl import protocols
 from picoverl.errors import first_line
 from picoverl.protocols import Messages
 
 Cuttable = TypeVar("Cuttable", str, list[int])
 
 
+def template_options(cfg: protocols.Data, tools: list[Any]) -> dict[str, Any]:
+    """For `render`. An older fork's settings lack the two that are looked up by name."""
+    options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
+    if getattr(cfg, "messages_key", None):
+        return options | {"add_generation_prompt": False}
+    continues = getattr(cfg, "continue_final_message", False)
+    return options | ({"continue_final_message": True} if continues else {})
+
+
 def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     """The text that the model continues. `options` go to the chat template."""
     if not tokenizer.chat_template:  # a base model
         return "\n\n".join(message.get("content", "") for message in messages)
-    options = {"add_generation_prompt": True, **options, "tokenize": False}
+    continues = bool(options.get("continue_final_message")) and messages[-1]["role"] == "assistant"
+    options = {"add_generation_prompt": not continues, **options, "tokenize": False}
+    options["continue_final_message"] = continues
     try:
         text = str(tokenizer.apply_chat_template(messages, **options))
         text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot

@@ -110,7 +110,7 @@ class Checkpoint:
         return {
             key: f"{key} was {self.settings[key]!r} and is now {value!r}"
             for key, value in settings.items()
-            if not _is_same(self.settings.get(key, value), value)
+            if not is_same(self.settings.get(key, value), value)
         }
 
     def refuse_changes(self, settings: dict[str, Any], fixed: Collection[str]) -> None:
@@ -146,9 +146,9 @@ def _checksum_of_progress(manifest: dict[str, Any]) -> dict[str, str]:
     return {"progress": hashlib.sha256(json.dumps(manifest["progress"]).encode()).hexdigest()}
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_is_same, old, new))
+        return len(old) == len(new) and all(map(is_same, old, new))
     if old != new and isinstance(old, str) and isinstance(new, str):  # two names for one path
         try:
             return Path(old).expanduser().samefile(Path(new).expanduser())

@@ -7,6 +7,7 @@ from picoverl import _compat
 from picoverl.prompts import tokens
 from picoverl.run.memory import dtype_there, estimate
 from picoverl.run.setup import Setup, any_prompts
+from picoverl.settings import modes
 
 SHOWN_CHARACTERS = 400
 Lines = Iterator[tuple[str, str]]  # each with its label
@@ -35,6 +36,7 @@ def _size(setup: Setup, engine: str) -> Lines:
     actor, prompts = config.actor, config.data.train_batch_size
     method = f"{config.algorithm.adv_estimator}, {actor.policy_loss.loss_mode} loss"
     method = method if config.uses_task_rewards else "distillation alone"
+    method = "SFT" if modes.is_sft(config) else method
     count = actor.ppo_epochs * math.ceil(prompts / actor.ppo_mini_batch_size)
     batch = f"{prompts} prompts, {prompts * config.rollout.n} samples"
     updates = f"{count} actor update{'s' * (count > 1)}"
@@ -46,7 +48,10 @@ def _size(setup: Setup, engine: str) -> Lines:
 
     ranks = f"{setup.ranks} on {'GPUs' if setup.on_gpu else 'the CPU'}"
     dtype = str(dtype_there(setup, config.model.dtype)).removeprefix("torch.")
-    yield "Ranks", f"{ranks}; model_engine {config.model_engine}; {dtype}; rollouts on {engine}"
+    rollouts = "no rollouts" if modes.is_sft(config) else f"rollouts on {engine}"
+    if count := modes.generating_ranks(config):
+        rollouts += f", on {count} further ranks"
+    yield "Ranks", f"{ranks}; model_engine {config.model_engine}; {dtype}; {rollouts}"
 
 
 def _models(setup: Setup) -> Lines:
@@ -65,9 +70,9 @@ def _models(setup: Setup) -> Lines:
 def _passes(setup: Setup) -> list[str]:
     plan = setup.plan
     passes = {
-        "generate": True,
+        "generate": not modes.is_sft(setup.config),
         f"greedy baseline ({plan.greedy_baseline})": plan.greedy_baseline,
-        "score": True,
+        "score": not modes.is_sft(setup.config),
         f"old policy ({plan.old_policy_pass})": plan.old_policy_pass,
         "reference": plan.reference,
         "teacher": setup.teachers,

@@ -84,7 +84,7 @@ def _is_from_this_launch(path: Path) -> bool:
     return is_restart and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
 
 
-def _fresh_folder(trainer: protocols.Trainer) -> str:
+def fresh_folder(trainer: protocols.Trainer) -> str:
     parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         for folder in sorted(parent.glob("*"), reverse=True):
@@ -102,7 +102,7 @@ def _new_folder_in(parent: Path) -> Path:
 
 
 def _is_validated(line: dict[str, Any]) -> bool:
-    return any(key.startswith("val-core/") for key in line)
+    return any(key.startswith(("val-core/", "val/loss")) for key in line)
 
 
 class RunFolder(Generic[C]):
@@ -110,9 +110,7 @@ class RunFolder(Generic[C]):
 
     def __init__(self, config: C, policy: ModelSource) -> None:
         trainer = config.trainer
-        name = trainer.default_local_dir or distributed.on_first_rank(
-            lambda: _fresh_folder(trainer)
-        )
+        name = trainer.default_local_dir or distributed.on_first_rank(lambda: fresh_folder(trainer))
         self.config = replace(config, trainer=replace(trainer, default_local_dir=name))
         self.path = Path(name).expanduser()
         self.policy = policy
@@ -303,14 +301,24 @@ class RunFolder(Generic[C]):
         (checkpoint / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
         self.policy.save(checkpoint / "model")  # so that an export needs nothing else
 
-    def export(self, weights: Weights, dtype: torch.dtype, adapter: dict[str, Tensor]) -> None:
-        """Write hf/. Every rank helps to gather the weights, even if the writing fails."""
+    def export(
+        self,
+        weights: Weights,
+        dtype: torch.dtype,
+        adapter: dict[str, Tensor],
+        name: str = "hf",
+        more_files: dict[str, str] | None = None,
+    ) -> None:
+        """Write a model's folder. Every rank helps to gather the weights, even if that fails."""
 
         def write() -> None:
             try:
-                model = self.path / "hf"
-                with files.new_folder(model, earlier.place_for_model(model)) as folder:
+                model = self.path / name
+                old_one = earlier.place_for_model(model) if name == "hf" else None
+                with files.new_folder(model, old_one) as folder:
                     self.policy.save(folder, weights, dtype, adapter)
+                    for file, text in (more_files or {}).items():
+                        (folder / file).write_text(text)
             finally:
                 deque(weights, maxlen=0)
 

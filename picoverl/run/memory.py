@@ -22,6 +22,7 @@ from picoverl.forward.model import known_obstacle, own_attention
 from picoverl.forward.packing import default_tokens
 from picoverl.models.sharding import blocks_of, shard_count
 from picoverl.run.setup import Setup, any_prompts
+from picoverl.settings import modes
 
 # From benchmarks/host.py: the batch, and on top of it a mini-batch's copy and its loss.
 BATCH_BYTES_PER_TOKEN = 53
@@ -77,10 +78,11 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
     per_token += 16 * config.distillation.top_k
     samples = config.data.train_batch_size * config.rollout.n
     held, is_vllm = sum(need.held for need in needs), engine == "vllm" and setup.on_gpu
+    generating = _vllms_share(setup) * card_bytes() if is_vllm else _engine(setup, held)
     return Memory(
         held=held,
         updating=max(need.working for need in needs),
-        generating=_vllms_share(setup) * card_bytes() if is_vllm else _engine(setup, held),
+        generating=0 if modes.is_sft(config) or modes.generating_ranks(config) else generating,
         batch=samples * config.data.max_response_length * per_token,
     )
 
@@ -107,6 +109,7 @@ def refuse_what_vllm_would(setup: Setup) -> None:
     if not setup.on_gpu:
         return
     card, held, key = card_bytes(), estimate(setup).held, "rollout.gpu_memory_utilization"
+    held = 0 if modes.generating_ranks(config) else held  # those have the card to themselves
     share = _vllms_share(setup) * card
     given = f"{key} gives vLLM {share / 1e9:.0f} GB of a card's {card / 1e9:.0f} GB"
     if held + share > card:

@@ -16,11 +16,23 @@ from picoverl.metrics.out_of_memory import advice_on_memory
 from picoverl.metrics.timing import timing_with
 from picoverl.metrics.validation import Record
 from picoverl.protocols import Config
+from picoverl.run import best
+from picoverl.run.best import BestModel, Export
 from picoverl.run.folder import RunFolder
+from picoverl.settings import modes, schema
 
 
 class Monitor:
-    def __init__(self, config: Config, folder: RunFolder, steps: int, has_scores: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        steps: int,
+        has_scores: bool,
+        export: Export | None = None,
+    ) -> None:
+        self.export = export  # for the best model
+        self.best: BestModel | None = None
         self.config, self.folder, self.steps = config, folder, steps
         self.has_scores = has_scores
         self.health = Health(config)
@@ -31,7 +43,10 @@ class Monitor:
 
     @contextmanager
     def watching(self, first_step: int) -> Iterator[None]:
-        is_first = distributed.rank() == 0
+        values, is_first = schema.values(self.config), distributed.rank() == 0
+        if (metric := values.get(best.KEY)) and not self.config.trainer.val_only:
+            is_greater = values["trainer.greater_is_better"]
+            self.best = BestModel(metric, is_greater, self.folder, first_step)
         self.loggers = Loggers(self.config, self.folder.path, first_step) if is_first else None
         is_shown = is_first and "console" in self.config.trainer.logger
         self.console = Console(is_shown, first_step, self.steps, self.has_scores)
@@ -79,6 +94,11 @@ class Monitor:
         if is_training:
             tokens = metrics.get("perf/total_num_tokens", 0)
             metrics |= perf.step_metrics(tokens, metrics["timing_s/step"])
+        if is_training and modes.is_sft(self.config):
+            metrics = _for_sft(metrics)
+        if self.best and self.export and "timing_s/testing" in metrics:
+            # Before the line is written, which tells a resumed run that this has been done.
+            self.best.consider(step, metrics, self.export)
         self.folder.write_metrics(step, metrics)
         self.console.show(step, metrics, samples)
         if self.loggers:
@@ -88,3 +108,10 @@ class Monitor:
 
     def summarise(self) -> None:
         self.console.summarise(list(self.folder.lines.values()), str(self.folder.path / "hf"))
+
+
+def _for_sft(metrics: dict[str, float]) -> dict[str, float]:
+    """Without those of scores, ratios and cut-off responses, of which it has none."""
+    void = ("critic/", "reward/", "actor/pg_", "actor/ppo_kl", "response_length/clip_ratio")
+    kept = {name: value for name, value in metrics.items() if not name.startswith(void)}
+    return kept | {"train/loss": metrics["actor/pg_loss"]}

@@ -1,8 +1,9 @@
-"""Finds the final answer in the solution of a maths problem, and compares it by math-verify."""
+"""Finds the final answer in the solution of a maths problem, and compares it by its value."""
 
 import logging
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 LONGEST = 1000  # characters of an answer's line
@@ -10,6 +11,18 @@ _LABEL = re.compile(r"\banswer(?:[*_ ]*[:：]|(?P<prose> is\b:?))", re.IGNORECAS
 _DECORATION = re.compile(r"\*\*|__|(?<!\\)\$|(?<!\\)\\[()\[\]]")
 _WORDS_AROUND = re.compile(r"^(?:[A-Za-z]{2,}\s+)+(?=[^a-z=+*/^]|[a-z]\b)|(?:\s+[A-Za-z]{3,})+$")
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{4,}")
+NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+
+
+def as_number(value: Any) -> Fraction | None:
+    """The exact value of 18, 18.0, "018", "$1,234" or "1/2". None if it is no number."""
+    text = str(value).strip()
+    if isinstance(value, str) and not re.fullmatch(NUMBER, text):
+        return None
+    try:
+        return Fraction(re.sub(r"[$,]", "", text).replace("−", "-"))
+    except (ValueError, ZeroDivisionError):
+        return None
 
 
 def _parse(text: str) -> Any:

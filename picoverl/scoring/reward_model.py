@@ -12,11 +12,16 @@ from picoverl import distributed, interrupt, protocols
 from picoverl.errors import ConfigError
 from picoverl.models import sharding
 from picoverl.models.source import ModelSource
+from picoverl.prompts.responses import Reader
+from picoverl.scoring.results import Result
+from picoverl.scoring.samples import samples_of
 
 
 class RewardModelSettings(sharding.ShardingSettings, Protocol):
     @property
     def reward(self) -> protocols.Reward: ...
+    @property
+    def data(self) -> protocols.Data: ...
 
 
 class Sample(Protocol):
@@ -33,6 +38,7 @@ class RewardModel:
 
     def __init__(self, config: RewardModelSettings) -> None:
         self.config, self.cfg = config, config.reward.reward_model
+        self.continues = getattr(config.data, "continue_final_message", False)
         key = "reward.reward_model"
         self.source = ModelSource.read(
             f"{key}.model_path",
@@ -56,7 +62,11 @@ class RewardModel:
         """The ids, and whether their start had to be cut off to fit the model's context."""
         tokenizer = self.source.tokenizer
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(sample.prompt + sample.turns, tokenize=False)
+            prompt, turns = sample.prompt, sample.turns
+            if self.continues and prompt[-1]["role"] == "assistant":
+                whole = prompt[-1]["content"] + turns[0]["content"]
+                prompt, turns = prompt[:-1], [turns[0] | {"content": whole}, *turns[1:]]
+            text = tokenizer.apply_chat_template(prompt + turns, tokenize=False)
         else:
             text = "\n\n".join(m.get("content", "") for m in sample.prompt) + sample.solution_str
         options = {"add_special_tokens": not tokenizer.chat_template}
@@ -68,6 +78,13 @@ class RewardModel:
         tokenizer.truncation_side = "left"
         ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
         return torch.tensor(ids), True
+
+    def add_to(self, results: Sequence[Result], batch: protocols.Batch, reader: Reader) -> None:
+        samples = samples_of(batch, distributed.share(len(batch)), reader)
+        everyone = distributed.gather_lists(self.score(samples, len(batch)))
+        for result, parts in zip(results, everyone, strict=True):
+            result.parts |= parts
+            result.parts["score"] += self.cfg.weight * parts["reward_model"]
 
     @torch.no_grad()
     def score(self, samples: Sequence[Sample], total: int) -> list[dict[str, float]]:

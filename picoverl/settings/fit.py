@@ -33,6 +33,27 @@ def launch_problems(trainer: LaunchSettings, nodes: int, per_node: int) -> Itera
         )
 
 
+def training_ranks(
+    trainer: LaunchSettings, launched: tuple[int, int], generating: int, is_only_planned: bool
+) -> tuple[int, list[str]]:
+    """Their number, and any problems. As in verl, `trainer` does not count those that generate."""
+    nodes, per_node = launched
+    stated = max(1, (trainer.nnodes or nodes) * (trainer.n_gpus_per_node or per_node))
+    if not generating:
+        return stated, [] if is_only_planned else list(launch_problems(trainer, nodes, per_node))
+    left = nodes * per_node - generating
+    stated = max(1, left)
+    if trainer.n_gpus_per_node or trainer.nnodes:
+        stated = (trainer.nnodes or 1) * (trainer.n_gpus_per_node or per_node)
+    if left == stated or is_only_planned:
+        return stated, []
+    return stated, [
+        f"rollout.nnodes and rollout.n_gpus_per_node ask for {generating} ranks that generate, "
+        f"beside {stated} that train, but {nodes * per_node} were started. "
+        f"Start {stated + generating}."
+    ]
+
+
 def model_problems(config: LengthSettings, key: str, model: "PreTrainedConfig") -> Iterator[str]:
     """`model` is the transformers config of the model that the setting `key` names."""
     length = config.data.max_prompt_length + config.data.max_response_length

@@ -1,9 +1,12 @@
 """Turns a command line into overrides, so that `--a.b v` and `a.b=v` are the same thing."""
 
+import itertools
 import json
+import math
+import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -11,7 +14,7 @@ import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from picoverl.compose.composer import OVERRIDE, Override
-from picoverl.compose.values import Bare, parse_value
+from picoverl.compose.values import MAX_SWEEP, Bare, parse_value, sweep
 from picoverl.errors import ConfigError, notice
 from picoverl.protocols import Dataclass
 from picoverl.settings import schema, verl
@@ -38,6 +41,8 @@ class Options:
     """Print one setting's value, its help and everything that set it, and stop."""
     check: bool = False
     """Check everything that needs no weights, print the plan, and stop."""
+    multirun: bool = False
+    """Read key=a,b as values to sweep, and run all their combinations in turn."""
 
 
 def parse_command_line(
@@ -73,6 +78,37 @@ def parse_command_line(
         else:
             overrides.append(override)
     return Options(**options), overrides
+
+
+def combinations(argv: Sequence[str], defaults: Dataclass) -> list[list[str]] | None:
+    """Under --multirun, a command line for each run, with the last setting changing fastest."""
+    arguments = _split(
+        ["--multirun" if x == "-m" else x for x in argv],
+        schema.settings(defaults) | schema.settings(Options()),
+    )
+    if ["--multirun"] not in arguments:
+        return None
+    choices = []
+    for words in (words for words in arguments if words != ["--multirun"]):
+        key, equals, text = words[0].partition("=")
+        if len(words) == 2:
+            choices.append([[words[0], each] for each in sweep(words[1])])
+        else:
+            choices.append([[f"{key}={each}"] for each in sweep(text)] if equals else [words])
+    if not 0 < math.prod(map(len, choices)) <= MAX_SWEEP:
+        raise ConfigError(f"--multirun: a sweep must have from 1 to {MAX_SWEEP} runs.")
+    return [[word for words in chosen for word in words] for chosen in itertools.product(*choices)]
+
+
+def as_overrides(settings: Mapping[str, Any]) -> list[Override]:
+    """Of a dict with dotted keys. Its values are taken as they are, and not as spellings."""
+    overrides = []
+    for key, value in settings.items():
+        try:
+            overrides.append(Override("", key, _as_override(value), f"{key}={value!r}"[:200]))
+        except (ConfigError, TypeError, AttributeError):
+            raise ConfigError(f"{key}: a setting cannot hold a {type(value).__name__}.") from None
+    return overrides
 
 
 def _parse_flags(
@@ -124,6 +160,8 @@ def _as_override(value: Any) -> Any:
         return [_as_override(each) for each in value]
     if value is None:
         return Bare(None, "null")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     return value if isinstance(value, Bare) else schema.to_tree(value)
 
 
@@ -180,6 +218,8 @@ def _value(texts: list[str], kind: Any, is_flag: bool = True) -> Any:
     text = texts[0] if texts else "true"
     value = parse(text)
     if not schema.accepts(kind, str):
+        return value
+    if isinstance(value, list) and schema.accepts(kind, tuple):
         return value
     # Brackets and outer spaces are part of the text of a text setting.
     is_unpadded_scalar = isinstance(value, str) or (isinstance(value, Bare) and value.text == text)

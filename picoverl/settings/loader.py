@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_type_hints
 
@@ -14,8 +14,8 @@ from picoverl.compose.interpolate import escape, resolve
 from picoverl.compose.values import MISSING, Bare, dotted, leaves, plain
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
 from picoverl.protocols import Dataclass
-from picoverl.settings import schema, verl
-from picoverl.settings.flags import Options, parse_command_line
+from picoverl.settings import objects, schema, verl
+from picoverl.settings.flags import Options, as_overrides, combinations, parse_command_line
 
 T = TypeVar("T", bound=Dataclass)
 
@@ -26,6 +26,7 @@ class Command(Generic[T]):
     check_only: bool
     given: list[str]  # the keys that the user set, rather than our own files
     device: str | None = None  # verl's trainer.device, if it was given
+    sweep: tuple["Command[T]", ...] = ()  # under --multirun, all the runs
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,36 @@ class Loader(Generic[T]):
     config_dir: Path
     base_configs: Callable[[dict[str, Any]], list[str]]
 
-    def load(self, argv: Sequence[str]) -> Command[T]:
-        """Parse a command line. --help, --cfg and --explain print their answer and exit."""
+    def load_sweep(
+        self, argv: Sequence[str], settle: Callable[[Command[T]], Command[T]]
+    ) -> Command[T]:
+        """As `load`, and with --multirun. `settle` makes any last changes to each run."""
+        lines = combinations(argv, self.defaults())
+        if lines is None or {"-h", "--help"} & {*argv}:
+            return settle(self.load(argv))
+        commands = tuple(settle(self.load(line)) for line in lines)
+        return replace(commands[0], sweep=commands)
+
+    def defaults(self) -> T:
         wiring = Composer([self.config_dir])
         wiring.add("wiring")
-        defaults = self.parse(wiring.tree, wiring.history, pending_ok=True)
+        return schema.build(self.root, self.parse(wiring.tree, wiring.history, pending_ok=True))
+
+    def load(self, argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command[T]:
+        """Parse a command line. --help, --cfg and --explain print their answer and exit.
+
+        `settings` are by dotted key, and come last.
+        """
+        given = objects.as_paths(settings or {}, schema.settings(self.root))
+        argv = [
+            *argv,
+            *(f"--{k}={given.pop(k)}" for k in ("config_path", "config_name") if k in given),
+        ]
         description = inspect.getdoc(self.root) or ""
-        options, overrides = parse_command_line(
-            argv, schema.build(self.root, defaults), description
-        )
+        options, overrides = parse_command_line(argv, self.defaults(), description)
+        overrides += as_overrides(given)
+        if options.multirun:
+            raise ConfigError("--multirun is only for train_ppo.py, of a release that has sweeps.")
         if options.resolve and not options.cfg:
             raise ConfigError("--resolve goes with --cfg job.")
 

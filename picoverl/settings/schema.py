@@ -107,6 +107,19 @@ def settings(section: Any, prefix: str = "") -> dict[str, Setting]:
     return found
 
 
+def values(config: Dataclass) -> dict[str, Any]:
+    return {key: each.default for key, each in settings(config).items()}
+
+
+def replaced(section: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a config dataclass, with new values at these dotted keys."""
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        value = replaced(getattr(section, name), {rest: value}) if rest else value
+        section = dataclasses.replace(section, **{name: value})
+    return section
+
+
 def _default(field: dataclasses.Field[Any]) -> Any:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()

@@ -4,6 +4,7 @@ The rules name exact keys and built-in methods, so they say nothing of what a fo
 """
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, Protocol, TypeVar
@@ -48,9 +49,9 @@ def warnings(
     methods: Iterable[Callable[..., Any]] = (),
 ) -> Iterator[str]:
     """`methods` are the run's estimator and loss. What their code reads has an effect."""
-    values = {key: each.default for key, each in schema.settings(command.config).items()}
+    values = defaultdict(lambda: None, schema.values(command.config))  # an older fork has fewer
     rules = [*_models(values, plan), *_terms(values), *_methods(values)]
-    rules += _sampling(values, engine, on_gpu)
+    rules += [*_sampling(values, engine, on_gpu), *_scoring(values), *_schedules(values)]
     read = _names_read(methods)
     for key in command.given:
         if key.startswith(("algorithm.", "actor.")) and key.rpartition(".")[2] in read:
@@ -60,8 +61,20 @@ def warnings(
             if not is_used and any(f"{key}.".startswith(f"{section}.{n}.") for n in names.split()):
                 yield f"{key} has no effect in this run: {reason}."
                 break
+    if values["rollout.val_kwargs.n"] > 1 and not validation_temperature(values):
+        yield "rollout.val_kwargs.n gives copies of one greedy response. Set its temperature."
     if values["actor.use_kl_loss"] and values["actor.kl_loss_type"] in ("kl", "k1"):
         yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
+
+
+def validation_temperature(values: Values) -> float:
+    """0 is greedy. What is left null follows from the rest."""
+    n, do_sample, own = (
+        values[f"rollout.val_kwargs.{x}"] for x in ("n", "do_sample", "temperature")
+    )
+    if own is None:
+        own = values["rollout.temperature"] if n > 1 or do_sample else 0.0
+    return 0.0 if do_sample is False else float(own)
 
 
 def _names_read(functions: Iterable[Callable[..., Any]]) -> set[str]:
@@ -82,9 +95,10 @@ def _models(values: Values, plan: Plan) -> Rules:
     for section, names in {
         "critic": """ppo_mini_batch_size ppo_epochs loss_agg_mode loss_scale_factor use_dynamic_bsz
             ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu ppo_micro_batch_size
-            ulysses_sequence_parallel_size cliprange_value""",
+            ulysses_sequence_parallel_size cliprange_value shuffle""",
         "critic.optim": """lr betas eps weight_decay clip_grad lr_scheduler_type lr_warmup_steps
-            lr_warmup_steps_ratio min_lr_ratio num_cycles zero_indexed_step""",
+            lr_warmup_steps_ratio min_lr_ratio num_cycles zero_indexed_step optimizer optimizer_impl
+            override_optimizer_config""",
         "critic.model": """path enable_gradient_checkpointing enable_activation_offload
             override_config trust_remote_code""",
         "critic.fsdp": f"{FSDP} optimizer_offload",
@@ -120,6 +134,9 @@ def _update(values: Values, role: str) -> Rules:
     unscaled = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean")
     yield mode not in unscaled, f"loss_agg_mode is {mode}", role, "loss_scale_factor"
     optim = f"{role}.optim"
+    name = str(values[f"{optim}.optimizer"] or "AdamW")
+    has_adam = any(word in name.lower() for word in ("adam", "ademamix", "muon"))
+    yield has_adam, f"the optimizer is {name}; use override_optimizer_config", optim, "betas eps"
     is_constant = values[f"{optim}.lr_scheduler_type"] == "constant"
     yield not is_constant, "the schedule is constant", optim, "min_lr_ratio num_cycles"
     has_steps = values[f"{optim}.lr_warmup_steps"] > 0
@@ -205,9 +222,11 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     section = "rollout.multi_turn"
     for_tools = "max_parallel_calls max_tool_response_length tool_response_truncate_side"
     names = f"""function_tool_path format max_assistant_turns max_user_turns max_turn_length timeout
-        isolation environment.path environment.name {for_tools}"""
+        isolation tool_config_path environment {for_tools}"""
     yield values[f"{section}.enable"], OFF, section, names
-    yield values[f"{section}.function_tool_path"], "it has no tools", section, f"format {for_tools}"
+    sources = ("function_tool_path", "tool_config_path", "environment.path")
+    has_tools = any(values[f"{section}.{name}"] for name in sources)
+    yield has_tools, "it has no tools", section, f"format {for_tools}"
     yield values[f"{section}.environment.path"], "there is no path", section, "environment.name"
 
     validates, why, section = (
@@ -223,13 +242,23 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
         "trainer",
         "val_before_train test_freq log_val_generations validation_data_dir",
     )
-    yield values[f"{section}.do_sample"], "do_sample is false", section, "temperature top_k top_p"
-    yield values[f"{section}.temperature"], "the temperature is 0", section, "do_sample top_k top_p"
+    may_sample = values[f"{section}.do_sample"] is not False
+    yield may_sample, "do_sample is false", section, "temperature top_k top_p"
+    is_used = validation_temperature(values) or not may_sample
+    yield is_used, "the temperature is 0", section, "do_sample top_k top_p"
     has_steps = values["trainer.total_training_steps"]
     yield not has_steps, "trainer.total_training_steps is set", "trainer", "total_epochs"
-    yield values["data.shuffle"], "data.shuffle is false", "data", "seed"
+    yield (
+        values["data.shuffle"] or values["data.sampler.path"],
+        "data.shuffle is false",
+        "data",
+        "seed",
+    )
+    yield values["data.sampler.path"], "there is no path", "data.sampler", "name"
     yield not values["data.filter_overlong_prompts"], "they are filtered", "data", "truncation"
 
+
+def _scoring(values: Values) -> Rules:
     section = "reward.custom_reward_function"
     yield values[f"{section}.path"], "there is no path", section, "name reward_kwargs"
     by_model = values["reward.reward_model.enable"]
@@ -243,4 +272,30 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     section = "reward.reward_kwargs"
     names = "max_resp_len overlong_buffer_cfg.len overlong_buffer_cfg.penalty_factor"
     yield values[f"{section}.overlong_buffer_cfg.enable"], OFF, section, names
+    yield is_custom, "there is no custom scorer", "reward", "max_concurrent max_rpm"
+    yield not is_custom, "there is a custom scorer", "reward", "sandbox_fusion"
+    yield (
+        values["reward.sandbox_fusion.url"],
+        "there is no url",
+        "reward.sandbox_fusion",
+        "max_concurrent memory_limit_mb",
+    )
+
+
+def _schedules(values: Values) -> Rules:
+    mode = values["trainer.v1.trainer_mode"]
+    why, is_separate = f"trainer_mode is {mode}", mode == "separate_async"
+    yield mode == "colocate_async", why, "trainer.v1", "colocate_async"
+    yield is_separate, why, "trainer.v1", "separate_async"
+    yield is_separate, why, "rollout", "nnodes n_gpus_per_node"
+    yield mode != "sync", why, "trainer.v1", "sampler"
+    yield values["skip.rollout.enable"], OFF, "skip.rollout", "dump_dir steps action"
+    why = f"trainer.resume_mode is {values['trainer.resume_mode']}"
+    yield values["trainer.resume_mode"] == "resume_path", why, "trainer", "resume_from_path"
+    yield (
+        values["trainer.metric_for_best_model"],
+        "no metric is named",
+        "trainer",
+        "greater_is_better",
+    )
     yield values["global_profiler.steps"], "no steps are named", "global_profiler", "save_path"

@@ -18,7 +18,7 @@ from typing import Any
 
 from picoverl.compose.values import Bare, Keys, dotted, plain
 from picoverl.errors import Problems, did_you_mean
-from picoverl.settings.schema import Setting
+from picoverl.settings.schema import Setting, to_tree
 
 LEARNER = "(actor|critic)"
 FSDP = "(actor.fsdp_config|ref.fsdp_config|critic.fsdp|reward.reward_model.fsdp_config)"
@@ -35,6 +35,7 @@ RENAMED = {
     "reward_model.reward_loop_module_path": "reward.reward_manager.module.path",
     "reward_model.reward_loop_class_name": "reward.reward_manager.module.name",
     "reward_model.model.path": "reward.reward_model.model_path",
+    "reward_model.(max_concurrent|max_rpm|max_tpm|timeout)": r"reward.\1",
     "reward_model(.model)?": "reward.reward_model",
     "critic.model.fsdp_config": "critic.fsdp",
     f"{LEARNER}.grad_clip": r"\1.optim.clip_grad",
@@ -46,6 +47,8 @@ RENAMED = {
     "rollout.seed": "trainer.seed",
     "rollout.multi_turn.max_turns": "rollout.multi_turn.max_assistant_turns",
     "data.function_tool_path": "rollout.multi_turn.function_tool_path",
+    "data.tool_config_path": "rollout.multi_turn.tool_config_path",
+    "skip.rollout_tq": "skip.rollout",
     "data.tokenizer": "model.tokenizer_path",
     "data.trust_remote_code": "model.trust_remote_code",
 }
@@ -75,7 +78,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
         ({"model", "optimizer", "extra"}, {"model", "optimizer", "extra", "hf_model"}),
         "a resume restores everything. For the weights alone, export them and set model.path",
     ),
-    ("skip.*.enable|rollout.skip_rollout", (False,), "every step samples afresh"),
+    ("skip.*.enable|rollout.skip_rollout", (False,), "only skip.rollout can reuse samples"),
     (f"{LEARNER}.shuffle", (False,), "mini-batches follow the prompts, which data.shuffle orders"),
     (f"{LEARNER}.optim.optimizer", ("AdamW",), "the optimizer is torch's AdamW"),
     (f"{LEARNER}.optim.optimizer_impl", ("torch.optim",), "the optimizer is torch's AdamW"),
@@ -103,7 +106,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
         "(rollout.multi_turn|data).(tool|interaction)_config_path"
         "|rollout.agent.(agent_loop_config_path|custom_async_server.path)",
         (None,),
-        "use rollout.multi_turn.function_tool_path or rollout.multi_turn.environment",
+        "use tools or an environment, under rollout.multi_turn",
     ),
     (
         "rollout.agent.default_agent_loop",
@@ -114,20 +117,18 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     (
         "data.(sampler.class_path|datagen.path)|trainer.v1.sampler.custom_sampler.path",
         (None,),
-        "use data.custom_cls",
+        "use data.sampler.path, or data.custom_cls",
     ),
     ("reward.reward_manager.source", ("register", None), "use reward.custom_reward_function"),
     ("reward.reward_manager.module.path", (None,), "use reward.custom_reward_function"),
+    ("reward.max_tpm", (None,), "calls are counted, and not tokens. Use reward.max_rpm"),
+    ("trainer.v1.separate_async.hybrid_rollout.enable_switch", (False,), "a rank keeps its side"),
     ("reward.sandbox_fusion.url", (None,), "call the sandbox from reward.custom_reward_function"),
 ]
 
 # Values that verl has and picoverl lacks, and what to use instead.
 ADVICE = {
     "rollout.mode=sync": "there is one rollout mode, and it waits for each batch. Drop this.",
-    **{
-        f"trainer.v1.trainer_mode={name}": f"{name} is not supported. Use sync."
-        for name in ("colocate_async", "separate_async")
-    },
     **{
         f"model_engine={name}": f"{name} is not supported. Use model_engine=dp, which is FSDP2."
         for name in ("megatron", "veomni", "torchtitan", "mindspeed", "fsdp", "fsdp2")
@@ -230,11 +231,12 @@ def _refusal(key: str) -> tuple[tuple[Any, ...], str] | None:
     return next(((off, why) for keys, off, why in UNSUPPORTED if _pattern(keys).match(key)), None)
 
 
-def class_of(verl_key: str) -> str:
-    key = own_name(verl_key)
-    if _refusal(key):
+def class_of(verl_key: str, own_keys: Collection[str] = ()) -> str:
+    """Some rows of the tables are only for an older config.py, which lacks those keys."""
+    key = own_name(verl_key, own_keys)
+    if key not in own_keys and _refusal(key):
         return "unsupported"
-    if _not_needed().match(key):
+    if key not in own_keys and _not_needed().match(key):
         return "not needed"
     return "same" if key == _without_prefix(verl_key) else "renamed"
 
@@ -281,6 +283,8 @@ class Translator:
         if kind == "renamed":
             # verl leaves its older spellings null, or has them follow the newer ones.
             is_unset = value is not None and plain(value) in (None, "${" + key + "}")
+            if given.startswith("skip.") and key in self.settings:  # a synonym, at its default
+                is_unset |= plain(value) == to_tree(self.settings[key].default)
             if is_unset or (given == "data.trust_remote_code" and not plain(value)):
                 return None
         if key == "trainer.logger" and value is not None:

@@ -17,6 +17,7 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -45,6 +46,7 @@ class ForkServer:
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.control, theirs = socket.socketpair()
+        self.lock = threading.Lock()
         with theirs:
             if libraries is None:
                 self.join = _fork(theirs, function)
@@ -64,7 +66,7 @@ class ForkServer:
         return self._ask(pid)
 
     def _ask(self, number: int, *descriptors: int) -> int:
-        with suppress(ConnectionError):
+        with self.lock, suppress(ConnectionError):
             socket.send_fds(self.control, [_NUMBER.pack(number)], descriptors)
             if reply := self.control.recv(_NUMBER.size):
                 return int(_NUMBER.unpack(reply)[0])

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from picoverl import processes
+from picoverl import processes, user_code
 from picoverl.errors import printable
 from picoverl.subprocesses.fork_server import ForkServer
 from picoverl.subprocesses.worker import Caller, Failure, Function, seconds_queued
@@ -100,11 +100,12 @@ class Pool:
         """Each call's index and outcome, as they finish. Read it to its end, or close the pool.
 
         With `keys`, each key has a worker to itself until `release`, however many that takes.
+        Several threads may then call this at once, each with keys of its own.
         """
         # Pickled one by one, so that a call that changes its argument cannot change another's.
         if not self.size:
             for index, argument in enumerate(arguments):
-                yield index, _outcome(index, self.caller.attempt(pickle.dumps(argument)))
+                yield index, as_outcome(index, self.caller.attempt(pickle.dumps(argument)))
             return
         queues: dict[Hashable, list[int]] = {}  # for each worker's key
         for index, key in enumerate(keys or ()):
@@ -142,18 +143,18 @@ class Pool:
         except (EOFError, OSError):
             return index, Outcome(error=Crash(index, self._end(key)))
         worker.begin(timeout)
-        return index, _outcome(index, result)
+        return index, as_outcome(index, result)
 
     def _provide(self, keys: Iterable[Hashable]) -> None:
         """A worker for each key. New ones import at the same time, and no call pays for that."""
         new = []
         for key in (key for key in keys if key not in self.workers):
             assert self.server
-            if not self.idle:
+            try:
+                self.workers[key] = self.idle.pop()
+            except IndexError:
+                self.workers[key] = _Worker(*self.server.start_worker())
                 new.append(key)
-            self.workers[key] = (
-                self.idle.pop() if self.idle else _Worker(*self.server.start_worker())
-            )
         for key in new:
             worker = self.workers[key]
             if not worker.pipe.poll(SECONDS_TO_IMPORT):
@@ -198,12 +199,14 @@ def _take_share(waiting: list[int], workers: int) -> list[int]:
 
 
 def _libraries_in(files: Iterable[str]) -> list[str] | None:
+    if any(file in user_code.IN_MEMORY for file in files):  # only a fork has those
+        return None
     sources = [Path(file).expanduser().read_bytes() for file in files]
     imported = set(re.findall(rb"^(?:import|from) (\w+)", b"\n".join(sources), re.MULTILINE))
     return [name for name in SHARED_LIBRARIES if name.encode() in imported] if sources else None
 
 
-def _outcome(index: int, result: Any) -> Outcome:
+def as_outcome(index: int, result: Any) -> Outcome:
     if isinstance(result, Failure):
         return Outcome(error=CallError(index, result.traceback, result.kind, result.message))
     return Outcome(result)
