@@ -16,6 +16,8 @@ import torch
 import torch.distributed.tensor.debug
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
+import rewards
+import rollout
 import workers
 from picoverl import distributed
 from picoverl.errors import ConfigError
@@ -47,6 +49,21 @@ def dying_once_on_rank_one():
         return update(self, batch, step)
 
     return mock.patch.object(workers.Actor, "update", dying)
+
+
+def troubled(how, rank):
+    """Under separate_async, early in the run: where a training rank scores, or another samples."""
+    owner, name = (rewards.Scorer, "score") if rank == "0" else (rollout.Engine, "awake")
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) == 3 + int(rank):
+            if how == "error":
+                raise ZeroDivisionError("Injected")
+            signal.raise_signal(signal.SIGTERM)
+        return original(*arguments)
+
+    return mock.patch.object(owner, name, failing)
 
 
 def signalled_in_vllm():

@@ -195,27 +195,6 @@ def test_the_calculator():
             calculate(text)
 
 
-def test_the_manuals_sandbox_serves_as_a_tool_and_as_a_reward(play, tmp_path, monkeypatch):
-    class Sandbox(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            code = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["code"]
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"stdout": f"ran {code}\n"}).encode())
-
-    (tmp_path / "sandbox.py").write_text(harness.code_in("multi-turn.md", "SANDBOX_URL"))
-    changes = f"""{KEY}.enable=true {KEY}.function_tool_path={tmp_path}/sandbox.py
-        reward.custom_reward_function.path={tmp_path}/sandbox.py
-        reward.custom_reward_function.name=_score"""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sandbox) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("SANDBOX_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        batch = play([call("python", code="1"), "2"], changes, rows=[tiny.row("Hi", "ran 2")])
-        server.shutdown()
-    assert heard(batch) == ["ran 1\n"] and batch.scores == 1
-
-
 # Real training
 
 

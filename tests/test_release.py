@@ -92,6 +92,8 @@ def test_every_setting_is_still_there_with_its_default():
     stored = json.loads((RECORD / "settings.json").read_text())
     present = schema.settings(config.from_command_line(["data.train_files=x"]).config)
     stored["rollout.multi_turn.format"] = "auto"  # which is hermes wherever that was right
+    # Still greedy, unless several samples are asked for.
+    stored |= {f"rollout.val_kwargs.{name}": None for name in ("do_sample", "temperature")}
     assert {key: schema.to_tree(present[key].default) for key in stored} == stored
 
 

@@ -161,6 +161,8 @@ def test_a_bad_sync_ends_the_run(toy, monkeypatch, change, words):
 class SleepyLLM:
     """vLLM's sleep mode as its source has it, for the order of calls that only a GPU makes."""
 
+    llm_engine = None
+
     def __init__(self, reset_works=True):
         self.awake, self.weights, self.reset_works = {"weights", "kv_cache"}, None, reset_works
 

@@ -1,5 +1,6 @@
 """Real vLLM. Each launch holds several runs, since starting it takes longer than they do."""
 
+from test_generating import assert_ends_at_stop_strings
 import sys
 
 import harness
@@ -37,6 +38,7 @@ def one_rank(toy):
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
         "lora": f"model.lora_adapter_path={toy.adapter} actor.fsdp_config.param_offload=true",
         "overridden": "model.override_config.rms_norm_eps=0.1 trainer.total_training_steps=1",
+        "stop strings": f"{toy.ppo} rollout.stop=[a,z1,q,'7','x:']",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
     }
     folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}
@@ -60,6 +62,10 @@ def two_ranks(toy):
 @pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora", *tiny.RECENT])
 def test_one_rank_replays(toy, one_rank, name):
     assert_replays(one_rank[name], toy.adapter if name == "lora" else None)
+
+
+def test_stop_strings(one_rank):
+    assert_ends_at_stop_strings(one_rank["stop strings"], one_rank["ppo"])
 
 
 def test_vllm_gets_the_overridden_config(one_rank):

@@ -1,0 +1,21 @@
+"""A tool that runs Python in a Sandbox Fusion service, and never on the trainer's machine.
+
+SANDBOX_URL=http://localhost:8080/run_code torchrun train_ppo.py ... \\
+    rollout.multi_turn.enable=true rollout.multi_turn.function_tool_path=examples/sandbox.py
+"""
+
+import os
+
+from picoverl.scoring.sandbox import run_code
+
+
+def python(code: str) -> str:
+    """Run Python code, and return what it prints.
+
+    Args:
+        code: The program.
+    """
+    run = run_code(os.environ["SANDBOX_URL"], code)
+    if run["status"] != "Finished":
+        return "Error: the program ran out of time."
+    return (run.get("stdout") or "") + (run.get("stderr") or "")

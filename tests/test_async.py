@@ -1,0 +1,249 @@
+"""colocate_async and separate_async: honest tokens, the plain replay, and exact repeats."""
+
+import collections
+import copy
+import sys
+
+import harness
+import pytest
+import tiny
+import torch
+from conversations import KEY
+from hypothesis import given
+from hypothesis import strategies as st
+from replay import Replay, assert_replays, policy_outputs, sampled
+
+import rollout
+from picoverl.errors import ConfigError
+from picoverl.schedules.backlog import Backlog, Group
+
+pytestmark = pytest.mark.device
+
+V1 = "trainer.v1"
+LONG = "data.max_response_length=40 trainer.total_training_steps=4 actor.optim.lr=3e-3"
+COLOCATED = f"{V1}.trainer_mode=colocate_async {LONG}"
+SEPARATE = f"""{V1}.trainer_mode=separate_async {LONG} rollout.nnodes=1 rollout.n_gpus_per_node=1
+    actor.ppo_mini_batch_size=2 {V1}.separate_async.parameter_sync_step=2"""
+LIMIT = f"{V1}.sampler.max_off_policy"
+OFF_POLICY = "training/off_policy"
+
+
+class WithStaleTokens(Replay):
+    """Keeps the model of each step, and recomputes each token under its recorded version."""
+
+    def step(self, step, samples):
+        versions = vars(self).setdefault("versions", [])
+        versions.append(copy.deepcopy(self.models["actor"]))
+        for s in samples:
+            recorded, own = sampled(s, s["policy_versions"]), sampled(s, s["rollout_log_probs"])
+            for version in recorded.unique():
+                with torch.no_grad():
+                    expected, _ = policy_outputs(versions[version], s, self.temperature)
+                its = recorded == version
+                torch.testing.assert_close(own[its], expected[its], atol=2e-4, rtol=0)
+        self.is_exact = False  # the engine's numbers are not all the present policy's
+        super().step(step, samples)
+        self.is_exact = True
+
+
+def assert_honest(run, adapter=None):
+    steps = range(1, run.config["trainer"]["total_training_steps"] + 1)
+    versions = [(step, x["policy_versions"]) for step in steps for x in run.rollouts(step)]
+    assert any(each[0] < step - 1 for step, each in versions), "nothing is stale"
+    assert any(each[0] < each[-1] for _, each in versions), "nothing was carried over"
+    assert_replays(run, adapter, WithStaleTokens)
+
+
+def variants(toy):
+    ppo = f"{toy.ppo} trainer.critic_warmup=0"
+    return {
+        "grpo": "",
+        "ppo": ppo,
+        "lora, kl": f"model.lora_adapter_path={toy.adapter} actor.use_kl_loss=true",
+        "dynamic sampling": "algorithm.filter_groups.enable=true",
+        "corrected": "algorithm.rollout_correction.rollout_is=token",
+        "conversations": toy.game,
+    }
+
+
+VARIANTS = ["grpo", "ppo", "lora, kl", "dynamic sampling", "corrected", "conversations"]
+
+
+def resumed_from(run, step):
+    return f"trainer.resume_mode=resume_path trainer.resume_from_path={run.folder}/global_step_{step}"
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_colocated_is_honest_and_resumes_with_responses_in_flight(toy, name):
+    changes = f"{variants(toy)[name]} {COLOCATED}"
+    run = toy.train(changes, "trainer.save_freq=2")
+    assert_honest(run, toy.adapter if "lora" in name else None)
+    resumed = toy.train(changes, resumed_from(run, 2))
+    assert any(x["policy_versions"][0] < 2 <= x["policy_versions"][-1] for x in run.rollouts(3))
+    harness.assert_same_tensors(resumed.state(), run.state())
+
+
+def test_a_second_run_is_the_same_whatever_is_validated_and_its_metrics_are_true(toy):
+    run, second = toy.train(COLOCATED), toy.train(COLOCATED, f"data.val_files={toy.data}")
+    harness.assert_same_tensors(second.state(), run.state())
+    for step, line in enumerate(run.metrics, start=1):
+        versions = [sample["policy_versions"] for sample in run.rollouts(step)]
+        expected = {
+            "trajectory_spans": [x[-1] - x[0] + 1 for x in versions],
+            "trajectory_staleness": [step - 1 - x[-1] for x in versions],
+            "trajectory_staleness_worst": [step - 1 - x[0] for x in versions],
+        }
+        for name, x in expected.items():
+            found = [line[f"{OFF_POLICY}/{name}/{how}"] for how in ("min", "mean", "max")]
+            assert found == pytest.approx([min(x), sum(x) / len(x), max(x)])
+
+
+def test_with_nothing_sent_ahead_no_token_is_stale(toy):
+    run = toy.train(COLOCATED, f"{V1}.colocate_async.num_warmup_batches=0")
+    assert run.series(f"{OFF_POLICY}/trajectory_staleness_worst/max") == [0] * 4
+    assert_replays(run)
+
+
+@pytest.mark.parametrize(("strategy", "ahead"), [("drop", 2), ("wait", 0.5), ("wait", 1)])
+def test_the_staleness_limit_holds_and_no_prompt_is_lost_in_silence(toy, tmp_path, strategy, ahead):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.prompts(99))
+    changes = f"""{COLOCATED} data.train_files={rows} data.shuffle=false data.max_response_length=90
+        {V1}.colocate_async.num_warmup_batches={ahead} {LIMIT}_strategy={strategy}
+        trainer.total_training_steps=6 {LIMIT}_threshold=2"""
+    run, trained = toy.train(changes), collections.Counter()
+    assert max(run.series(f"{OFF_POLICY}/trajectory_staleness_worst/max")) == 1
+    for step in range(1, 7):
+        own = collections.Counter(int(x["origin"].split()[-1]) for x in run.rollouts(step))
+        assert list(own.values()) == [3] * 4 and not own.keys() & trained.keys()
+        trained += own
+    dropped = sum(run.series(f"{OFF_POLICY}/evicted_samples"))
+    assert (dropped > 0) == (strategy == "drop")
+    assert max(trained) <= 24 + dropped + 4 * ahead
+    if strategy == "wait":
+        assert set(range(1, 21)) <= trained.keys()
+
+
+@given(st.integers(1, 3), st.integers(0, 6), st.integers(0, 2), st.randoms(use_true_random=False))
+def test_under_wait_no_group_outlives_the_limit(size, ahead, slack, random):
+    limit = 1 + -(-ahead // size) + slack
+    backlog, sent, finished = Backlog(size, limit, waits=True), 0, set()
+    for step in range(1, 12):
+        while len(backlog.groups) < size + ahead:
+            backlog.groups.append(Group(sent, sent // 7, step, None, [], []))
+            sent += 1
+        while len(ready := backlog.ready(step, lambda x: x.serial in finished)) < size:
+            finished.add(random.choice([x.serial for x in backlog.groups if x.serial not in finished]))
+        assert all(step - group.sent_at + 1 <= limit for group in ready)
+        backlog.groups = [x for x in backlog.groups if x.serial not in {y.serial for y in ready}]
+        assert all(x.epoch >= y.epoch for x in backlog.groups for y in ready)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (f"{SEPARATE} rollout.nnodes=0", "rollout.nnodes"),
+        (SEPARATE, "rank"),
+        (f"{SEPARATE} actor.ppo_mini_batch_size=4", "parameter_sync_step .* must equal"),
+        (f"{COLOCATED} {LIMIT}_strategy=wait {LIMIT}_threshold=1", "threshold is 1"),
+        (f"{COLOCATED} skip.rollout.enable=true skip.rollout.steps=[1]", "skip.rollout.enable"),
+        (f"{V1}.trainer_mode=async", "trainer_mode.*colocate_async"),
+    ],
+)
+def test_refused_by_name(toy, changes, words):
+    with pytest.raises(ConfigError, match=words):
+        toy.prepare(changes)
+
+
+WAITING = """
+import threading
+from environments import Environment
+
+turns, others_went_on = [], threading.Event()
+
+class Waiting(Environment):
+    '''One sample's first answer comes only once the others have had a second turn.'''
+
+    def step(self, message):
+        turns.append(self)
+        if turns.count(self) == 2:
+            others_went_on.set()
+        if len(turns) == 1:
+            assert others_went_on.wait(20)
+        return super().step(message)
+"""
+
+
+def test_conversations_do_not_wait_for_each_other(toy, tmp_path):
+    (tmp_path / "waiting.py").write_text(WAITING)
+    changes = f"{toy.game} trainer.total_training_steps=1"
+    own = f"{KEY}.environment.path={tmp_path}/waiting.py {KEY}.environment.name=Waiting"
+    run = toy.train(changes, own)
+    assert run.series("multi_turn/errors") == [0] == run.series("multi_turn/timeouts")
+    assert run.responses(1) == toy.train(changes).responses(1)
+
+
+def test_slices_change_no_sample(toy, monkeypatch):
+    changes = f"{toy.game} {KEY}.max_turn_length=20 trainer.total_training_steps=1"
+    whole = toy.train(changes)
+    monkeypatch.setattr(sys.modules[rollout.Slices.__module__], "TOKENS", 3)
+    assert toy.train(changes).responses(1) == whole.responses(1)
+
+
+def launch_separately(toy, ranks, jobs):
+    """Each job is run, and then resumed from its second step."""
+    runs = {name: harness.Run(toy.folder()) for name in jobs}
+    resumed = {name: harness.Run(toy.folder()) for name in jobs}
+    arguments = []
+    for name, job in jobs.items():
+        arguments.append(toy.arguments(job, "trainer.save_freq=2", folder=runs[name].folder))
+        arguments.append(toy.arguments(job, resumed_from(runs[name], 2), folder=resumed[name].folder))
+    harness.launch(ranks, arguments, toy.root)
+    return {name: (runs[name], resumed[name]) for name in jobs}
+
+
+@pytest.fixture(scope="module")
+def separate(toy):
+    jobs = {name: f"{job} {SEPARATE}" for name, job in variants(toy).items()}
+    jobs["validated"] = f"{SEPARATE} data.val_files={toy.data} trainer.test_freq=1"
+    return launch_separately(toy, 2, jobs)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_separate_is_honest_and_resumes(toy, separate, name):
+    run, resumed = separate[name]
+    assert_honest(run, toy.adapter if "lora" in name else None)
+    harness.assert_same_tensors(resumed.state(), run.state())
+
+
+def test_separate_repeats_and_validates_the_present_weights(toy, separate):
+    run, key = separate["validated"][0], "val-core/toy/reward/mean@1"
+    harness.assert_same_tensors(run.state(), separate["grpo"][0].state())
+    alone = f"{LONG} data.val_files={toy.data} trainer.val_only=true {resumed_from(run, 2)}"
+    assert toy.train(alone).series(key) == run.series(key)[2:3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["hf", "vllm"])
+@pytest.mark.parametrize(("mode", "ranks"), [("colocated", 1), ("colocated", 2), ("separate", 4)])
+def test_on_several_ranks_and_both_engines(toy, engine, mode, ranks):
+    from test_vllm import VLLM
+
+    changes = COLOCATED if mode == "colocated" else f"{SEPARATE} rollout.n_gpus_per_node=2"
+    changes += f" {VLLM}" * (engine == "vllm")
+    jobs = {name: f"{variants(toy)[name]} {changes}" for name in ("ppo", "conversations")}
+    for run, resumed in launch_separately(toy, ranks, jobs).values():
+        assert_honest(run)
+        harness.assert_same_tensors(resumed.state(), run.state())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("how", ["error", "signal"])
+def test_trouble_on_either_side_ends_both_with_a_step_saved(toy, separate, how, rank):
+    folder, jobs = toy.folder(), toy.root / "trouble.json"
+    harness.write_json(jobs, [[f"troubled:{how}:{rank}", *toy.arguments(SEPARATE, folder=folder)]])
+    result = harness.execute(harness.torchrun_command(2, harness.ROOT / "tests/jobs.py", jobs), 120)
+    assert result.returncode != 0 and ("Injected" if how == "error" else "SIGTERM") in result.stderr
+    assert len(list(folder.glob("global_step_[123]"))) == 1 and not (folder / "hf").exists()
+    harness.launch(2, [toy.arguments(SEPARATE, folder=folder)], toy.root)
+    harness.assert_same_tensors(harness.Run(folder).state(), separate["grpo"][0].state())
