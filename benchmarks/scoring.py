@@ -1,22 +1,38 @@
-"""256 calls that each wait 0.1 s, in turn and in parallel: `python -m benchmarks.scoring`."""
+"""256 calls of a scorer that only waits, as a judge does: `python -m benchmarks.scoring`."""
 
+import asyncio
 import time
 from contextlib import closing
 
-from config import RewardConfig
-from picoverl.subprocesses.pool import Pool
+from transformers import AutoTokenizer
+
+import config
+from data import Batch
+from rewards import Scorer
 
 
-def seconds(workers: int) -> float:
-    start = time.perf_counter()
-    with closing(Pool(time.sleep, workers)) as pool:
-        list(pool.outcomes([0.1] * 256, timeout=60))
-    return time.perf_counter() - start
+def plain(solution_str: str) -> float:
+    time.sleep(0.1)
+    return 1.0
+
+
+async def judge(solution_str: str) -> float:
+    await asyncio.sleep(1)
+    return 1.0
+
+
+def seconds(name: str) -> float:
+    key = "reward.custom_reward_function"
+    cfg = config.load({f"{key}.path": __file__, f"{key}.name": name})
+    batch = Batch.from_tokens([[1]] * 256, [[2]] * 256, [0] * 256)
+    with closing(Scorer(cfg)) as scorer:
+        scorer.start(AutoTokenizer.from_pretrained(cfg.model.path))
+        start = time.perf_counter()
+        assert scorer.score(batch, training=True).scores.sum() == 256
+        return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    workers = RewardConfig().num_workers
-    alone, together = seconds(0), seconds(workers)
-    print(
-        f"in turn {alone:.1f} s; {workers} workers {together:.1f} s; {alone / together:.1f} times"
-    )
+    for name, each in (("plain", 0.1), ("judge", 1)):
+        taken = seconds(name)
+        print(f"{name}: {taken:.1f} s, which is {256 * each / taken:.0f} times as fast as in turn")

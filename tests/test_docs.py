@@ -1,5 +1,7 @@
 """The manual's commands run, on the tiny model, and what it names exists."""
 
+import picoverl
+import runpy
 import operator
 import re
 import shlex
@@ -93,7 +95,6 @@ def test_the_functions_and_settings_that_it_names_exist():
         *schema.settings(config.Config()),
         "rollout.seed",
         "trainer.device",
-        "actor.shuffle",
         "actor.grad_clip",
     ]
     sections = "model|actor|ref|rollout|critic|reward|algorithm|trainer|distillation"
@@ -116,3 +117,13 @@ def test_the_tables_are_current():
     for name, stated in lengths:
         actual = len((ROOT / name).read_text().splitlines())
         assert int(stated.replace(",", "")) == pytest.approx(actual, rel=0.1), name
+
+
+@pytest.mark.parametrize("words", ["picoverl.train", "from_tokens"])
+def test_the_python_examples_run(toy, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    small = {"model.path": toy.model, "rollout.name": "hf", "data.max_prompt_length": 99}
+    monkeypatch.setattr(picoverl, "train", lambda x, own=picoverl.train: own(x | small))
+    (tmp_path / "example.py").write_text(harness.code_in("experiments.md", words))
+    names = runpy.run_path("example.py")
+    assert "batch" in names or (names["folder"] / "hf").is_dir()

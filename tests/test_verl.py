@@ -55,8 +55,8 @@ def test_every_launch_composes_with_its_values_intact(launches, capsys):
             OverridesParser.create().parse_overrides(overrides),
         )
         for key, value in {each.key_or_group: each.value() for each in parsed}.items():
-            if verl.class_of(key) in ("same", "renamed"):
-                assert value_of(tree, verl.own_name(key)) in (value, [value]), key
+            if verl.class_of(key, SETTINGS) in ("same", "renamed"):
+                assert value_of(tree, verl.own_name(key, SETTINGS)) in (value, [value]), key
             else:
                 assert key in printed.err
 
@@ -163,17 +163,12 @@ def test_what_is_not_needed_is_listed_once_and_changes_nothing(capsys):
     "word",
     [
         "algorithm.use_pf_ppo=True",
-        "actor_rollout_ref.actor.shuffle=True",
-        "actor_rollout_ref.actor.optim.optimizer=Adam8bit",
-        "+actor_rollout_ref.actor.optim.override_optimizer_config.amsgrad=true",
         "actor_rollout_ref.actor.checkpoint.load_contents=[model]",
         "actor_rollout_ref.actor.megatron.tensor_model_parallel_size=2",
         "actor_rollout_ref.rollout.quantization=fp8",
-        "actor_rollout_ref.rollout.multi_turn.tool_config_path=tools.yaml",
         "actor_rollout_ref.model.mtp.enable=true",
         "+actor_rollout_ref.model.override_config.resid_pdrop=0.1",
         "critic.model.lora_rank=8",
-        "reward_model.sandbox_fusion.url=x",
     ],
 )
 def test_what_would_change_the_result_is_refused_by_name(word):
@@ -188,10 +183,7 @@ def test_a_mistake_behind_the_prefix_is_still_one():
 
 
 def test_none_of_our_settings_is_caught_by_the_table():
-    caught = [key for key in SETTINGS if verl.class_of(key) != "same"]
-    assert caught == [
-        "trainer.v1.trainer_mode"
-    ]  # for the first release's config.py, which lacks it
+    assert {verl.class_of(key, SETTINGS) for key in SETTINGS} == {"same"}
 
 
 # Against verl itself
@@ -217,8 +209,8 @@ def verls_defaults(verls_configs):
 def test_every_setting_of_verls_has_a_class_and_its_default_is_accepted(verls_defaults, tmp_path):
     assert len(verls_defaults) > 700
     for key, value in verls_defaults.items():
-        name = verl.own_name(key)
-        if verl.class_of(key) in ("same", "renamed"):
+        name = verl.own_name(key, SETTINGS)
+        if verl.class_of(key, SETTINGS) in ("same", "renamed"):
             assert name in SETTINGS or name.startswith("distillation.teacher_models."), key
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -232,7 +224,7 @@ def test_each_default_is_verls_or_is_listed_as_differing(verls_defaults):
     listed = page.partition("## Defaults that differ")[2].partition("\n## ")[0]
     differing = set()
     for key, value in verls_defaults.items():
-        name, is_old_name = verl.own_name(key), verl.class_of(key) == "renamed"
+        name, is_old_name = verl.own_name(key, SETTINGS), verl.class_of(key, SETTINGS) == "renamed"
         is_set = name in SETTINGS and not (is_old_name and value is None)
         if is_set and value_of(ours, name) not in (value, [value], value or []):
             differing.add(name)

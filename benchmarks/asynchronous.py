@@ -1,0 +1,84 @@
+"""The three trainer modes on long-tailed lengths: `python -m benchmarks.asynchronous`."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import transformers
+
+import config
+import rollout
+import train_ppo
+from benchmarks import job
+from picoverl import distributed
+
+STEPS, UNTIMED = 24, 4
+MEDIAN, SIGMA, LONGEST = 32, 1.2, 1024  # of the responses' log-normal lengths
+SETTINGS = f"""rollout.name=hf model.dtype=float32 rollout.n=4 rollout.ignore_eos=true
+    algorithm.adv_estimator=grpo data.train_files=builtin:arithmetic data.train_batch_size=8
+    actor.ppo_mini_batch_size=8 data.max_response_length={LONGEST} trainer.logger=[]
+    trainer.total_training_steps={STEPS} reward.num_workers=0
+    reward.custom_reward_function.path={job.__file__}"""
+SEPARATE = "rollout.nnodes=1 rollout.n_gpus_per_node=1 trainer.v1.separate_async.parameter_sync_step=1"
+
+
+def train(arguments: list[str]) -> None:
+    """A sample's length follows from its seed, and so is the same in every mode."""
+    begin = rollout.Conversation.__init__
+
+    def with_length(self: Any, dialogue: Any, seed: int, max_tokens: int) -> None:
+        length = round(MEDIAN * random.Random(seed).lognormvariate(0, SIGMA))
+        begin(self, dialogue, seed, max(1, min(length, max_tokens)))
+
+    with mock.patch.object(rollout.Conversation, "__init__", with_length):
+        train_ppo.main(config.from_command_line(arguments))
+
+
+def measure(mode: str, root: Path) -> list[dict[str, float]]:
+    ranks, more = (2, SEPARATE) if mode == "separate_async" else (1, "")
+    command = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
+        --nproc_per_node={ranks} -m benchmarks.asynchronous {SETTINGS} {more} model.path={root}/model
+        trainer.v1.trainer_mode={mode} trainer.default_local_dir={root}/{mode}"""
+    subprocess.run([sys.executable, *command.split()], check=True)
+    lines = (root / mode / "metrics.jsonl").read_text().splitlines()
+    return [line for line in map(json.loads, lines) if UNTIMED < line["step"] < STEPS]
+
+
+def main(root: Path) -> None:
+    name = config.Config().model.path
+    shape = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3}
+    small = transformers.AutoConfig.from_pretrained(name, num_key_value_heads=1, **shape)
+    small.num_hidden_layers = 12
+    transformers.AutoModelForCausalLM.from_config(small).save_pretrained(root / "model")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(root / "model")
+    rates = []
+    for mode in ("sync", "colocate_async", "separate_async"):
+        lines = measure(mode, root)
+        seconds = sum(line["timing_s/step"] for line in lines)
+        waiting = sum(line["timing_s/gen"] for line in lines)
+        rates.append(sum(32 * line["response_length/mean"] for line in lines) / seconds)
+        dropped = sum(line.get("training/off_policy/evicted_samples", 0) for line in lines)
+        print(
+            f"{mode}: {seconds / len(lines):.1f} s a step, {waiting / seconds:.0%} of it waiting "
+            f"for samples; {rates[-1]:.0f} tokens a second, {rates[-1] / rates[0]:.2f} times "
+            f"sync's; {dropped:.0f} groups dropped"
+        )
+    sides = (seconds - waiting, sum(line["perf/generating_seconds"] for line in lines))
+    print(
+        f"Its sides take {sides[0] / len(lines):.1f} s and {sides[1] / len(lines):.1f} s, and a "
+        f"step {seconds / max(sides):.2f} times the longer."
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        with distributed.ending_together():
+            train(sys.argv[1:])
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            main(Path(folder))
