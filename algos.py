@@ -830,7 +830,7 @@ def critic_loss(batch: Batch, outputs: Tensors, cfg: CriticConfig) -> tuple[Tens
 
 
 def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
-    """A linear warm-up, and then a constant or a cosine, as in SGDR: https://arxiv.org/abs/1608.03983"""
+    """A linear warm-up, then a constant, a line or a cosine: https://arxiv.org/abs/1608.03983"""
     t = steps_done if cfg.zero_indexed_step else steps_done + 1
     warmup = cfg.lr_warmup_steps
     if warmup <= 0:
@@ -841,7 +841,8 @@ def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
         return cfg.lr
     progress = (t - warmup) / max(1, total_steps - warmup)
     wave = (1 + math.cos(2 * math.pi * cfg.num_cycles * progress)) / 2
-    return cfg.lr * (cfg.min_lr_ratio + (1 - cfg.min_lr_ratio) * wave)
+    floor = max(cfg.min_lr, cfg.lr * cfg.min_lr_ratio)
+    return floor + (cfg.lr - floor) * (wave if cfg.lr_scheduler_type == "cosine" else 1 - progress)
 
 
 def problems(config: Config) -> Iterator[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from picoverl import _compat
-from picoverl.settings import checks, modes
+from picoverl.settings import checks, layouts, modes
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
 
@@ -119,14 +119,16 @@ class OptimConfig:
     """Decoupled weight decay."""
     clip_grad: Positive = 1.0
     """The largest gradient norm that is applied."""
-    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    lr_scheduler_type: Literal["constant", "cosine", "linear"] = "constant"
     """The schedule after the warm-up."""
     lr_warmup_steps: int = -1
     """Steps of linear warm-up. 0 or less: use lr_warmup_steps_ratio."""
     lr_warmup_steps_ratio: Fraction = 0.0
     """The warm-up as a share of all steps."""
     min_lr_ratio: Fraction = 0.0
-    """The cosine's floor, as a share of lr."""
+    """The floor of the cosine or the line, as a share of lr."""
+    min_lr: NonNegative = 0.0
+    """The same as a rate. The higher floor holds."""
     num_cycles: Positive = 0.5
     """Periods of the cosine. 0.5 falls once."""
     zero_indexed_step: bool = True
@@ -134,7 +136,7 @@ class OptimConfig:
 
 
 @dataclass(frozen=True)
-class UpdateConfig:
+class UpdateConfig(layouts.EngineSections):
     """What the actor's and the critic's updates have in common."""
 
     ppo_mini_batch_size: Count = 256
@@ -223,7 +225,7 @@ class ActorConfig(UpdateConfig):
 
 
 @dataclass(frozen=True)
-class RefConfig:
+class RefConfig(layouts.EngineSections):
     """The frozen reference. It exists only when a KL term is on."""
 
     log_prob_max_token_len_per_gpu: Count | None = WIRED
@@ -334,8 +336,12 @@ class MultiTurnConfig:
 class RolloutConfig:
     """Generation. From the model's generation_config.json only the stop ids are used."""
 
-    name: Literal["auto", "vllm", "hf"] | str = "auto"
+    name: Literal["auto", "vllm", "hf", "sglang"] | str = "auto"
     """A key of ENGINES in rollout.py. hf is built in. auto: vllm where it has real kernels."""
+    server_urls: tuple[str, ...] = ()
+    """Running servers of that kind, to use in place of an engine in each rank."""
+    enable_rollout_routing_replay: bool = False
+    """The engine reports the experts that it chose, for router_replay.mode=R3."""
     mode: Literal["async"] = "async"
     """verl's name for how requests reach the engine. It has no other value."""
     n: Count = 1
@@ -805,8 +811,8 @@ class Config:
     Write a setting as a flag (--actor.optim.lr 1e-6) or an override (actor.optim.lr=1e-6).
     """
 
-    model_engine: Literal["dp", "ddp"] = "dp"
-    """For every model at once. dp shards it over the ranks with FSDP2; ddp replicates it."""
+    model_engine: layouts.ModelEngine = "dp"
+    """dp shards each model with FSDP2, and ddp replicates it. The others add sizes to dp."""
     model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
     ref: RefConfig = RefConfig()
@@ -932,7 +938,8 @@ def problems(
     yield from _rollout_problems(config.rollout)
     if config.distillation.enabled:
         yield from _distillation_problems(config)
-    yield from checks.problems(config, ranks, bool(make_plan(config, needs, loss_needs).critic))
+    plan = make_plan(config, needs, loss_needs)
+    yield from checks.problems(config, ranks, bool(plan.critic), bool(plan.reference))
 
 
 def _algorithm_problems(

@@ -19,7 +19,7 @@ from torch import Tensor
 from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
-from picoverl.engines import gathering, vllm_setup
+from picoverl.engines import gathering, servers, vllm_setup
 from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.engines.slices import Slices
@@ -234,6 +234,28 @@ class VllmEngine(Engine):
             self.is_asleep = True
 
 
+class ServerEngine(Engine):
+    """The running servers in rollout.server_urls."""
+
+    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
+        super().__init__(config, model, interaction)
+        self.servers = servers.Servers(config, model, self.dtype)
+
+    @classmethod
+    def problems(cls, config: Config) -> Iterator[str]:
+        return servers.problems(config)
+
+    def load(self, weights: Weights) -> None:
+        self.servers.load(weights)
+
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response | None]:
+        results = self.servers.complete(requests, sampling, self.stop_ids, not self.interaction)
+        return [each and Response(*each) for each in results]
+
+    def sleep(self) -> None:
+        """They have devices of their own."""
+
+
 class BuiltinEngine(Engine):
     """Needs only transformers. It runs each prompt once for its group and drops finished rows."""
 
@@ -347,9 +369,12 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[
 
 
 ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "hf": BuiltinEngine}
+ENGINES["servers"] = ServerEngine
 
 
 def engine_name(config: Config, on_gpu: bool) -> str:
+    if config.rollout.server_urls or config.rollout.name == "sglang":
+        return "servers"
     if config.rollout.name == "auto":
         return "vllm" if vllm_setup.has_own_kernels(on_gpu) else "hf"
     return config.rollout.name

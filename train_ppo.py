@@ -33,7 +33,7 @@ from picoverl.metrics import loggers, perf, summaries
 from picoverl.metrics.out_of_memory import advice_on_memory
 from picoverl.metrics.timing import timed
 from picoverl.models import optimizers
-from picoverl.models.roles import read_critic, read_policy, read_teachers
+from picoverl.models.roles import layout_problems, read_critic, read_policy, read_teachers
 from picoverl.models.source import ModelSource
 from picoverl.multi_turn.interaction import Interaction
 from picoverl.run import final_model, sweeps
@@ -387,6 +387,7 @@ def read_models(
     for model in filter(None, [policy, critic, *teachers.values()]):
         if model is policy or (policy and model.config != policy.config):  # say each thing once
             problems.add(*fit.model_problems(config, model.key, model.text_config))
+    problems.add(*layout_problems(config, policy, critic, bool(plan.reference)))
     return policy, critic, teachers, interaction
 
 

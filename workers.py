@@ -23,7 +23,7 @@ from config import ActorConfig, Config, CriticConfig, FsdpConfig, OptimConfig, U
 from data import Batch
 from picoverl import _compat, distributed, interrupt
 from picoverl.errors import ConfigError, notice
-from picoverl.forward import micro_batches, objectives, pieces
+from picoverl.forward import micro_batches, objectives, pieces, routing
 from picoverl.forward.model import PolicyModel, ValueModel
 from picoverl.forward.packing import Budget, default_tokens
 from picoverl.metrics import perf
@@ -33,6 +33,7 @@ from picoverl.models.offload import Offload
 from picoverl.models.optimizer import OptimizerState, parameters_of, training_state
 from picoverl.models.source import ModelSource, prefixed
 from picoverl.models.weight_files import Weights
+from picoverl.settings import layouts
 
 Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
 MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
@@ -41,7 +42,7 @@ MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their ou
 class Worker:
     """A sharded model that turns a batch into [B, T] outputs.
 
-    One rank runs each micro-batch, or with sequence parallelism a group of `sp_size` ranks.
+    One rank runs each micro-batch, or with sequence or tensor parallelism a group of ranks.
     """
 
     role = "actor"  # the section with its settings
@@ -49,7 +50,7 @@ class Worker:
     def __init__(self, model: Any, offload: Offload, config: Config, sp_size: int) -> None:
         self.model, self.offload, self.config = model, offload, config
         self.device = distributed.device()
-        self.mesh = distributed.Mesh(sp=sp_size)
+        self.mesh = distributed.Mesh(sp=sp_size, tp=model.tensor_parallel_size)
         if sp_size > 1 and not model.is_packed:
             raise ConfigError(
                 f"{self.role}.ulysses_sequence_parallel_size needs the packed pass, which this "
@@ -90,7 +91,7 @@ class Worker:
     ) -> Tensors:
         pack = micro_batches.pack(batch, rows, "log_probs_at_top" in names, self.mesh)
         outputs = micro_batches.unpack(self.model(pack, names), pack, batch.is_token(rows))
-        self.model.flops.add(pack)
+        self.model.flops.add(pack, self.mesh.size("tp"))
         if loss:
             # FSDP averages gradients over the ranks, and the loss is a sum over them. A rank
             # without samples adds nothing, but must take part.
@@ -114,7 +115,7 @@ class Learner(Worker, ABC):
         self, model: Any, weights: Weights, config: Config, cfg: UpdateConfig, steps: int
     ) -> None:
         fsdp = cfg.fsdp if isinstance(cfg, CriticConfig) else config.actor.fsdp_config
-        offload = sharding.shard(model, weights, config, fsdp)
+        offload = sharding.shard(model, weights, config, fsdp, self.role)
         super().__init__(model, offload, config, cfg.ulysses_sequence_parallel_size)
         self.cfg = cfg
         self.total_steps = steps
@@ -248,6 +249,7 @@ class Actor(Learner):
         sharding.wrap_blocks(model, cfg, cfg.compile)
         weights = prefixed("model.", source.policy_weights(config.trainer.seed))
         super().__init__(model, weights, config, config.actor, steps)
+        self.routes = routing.Replay(model, layouts.replay_mode(config))
 
     def weights(self, dtype: torch.dtype) -> Weights:
         """The language model's tensors, gathered one at a time, with any adapter merged in."""
@@ -278,7 +280,8 @@ class Actor(Learner):
         needs = algos.chosen_estimator(self.config).needs
         extra = ("sum_pi_squared",) if "sum_pi_squared" in needs else ()
         budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
-        outputs = self.run(batch, ("log_probs", "entropy", *extra), budget)
+        with self.routes.old_policy():
+            outputs = self.run(batch, ("log_probs", "entropy", *extra), budget)
         metrics = self.compare_with_engine(batch, outputs)
         fields: dict[str, Any] = {"old_log_probs": outputs.pop("log_probs"), **outputs}
         return replace(batch, **fields), metrics
@@ -289,6 +292,10 @@ class Actor(Learner):
             return False
         updates = sum(1 for _ in itertools.islice(self.mini_batches(batch), 2))
         return updates > 1 or not self.is_fresh(batch).all()
+
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        with self.routes.update():
+            return super().update(batch, step)
 
     def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
         if self.needs_old_policy(batch):  # the batch or the weights changed after `step` asked
@@ -370,7 +377,7 @@ class Reference(Worker):
             model, offload = actor.model, actor.offload
         else:
             model = PolicyModel(source.empty_policy(), config.rollout.temperature)
-            offload = load_frozen(model, source, config, config.ref.fsdp_config)
+            offload = load_frozen(model, source, config, config.ref.fsdp_config, self.role)
         super().__init__(model, offload, config, config.ref.ulysses_sequence_parallel_size)
 
     @timed("ref")
@@ -409,11 +416,11 @@ class Teachers:
 
 
 def load_frozen(
-    model: PolicyModel, source: ModelSource, config: Config, fsdp: FsdpConfig
+    model: PolicyModel, source: ModelSource, config: Config, fsdp: FsdpConfig, role: str = ""
 ) -> Offload:
     sharding.store_frozen_as(model.requires_grad_(False), distributed.dtype_of(config.model.dtype))
     weights = prefixed("model.", source.policy_weights(config.trainer.seed))
-    return sharding.shard(model, weights, config, fsdp)
+    return sharding.shard(model, weights, config, fsdp, role)
 
 
 _compat.add_old_names("workers", globals())  # for code that was written against a release

@@ -24,7 +24,9 @@ SETTINGS = f"""rollout.name=hf model.dtype=float32 rollout.n=4 rollout.ignore_eo
     actor.ppo_mini_batch_size=8 data.max_response_length={LONGEST} trainer.logger=[]
     trainer.total_training_steps={STEPS} reward.num_workers=0
     reward.custom_reward_function.path={job.__file__}"""
-SEPARATE = "rollout.nnodes=1 rollout.n_gpus_per_node=1 trainer.v1.separate_async.parameter_sync_step=1"
+SEPARATE = (
+    "rollout.nnodes=1 rollout.n_gpus_per_node=1 trainer.v1.separate_async.parameter_sync_step=1"
+)
 
 
 def train(arguments: list[str]) -> None:

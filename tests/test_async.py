@@ -70,7 +70,9 @@ VARIANTS = ["grpo", "ppo", "lora, kl", "dynamic sampling", "corrected", "convers
 
 
 def resumed_from(run, step):
-    return f"trainer.resume_mode=resume_path trainer.resume_from_path={run.folder}/global_step_{step}"
+    return (
+        f"trainer.resume_mode=resume_path trainer.resume_from_path={run.folder}/global_step_{step}"
+    )
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -132,7 +134,9 @@ def test_under_wait_no_group_outlives_the_limit(size, ahead, slack, random):
             backlog.groups.append(Group(sent, sent // 7, step, None, [], []))
             sent += 1
         while len(ready := backlog.ready(step, lambda x: x.serial in finished)) < size:
-            finished.add(random.choice([x.serial for x in backlog.groups if x.serial not in finished]))
+            finished.add(
+                random.choice([x.serial for x in backlog.groups if x.serial not in finished])
+            )
         assert all(step - group.sent_at + 1 <= limit for group in ready)
         backlog.groups = [x for x in backlog.groups if x.serial not in {y.serial for y in ready}]
         assert all(x.epoch >= y.epoch for x in backlog.groups for y in ready)
@@ -196,7 +200,9 @@ def launch_separately(toy, ranks, jobs):
     arguments = []
     for name, job in jobs.items():
         arguments.append(toy.arguments(job, "trainer.save_freq=2", folder=runs[name].folder))
-        arguments.append(toy.arguments(job, resumed_from(runs[name], 2), folder=resumed[name].folder))
+        arguments.append(
+            toy.arguments(job, resumed_from(runs[name], 2), folder=resumed[name].folder)
+        )
     harness.launch(ranks, arguments, toy.root)
     return {name: (runs[name], resumed[name]) for name in jobs}
 

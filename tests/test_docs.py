@@ -1,9 +1,8 @@
 """The manual's commands run, on the tiny model, and what it names exists."""
 
-import picoverl
-import runpy
 import operator
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import tiny
 from harness import ROOT
 
 import config
+import picoverl
 import train_ppo
 from benchmarks import estimates
 from picoverl.cli import commands as cli

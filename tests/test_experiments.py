@@ -101,7 +101,10 @@ def test_the_best_model_also_across_a_resume(toy, sign):
         run = toy.train(changes, f"trainer.total_training_steps={steps}", folder=folder)
     means = run.series(MEAN)
     step = max(range(5), key=lambda each: sign * means[each])
-    assert json.loads((folder / "best/best.json").read_text()) == {"step": step, "value": means[step]}
+    assert json.loads((folder / "best/best.json").read_text()) == {
+        "step": step,
+        "value": means[step],
+    }
     expected = toy.train(validating(toy), f"trainer.total_training_steps={step}").folder / "hf"
     paths = [(expected if step else toy.model), folder / "best"]
     harness.assert_same_tensors(*(load_file(next(x.glob("*.safetensors"))) for x in paths))

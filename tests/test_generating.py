@@ -158,7 +158,7 @@ def test_saved_rollouts_make_the_same_run(toy, tmp_path, has_turns):
 
 def test_loaded_rollouts_bring_their_prompts_and_are_scored_afresh(toy, tmp_path):
     saved = toy.train(reusing(tmp_path, "[2,4]"), "trainer.total_training_steps=4")
-    other = f"""trainer.seed=9 reward.custom_reward_function.name=digits rollout.temperature=0.3
+    other = """trainer.seed=9 reward.custom_reward_function.name=digits rollout.temperature=0.3
         rollout.max_logprob_gap=0.001 skip.rollout.action=repeat trainer.total_training_steps=5"""
     run = toy.train(reusing(tmp_path, "[1,2,3,4,5]"), other)
     for step, source in enumerate([2, 2, 2, 4, 4], start=1):

@@ -1,9 +1,5 @@
 """Conversations: tools, environments, turn boundaries and masks."""
 
-import http.server
-import json
-import threading
-
 import harness
 import pytest
 import tiny

@@ -71,7 +71,9 @@ def test_muon_is_torchs_for_the_blocks_matrices_and_adamw_for_the_rest(toy):
             each.grad = gradients[name]
         muon.step(), adamw.step()
     moved = {name: run.state()[f"actor/weight/{name}"] - first[name] for name in named}
-    assert harness.relative_error(moved, {k: x.detach() - first[k] for k, x in named.items()}) < 1e-4
+    assert (
+        harness.relative_error(moved, {k: x.detach() - first[k] for k, x in named.items()}) < 1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """Real vLLM. Each launch holds several runs, since starting it takes longer than they do."""
 
-from test_generating import assert_ends_at_stop_strings
 import sys
 
 import harness
 import pytest
 import tiny
 from replay import Replay, assert_replays
+from test_generating import assert_ends_at_stop_strings
 
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError

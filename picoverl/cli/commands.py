@@ -1,6 +1,7 @@
 """The `picoverl` command."""
 
 import functools
+import importlib.util
 import os
 import shutil
 import sys
@@ -22,6 +23,7 @@ USAGE = """usage: picoverl COMMAND [ARGUMENTS]
 
   train        train on every local GPU, or on one CPU rank; takes the settings of train_ppo.py
   eval         print the validation metrics of a model, a checkpoint or a run
+  serve        start `vllm serve MODEL [OPTIONS]` as rollout.server_urls needs it
   doctor       check that this machine can train, on a tiny model
   report       write an HTML page about one run or several
   export       turn a checkpoint into a Hugging Face folder
@@ -81,6 +83,12 @@ def main() -> None:
             from picoverl.cli.evaluate import evaluate
 
             evaluate(arguments)
+        elif name == "serve":
+            if not importlib.util.find_spec("vllm"):
+                raise ConfigError("picoverl serve needs vLLM. Run `pip install vllm==0.32.0`.")
+            os.execv(
+                sys.executable, [sys.executable, "-m", "picoverl.engines.vllm_serve", *arguments]
+            )
         elif name == "doctor":
             from picoverl.cli.doctor import doctor
 
@@ -98,5 +106,5 @@ def main() -> None:
         elif name == "self-check":
             run(self_check)
         else:
-            known = ("train", "eval", "doctor", "report", "export", "self-check", "fork")
+            known = ("train", "eval", "serve", "doctor", "report", "export", "self-check", "fork")
             raise ConfigError(f"There is no command {name}.{did_you_mean(name, known)}\n{USAGE}")

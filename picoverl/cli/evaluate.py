@@ -15,7 +15,7 @@ from picoverl import distributed
 from picoverl.cli.in_python import stage_files
 from picoverl.errors import ConfigError
 from picoverl.run import checkpoints, earlier, final_model
-from picoverl.settings import schema, unused
+from picoverl.settings import layouts, schema, unused
 
 USAGE = """usage: picoverl eval TARGET [SETTINGS]
 
@@ -31,6 +31,14 @@ OF_THE_JOB = [
     *(f"trainer.{name}=null" for name in ("nnodes", "n_gpus_per_node", "validation_data_dir")),
     *(f"{role}.ulysses_sequence_parallel_size=1" for role in _LAYOUT),
     *(f"{section}.fsdp_size=-1" for section in unused.FSDP_SECTIONS),
+    *(
+        f"{x}.{y}.{name}=1"
+        for x in _LAYOUT
+        for y in layouts.AXES
+        for name in layouts.AXES[y].values()
+    ),
+    *(f"{role}.torchtitan.data_parallel_shard_size=1" for role in _LAYOUT),
+    *(f"{role}.veomni.fsdp_size=-1" for role in _LAYOUT),
     "rollout.tensor_model_parallel_size=1",
 ]
 

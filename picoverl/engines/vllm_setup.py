@@ -68,6 +68,20 @@ def _import_vllm() -> Any:
     return vllm
 
 
+def prepare_to_serve() -> list[str]:
+    """In each process of `vllm serve`. Returns the options that this machine needs."""
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    _import_vllm()
+    if has_own_kernels(torch.cuda.is_available()):
+        return []
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    vllm_cpu_kernels.allow_chunked_prompts()
+    options = f"""--enforce-eager --kv-cache-memory-bytes {CPU_CACHE_BYTES} --dtype float32
+        --distributed-executor-backend uni --compilation-config {{"custom_ops":["none"]}}"""
+    return options.split()
+
+
 def problems(arguments: Collection[str]) -> Iterator[str]:
     """`arguments` are the user's own, for vllm.LLM."""
     if version() is None:

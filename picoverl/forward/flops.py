@@ -25,7 +25,8 @@ class FlopCounter:
         self.in_training = 3 if all(each.requires_grad for each in model.parameters()) else 2
         self.total = 0.0
 
-    def add(self, pack: Pack) -> None:
+    def add(self, pack: Pack, ranks: int = 1) -> None:
+        """`ranks` share the work on these tokens."""
         prefixes = [
             0 if s.prefix is None else pack.segments[s.prefix].length for s in pack.segments
         ]
@@ -35,4 +36,4 @@ class FlopCounter:
         )
         forward = self.per_token * pack.input_ids.numel() + self.per_target * len(pack.targets)
         forward += self.per_pair * pairs / pack.parts
-        self.total += forward * (self.in_training if torch.is_grad_enabled() else 1)
+        self.total += forward / ranks * (self.in_training if torch.is_grad_enabled() else 1)

@@ -49,7 +49,7 @@ def pack(batch: Batch, rows: list[int], with_candidates: bool, mesh: Mesh) -> Pa
         candidates = ids[rows][batch.is_token(rows)] if rows else ids.new_zeros(1, ids.shape[-1])
     part, parts = mesh.rank("sp"), mesh.size("sp")
     return Pack(
-        [0] * len(prompts), prompts, responses, distributed.device(), part, parts, candidates
+        [0] * len(prompts), prompts, responses, distributed.device(), part, parts, candidates, mesh
     )
 
 
@@ -69,7 +69,8 @@ class Outputs:
     WAITING = 16  # micro-batches, since each copy to the host waits for the device
 
     def __init__(self, batch: Batch, names: Collection[str], top_k: int, mesh: Mesh) -> None:
-        self.batch, self.is_reporter = batch, mesh.rank("sp") == 0  # one rank for its group
+        self.batch = batch
+        self.is_reporter = mesh.rank("sp") == mesh.rank("tp") == 0  # one rank for its group
         self.whole = {name: zeros(name, batch, top_k) for name in names}
         self.waiting: list[tuple[list[int], Mapping[str, Tensor]]] = []
 

@@ -27,6 +27,7 @@ class TokenModel(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.tensor_parallel_size = 1  # until it is sharded
         with _stand_in_weights(model), recurrent.reference_kernels(model):
             obstacle = _why_not_packable(model)
             has_other_head = bool(obstacle) and _has_other_head(model)
@@ -45,9 +46,8 @@ class TokenModel(nn.Module):
         if not self.is_packed:
             return _eager_pass(self.model.base_model, pack)
         layout = attention.PackedLayout(pack.segments)
-        return _packed_hidden(
-            self.model, pack, UlyssesAttention(layout, pack.parts) if pack.parts > 1 else layout
-        )
+        in_slices = UlyssesAttention(layout, pack.parts, pack.mesh) if pack.parts > 1 else None
+        return _packed_hidden(self.model, pack, in_slices or layout)
 
 
 class PolicyModel(TokenModel):

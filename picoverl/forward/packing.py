@@ -1,12 +1,14 @@
 """Cuts samples into micro-batches, and lays a micro-batch out as one row with no padding."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from picoverl.distributed import Mesh
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,15 @@ class Segment(NamedTuple):
     prefix: int | None = None  # the index of that segment
 
 
+def path_to(index: int | None, segments: Sequence[Segment]) -> list[int]:
+    """The segments that one attends to, in order, and so with itself last."""
+    path = []
+    while index is not None:
+        path.append(index)
+        index = segments[index].prefix
+    return path[::-1]
+
+
 class Pack:
     """A micro-batch as one row: [prefix, response, response, ..., prefix, response, ...].
 
@@ -110,8 +121,11 @@ class Pack:
         part: int = 0,
         parts: int = 1,
         candidates: Tensor | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
-        self.parts = parts
+        self.part, self.parts, self._mesh = part, parts, mesh
+        self.pairs = list(zip(prompts, responses, strict=True))
+        self.last_segments: list[int] = []  # of each sample
         self.segments: list[Segment] = []
         tokens, starts, is_response = [], [], []
 
@@ -128,6 +142,7 @@ class Pack:
                 prefix_of[key] = len(self.segments)
                 add(prompt[:-1], 0, None, predicts=False)
             shifted = torch.cat([prompt[-1:], response])[:-1]
+            self.last_segments.append(len(self.segments))
             add(shifted, len(prompt) - 1, prefix_of.get(key), predicts=True)
 
         if spare := -sum(segment.length for segment in self.segments) % parts:
@@ -148,3 +163,14 @@ class Pack:
         before, after = int(predicts[:part].sum()), int(predicts[part + 1 :].sum())
         self.targets = send(targets[before : len(targets) - after])
         self.targets_elsewhere = (before, after)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._mesh or Mesh(sp=self.parts)
+
+    def samples(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each prompt and response, with the places in the whole row of all but their last token."""
+        lengths = [segment.length for segment in self.segments]
+        places = torch.arange(sum(lengths)).split(lengths)
+        for pair, last in zip(self.pairs, self.last_segments, strict=True):
+            yield *pair, torch.cat([places[index] for index in path_to(last, self.segments)])

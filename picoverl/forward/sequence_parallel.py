@@ -22,23 +22,23 @@ class _AllToAll(torch.autograd.Function):
     """Row i goes to rank i. It is its own inverse, and so its own backward step."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor) -> Tensor:
-        rows = rows.contiguous()
+    def forward(context: Any, rows: Tensor, mesh: Mesh) -> Tensor:
+        rows, context.mesh = rows.contiguous(), mesh
         received = torch.empty_like(rows)
-        dist.all_to_all_single(received, rows, group=Mesh(sp=len(rows)).group("sp"))
+        dist.all_to_all_single(received, rows, group=mesh.group("sp"))
         return received
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return _AllToAll.forward(context, gradients[0])
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.forward(context, gradients[0], context.mesh), None
 
 
 class UlyssesAttention:
     """A layout for a slice of the row, given one for the whole row."""
 
-    def __init__(self, whole: Layout, ranks: int) -> None:
+    def __init__(self, whole: Layout, ranks: int, mesh: Mesh | None = None) -> None:
         self.whole = whole
-        self.ranks = ranks
+        self.ranks, self.mesh = ranks, mesh or Mesh(sp=ranks)
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -52,20 +52,20 @@ class UlyssesAttention:
             options = options._replace(sinks=self._own_part(sinks))
         q, k, v = map(self._whole_row, (q, k, v))
         output = self.whole.attend(layer, q, k, v, options)
-        received = _AllToAll.apply(output[0].unflatten(0, (self.ranks, -1)))
+        received = _AllToAll.apply(output[0].unflatten(0, (self.ranks, -1)), self.mesh)
         own_slice: Tensor = received.transpose(0, 1).flatten(1, 2)
         return own_slice[None, :, :heads]
 
     def recur(self, layer: nn.Module, step: Step, hidden: Tensor) -> Tensor:
         """Every rank runs the layer on the whole row, and keeps its slice of the output."""
-        row = _AllToAll.apply(hidden.expand(self.ranks, -1, -1)).flatten(0, 1)
+        row = _AllToAll.apply(hidden.expand(self.ranks, -1, -1), self.mesh).flatten(0, 1)
         return self._own_part(self.whole.recur(layer, step, row[None])[0])[None]
 
     def _own_part(self, whole: Tensor) -> Tensor:
-        return whole.chunk(self.ranks)[Mesh(sp=self.ranks).rank("sp")]
+        return whole.chunk(self.ranks)[self.mesh.rank("sp")]
 
     def _whole_row(self, own_slice: Tensor) -> Tensor:
-        received: Tensor = _AllToAll.apply(own_slice[0].unflatten(0, (self.ranks, -1)))
+        received: Tensor = _AllToAll.apply(own_slice[0].unflatten(0, (self.ranks, -1)), self.mesh)
         return received.transpose(0, 1).flatten(1, 2)[None]
 
 
@@ -79,5 +79,5 @@ def with_the_other_slices(own: Tensor, pack: Pack) -> Tensor:
     before, after = pack.targets_elsewhere
     everyone = own.new_zeros(before + len(own) + after, *own.shape[1:])
     everyone[before : before + len(own)] = own.detach()
-    dist.all_reduce(everyone, group=Mesh(sp=pack.parts).group("sp"))
+    dist.all_reduce(everyone, group=pack.mesh.group("sp"))
     return torch.cat([everyone[:before], own, everyone[before + len(own) :]])

@@ -15,6 +15,9 @@ from picoverl.models import sharding
 from picoverl.models.offload import local
 from picoverl.models.optimizer import make_blank_state
 
+_NO_ARGUMENTS = """fused foreach optimizer_cpu_offload optimizer_offload_fraction
+    overlap_cpu_optimizer_d2h_h2d use_precision_aware_optimizer"""
+
 
 class OptimizerSettings(Protocol):
     @property
@@ -34,9 +37,9 @@ class OptimizerSettings(Protocol):
 
 
 def _overrides(cfg: OptimizerSettings) -> dict[str, Any]:
-    """Less those that only choose between torch's ways to the same numbers."""
+    """Less those that only choose between ways to the same numbers."""
     given = cfg.override_optimizer_config or {}
-    return {name: value for name, value in given.items() if name not in ("fused", "foreach")}
+    return {name: value for name, value in given.items() if name not in _NO_ARGUMENTS.split()}
 
 
 def is_plain_adamw(cfg: OptimizerSettings) -> bool:

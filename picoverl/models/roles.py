@@ -1,13 +1,16 @@
 """From the settings to the sources of the policy, the critic and the teachers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from picoverl import protocols
 from picoverl.errors import ConfigError, did_you_mean, notice
+from picoverl.models import parallel
 from picoverl.models.lora import Adapter, adapted_layers, linear_names, unmatched
 from picoverl.models.source import ModelSource, reading
+from picoverl.settings import layouts
 
 
 class TeacherSettings(Protocol):
@@ -121,3 +124,15 @@ def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_mo
             f"{other.key}: {other.path} has another vocabulary than {policy.path}. "
             "Choose a model with the policy's tokenizer, and no smaller an embedding table."
         )
+
+
+def layout_problems(
+    config: object, policy: ModelSource | None, critic: ModelSource | None, has_reference: bool
+) -> Iterator[str]:
+    sources = {"actor": policy, "ref": policy if has_reference else None, "critic": critic}
+    for role, source in sources.items():
+        if source and layouts.of(config, role).ranks_for_experts > 1:
+            yield from parallel.problems(config, role, source.empty(source.auto_class))
+    mode = layouts.replay_mode(config)
+    if policy and mode != "disabled" and not parallel.routers_of(policy.empty_policy()):
+        yield f"router_replay.mode is {mode}, but {policy.path} has no routers of experts. Drop it."

@@ -20,8 +20,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 from picoverl import distributed, protocols
+from picoverl.models import parallel
 from picoverl.models.offload import Offload, local, with_activations_on_host
 from picoverl.models.weight_files import Weights
+from picoverl.settings import layouts
 
 
 class ShardingSettings(Protocol):
@@ -39,14 +41,50 @@ def shard_count(model_engine: str, fsdp_size: int, ranks: int) -> int:
 
 
 @functools.cache
-def _mesh(shards: int) -> DeviceMesh:
-    device_type, replicas = distributed.device().type, distributed.size() // shards
-    if replicas == 1:
+def _mesh(shards: int, inner: int = 1) -> DeviceMesh:
+    """Its axes are "replicate", "shard", and "inner" for tensors or experts; less those of size 1."""
+    device_type, replicas = distributed.device().type, distributed.size() // (shards * inner)
+    if replicas == inner == 1:
         return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    axes = {"replicate": (replicas, shards * inner), "shard": (shards, inner), "inner": (inner, 1)}
+    axes = {name: each for name, each in axes.items() if each[0] > 1 or name == "shard"}
     # Groups that torch made would not have the run's time-out.
-    groups = [distributed.new_group(replicas, shards), distributed.new_group(shards, 1)]
-    ranks = torch.arange(distributed.size()).view(replicas, shards)
-    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
+    groups = [distributed.new_group(*each) for each in axes.values()]
+    ranks = torch.arange(distributed.size()).view([size for size, _ in axes.values()])
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(axes))
+
+
+def spread(config: ShardingSettings, fsdp: protocols.Fsdp, role: str, ranks: int) -> int:
+    """The ranks that hold one copy of the model between them."""
+    layout = layouts.of(config, role)
+    others = max(1, ranks // (layout.tensor * layout.replicate))
+    return layout.tensor * math.gcd(
+        others, shard_count(config.model_engine, fsdp.fsdp_size, others)
+    )
+
+
+def _units(model: Any, layout: layouts.Layout, holders: int) -> list[tuple[Any, DeviceMesh, int]]:
+    """Splits the blocks as the layout says. Gives what FSDP wraps, from the inside out.
+
+    Each comes with its mesh, and the number of that mesh's ranks that see the same tokens.
+    """
+    experts = parallel.experts_of(model.model, layout) if layout.ranks_for_experts > 1 else []
+    ep, tp = layout.ranks_for_experts, layout.tensor
+    dense = _mesh(holders // tp, tp)
+    sparse = _mesh(math.lcm(holders, ep) // ep, ep) if experts else None
+    if experts or tp > 1:
+        parallel.apply(
+            model.model, layout, dense["inner"] if tp > 1 else None, sparse and sparse["inner"]
+        )
+
+    def outer(mesh: Any) -> DeviceMesh:
+        names = tuple(name for name in mesh.mesh_dim_names if name != "inner")
+        return cast(DeviceMesh, mesh if names == mesh.mesh_dim_names else mesh[names])
+
+    units = [(each, outer(sparse), 1) for each in experts]
+    units += [(block, outer(dense), 1) for block in blocks_of(model)]
+    # The root takes what is left, so that tied embeddings stay one parameter.
+    return [*units, (model, _mesh(holders), tp)]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -71,7 +109,7 @@ def wrap_blocks(model: nn.Module, cfg: protocols.AnyModel, compiled: bool) -> No
 
 
 def shard(
-    model: nn.Module, weights: Weights, config: ShardingSettings, fsdp: protocols.Fsdp
+    model: Any, weights: Weights, config: ShardingSettings, fsdp: protocols.Fsdp, role: str = ""
 ) -> Offload:
     """Spread an empty model over the ranks, and fill each rank's shards from `weights`.
 
@@ -80,16 +118,19 @@ def shard(
     device, dtype = distributed.device(), distributed.dtype_of(config.model.dtype)
     offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
     options: dict[str, Any] = {
-        "mesh": _mesh(shard_count(config.model_engine, fsdp.fsdp_size, distributed.size())),
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
         "offload_policy": offload if fsdp.offload_policy else OffloadPolicy(),
     }
-    blocks = [
-        fully_shard(block, reshard_after_forward=fsdp.reshard_after_forward, **options)
-        for block in blocks_of(model)
-    ]
-    # The root takes what is left, so that tied embeddings stay one parameter.
-    fully_shard(model, **options)
+    layout, holders = layouts.of(config, role), spread(config, fsdp, role, distributed.size())
+    for module, mesh, repeats in _units(model, layout, holders):
+        is_root = module is model
+        reshards = None if is_root else fsdp.reshard_after_forward
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshards, **options)
+        if layout.ranks_for_experts > 1:  # the same mean as without it, whatever the mesh's size
+            module.set_gradient_divide_factor(float(distributed.size() * repeats))
+            module.set_force_sum_reduction_for_comms(True)
+    model.tensor_parallel_size = layout.tensor
+    blocks: list[Any] = blocks_of(model)
     if fsdp.forward_prefetch:
         for block, following in zip(blocks, blocks[1:], strict=False):
             block.set_modules_to_forward_prefetch([following])
@@ -108,10 +149,12 @@ def _cuts(tensor: Tensor) -> list[tuple[int, int, int]]:
     if not isinstance(tensor, DTensor):
         return []
     mesh = tensor.device_mesh
+    # Where FSDP cuts what tensor parallelism has cut, its axis is "strided", and cuts second.
+    in_order = sorted(enumerate(tensor.placements), key=lambda each: type(each[1]) is not Shard)
     return [
         (placement.dim, mesh.size(axis), mesh.get_local_rank(axis))
-        for axis, placement in enumerate(tensor.placements)
-        if isinstance(placement, Shard)
+        for axis, placement in in_order
+        if hasattr(placement, "dim")
     ]
 
 
@@ -195,8 +238,8 @@ def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
 
 def reserve_gradients(parameters: list[nn.Parameter]) -> None:
     """Made in the midst of the activations, they would leave the memory full of gaps."""
-    if _replicas(parameters[0]) == 1:  # with replicas, FSDP adds them up in buffers of its own
-        _gradients(parameters)
+    # With replicas, FSDP adds them up in buffers of its own.
+    _gradients([each for each in parameters if _replicas(each) == 1])
 
 
 @torch.no_grad()

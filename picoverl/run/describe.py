@@ -7,7 +7,7 @@ from picoverl import _compat
 from picoverl.prompts import tokens
 from picoverl.run.memory import dtype_there, estimate
 from picoverl.run.setup import Setup, any_prompts
-from picoverl.settings import modes
+from picoverl.settings import layouts, modes
 
 SHOWN_CHARACTERS = 400
 Lines = Iterator[tuple[str, str]]  # each with its label
@@ -52,6 +52,14 @@ def _size(setup: Setup, engine: str) -> Lines:
     if count := modes.generating_ranks(config):
         rollouts += f", on {count} further ranks"
     yield "Ranks", f"{ranks}; model_engine {config.model_engine}; {dtype}; {rollouts}"
+    if config.model_engine in layouts.AXES:
+        sizes = (
+            f"{axis} {size}"
+            for axis, size in layouts.of(config, "actor")._asdict().items()
+            if size > 1
+        )
+        means = f"PyTorch's DTensor and FSDP2 do the work, and not {config.model_engine} itself"
+        yield "Layout", f"{', '.join(sizes) or 'FSDP alone'}; {means}"
 
 
 def _models(setup: Setup) -> Lines:

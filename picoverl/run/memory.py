@@ -20,13 +20,14 @@ from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
 from picoverl.forward.model import known_obstacle, own_attention
 from picoverl.forward.packing import default_tokens
-from picoverl.models.sharding import blocks_of, shard_count
+from picoverl.models import parallel
+from picoverl.models.sharding import blocks_of, spread
 from picoverl.run.setup import Setup, any_prompts
-from picoverl.settings import modes
+from picoverl.settings import layouts, modes
 
 # From benchmarks/host.py: the batch, and on top of it a mini-batch's copy and its loss.
-BATCH_BYTES_PER_TOKEN = 53
-MINI_BATCH_BYTES_PER_TOKEN = 61
+BATCH_BYTES_PER_TOKEN = 40
+MINI_BATCH_BYTES_PER_TOKEN = 36
 BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
 RESIZING_ARGUMENTS = ("quantization", "cpu_offload_gb", "kv_cache_memory_bytes")  # of vLLM's
 SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
@@ -76,13 +77,17 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
     share = min(1, config.actor.ppo_mini_batch_size / config.data.train_batch_size)
     per_token = BATCH_BYTES_PER_TOKEN + share * MINI_BATCH_BYTES_PER_TOKEN
     per_token += 16 * config.distillation.top_k
+    if layouts.replay_mode(config) != "disabled":
+        text = setup.policy.text_config
+        per_token += 2 * text.num_hidden_layers * getattr(text, "num_experts_per_tok", 0)
     samples = config.data.train_batch_size * config.rollout.n
     held, is_vllm = sum(need.held for need in needs), engine == "vllm" and setup.on_gpu
     generating = _vllms_share(setup) * card_bytes() if is_vllm else _engine(setup, held)
+    is_elsewhere = modes.generating_ranks(config) or engine == "servers"
     return Memory(
         held=held,
         updating=max(need.working for need in needs),
-        generating=0 if modes.is_sft(config) or modes.generating_ranks(config) else generating,
+        generating=0 if is_elsewhere or modes.is_sft(config) else generating,
         batch=samples * config.data.max_response_length * per_token,
     )
 
@@ -130,8 +135,8 @@ def refuse_what_vllm_would(setup: Setup) -> None:
     problems.raise_if_any()
 
 
-def _stored(setup: Setup, size: float, fsdp: protocols.Fsdp, is_offloaded: bool) -> Need:
-    share = size / shard_count(setup.config.model_engine, fsdp.fsdp_size, setup.ranks)
+def _stored(setup: Setup, role: str, size: float, fsdp: protocols.Fsdp, is_offloaded: bool) -> Need:
+    share = size / spread(setup.config, fsdp, role, setup.ranks)
     if setup.on_gpu and fsdp.offload_policy:
         return Need(0.0, 0.0)
     return Need(0.0, share) if setup.on_gpu and is_offloaded else Need(share, 0.0)
@@ -150,9 +155,9 @@ def _learner(setup: Setup, role: str) -> Need:
     trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     frozen = _count(model) - trained
     frozen_bytes = frozen * (itemsize if source.config.dtype == torch.bfloat16 else 4)
-    weights = _stored(setup, 4 * trained + frozen_bytes, fsdp, fsdp.param_offload)
-    moments = _stored(setup, 8 * trained, fsdp, fsdp.optimizer_offload)
-    gradients = _stored(setup, 4 * trained, fsdp, is_offloaded=False).held
+    weights = _stored(setup, role, 4 * trained + frozen_bytes, fsdp, fsdp.param_offload)
+    moments = _stored(setup, role, 8 * trained, fsdp, fsdp.optimizer_offload)
+    gradients = _stored(setup, role, 4 * trained, fsdp, is_offloaded=False).held
 
     passing = _passing(setup, role, model, fsdp, options, is_frozen=frozen > trained)
     # The optimizer's state is fetched for its step alone, when the passes are over.
@@ -175,7 +180,9 @@ def _passing(
     head = 6 * 4 * CHUNK_LOGITS["cuda" if setup.on_gpu else "cpu"]
 
     blocks = [_count(block) for block in blocks_of(model)]
-    root = _count(model) - sum(blocks)
+    root, layout = _count(model) - sum(blocks), layouts.of(setup.config, role)
+    experts = sum(map(_count, parallel.experts_of(model, layout))) / len(blocks)
+    blocks = [(x - experts) / layout.tensor + experts / layout.ranks_for_experts for x in blocks]  # type: ignore[misc]
     weights = size * (root + (2 * max(blocks) if fsdp.reshard_after_forward else sum(blocks)))
     # A whole gradient, and FSDP's float32 buffers for reducing it.
     of_root, of_block = (0 if is_frozen else count * (size + 4) for count in (root, max(blocks)))
@@ -195,7 +202,7 @@ def _activations(
     size = dtype_there(setup, setup.config.model.dtype).itemsize
     longest = _longest_prompt(setup) + setup.config.data.max_response_length
     tokens = longest if is_plain else _micro_batch_tokens(setup, role)
-    one_block = tokens * _numbers_in_a_block(config) * size
+    one_block = tokens * _numbers_in_a_block(config, layouts.of(setup.config, role).tensor) * size
     has_cap = getattr(config, "attn_logit_softcapping", None)
     if has_cap or (is_plain and own_attention(model) == "eager"):
         queries = longest if is_plain else min(longest, attention.BLOCK)
@@ -216,7 +223,8 @@ def _frozen(setup: Setup) -> Iterator[Need]:
         models.append((setup.scorer.model.source, config.reward.reward_model.fsdp_config))
     itemsize = dtype_there(setup, config.model.dtype).itemsize
     for source, fsdp in models:
-        yield _stored(setup, source.parameter_count * itemsize, fsdp, fsdp.param_offload)
+        role = "ref" if source is setup.policy else ""
+        yield _stored(setup, role, source.parameter_count * itemsize, fsdp, fsdp.param_offload)
 
 
 def _engine(setup: Setup, held: float) -> float:
@@ -239,7 +247,8 @@ def _micro_batch_tokens(setup: Setup, role: str) -> float:
     if not cfg.use_dynamic_bsz:
         summed = (cfg.ppo_micro_batch_size or 0) / setup.ranks
         budget = (cfg.ppo_micro_batch_size_per_gpu or summed / sp_size) * (prompt + response)
-    packed = _local_samples(setup) * (response + prompt / config.rollout.n)
+    samples = _local_samples(setup) * layouts.of(config, role).tensor
+    packed = samples * (response + prompt / config.rollout.n)
     return float(max(min(budget, packed), (prompt + response) / sp_size))
 
 
@@ -256,10 +265,10 @@ def _count(module: Any) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
-def _numbers_in_a_block(config: PreTrainedConfig) -> int:
+def _numbers_in_a_block(config: PreTrainedConfig, tensor_ranks: int) -> int:
     """A token's activations, in the block's backward pass."""
     width = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
     if experts := getattr(config, "num_experts_per_tok", None):  # each gets a copy of the token
         inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + width)
-    return int(12 * width + 4 * inner)
+    return int(8 * width + 4 * (width + inner) / tensor_ranks)

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from picoverl.protocols import Dataclass
-from picoverl.settings import modes, schema, unused
+from picoverl.settings import layouts, modes, schema, unused
 
 Values = dict[str, Any]  # by dotted key
 
@@ -24,7 +24,9 @@ NEEDS = {  # a setting that is on, and another that it needs
 }
 
 
-def problems(config: Dataclass, ranks: int, has_critic: bool) -> Iterator[str]:
+def problems(
+    config: Dataclass, ranks: int, has_critic: bool, has_ref: bool = True
+) -> Iterator[str]:
     values = schema.values(config)
     for key, needed in NEEDS.items():
         if values[key] and not values[needed]:
@@ -35,6 +37,9 @@ def problems(config: Dataclass, ranks: int, has_critic: bool) -> Iterator[str]:
     yield from _rewards(values)
     yield from _layout(values, ranks, modes.generating_ranks(config) or ranks)
     yield from modes.problems(config)
+    yield from layouts.problems(
+        config, ranks, ["actor"] + ["critic"] * has_critic + ["ref"] * has_ref
+    )
 
 
 def _run(values: Values) -> Iterator[str]:

@@ -27,6 +27,7 @@ class Command(Generic[T]):
     given: list[str]  # the keys that the user set, rather than our own files
     device: str | None = None  # verl's trainer.device, if it was given
     sweep: tuple["Command[T]", ...] = ()  # under --multirun, all the runs
+    typed: tuple[str, ...] = ()  # those of `given` that are from no file
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ class Loader(Generic[T]):
         if options.explain:
             key = translator.own_name(options.explain.replace("-", "_"))
             _answer(self.explain(key, config, composer.history))
-        return Command(
-            config, options.check, self.given(composer.history, config), translator.device
-        )
+        typed = tuple(step.key for step in composer.history if not step.file)
+        keys = self.given(composer.history, config)
+        return Command(config, options.check, keys, translator.device, typed=typed)
 
     def compose(
         self,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from picoverl.errors import notice
 from picoverl.protocols import Dataclass
-from picoverl.settings import schema, unused
+from picoverl.settings import layouts, schema, unused
 from picoverl.settings.loader import Command
 
 T = TypeVar("T", bound=Dataclass)
@@ -43,6 +43,7 @@ def is_sft(config: object) -> bool:
 
 def settled(command: Command[T]) -> Command[T]:
     """Under SFT, the settings that say how a step differs from plain cross-entropy give way."""
+    command = layouts.settled(command)
     if not is_sft(command.config):
         return command
     values = schema.values(command.config)

@@ -23,6 +23,8 @@ from picoverl.settings.schema import Setting, to_tree
 LEARNER = "(actor|critic)"
 FSDP = "(actor.fsdp_config|ref.fsdp_config|critic.fsdp|reward.reward_model.fsdp_config)"
 MODEL = "(critic.)?model"
+ENGINE = "*.(megatron|veomni|torchtitan)"
+TRANSFORMER = "*.megatron.override_transformer_config"
 
 # Applied in order, each to the result of those before it.
 RENAMED = {
@@ -39,7 +41,12 @@ RENAMED = {
     "reward_model(.model)?": "reward.reward_model",
     "critic.model.fsdp_config": "critic.fsdp",
     f"{LEARNER}.grad_clip": r"\1.optim.clip_grad",
-    f"{LEARNER}.optim.warmup_style": r"\1.optim.lr_scheduler_type",
+    f"{LEARNER}.optim.(warmup_style|lr_decay_style|decay_type)": r"\1.optim.lr_scheduler_type",
+    f"{LEARNER}.optim.lr_min": r"\1.optim.min_lr",
+    f"{LEARNER}.optim.min_lr_factor": r"\1.optim.min_lr_ratio",
+    f"{LEARNER}.optim.name": r"\1.optim.optimizer",
+    "actor.(megatron|torchtitan).dtype": "model.dtype",
+    "actor.router_replay": "actor.megatron.router_replay",
     f"{LEARNER}.optim.override_optimizer_config.eps": r"\1.optim.eps",
     "(actor|ref|critic).fsdp(_config)?.(ulysses_sequence_parallel_size)": r"\1.\3",
     "actor.fsdp_config.dtype": "model.dtype",
@@ -53,6 +60,7 @@ RENAMED = {
     "data.trust_remote_code": "model.trust_remote_code",
 }
 RENAMED_VALUES = {
+    f"{LEARNER}.optim.optimizer": {"adam": "AdamW", "adamw": "AdamW", "sgd": "SGD", "muon": "Muon"},
     "(model|rollout).dtype": {"bf16": "bfloat16", "fp32": "float32"},
     "algorithm.filter_groups.metric": {"seq_reward": "score", "seq_final_reward": "reward"},
     "reward.reward_manager.name": {"prime": "naive", "gdpo": "naive"},
@@ -63,10 +71,37 @@ OTHER_LOGGERS = ("file", "mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb
 UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     (
         f"(actor|ref|critic|reward.reward_model|{FSDP}).strategy",
-        ("fsdp", "fsdp2"),
-        "the back end is chosen for all models at once. Use model_engine=dp or ddp",
+        ("fsdp", "fsdp2", "megatron", "veomni", "torchtitan"),
+        "the back end is chosen for all models at once, by model_engine",
     ),
-    ("*.(megatron|veomni|torchtitan|mindspeed)", (), "models train on FSDP2. Use model_engine=dp"),
+    ("*.mindspeed", (), "models train on FSDP2. Use model_engine=dp"),
+    (
+        rf"{ENGINE}.(\w+_(model_)?parallel_size|router_replay.mode)(?<!expert_tensor_parallel_size)"
+        "(?<!data_parallel_size)",
+        (1, None, "disabled"),
+        "there is no such kind of parallelism here. FSDP shards the model over those ranks",
+    ),
+    (
+        f"{ENGINE}.(use_dist_checkpointing|load_checkpoint_path)",
+        (False, None),
+        "models are read from Hugging Face folders. Name one in model.path",
+    ),
+    (f"{ENGINE}.router_replay.(record|replay)_file", (None,), "routes are not saved"),
+    (f"{ENGINE}.(qat.enable|qat_implementation)", (False, "none"), "there is no quantization"),
+    (f"{TRANSFORMER}.fp8", (None, False), "there is no FP8"),
+    (
+        rf"{TRANSFORMER}.(moe_(aux|z)_loss_coeff|\w+_dropout|mtp_num_layers"
+        "|moe_expert_capacity_factor|moe_router_bias_update_rate)",
+        (0, None),
+        "the model is trained as its config has it, with no further loss and no dropout",
+    ),
+    (
+        f"{LEARNER}.optim.(lr_warmup_init|lr_start|lr_decay_steps|lr_wsd_decay_steps)",
+        (0, None),
+        "the rate warms up from 0, and decays until the last step",
+    ),
+    (f"{LEARNER}.optim.lr_decay_ratio", (1,), "the rate decays until the last step"),
+    (f"{LEARNER}.optim.weight_decay_incr_style", ("constant",), "weight decay is constant"),
     ("hybrid_engine", (True,), "the engine always shares the trainer's devices"),
     ("trainer.v1.trainer_mode", ("sync",), "training always waits for its own rollouts"),
     ("trainer.device", ("cuda", "cpu"), "the device is CUDA where there is one, else the CPU"),
@@ -96,6 +131,11 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     ("model.lora.(rank|adapter_path)", (0, None), "use model.lora_rank or model.lora_adapter_path"),
     ("critic.model.lora_(rank|adapter_path)", (0, None), "the critic trains in full"),
     ("ref.model.path", (None,), "the reference is the policy as it was at the start"),
+    (
+        rf"{LEARNER}.optim.muon_\w+",
+        (False, True, 0.95, 5, 1, "spectral", "quintic", "blockwise", "medium", "adam"),
+        "Muon is torch's, and takes its arguments from optim.override_optimizer_config",
+    ),
     ("algorithm.use_pf_ppo", (False,), "samples are not resampled by their rewards"),
     ("rollout.do_sample", (True,), "training must sample"),
     ("rollout.repetition_penalty", (1,), "the loss scores the unchanged policy"),
@@ -129,6 +169,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
 # Values that verl has and picoverl lacks, and what to use instead.
 ADVICE = {
     "rollout.mode=sync": "there is one rollout mode, and it waits for each batch. Drop this.",
+    # An older config.py lacks some of these.
     **{
         f"model_engine={name}": f"{name} is not supported. Use model_engine=dp, which is FSDP2."
         for name in ("megatron", "veomni", "torchtitan", "mindspeed", "fsdp", "fsdp2")
@@ -163,10 +204,20 @@ NOT_NEEDED = {
     f"(actor|ref|critic|reward.reward_model|{FSDP})": r"""use_remove_padding use_fused_kernels
         use_torch_compile entropy_from_logits_\w+ entropy_checkpointing pad_to_length(_bucket)?""",
     "actor": "calculate_entropy calculate_sum_pi_squared use_prefix_grouper freeze_vision_tower",
-    LEARNER: "data_loader_seed checkpoint.(save_contents|strict)",
-    f"{LEARNER}.optim": "total_training_steps override_optimizer_config",
+    LEARNER: "data_loader_seed checkpoint.(save_contents|strict|mbridge_config)",
+    f"{LEARNER}.optim": r"""total_training_steps override_optimizer_config lr_wsd_decay_style
+        use_checkpoint_opt_param_scheduler use_precision_aware_optimizer \w+_dtype
+        use_layer_wise_distributed_optimizer""",
+    ENGINE: r"""seed strategy dtype forward_only forward_prefetch full_determinism mixed_precision
+        grad_offload sequence_parallel expert_tensor_parallel_size data_parallel_size init_device
+        use_(distributed_optimizer|mbridge|remove_padding|megatron_fsdp|torch_compile|orig_params)
+        vanilla_mbridge dist_\w+ distrib_\w+ dynamic_context_parallel max_seq\w+ entropy_\w+ pad_\w+
+        override_\w+_config \w+_implementation enable_(full_shard|reentrant) ckpt_manager qat
+        force_use_huggingface \w*activation_\w+ basic_modules wrap_policy reshard_after_forward
+        attn_type spmd_backend""",
+    "ref": "optim",
     "(ref|rollout)": "log_prob_micro_batch_size(_per_gpu)? log_prob_use_dynamic_bsz",
-    "critic": "forward_micro_batch_size(_per_gpu)? forward_max_token_len_per_gpu checkpoint",
+    "critic": "nccl_timeout forward_micro_batch_size(_per_gpu)? forward_max_token_len_per_gpu checkpoint",
     FSDP: """wrap_policy model_dtype dtype mixed_precision use_orig_params seed full_determinism
         use_no_sync_for_gradient_accumulation forward_only qat turbo_config grad_offload""",
     "(ref|reward.reward_model).fsdp_config": "optimizer_offload",
