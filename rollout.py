@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ from torch import Tensor
 from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
-from picoverl.engines import gathering, servers, vllm_setup
-from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder, wave_size
+from picoverl.engines import gathering, servers, token_loop, vllm_setup
+from picoverl.engines.decoding import PlainDecoder, RoutedDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.engines.slices import Slices
 from picoverl.engines.stop_strings import StopStrings
@@ -263,7 +263,9 @@ class BuiltinEngine(Engine):
         self, config: Config, model: ModelSource, interaction: Interaction | None, is_packed: bool
     ) -> None:
         super().__init__(config, model, interaction)
-        self.decoder = SharedPromptDecoder if is_packed else PlainDecoder
+        reports = config.rollout.enable_rollout_routing_replay
+        self.decoder: Any = RoutedDecoder if reports else SharedPromptDecoder
+        self.decoder = self.decoder if is_packed else PlainDecoder
         self.prefixes: PrefixCache | None = None
         self.model, self.slices = self.meta_model, Slices()
         length = config.data.max_prompt_length + config.data.max_response_length
@@ -312,42 +314,16 @@ class BuiltinEngine(Engine):
             responses.update(zip(chunk, decoded, strict=True))
         return [responses[row] for row in range(len(requests))]
 
-    @torch.inference_mode()
     def _decode(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        prompts, prompt_of_row = [requests[0].prompt_ids], []
-        for request in requests:
-            if not torch.equal(request.prompt_ids, prompts[-1]):
-                prompts.append(request.prompt_ids)
-            prompt_of_row.append(len(prompts) - 1)
-        device, limits = distributed.device(), [request.max_tokens for request in requests]
-        shape, max_tokens = (len(requests), max(limits)), torch.tensor(limits, device=device)
-        owners = torch.tensor(prompt_of_row)
-        decoder = self.decoder(self.model, prompts, owners, shape[1], self.prefixes)
-        # Drawn up front from each sample's own seed, so that no sample depends on another.
-        generators = [self.slices.generator(request.seed) for request in requests]
-        uniform = torch.stack([torch.rand(shape[1], generator=g) for g in generators]).to(device)
-
-        ids = torch.zeros(shape, dtype=torch.int64, device=device)
-        log_probs = torch.zeros(shape, device=device)
-        lengths = torch.zeros(shape[0], dtype=torch.int64, device=device)
-        stop_ids = torch.tensor(self.stop_ids, dtype=torch.int64, device=device)
-        live = torch.arange(shape[0], device=device)
-        logits = decoder.start()
-        for t in range(shape[1]):
-            tokens, log_probs[live, t] = sample_tokens(logits, sampling, uniform[live, t])
-            ids[live, t] = tokens
-            lengths[live] += 1
-            is_over = torch.isin(tokens, stop_ids) | (max_tokens[live] == t + 1)
-            is_over |= self.stop_strings.end_each_of(ids, live, t + 1)
-            if is_over.any():
-                order = decoder.keep(~is_over)
-                live, tokens = live[order], tokens[order]
-            if len(live) == 0:
-                break
-            logits = decoder.advance(tokens)
-
-        rows = zip(ids.cpu(), log_probs.cpu(), lengths.tolist(), strict=True)
-        return [Response(x[:n], p[:n], int(x[n - 1]) not in self.stop_ids) for x, p, n in rows]
+        results = token_loop.decode(
+            lambda *prompts: self.decoder(self.model, *prompts, self.prefixes),
+            requests,
+            [self.slices.generator(request.seed) for request in requests],
+            lambda logits, uniform: sample_tokens(logits, sampling, uniform),
+            self.stop_ids,
+            self.stop_strings,
+        )
+        return [Response(*each) for each in results]
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -369,11 +345,11 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[
 
 
 ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "hf": BuiltinEngine}
-ENGINES["servers"] = ServerEngine
+ENGINES = {"servers": ServerEngine, "sglang": ServerEngine} | ENGINES
 
 
 def engine_name(config: Config, on_gpu: bool) -> str:
-    if config.rollout.server_urls or config.rollout.name == "sglang":
+    if config.rollout.server_urls:
         return "servers"
     if config.rollout.name == "auto":
         return "vllm" if vllm_setup.has_own_kernels(on_gpu) else "hf"

@@ -25,7 +25,7 @@ from picoverl import _compat, distributed, interrupt
 from picoverl.errors import ConfigError, notice
 from picoverl.forward import micro_batches, objectives, pieces, routing
 from picoverl.forward.model import PolicyModel, ValueModel
-from picoverl.forward.packing import Budget, default_tokens
+from picoverl.forward.packing import Budget
 from picoverl.metrics import perf
 from picoverl.metrics.timing import timed
 from picoverl.models import lora, optimizers, sharding
@@ -58,8 +58,7 @@ class Worker:
             )
 
     def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
-        longest = max(len(prompt.ids) for prompt in batch.prompts)
-        per_rank = max_tokens or default_tokens(self.role, self.device.type == "cuda", longest)
+        per_rank = max_tokens or micro_batches.default_budget(self.role, batch)
         return Budget(per_rank * self.mesh.size("sp"))
 
     def run(

@@ -24,9 +24,8 @@ SETTINGS = f"""rollout.name=hf model.dtype=float32 rollout.n=4 rollout.ignore_eo
     actor.ppo_mini_batch_size=8 data.max_response_length={LONGEST} trainer.logger=[]
     trainer.total_training_steps={STEPS} reward.num_workers=0
     reward.custom_reward_function.path={job.__file__}"""
-SEPARATE = (
-    "rollout.nnodes=1 rollout.n_gpus_per_node=1 trainer.v1.separate_async.parameter_sync_step=1"
-)
+SEPARATE = """rollout.nnodes=1 rollout.n_gpus_per_node=1
+    trainer.v1.separate_async.parameter_sync_step=1"""
 
 
 def train(arguments: list[str]) -> None:
@@ -44,7 +43,8 @@ def train(arguments: list[str]) -> None:
 def measure(mode: str, root: Path) -> list[dict[str, float]]:
     ranks, more = (2, SEPARATE) if mode == "separate_async" else (1, "")
     command = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
-        --nproc_per_node={ranks} -m benchmarks.asynchronous {SETTINGS} {more} model.path={root}/model
+        --nproc_per_node={ranks} -m benchmarks.asynchronous {SETTINGS} {more}
+        model.path={root}/model
         trainer.v1.trainer_mode={mode} trainer.default_local_dir={root}/{mode}"""
     subprocess.run([sys.executable, *command.split()], check=True)
     lines = (root / mode / "metrics.jsonl").read_text().splitlines()

@@ -15,25 +15,40 @@ import config
 import rollout
 from data import Batch
 from picoverl.engines.decoding import SharedPromptDecoder
-from picoverl.forward import cpu, head, micro_batches, packing
+from picoverl.forward import cpu, head, micro_batches, packing, prefixes
 from picoverl.forward import model as forward
 
 
 @contextmanager
 def _own_prompt_in_training() -> Iterator[None]:
-    """No two prompts count as equal."""
+    """No two prompts count as alike."""
     numbers = itertools.count()
-    with (
-        mock.patch.object(micro_batches, "prompt_key", lambda _: next(numbers)),
-        mock.patch.object(packing, "prompt_key", lambda _: next(numbers)),
-    ):
+
+    def uncut(sequences: Any) -> Any:
+        return [[(next(numbers), len(each))] for each in sequences]
+
+    def alone(*given: Any) -> packing.Sample:
+        return packing.Sample(given[0], given[0], *given[2:4])
+
+    with mock.patch.object(micro_batches, "Sample", alone), _in_training_alone(uncut):
         yield
+
+
+def _in_training_alone(cuts: Any) -> Any:
+    def row(*given: Any) -> prefixes.Row:
+        with mock.patch.object(prefixes, "cuts", cuts):
+            return prefixes.Row(*given)
+
+    return mock.patch.object(packing, "Row", row)
 
 
 class _OwnPromptDecoder(SharedPromptDecoder):
     def __init__(self, model: Any, prompts: Any, prompt_of_row: Tensor, *more: Any) -> None:
         copies = [prompts[index] for index in prompt_of_row]
         super().__init__(model, copies, torch.arange(len(copies)), *more)
+
+    def _packs(self) -> Iterator[list[int]]:
+        return ([index] for index in range(len(self.prompts)))
 
 
 def _finished_rows_kept() -> Any:

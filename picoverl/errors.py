@@ -47,8 +47,9 @@ class Problems:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    spelt = {each.lower(): each for each in known if each != word}
+    nearest = difflib.get_close_matches(word.lower(), spelt, n=1)
+    return f" Did you mean {spelt[nearest[0]]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:

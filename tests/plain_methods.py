@@ -97,6 +97,8 @@ def gain(name, sample, mini, cfg):
     ratio = (new - old).exp()
     if name == "vanilla":
         return clipped_gain(ratio, a, low, high, cap)
+    if name == "sft":
+        return new
     if name == "gspo":  # in the paper's sequence form, which has the same gradient
         return clipped_gain((new - old).mean().exp(), a, low, high)
     if name == "cispo":

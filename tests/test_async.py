@@ -20,10 +20,13 @@ from picoverl.schedules.backlog import Backlog, Group
 pytestmark = pytest.mark.device
 
 V1 = "trainer.v1"
-LONG = "data.max_response_length=40 trainer.total_training_steps=4 actor.optim.lr=3e-3"
+# With these stop strings most responses are short, so that the longer ones are carried over.
+LONG = """data.max_response_length=32 trainer.total_training_steps=4 actor.optim.lr=3e-3
+    rollout.stop=[a,e,i,o,u,'1','5']"""
 COLOCATED = f"{V1}.trainer_mode=colocate_async {LONG}"
 SEPARATE = f"""{V1}.trainer_mode=separate_async {LONG} rollout.nnodes=1 rollout.n_gpus_per_node=1
-    actor.ppo_mini_batch_size=2 {V1}.separate_async.parameter_sync_step=2"""
+    actor.ppo_mini_batch_size=2 {V1}.separate_async.parameter_sync_step=2
+    {V1}.separate_async.num_warmup_batches=2"""
 LIMIT = f"{V1}.sampler.max_off_policy"
 OFF_POLICY = "training/off_policy"
 

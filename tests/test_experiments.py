@@ -105,8 +105,11 @@ def test_the_best_model_also_across_a_resume(toy, sign):
         "step": step,
         "value": means[step],
     }
-    expected = toy.train(validating(toy), f"trainer.total_training_steps={step}").folder / "hf"
-    paths = [(expected if step else toy.model), folder / "best"]
+    steps = f"trainer.total_training_steps={step}"
+    paths = [
+        toy.train(validating(toy), steps).folder / "hf" if step else toy.model,
+        folder / "best",
+    ]
     harness.assert_same_tensors(*(load_file(next(x.glob("*.safetensors"))) for x in paths))
 
 

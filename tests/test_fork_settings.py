@@ -108,7 +108,7 @@ def test_a_mapping_with_a_name_of_verls(config_with):
 
 def test_a_choice_with_a_name_of_verls(config_with):
     config = config_with(
-        ("config.py", '"auto", "vllm", "hf"', '"auto", "vllm", "hf", "sglang"'),
+        ("config.py", '"auto", "vllm", "hf"', '"auto", "vllm", "sglang", "hf"'),
         ("config.py", '"console", "tensorboard"', '"console", "mlflow", "tensorboard"'),
         ("config.py", '"naive", "dapo"', '"naive", "prime", "dapo"'),
     )

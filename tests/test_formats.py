@@ -288,8 +288,8 @@ def test_an_override_that_loses_backslashes_says_so(capsys):
     [
         ("trainer.total_epochs=3", ""),
         ("reward.gsm8k_method=strict", ""),
-        ("rollout.val_kwargs.top_p=0.9", "data.val_files=x rollout.val_kwargs.do_sample=true"),
-        ("rollout.val_kwargs.do_sample=true", "data.val_files=x"),
+        ("rollout.val_kwargs.top_p=0.9", "data.val_files=x"),
+        ("rollout.val_kwargs.do_sample=true", "data.val_files=x rollout.val_kwargs.temperature=0"),
         ("trainer.val_before_train=false", ""),
         ("rollout.multi_turn.isolation=process", ""),
         ("rollout.multi_turn.environment.name=Game", "rollout.multi_turn.enable=true"),

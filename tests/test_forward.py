@@ -5,14 +5,16 @@ import inspect
 import math
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
 import tiny
 import torch
 from harness import relative_error
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from replay import assert_replays
 from torch.nn.attention.varlen import varlen_attn
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
@@ -299,6 +301,42 @@ def test_micro_batches_hold_each_sample_once_within_the_budget(groups, limit, ra
             ids = [[torch.zeros(each[i], dtype=torch.int64) for each in own] for i in (1, 2)]
             pack = Pack([each[0] for each in own], *ids, torch.device("cpu"))
             assert (pack.input_ids.numel() if by_tokens else len(rows)) <= limit
+
+
+@settings(max_examples=12)
+@given(st.lists(st.lists(st.integers(0, 3), max_size=3), min_size=2, max_size=6), st.integers(0, 9))
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+def test_sharing_a_prefix_changes_no_log_probability_gradient_or_logit(family, choices, seed):
+    """Each prompt is made of a few out of four phrases, so the tree has several levels."""
+    generator = torch.Generator().manual_seed(seed)
+    phrases = torch.randint(64, (33,), generator=generator).split([12, 9, 3, 9])
+    prompts = [torch.cat([*(phrases[i] for i in own), torch.tensor([7])]) for own in choices]
+    responses = [torch.randint(64, (1 + (seed + i) % 5,), generator=generator) for i in range(6)]
+    pieces = (range(len(prompts)), prompts, responses[: len(prompts)])
+    with mock.patch.object(sys.modules[__name__], "samples", lambda: pieces):
+        assert max(compare(family)) < 2e-5
+    own = tiny.model(family).to(DEVICE)
+    fast = forward.PolicyModel(tiny.model(family), 1.0).to(DEVICE).model
+    with torch.no_grad():
+        decoder = SharedPromptDecoder(fast, prompts, torch.arange(len(prompts)), 2)
+        actual = [decoder.start(), decoder.advance(torch.full([len(prompts)], 7, device=DEVICE))]
+        whole = (torch.cat([x, x[-1:]])[None].to(DEVICE) for x in prompts)
+        expected = torch.stack([own(ids).logits[0, -2:] for ids in whole], 1)
+    torch.testing.assert_close(torch.stack(actual), expected, atol=1e-4, rtol=0)
+
+
+def test_a_preamble_is_computed_once_in_the_update_and_in_the_engine(toy, tmp_path, monkeypatch):
+    rows = [tiny.row("preamble " * 30 + f"{i} and {i}") for i in range(4)]
+    data, sizes = tiny.write_rows(tmp_path / "rows.jsonl", rows), []
+    mlp = type(tiny.model().model.layers[0].mlp)
+    own = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda s, x: sizes.append(x[..., 0].numel()) or own(s, x))
+    changes = "data.max_prompt_length=300 model.enable_gradient_checkpointing=false"
+    run = toy.train(f"data.train_files={data} trainer.total_training_steps=1", changes)
+    prompt, sampled = len(run.rollouts(1)[0]["prompt_ids"]), sum(map(len, run.responses(1)))
+    long = [size for size in sizes if size > 200][::2]  # in the first of two layers
+    assert long == [prompt + 3 * 10, prompt - 1 + 3 * 9 + sampled]
+    assert_replays(run)
 
 
 def test_a_prompt_is_computed_once_and_one_group_keeps_all_ranks_busy():

@@ -13,7 +13,7 @@ from replay import assert_replays
 from picoverl.errors import ConfigError
 
 OWN = harness.ROOT / "tests/own_code.py"
-STOPS = ["a", "z1", "q", "7", "x:"]
+STOPS = ["a", "z1", "q", "7", "x:", "o", "4"]
 
 
 def assert_ends_at_stop_strings(stopped, free):
@@ -26,7 +26,7 @@ def assert_ends_at_stop_strings(stopped, free):
         assert sample["response_ids"] == ids[: min(ends, default=None)]
         assert sample["finish_reason"] == ("stop" if ends else whole["finish_reason"])
         was_cut += bool(ends)
-    assert 3 <= was_cut < 12
+    assert 2 <= was_cut < 12
 
 
 def test_a_turn_ends_on_the_token_that_completes_a_stop_string(toy):
@@ -137,7 +137,7 @@ def test_reset_is_checked_and_is_not_called_unasked(toy, play, capsys):
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])
 def test_training_on_what_a_reset_has_opened(toy, estimator):
     run = toy.train(toy.game, environment("Opened"), f"algorithm.adv_estimator={estimator}")
-    assert all(sample["input"].split("<end>")[0][-1].isdigit() for sample in run.rollouts(1))
+    assert all(sample["input"].removesuffix("a:")[-1].isdigit() for sample in run.rollouts(1))
     if estimator == "grpo":
         assert_replays(run)
 

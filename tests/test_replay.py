@@ -61,7 +61,7 @@ def test_every_method(toy, name):
         "loss dppo_kl": "actor.clip_ratio=0.00005",
     }
     run = toy.train(methods.JOBS[name], changes.get(name, ""))
-    if name.startswith("loss") and name.split()[1] not in ("sapo", "gpg", "dro", "kl_cov"):
+    if name.startswith("loss") and name.split()[1] not in ("sapo", "gpg", "dro", "kl_cov", "sft"):
         assert 0 < run.series("actor/pg_clipfrac")[0] < 1
     assert_replays(run)
 

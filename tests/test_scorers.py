@@ -40,10 +40,13 @@ def test_a_scorer_gets_what_it_names_and_its_text_is_kept(toy, levels):
         row = line["extra_info"]["n"]
         assert line["origin"].endswith(f"levels.jsonl, row {row + 1}")
         assert line["info"]["remark"] == "fine"
-        assert line["info"]["seen"] == [
+        seen = line["info"]["seen"]
+        tokens = [line["prompt_ids"], line["response_ids"]] if split == "train" else seen[2:4]
+        assert seen == [
             row or None,
             [{"role": "user", "content": f"{row}+"}],
-            *(line[key] for key in ("prompt_ids", "response_ids", "finish_reason")),
+            *tokens,
+            "stop" if tokens[1][-1] in (tiny.EOS, tiny.END) else "length",
             split,
             step,
             ["data_source", "extra_info", "ground_truth", "solution_str"],
@@ -197,7 +200,7 @@ def test_without_an_error_score_the_run_saves_and_ends(toy):
         toy.train(OWN + "down_in_step_two", folder=(folder := toy.folder()))
     assert (folder / "global_step_1").is_dir()
     run = toy.train(OWN + "down_in_step_two reward.error_score=0", folder=folder)
-    assert run.series("reward/errors") == [12]
+    assert run.series("reward/errors") == [0, 12]
 
 
 def in_sandbox(toy, texts, truth, answer=servers.sandbox_fusion, changes=""):

@@ -212,7 +212,7 @@ def test_validation(toy, tmp_path):
 
     greedy = pytest.approx(run.series("val-core/hard/reward/mean@1")[0])
     assert (
-        score("")
+        score("do_sample=false")
         == score("do_sample=true top_k=1")
         == score("do_sample=true top_p=0.001")
         == greedy
@@ -228,7 +228,8 @@ def test_the_run_folder(toy, capsys):
         rollout_corr/logprob_diff_max"""
     assert set(names.split()) <= run.metrics[-1].keys()
     fields = """input output gts score step group prompt_ids response_ids response_mask
-        finish_reason rollout_log_probs advantages values data_source problem outcome parts"""
+        finish_reason rollout_log_probs advantages values data_source problem outcome parts
+        origin extra_info info policy_versions"""
     assert run.series("reward/timeouts") == [0, 0, 0]
     assert run.rollouts(1)[0].keys() == set(fields.split())
 

@@ -148,7 +148,12 @@ def test_shuffling_deals_whole_groups_afresh_in_each_epoch(toy, monkeypatch, rol
 
     monkeypatch.setattr(workers.Learner, "backward", noting)
     changes = f"{toy.ppo} trainer.critic_warmup=0 data.train_batch_size=8"
-    run = toy.train(changes, SHUFFLED.replace("actor", role), "trainer.total_training_steps=2")
+    run = toy.train(
+        changes,
+        "critic.shuffle=false",
+        SHUFFLED.replace("actor", role),
+        "trainer.total_training_steps=2",
+    )
     epochs = [list(itertools.chain(*deals[start : start + 4])) for start in range(0, 16, 4)]
     assert all(sorted(each) == sorted([*range(8)] * 3) for each in epochs)
     assert {len(set(each)) for each in deals} == {2} and len(set(map(tuple, epochs))) == 4

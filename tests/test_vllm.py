@@ -38,7 +38,7 @@ def one_rank(toy):
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
         "lora": f"model.lora_adapter_path={toy.adapter} actor.fsdp_config.param_offload=true",
         "overridden": "model.override_config.rms_norm_eps=0.1 trainer.total_training_steps=1",
-        "stop strings": f"{toy.ppo} rollout.stop=[a,z1,q,'7','x:']",
+        "stop strings": f"{toy.ppo} rollout.stop=[a,z1,q,'7','x:',o,'4']",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
     }
     folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}

@@ -218,7 +218,9 @@ def compared(toy, watched):
 def test_the_report(compared):
     first, second, path = compared
     page = Page(path.read_text())
-    assert page.pictures.keys() == report.CHARTS.keys()
+    assert page.pictures.keys() == report.CHARTS.keys() - {"Cross-entropy"} | {
+        f"reward/{name}/mean" for name in ("score", "odd", "short")
+    }
     assert all(b"<svg" in svg and b"<script" not in svg for svg in page.pictures.values())
     assert not page.tags & {"script", "link", "a"} and any(NASTY in text for text in page.texts)
     assert "actor.optim.lr" in page.texts and "rollout.n" not in page.texts

@@ -221,7 +221,7 @@ def test_val_only_changes_no_record(toy, job, tmp_path, capsys, save_freq):
     assert before.items() <= contents(folder).items()
     (own,) = folder.glob("evaluations/*")
     assert len(Run(own).series("val-core/toy/reward/mean@1")) == len(list(own.glob("?.jsonl"))) == 1
-    assert ("not the trained model" in capsys.readouterr().err) == (save_freq < 0)
+    assert ("since the run has no checkpoint" in capsys.readouterr().err) == (save_freq < 0)
 
 
 def test_val_only_fills_a_gap(toy):

@@ -224,7 +224,9 @@ def across_seeds(runs: Sequence[Run]) -> Iterator[list[Any]]:
 
 def _charts(runs: Sequence[Run]) -> dict[str, str]:
     """Those of `CHARTS`, and one for each of the scorers' numbers."""
-    keys = dict.fromkeys(key for run in runs for key, _ in run.matching(r"reward/.*/mean"))
+    keys = dict.fromkeys(
+        key for run in runs for key, _ in run.matching(r"reward/(?!timed_out/).*/mean")
+    )
     return CHARTS | {printable(key): re.escape(key) for key in keys}
 
 

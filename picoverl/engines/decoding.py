@@ -4,7 +4,7 @@ G prompts, R live rows, H key-value heads, Q query heads for each of those, D he
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from picoverl import distributed
 from picoverl.engines.prefix_cache import PrefixCache
-from picoverl.forward import recurrent
+from picoverl.forward import recurrent, routing
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
-from picoverl.forward.packing import Segment
+from picoverl.forward.prefixes import Row, common_length
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
 FIRST_TOKENS = 128  # that the responses' cache has room for; it grows by half when it is full
@@ -38,38 +38,44 @@ def wave_size(bytes_a_row: int, most: int) -> int:
 
 
 class _Prefill(PackedLayout):
-    """Attention over the new tokens of some prompts, which keeps each layer's keys and values."""
+    """Attention over the new tokens of some prompts, which keeps each layer's keys and values.
+
+    Either all of them go on from a past, or none does and they share what they start with.
+    """
 
     def __init__(self, decoder: "SharedPromptDecoder", indices: list[int]) -> None:
+        self.decoder, self.indices = decoder, indices
         self.past = [decoder.past[index] for index in indices]
-        lengths = [len(decoder.prompts[index]) - decoder.past[index][0] for index in indices]
-        super().__init__([Segment(length) for length in lengths])
-        self.decoder = decoder
-        self.indices = indices
+        self.prompts = [decoder.prompts[index] for index in indices]
+        self.has_past = bool(self.past[0][0])
+        self.row = Row([] if self.has_past else self.prompts)
+        for prompt, (known, _) in (
+            zip(self.prompts, self.past, strict=True) if self.has_past else ()
+        ):
+            self.row.last.append(self.row.add(prompt[known:], known, None))
+        super().__init__(self.row.segments)
+        self.places = [each.to(decoder.device) for each in self.row.places()]
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
         caches, outputs = self.decoder.prompt_cache_of(layer, k, v), list[Tensor]()
-        has_past = any(known for known, _ in self.past)
-        parts = zip(*(each.split(self.lengths, dim=2) for each in (q, k, v)), strict=True)
-        for index, (known, state), (own_q, *new) in zip(
-            self.indices, self.past, parts, strict=True
-        ):
-            own = [cache[index, None, :, -known - own_q.shape[2] :] for cache in caches]
-            for side, cache in enumerate(own):
-                cache[:, :, known:] = new[side]
+        for index, (known, state), places in zip(self.indices, self.past, self.places, strict=True):
+            own = [cache[index, None, :, -known - len(places) :] for cache in caches]
+            for side, (cache, new) in enumerate(zip(own, (k, v), strict=True)):
+                cache[:, :, known:] = new.index_select(2, places)
                 if known:
                     cache[0, :, :known] = state[layer][side][:, :known]
-            if has_past:
-                outputs += self.in_blocks(own_q, own[0], own[1], options)
-        return torch.cat(outputs, dim=1) if has_past else super().attend(layer, q, k, v, options)
+            if known:
+                outputs += self.in_blocks(q.index_select(2, places), own[0], own[1], options)
+        return torch.cat(outputs, 1) if self.has_past else super().attend(layer, q, k, v, options)
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        before = [tuple(state[layer]) if known else () for known, state in self.past]
-        results = recurrent.in_batches(step, hidden[0].split(self.lengths), before, True)
-        self.decoder.prompt_states.setdefault(layer, []).extend(state for _, state in results)
-        return torch.cat([output for output, _ in results])[None]
+        first = {i: tuple(state[layer]) for i, (known, state) in enumerate(self.past) if known}
+        output, states = self.recur_from(first, step, hidden, kept=self.row.last)
+        for index, last in zip(self.indices, self.row.last, strict=True):
+            self.decoder.prompt_states.setdefault(layer, {})[index] = states[last or 0]
+        return output
 
 
 class SharedPromptDecoder:
@@ -95,12 +101,16 @@ class SharedPromptDecoder:
         self.written = 0
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
         self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
-        self.prompt_states: dict[nn.Module, list[recurrent.State]] = {}  # while prompts are run
+        self.prompt_states: dict[nn.Module, dict[int, recurrent.State]] = {}  # of each prompt
         self.states: dict[nn.Module, recurrent.State] = {}  # of the recurrent layers; [R, ...]
 
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         self.width = int(lengths.max())
         self.prompt_lengths = lengths.to(self.device)
+        self.first_positions = self.prompt_lengths.clone()  # of the responses
+        is_padding = torch.arange(self.width) < self.width - lengths[:, None]
+        self.padding = torch.where(is_padding, -torch.inf, 0.0).to(self.device)[:, None, None]
+        self.shuffles: dict[int, tuple[Tensor, Tensor]] = {}  # see `_times_prompt`
         self.prompt_of_row = prompt_of_row.to(self.device)
         # Each row has a slot beside its prompt, so one matrix product serves a prompt's rows.
         first_row = torch.searchsorted(prompt_of_row, prompt_of_row)
@@ -117,28 +127,42 @@ class SharedPromptDecoder:
 
     def start(self) -> Tensor:
         """The logits of each row's first token."""
-        last_hidden = []
-        new = [torch.arange(n, len(x)) for x, (n, _) in zip(self.prompts, self.past, strict=True)]
-        for indices in torch.arange(len(new)).split(-(-PREFILL_TOKENS // max(map(len, new)))):
-            prompts = [self.prompts[index][new[index]] for index in indices]
-            positions = torch.cat([new[index] for index in indices])
-            layout = _Prefill(self, indices.tolist())
-            hidden = self._run(torch.cat(prompts)[None], positions[None], layout)
-            last_hidden.append(hidden[0, torch.tensor(layout.lengths).cumsum(0) - 1])
-        self.past = []
+        last_hidden: dict[int, Tensor] = {}
+        for indices in self._packs():
+            layout = _Prefill(self, indices)
+            hidden = self._prefill(layout)[0]
+            ends = torch.stack([places[-1] for places in layout.places])
+            last_hidden.update(zip(indices, hidden[ends], strict=True))
+        self.past, order = [], range(len(self.prompts))
         while self.prompt_states:
             layer, states = self.prompt_states.popitem()
-            self.states[layer] = tuple(x[self.prompt_of_row] for x in recurrent.joined(states))
-        return head_logits(self.model, torch.cat(last_hidden))[self.prompt_of_row]
+            joined = recurrent.joined([states[index] for index in order])
+            self.states[layer] = tuple(x[self.prompt_of_row] for x in joined)
+        hidden = torch.stack([last_hidden[index] for index in order])
+        return head_logits(self.model, hidden)[self.prompt_of_row]
+
+    def _packs(self) -> Iterator[list[int]]:
+        """The prompts that are run together."""
+        for has_past in (False, True):
+            pack, tokens = list[int](), 0
+            for index, (prompt, (known, _)) in enumerate(zip(self.prompts, self.past, strict=True)):
+                if bool(known) != has_past:
+                    continue
+                if tokens >= PREFILL_TOKENS:
+                    yield pack
+                    pack, tokens = [], 0
+                shared = common_length(prompt, self.prompts[pack[-1]]) if pack else 0
+                pack, tokens = [*pack, index], tokens + len(prompt) - (known or shared)
+            yield from [pack] if pack else []
+
+    def _prefill(self, layout: _Prefill) -> Tensor:
+        return self._run(layout.row.ids()[None], layout.row.positions()[None], layout)
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each live row, and return the logits of the next."""
-        positions = self.prompt_lengths[self.prompt_of_row] + self.written
+        positions = self.first_positions[self.prompt_of_row] + self.written
         self.tokens[:, self.written] = tokens
         self.written += 1
-        columns = torch.arange(self.width + self.written, device=self.device)
-        padding = self.width - self.prompt_lengths[self.prompt_of_row]
-        self.is_padding = (columns < padding[:, None])[:, None, None]
         return head_logits(self.model, self._run(tokens[:, None], positions[:, None], self)[:, 0])
 
     def keep(self, is_live: Tensor) -> Tensor:
@@ -159,7 +183,7 @@ class SharedPromptDecoder:
         order = torch.arange(count, device=self.device)
         order[gaps] = movers
         self.prompt_of_row, self.slot_of_row = self.prompt_of_row[order], self.slot_of_row[order]
-        self.tokens = self.tokens[order]
+        self.tokens, self.shuffles = self.tokens[order], {}
         for layer, state in self.states.items():
             for tensor in state:
                 tensor[gaps] = tensor[movers]
@@ -193,10 +217,12 @@ class SharedPromptDecoder:
 
         # In float32, as fused kernels do: a bfloat16 score is too coarse to exponentiate.
         q = q.reshape(rows, heads, -1, q.shape[3]).float()  # [R, H, Q, D]
+        q = q * (q.shape[3] ** -0.5 if options.scale is None else options.scale)
         scores = torch.cat([self._times_prompt(q, prompt_k.float().mT), q @ own_k.float().mT], -1)
-        scores = scale_and_cap(scores, q.shape[3], options).masked_fill_(
-            self.is_padding, -torch.inf
-        )
+        if options.softcap:
+            scores = scale_and_cap(scores, q.shape[3], options._replace(scale=1.0))
+        if len(self.prompts) > 1:
+            scores[..., : self.width] += self.padding.index_select(0, self.prompt_of_row)
         if options.window:
             scores[..., : -options.window] = -torch.inf
         shares = scores.softmax(-1)
@@ -213,12 +239,16 @@ class SharedPromptDecoder:
     def _times_prompt(self, left: Tensor, per_prompt: Tensor) -> Tensor:
         """[R, H, Q, a] times each row's own [H, a, b] out of [G, H, a, b], without copying it."""
         prompts, heads = per_prompt.shape[:2]
-        slotted = left.new_zeros(prompts, heads, self.slots, *left.shape[2:])
-        slotted[self.prompt_of_row, :, self.slot_of_row] = left
-        product = (slotted.flatten(2, 3) @ per_prompt).view(
-            prompts, heads, self.slots, left.shape[2], -1
-        )
-        return product[self.prompt_of_row, :, self.slot_of_row]
+        if heads not in self.shuffles:
+            own = self.prompt_of_row[:, None] * heads + torch.arange(heads, device=self.device)
+            back = (own * self.slots + self.slot_of_row[:, None]).flatten()
+            there = back.new_zeros(prompts * heads * self.slots)  # an empty slot takes any row
+            there[back] = torch.arange(len(back), device=self.device)
+            self.shuffles[heads] = (there, back)
+        there, back = self.shuffles[heads]
+        slotted = left.flatten(0, 1).index_select(0, there).view(prompts * heads, -1, left.shape[3])
+        product = torch.bmm(slotted, per_prompt.flatten(0, 1)).view(len(there), -1)
+        return product.index_select(0, back).view(*left.shape[:3], -1)
 
     def _run(self, ids: Tensor, positions: Tensor, layout: Any) -> Tensor:
         hidden: Tensor = self.model.base_model(
@@ -228,6 +258,45 @@ class SharedPromptDecoder:
             layout=layout,
         ).last_hidden_state
         return hidden
+
+
+class RoutedDecoder(SharedPromptDecoder):
+    """It also reports the experts that each token was sent to, for routing replay."""
+
+    def start(self) -> Tensor:
+        if not hasattr(self.model, "chosen"):
+            self.model.chosen = chosen = list[Tensor]()
+            routing.intercept(self.model, lambda _, own: chosen.append(own) or own)  # type: ignore[func-returns-value]
+        self.prompt_routes: dict[int, Tensor] = {}
+        self.routes: list[list[Tensor]] = [[] for _ in self.prompt_of_row]
+        return super().start()
+
+    def _chosen(self) -> Tensor:
+        chosen = torch.stack(self.model.chosen, 1).cpu()
+        self.model.chosen.clear()
+        return chosen
+
+    def _prefill(self, layout: _Prefill) -> Tensor:
+        hidden, chosen = super()._prefill(layout), self._chosen()
+        self.prompt_routes.update(
+            zip(layout.indices, (chosen[x] for x in layout.row.places()), strict=True)
+        )
+        return hidden
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        logits = super().advance(tokens)
+        for own, new in zip(self.routes, self._chosen().split(1), strict=True):
+            own.append(new)
+        return logits
+
+    def keep(self, is_live: Tensor) -> Tensor:
+        for row in (~is_live).nonzero()[:, 0].tolist():
+            index, fed = int(self.prompt_of_row[row]), self.tokens[row, : self.written].cpu()
+            routes = torch.cat([self.prompt_routes[index], *self.routes[row]])
+            routing.reported.update(routing.entries(self.prompts[index], fed, routes))
+        order = super().keep(is_live)
+        self.routes = [self.routes[row] for row in order.tolist()]
+        return order
 
 
 class PlainDecoder:

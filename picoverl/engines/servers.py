@@ -145,7 +145,7 @@ def _servers(config: protocols.Config, timeout: float) -> list[Server]:
 
 
 def problems(config: protocols.Config) -> Iterator[str]:
-    values, name = schema.values(config), config.rollout.name
+    values, name = schema.values(config), vars(config.rollout)["name"]
     if not values[KEY]:
         yield f"rollout.name={name} needs running servers. List them in {KEY}, or use vllm or hf."
     if name not in (*KINDS, "auto"):

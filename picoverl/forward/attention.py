@@ -4,9 +4,12 @@ A model whose attention implementation is `NAME` is called with a `layout`, an o
 which tokens may see which. Queries, keys and values are [batch, heads, tokens, head size].
 """
 
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,10 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from picoverl.forward import recurrent
-from picoverl.forward.packing import Segment
+from picoverl.forward.prefixes import Segment, path_to
 
 NAME = "picoverl"
 BLOCK = 512  # queries that attend at once where there is no varlen kernel
+SPARE_PAIRS = 2**14  # of a query and a key. Masking out so many costs less than one more call
 # The kernel always takes grouped queries. torch 2.13 must be told; 2.11 has no such keyword.
 _GROUPED_QUERIES: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -118,44 +122,116 @@ def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
     return fits and size == v.shape[-1] and card[0] >= 8
 
 
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
+class _Call(NamedTuple):
+    """Neighbouring segments that attend together, to keys that one mask tells apart."""
+
+    own: list[int]
+    seen: list[int]  # in order, and with those last
+
+
 class PackedLayout:
-    """Each segment attends to its prefix's keys followed by its own.
+    """Each segment attends to the keys of its prefixes, followed by its own.
 
     The cost is linear in the samples of a group; one mask for the whole group would be quadratic.
     This is no dataclass because FSDP copies those, and the layers share what it caches.
+    `pictures` numbers the tokens of each picture, from 1, in a model where those see each other.
     """
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    def __init__(self, segments: Sequence[Segment], pictures: Tensor | None = None) -> None:
+        self.segments, self.pictures = segments, pictures
         self.lengths = [segment.length for segment in segments]
+        self.paths = [path_to(index, segments) for index in range(len(segments))]
         self.options_seen: set[AttentionOptions] = set()
         self._biases: dict[int | None, Tensor] = {}  # by window
+        self._masks: dict[tuple[int, int | None], Tensor | None] = {}  # by call and window
         self._varlen: tuple[Tensor, Tensor, Tensor, int] | None = None
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
         self.options_seen.add(options._replace(sinks=None))
-        if has_varlen_kernel(q, v, options):
+        if has_varlen_kernel(q, v, options) and self.pictures is None:
             return self._in_one_call(q, k, v, options)
         # Unlike slices, the parts of a split share one cheap backward step.
-        queries, keys, values = (each.split(self.lengths, dim=2) for each in (q, k, v))
+        queries = q.split([self._count(call.own) for call in self.calls], dim=2)
+        keys, values = (each.split(self.lengths, dim=2) for each in (k, v))
         outputs: list[Tensor] = []
-        for index, own_q in enumerate(queries):
-            own_k, own_v = self._visible(keys, index, dim=2), self._visible(values, index, dim=2)
-            outputs += self.in_blocks(own_q, own_k, own_v, options)
-        return torch.cat(outputs, dim=1)
+        for number, (call, own_q) in enumerate(zip(self.calls, queries, strict=True)):
+            own_k, own_v = (_joined([x[i] for i in call.seen], 2) for x in (keys, values))
+            if (key := (number, options.window)) not in self._masks:
+                self._masks[key] = self._mask(call, options.window, q)
+            if self._masks[key] is None:
+                outputs += self.in_blocks(own_q, own_k, own_v, options)
+            else:
+                outputs.append(
+                    attend(own_q, own_k, own_v, self._masks[key], options).transpose(1, 2)
+                )
+        return _joined(outputs, 1)
+
+    def _count(self, indices: Iterable[int]) -> int:
+        return sum(self.lengths[index] for index in indices)
+
+    @functools.cached_property
+    def calls(self) -> list[_Call]:
+        """Short responses to a long prompt would each copy its keys, and so they share a call."""
+        calls, needed = list[_Call](), 0
+        for index, path in enumerate(self.paths):
+            pairs = self.lengths[index] * self._count(path)
+            if calls:
+                both = _Call([*calls[-1].own, index], sorted({*calls[-1].seen, *path}))
+                queries, keys = map(self._count, both)
+                if queries <= BLOCK and queries * keys <= 1.25 * (needed + pairs) + SPARE_PAIRS:
+                    calls[-1], needed = both, needed + pairs
+                    continue
+            calls.append(_Call([index], path))
+            needed = pairs
+        return calls
+
+    def _mask(self, call: _Call, window: int | None, like: Tensor) -> Tensor | None:
+        """None where a causal one will do."""
+        starts = [0, *itertools.accumulate(self.lengths)]
+        has_picture = (
+            self.pictures is not None
+            and self.pictures[starts[call.own[0]] : starts[call.own[-1] + 1]].any()
+        )
+        if len(call.own) == 1 and not has_picture:
+            return None
+        lengths = torch.tensor([self.lengths[index] for index in call.seen])
+        ends = (self._count(self.paths[index]) for index in call.seen)
+        positions = torch.cat([torch.arange(x - n, x) for x, n in zip(ends, lengths, strict=True)])
+        distances = positions[len(positions) - self._count(call.own) :, None] - positions
+        is_seen = (distances >= 0) & (distances < (window or len(positions) + 1))
+        if self.pictures is not None:
+            numbers = torch.cat([self.pictures[starts[i] : starts[i + 1]] for i in call.seen])
+            own = numbers[len(numbers) - len(distances) :, None]
+            is_seen |= (own == numbers) & (own > 0) & (distances < (window or len(positions) + 1))
+        is_above = torch.tensor([[i in self.paths[own] for i in call.seen] for own in call.own])
+        is_above = is_above.repeat_interleave(lengths[-len(call.own) :], 0)
+        is_seen &= is_above.repeat_interleave(lengths, 1)
+        return like.new_zeros(is_seen.shape).masked_fill_(~is_seen.to(like.device), -torch.inf)
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        parts = hidden[0].split(self.lengths)
-        prefixes = {segment.prefix for segment in self.segments if segment.prefix is not None}
-        done: dict[int | None, tuple[Tensor, recurrent.State]] = {None: (hidden, ())}
-        for are_prefixes in (True, False):
-            indices = [i for i in range(len(parts)) if (i in prefixes) == are_prefixes]
-            states = [done[self.segments[index].prefix][1] for index in indices]
-            results = recurrent.in_batches(step, [parts[i] for i in indices], states, are_prefixes)
-            done.update(zip(indices, results, strict=True))
-        return torch.cat([done[index][0] for index in range(len(parts))])[None]
+        return self.recur_from({}, step, hidden, kept=())[0]
+
+    def recur_from(
+        self, first: dict[int, recurrent.State], step: recurrent.Step, hidden: Tensor, kept: Any
+    ) -> tuple[Tensor, dict[int, recurrent.State]]:
+        """Level by level. Also gives the states that the segments in `kept` leave."""
+        parts, outputs, states = hidden[0].split(self.lengths), {}, dict[Any, recurrent.State]()
+        needed = {*kept, *(segment.prefix for segment in self.segments)}
+        levels = defaultdict(list)
+        for index, path in enumerate(self.paths):
+            levels[(len(path), True) if index in needed else (math.inf, False)].append(index)
+        for (_, keeps), indices in sorted(levels.items()):
+            before = [first.get(i) or states.get(self.segments[i].prefix, ()) for i in indices]
+            results = recurrent.in_batches(step, [parts[i] for i in indices], before, keeps)
+            for index, result in zip(indices, results, strict=True):
+                outputs[index], states[index] = result
+        return torch.cat([outputs[index] for index in range(len(parts))])[None], states
 
     def in_blocks(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -183,15 +259,11 @@ class PackedLayout:
             self._biases[window] = causal_bias(max(queries, rows), max(keys, columns), window, like)
         return self._biases[window][-queries:, -keys:]
 
-    def _visible(self, parts: Sequence[Tensor], index: int, dim: int) -> Tensor:
-        prefix = self.segments[index].prefix
-        return parts[index] if prefix is None else torch.cat([parts[prefix], parts[index]], dim)
-
     def _in_one_call(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """Flash attention aligns a causal mask with the end of the keys, as a prefix needs."""
         if self._varlen is None:
             places = torch.arange(q.shape[2]).split(self.lengths)
-            visible = [self._visible(places, index, dim=0) for index in range(len(places))]
+            visible = [torch.cat([places[index] for index in path]) for path in self.paths]
             key_lengths = [len(each) for each in visible]
             starts = [
                 torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

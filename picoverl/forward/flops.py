@@ -27,13 +27,7 @@ class FlopCounter:
 
     def add(self, pack: Pack, ranks: int = 1) -> None:
         """`ranks` share the work on these tokens."""
-        prefixes = [
-            0 if s.prefix is None else pack.segments[s.prefix].length for s in pack.segments
-        ]
-        pairs = sum(
-            segment.length * (prefix + segment.length / 2)
-            for segment, prefix in zip(pack.segments, prefixes, strict=True)
-        )
+        pairs = float(pack.row.positions().sum() + pack.input_ids.numel() * pack.parts / 2)
         forward = self.per_token * pack.input_ids.numel() + self.per_target * len(pack.targets)
         forward += self.per_pair * pairs / pack.parts
         self.total += forward / ranks * (self.in_training if torch.is_grad_enabled() else 1)

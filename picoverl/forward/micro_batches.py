@@ -1,5 +1,6 @@
 """From a whole batch to this rank's packed micro-batches, and from their outputs back."""
 
+import itertools
 from collections.abc import Collection, Mapping
 
 import torch
@@ -8,7 +9,15 @@ from torch import Tensor
 from picoverl import distributed
 from picoverl.distributed import Mesh
 from picoverl.forward import sequence_parallel
-from picoverl.forward.packing import Budget, Pack, Sample, plan_micro_batches, prompt_key
+from picoverl.forward.packing import (
+    Budget,
+    Pack,
+    Sample,
+    default_tokens,
+    plan_micro_batches,
+    prompt_key,
+)
+from picoverl.forward.prefixes import SHORTEST, common_length
 from picoverl.protocols import Batch
 
 # These outputs have K entries for each token, one for each of a teacher's likeliest tokens.
@@ -25,17 +34,29 @@ def zeros(name: str, batch: Batch, top_k: int) -> Tensor:
     return torch.zeros(shape, dtype=ABOUT_THE_TOP.get(name))
 
 
+def default_budget(role: str, batch: Batch) -> int:
+    prompts = sorted({prompt_key(x.ids): x.ids for x in set(batch.prompts)}.items())
+    preamble = common_length(prompts[0][1], prompts[-1][1]) if len(prompts) > 1 else 0
+    on_gpu = distributed.device().type == "cuda"
+    return default_tokens(role, on_gpu, max(len(ids) for _, ids in prompts), preamble)
+
+
 def local_rows(batch: Batch, rows: Tensor | None, budget: Budget, mesh: Mesh) -> list[list[int]]:
     """The rows of each micro-batch that this rank runs, among those where `rows` is true.
 
     Samples are kept together by their prompt's tokens. `batch.group` is the algorithm's to define.
     """
-    numbers: dict[bytes, int] = {}
-    samples, lengths = [], batch.lengths.tolist()
-    for row in range(len(batch)) if rows is None else rows.nonzero()[:, 0].tolist():
-        ids = batch.prompts[row].ids
-        number = numbers.setdefault(prompt_key(ids), len(numbers))
-        samples.append(Sample(row, number, len(ids), lengths[row]))
+    wanted = range(len(batch)) if rows is None else rows.nonzero()[:, 0].tolist()
+    keys = {row: prompt_key(batch.prompts[row].ids) for row in wanted}
+    samples, lengths, previous = list[Sample](), batch.lengths.tolist(), torch.zeros(0)
+    for number, (_, group) in enumerate(
+        itertools.groupby(sorted(keys, key=keys.__getitem__), keys.get)
+    ):
+        own = list(group)
+        ids = batch.prompts[own[0]].ids
+        shared = max(0, common_length(ids[:-1], previous[:-1]) - SHORTEST)  # at the least
+        samples += [Sample(row, number, len(ids), lengths[row], shared) for row in own]
+        previous = ids
     return plan_micro_batches(samples, budget, mesh.size("dp"))[mesh.rank("dp") :: mesh.size("dp")]
 
 

@@ -158,8 +158,9 @@ def _why_not_packable(model: Any) -> str:
         return obstacle
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or [])
-    ids = torch.randint(config.vocab_size, (18,), generator=distributed.generator("probe"))
-    first, second, *responses = ids.split([5, 3, 4, 3, 3])
+    ids = torch.randint(config.vocab_size, (26,), generator=distributed.generator("probe"))
+    preamble, first, second, *responses = ids.split([8, 5, 3, 4, 3, 3])
+    first, second = torch.cat([preamble, first]), torch.cat([preamble, second])
     samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
     host = torch.device("cpu")
     model.set_attn_implementation("eager")

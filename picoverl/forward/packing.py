@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from picoverl.distributed import Mesh
+from picoverl.forward.prefixes import Row
+from picoverl.forward.prefixes import Segment as Segment
+from picoverl.forward.prefixes import prompt_key as prompt_key
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,13 @@ class Budget:
     counts_tokens: bool = True
 
 
-def default_tokens(role: str, on_gpu: bool, longest_prompt: int) -> int:
-    """verl's budget on a GPU. On a CPU, a small one that still lets a group share its prompt."""
+def default_tokens(role: str, on_gpu: bool, longest_prompt: int, preamble: int = 0) -> int:
+    """verl's budget on a GPU. On a CPU, a small one that still lets samples share their start.
+
+    `preamble` counts the tokens that different prompts all start with.
+    """
     if not on_gpu:
-        return longest_prompt + 512
+        return longest_prompt + max(512, 4 * preamble)
     return 32768 if role == "critic" else 16384
 
 
@@ -31,6 +37,7 @@ class Sample(NamedTuple):
     group: int  # equal for samples that have the same prompt
     prompt_length: int
     response_length: int
+    shared: int = 0  # tokens that its prompt has in common with that of the group before
 
 
 def plan_micro_batches(samples: Sequence[Sample], budget: Budget, ranks: int) -> list[list[int]]:
@@ -55,58 +62,39 @@ def plan_micro_batches(samples: Sequence[Sample], budget: Budget, ranks: int) ->
 def _cut_groups(
     samples: Sequence[Sample], budget: Budget, ranks: int
 ) -> list[tuple[int, list[int]]]:
-    """Pieces of groups, as (cost, rows). Each piece pays for its own copy of the prompt."""
+    """Runs of samples, as (cost, rows). Each piece pays for its own copy of what they share.
 
-    def own_cost(sample: Sample) -> int:
-        return sample.response_length if budget.counts_tokens else 1
-
-    fair_share = -(-sum(map(own_cost, samples)) // ranks)
-    pieces: list[tuple[int, list[int]]] = []
+    A piece goes on into the next group only where that shares most of its prompt.
+    """
+    if not budget.counts_tokens:
+        samples = [each._replace(response_length=1, shared=0) for each in samples]
     groups: dict[tuple[int, int], list[Sample]] = {}
     for sample in samples:
         groups.setdefault((sample.group, sample.prompt_length), []).append(sample)
-    for group in groups.values():
+    goes_on = {key: 2 * group[0].shared > key[1] for key, group in groups.items()}
+    own_parts = sum(key[1] - group[0].shared for key, group in groups.items() if goes_on[key])
+    fair_share = -(-(own_parts + sum(each.response_length for each in samples)) // ranks)
+    pieces: list[tuple[int, list[int]]] = []
+    for key, group in groups.items():
         prompt_cost = group[0].prompt_length - 1 if budget.counts_tokens else 0
         limit = min(budget.limit, prompt_cost + fair_share)  # one big group must not idle ranks
-        cost, rows = prompt_cost, list[int]()
+        more = prompt_cost - group[0].shared if goes_on[key] and pieces else limit + 1
         for sample in group:
-            if rows and cost + own_cost(sample) > limit:
-                pieces.append((cost, rows))
-                cost, rows = prompt_cost, []
-            cost += own_cost(sample)
-            rows.append(sample.row)
-        pieces.append((cost, rows))
+            cost, rows = pieces[-1] if pieces else (0, [])
+            if cost + more + sample.response_length <= limit:
+                pieces[-1] = (cost + more + sample.response_length, [*rows, sample.row])
+            else:
+                pieces.append((prompt_cost + sample.response_length, [sample.row]))
+            more = 0
     return pieces
 
 
-def prompt_key(ids: Tensor) -> bytes:
-    """Equal only for equal prompts."""
-    return ids.numpy().tobytes()
-
-
-class Segment(NamedTuple):
-    """A run of tokens in the packed row. It attends to its prefix, if any, and to itself."""
-
-    length: int
-    prefix: int | None = None  # the index of that segment
-
-
-def path_to(index: int | None, segments: Sequence[Segment]) -> list[int]:
-    """The segments that one attends to, in order, and so with itself last."""
-    path = []
-    while index is not None:
-        path.append(index)
-        index = segments[index].prefix
-    return path[::-1]
-
-
 class Pack:
-    """A micro-batch as one row: [prefix, response, response, ..., prefix, response, ...].
+    """A micro-batch as one row, such as [preamble, question, response, response, question, ...].
 
-    The shift by one happens here and nowhere else. A prefix is a prompt less its last token, and
-    is computed once for the samples of a group that have that very prompt. A response's segment
-    is that last token and then the response less its own last token. So position t of the segment
-    predicts response token t.
+    The shift by one happens here and nowhere else. The prompts, each less its last token, make a
+    tree. A response's segment is that last token and then the response less its own last token. So
+    position t of the segment predicts response token t. Sharing goes by tokens, not by `groups`.
 
     `candidates` are further ids to score, a row for each response token.
     With sequence parallelism, the tensors hold only slice number `part` of `parts` equal ones.
@@ -124,39 +112,20 @@ class Pack:
         mesh: Mesh | None = None,
     ) -> None:
         self.part, self.parts, self._mesh = part, parts, mesh
-        self.pairs = list(zip(prompts, responses, strict=True))
-        self.last_segments: list[int] = []  # of each sample
-        self.segments: list[Segment] = []
-        tokens, starts, is_response = [], [], []
-
-        def add(ids: Tensor, start: int, prefix: int | None, predicts: bool) -> None:
-            self.segments.append(Segment(len(ids), prefix))
-            tokens.append(ids)
-            starts.append(start)
-            is_response.append(predicts)
-
-        prefix_of: dict[tuple[int, bytes], int] = {}
-        for group, prompt, response in zip(groups, prompts, responses, strict=True):
-            key = (group, prompt_key(prompt))
-            if key not in prefix_of and len(prompt) > 1:
-                prefix_of[key] = len(self.segments)
-                add(prompt[:-1], 0, None, predicts=False)
-            shifted = torch.cat([prompt[-1:], response])[:-1]
-            self.last_segments.append(len(self.segments))
-            add(shifted, len(prompt) - 1, prefix_of.get(key), predicts=True)
-
-        if spare := -sum(segment.length for segment in self.segments) % parts:
-            add(torch.zeros(spare, dtype=torch.int64), 0, None, predicts=False)
+        self.prompts, self.responses = prompts, responses
+        shifted = [torch.cat([p[-1:], r])[:-1] for p, r in zip(prompts, responses, strict=True)]
+        self.row = row = Row([prompt[:-1] for prompt in prompts], shifted)
+        if spare := -int(row.lengths.sum()) % parts:
+            row.add(torch.zeros(spare, dtype=torch.int64), 0, None)
+        self.segments = row.segments
 
         def send(tensor: Tensor) -> Tensor:
             return tensor.to(device, non_blocking=True)
 
-        lengths = torch.tensor([segment.length for segment in self.segments])
-        shifts = torch.tensor(starts) - (lengths.cumsum(0) - lengths)
-        positions = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
-        predicts = torch.tensor(is_response).repeat_interleave(lengths).view(parts, -1)
-        self.input_ids = send(torch.cat(tokens).view(parts, 1, -1)[part])
-        self.position_ids = send(positions.view(parts, 1, -1)[part])
+        is_response = torch.isin(torch.arange(len(row.segments)), torch.tensor(row.last))
+        predicts = is_response.repeat_interleave(row.lengths).view(parts, -1)
+        self.input_ids = send(row.ids().view(parts, 1, -1)[part])
+        self.position_ids = send(row.positions().view(parts, 1, -1)[part])
         self.response_index = send(predicts[part].nonzero()[:, 0])
         targets = torch.cat(list(responses))[:, None]
         targets = targets if candidates is None else torch.hstack([targets, candidates])
@@ -169,8 +138,5 @@ class Pack:
         return self._mesh or Mesh(sp=self.parts)
 
     def samples(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each prompt and response, with the places in the whole row of all but their last token."""
-        lengths = [segment.length for segment in self.segments]
-        places = torch.arange(sum(lengths)).split(lengths)
-        for pair, last in zip(self.pairs, self.last_segments, strict=True):
-            yield *pair, torch.cat([places[index] for index in path_to(last, self.segments)])
+        """Each prompt and response, with the places in the whole row of their input tokens."""
+        return zip(self.prompts, self.responses, self.row.places(), strict=True)

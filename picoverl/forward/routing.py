@@ -3,7 +3,7 @@
 Rounding, or a small update, otherwise sends some tokens to other experts, and their ratios jump.
 R2: https://arxiv.org/abs/2507.18071. R3: https://arxiv.org/abs/2510.11370
 
-Only the router's `topk` is replaced, so the experts' shares and their gradients stay the model's own.
+Only the router's `topk` is replaced, so the experts' shares and their gradients stay as they are.
 """
 
 import functools
@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from picoverl import distributed
+from picoverl.errors import ConfigError
 from picoverl.forward.packing import Pack, prompt_key
 from picoverl.models.parallel import routers_of
 
 Choose = Callable[[int, Tensor], Tensor]  # from a router's number and its own choice, [tokens, k]
-Routes = dict[tuple[bytes, bytes], Tensor]  # [tokens, routers, k]; see `entries`
+Routes = dict[tuple[bytes, bytes | None], Tensor]  # [tokens, routers, k]; see `entries`
 
 # What the built-in engine of this process has chosen, until the actor takes it.
 reported: Routes = {}
@@ -51,14 +52,14 @@ def intercept(model: nn.Module, choose: Choose) -> None:
         router.forward = torch.compiler.disable(own)
 
 
-def entries(prompt: Tensor, response: Tensor, routes: Tensor) -> Routes:
-    """`routes` are for all of a sample's tokens but the last. A prompt's are kept once."""
-    parts = routes.to("cpu", torch.int16).split([len(prompt) - 1, len(response)])
-    return {key: part.clone() for key, part in zip(_keys(prompt, response), parts, strict=True)}
+def entries(prompt: Tensor, fed: Tensor, routes: Tensor) -> Routes:
+    """`fed` is a response less its last token, which no pass reads. A prompt's are kept once."""
+    parts = routes.to("cpu", torch.int16).split([len(prompt) - 1, len(fed) + 1])
+    return {key: part.clone() for key, part in zip(_keys(prompt, fed), parts, strict=True)}
 
 
-def _keys(prompt: Tensor, response: Tensor) -> list[tuple[bytes, bytes]]:
-    return [(prompt_key(prompt), b""), (prompt_key(prompt), prompt_key(response))]
+def _keys(prompt: Tensor, fed: Tensor) -> list[tuple[bytes, bytes | None]]:
+    return [(prompt_key(prompt), None), (prompt_key(prompt), prompt_key(fed))]
 
 
 class Replay:
@@ -70,6 +71,8 @@ class Replay:
         self.recorded: Routes | None = None
         self.forced: Tensor | None = None  # for this rank's tokens; -1 where none is known
         self.chosen: list[Tensor] = []
+        if mode == "R3" and not model.is_packed:
+            raise ConfigError("router_replay.mode=R3 needs a model that takes the packed pass.")
         if mode != "disabled":
             intercept(model, self._choose)
             model.register_forward_pre_hook(self._before)
@@ -81,7 +84,7 @@ class Replay:
             with self._replaying():
                 yield
             return
-        self.recorded = recorded = {}
+        self.recorded = recorded = Routes()
         try:
             yield
         finally:
@@ -113,8 +116,8 @@ class Replay:
         any_routes = next(iter(self.known.values()))
         row = any_routes.new_full((pack.input_ids.numel() * pack.parts, *any_routes.shape[1:]), -1)
         for prompt, response, places in pack.samples():
-            if all(key in self.known for key in _keys(prompt, response)):
-                row[places] = torch.cat([self.known[key] for key in _keys(prompt, response)])
+            if all(key in self.known for key in _keys(prompt, response[:-1])):
+                row[places] = torch.cat([self.known[key] for key in _keys(prompt, response[:-1])])
         self.forced = row.chunk(pack.parts)[pack.part].to(pack.input_ids.device)
 
     def _choose(self, number: int, own: Tensor) -> Tensor:
@@ -133,4 +136,4 @@ class Replay:
             dist.all_gather(slices, own, group=pack.mesh.group("sp"))
         row = torch.cat(slices).cpu()
         for prompt, response, places in pack.samples():
-            self.recorded |= entries(prompt, response, row[places])
+            self.recorded |= entries(prompt, response[:-1], row[places])

@@ -49,7 +49,7 @@ def is_plain_adamw(cfg: OptimizerSettings) -> bool:
 def make(model: nn.Module, cfg: OptimizerSettings, key: str = "optim") -> Optimizer:
     module = user_code.import_module(f"{key}.optimizer_impl", cfg.optimizer_impl)
     if not callable(cls := getattr(module, cfg.optimizer, None)):
-        hint = did_you_mean(cfg.optimizer, dir(module))
+        hint = did_you_mean(cfg.optimizer, (k for k, x in vars(module).items() if callable(x)))
         raise ConfigError(f"{key}.optimizer: {cfg.optimizer_impl} has no {cfg.optimizer}.{hint}")
     parameters = [each for each in model.parameters() if each.requires_grad]
     basic: dict[str, Any] = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}

@@ -1,4 +1,4 @@
-"""Tensor and expert parallelism inside the blocks, by the plans that come with transformers' models.
+"""Tensor and expert parallelism inside the blocks, by the plans of transformers' models.
 
 The embeddings and the head are left to FSDP, since the chunked head wants the whole matrix.
 Tensor parallelism: https://arxiv.org/abs/1909.08053. Experts: https://arxiv.org/abs/2006.16668
@@ -71,7 +71,7 @@ def problems(config: object, role: str, model: Any) -> Iterator[str]:
         return
     experts = experts_of(model, layout)
     if layout.expert > 1 and not experts:
-        yield f"{key} is {layout.expert}, but {name} has no experts, or no plan for them. Set it to 1."
+        yield f"{key} is {layout.expert}, but {name} has no experts that can be split. Drop it."
     if experts and (count := len(next(experts[0].parameters()))) % layout.ranks_for_experts:
         yield (
             f"{key} spreads the experts over {layout.ranks_for_experts} ranks, which does not "
@@ -89,7 +89,7 @@ def problems(config: object, role: str, model: Any) -> Iterator[str]:
         if isinstance(layer, nn.Linear)
     ]
     if not widths or any(style.startswith("packed") for style in plan.values()):
-        yield f"{key} is {layout.tensor}, but transformers has no plan to train {name} so. Set it to 1."
+        yield f"{key} is {layout.tensor}, but transformers has no plan for {name}. Drop it."
     elif heads % layout.tensor or kv_heads % layout.tensor:
         yield (
             f"{key} ({layout.tensor}) does not divide the model's {heads} attention heads and "

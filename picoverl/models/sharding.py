@@ -42,7 +42,7 @@ def shard_count(model_engine: str, fsdp_size: int, ranks: int) -> int:
 
 @functools.cache
 def _mesh(shards: int, inner: int = 1) -> DeviceMesh:
-    """Its axes are "replicate", "shard", and "inner" for tensors or experts; less those of size 1."""
+    """Its axes are "replicate", "shard", and "inner" for tensors or experts, as needed."""
     device_type, replicas = distributed.device().type, distributed.size() // (shards * inner)
     if replicas == inner == 1:
         return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))

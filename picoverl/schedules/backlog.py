@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from picoverl import distributed
+from picoverl import distributed, protocols
 from picoverl.models.weight_files import Weights
 
 ROUNDS = 16  # for the longest response
@@ -24,7 +24,7 @@ class Group:
     serial: int  # in the order of sending
     epoch: int
     sent_at: int  # the step
-    prompt: Any
+    prompt: protocols.Prompt
     samples: list[Any]  # of `rollout.Conversation`
     # For each sample: a version of the weights, and the sample's length once those were done.
     marks: list[list[tuple[int, int]]]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from picoverl import distributed
+from picoverl import distributed, protocols
 from picoverl.metrics.timing import timed
 from picoverl.multi_turn.interaction import Dialogue
 from picoverl.schedules.backlog import Backlog, Group
@@ -89,9 +89,9 @@ class Colocated(BuiltIn):
         versions = pad_sequence([x for group in groups for x in group.versions()], batch_first=True)
         return replace(batch, policy_versions=versions, policy_version=versions[:, 0].long())
 
-    def _metrics(self, batch: Any) -> dict[str, Any]:
-        oldest, now = batch.policy_version, self.trainer.actor.version
-        newest = batch.policy_versions[torch.arange(len(batch)), batch.lengths - 1]
+    def _metrics(self, samples: Any) -> dict[str, Any]:
+        oldest, now = samples.policy_version, self.trainer.actor.version
+        newest = samples.policy_versions[torch.arange(len(samples)), samples.lengths - 1]
         series = {
             "trajectory_spans": newest - oldest + 1,
             "trajectory_staleness": now - newest,
@@ -116,7 +116,7 @@ class Colocated(BuiltIn):
         return {"groups": groups, "unsent": self.unsent, **counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        def sample(fields: dict[str, Any], prompt: Any) -> Any:
+        def sample(fields: dict[str, Any], prompt: protocols.Prompt) -> Any:
             dialogue = Dialogue(
                 **fields["dialogue"] | {"prompt": fields["dialogue"]["prompt"] or prompt}
             )

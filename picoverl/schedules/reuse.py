@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from picoverl import distributed, files
+from picoverl import distributed, files, protocols
 from picoverl.errors import ConfigError, first_line
 from picoverl.metrics.validation import problem_id
 from picoverl.run.stateful import TENSORS, TREE, Snapshot
@@ -63,16 +63,16 @@ class Reusing(BuiltIn):
         nearest = min(steps, key=lambda each: (each > step, abs(each - step)), default=None)
         return None if nearest is None else self.folder / str(nearest)
 
-    def _scored(self, batch: Any, number: int) -> Any:
+    def _scored(self, loaded: Any, number: int) -> Any:
         """No weights of this run are known to have drawn it."""
-        batch = replace(batch, policy_version=torch.full([len(batch)], -1))
+        batch = replace(loaded, policy_version=torch.full([len(loaded)], -1))
         places = {problem_id(x): x.position for x in self.trainer.setup.prompts.batch(number)}
         own = {x: replace(x, position=places.get(problem_id(x), -1)) for x in set(batch.prompts)}
         batch = replace(batch, prompts=[own[prompt] for prompt in batch.prompts])
         batch = self.trainer.setup.scorer.score(batch, training=True)
         return self.trainer.after_scoring(batch, number)
 
-    def _write(self, batch: Any, draws: int, step: int) -> None:
+    def _write(self, batch: protocols.Batch, draws: int, step: int) -> None:
         fields = {name: getattr(batch, name) for name in SAVED.split()}
         numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(batch.prompts))}
         fields |= {"prompts": list(numbers), "prompt_of_row": [numbers[x] for x in batch.prompts]}

@@ -181,13 +181,16 @@ def problems(config: Dataclass, ranks: int, roles: list[str]) -> Iterator[str]:
     """`roles` are those that the run has."""
     values = schema.values(config)
     yield from _replay_problems(config, values)
+    for key in (f"{x}.{y}.router_replay.mode" for x in ("ref", "critic") for y in AXES):
+        if values.get(key, "disabled") != "disabled":
+            yield f"{key}: only the actor replays routes. Drop it."
     for role in roles if values["model_engine"] in AXES else ():
         layout = of(config, role)
         sequence = values[f"{role}.ulysses_sequence_parallel_size"]
         if layout.pipeline > 1:
             yield (
-                f"{key_of(config, role, 'pipeline')} is {layout.pipeline}, but there is no pipeline "
-                "parallelism. Set it to 1: FSDP shards the model over those ranks. If that is not "
+                f"{key_of(config, role, 'pipeline')} is {layout.pipeline}, but there are no "
+                "pipelines. Set it to 1: FSDP shards the model over those ranks. If that is not "
                 f"enough, raise {key_of(config, role, 'tensor')}."
             )
         groups = {  # the ranks that each axis takes, with those inside it
@@ -199,14 +202,14 @@ def problems(config: Dataclass, ranks: int, roles: list[str]) -> Iterator[str]:
         for axis, size in groups.items():
             if getattr(layout, axis) > 1 and ranks % size:
                 yield (
-                    f"{key_of(config, role, axis)} ({getattr(layout, axis)}) needs groups of {size} "
-                    f"ranks, which does not divide the number of ranks ({ranks}). Lower it, or "
+                    f"{key_of(config, role, axis)} ({getattr(layout, axis)}) needs groups of "
+                    f"{size}, which does not divide the number of ranks ({ranks}). Lower it, or "
                     "start more ranks."
                 )
         key = f"{role}.torchtitan.data_parallel_shard_size"
         is_stated = values["model_engine"] == "torchtitan" and values[key] > 1
         if is_stated and (stated := values[key] * groups["replicate"]) != ranks:
-            yield f"{key} and the other sizes make {stated} ranks, but there are {ranks}. Set it to -1."
+            yield f"{key} and the other sizes make {stated} ranks, but there are {ranks}. Drop it."
         has_lora = values["model.lora_rank"] or values["model.lora_adapter_path"]
         if layout.tensor > 1 and has_lora and role == "actor":
             yield f"{key_of(config, role, 'tensor')} cannot split a LoRA adapter. Set it to 1."
@@ -216,7 +219,7 @@ def _replay_problems(config: Dataclass, values: dict[str, Any]) -> Iterator[str]
     mode, asks = replay_mode(config), "rollout.enable_rollout_routing_replay"
     key = f"actor.{values['model_engine']}.router_replay.mode"
     if (mode == "R3") != values[asks]:
-        yield f"{asks} and actor.megatron.router_replay.mode=R3, or veomni's, go together. Set both."
+        yield f"{asks} and actor.megatron.router_replay.mode=R3, or veomni's, go together."
     if mode == "R2" and values["algorithm.rollout_correction.bypass_mode"]:
         yield f"{key}=R2 needs the old-policy pass. Drop algorithm.rollout_correction.bypass_mode."
     obstacles = {

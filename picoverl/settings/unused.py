@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, Protocol, TypeVar
 
 from picoverl.protocols import Dataclass
-from picoverl.settings import schema
+from picoverl.settings import layouts, schema
 from picoverl.settings.loader import Command
 
 
@@ -38,7 +38,7 @@ CLIPS = "clip_ratio clip_ratio_low clip_ratio_high"
 ESTIMATORS = """gae grpo grpo_vectorized gdpo grpo_passk rloo rloo_vectorized opo gpg remax
     reinforce_plus_plus reinforce_plus_plus_baseline optimal_token_baseline
     tir_optimal_token_baseline"""
-LOSSES = "vanilla gspo cispo sapo gpg geo_mean dppo_tv dppo_kl dro clip_cov kl_cov"
+LOSSES = "vanilla gspo cispo sapo gpg geo_mean dppo_tv dppo_kl dro clip_cov kl_cov sft"
 
 
 def warnings(
@@ -98,7 +98,7 @@ def _models(values: Values, plan: Plan) -> Rules:
             ulysses_sequence_parallel_size cliprange_value shuffle""",
         "critic.optim": """lr betas eps weight_decay clip_grad lr_scheduler_type lr_warmup_steps
             lr_warmup_steps_ratio min_lr_ratio num_cycles zero_indexed_step optimizer optimizer_impl
-            override_optimizer_config""",
+            override_optimizer_config min_lr""",
         "critic.model": """path enable_gradient_checkpointing enable_activation_offload
             override_config trust_remote_code""",
         "critic.fsdp": f"{FSDP} optimizer_offload",
@@ -107,6 +107,9 @@ def _models(values: Values, plan: Plan) -> Rules:
     budget, why = "log_prob_max_token_len_per_gpu", "there is no reference"
     yield plan.reference, why, "ref", f"{budget} ulysses_sequence_parallel_size"
     yield plan.reference, why, "ref.fsdp_config", FSDP
+    sections = " ".join(schema.values(layouts.EngineSections()))
+    yield plan.reference, why, "ref", sections
+    yield plan.critic, "there is no critic", "critic", sections
     yield plan.old_policy_pass, "there is no old-policy pass", "rollout", budget
     yield from _update(values, "actor")
     yield from _update(values, "critic")
@@ -138,7 +141,8 @@ def _update(values: Values, role: str) -> Rules:
     has_adam = any(word in name.lower() for word in ("adam", "ademamix", "muon"))
     yield has_adam, f"the optimizer is {name}; use override_optimizer_config", optim, "betas eps"
     is_constant = values[f"{optim}.lr_scheduler_type"] == "constant"
-    yield not is_constant, "the schedule is constant", optim, "min_lr_ratio num_cycles"
+    yield not is_constant, "the schedule is constant", optim, "min_lr_ratio min_lr num_cycles"
+    yield values[f"{optim}.lr_scheduler_type"] != "linear", "it is linear", optim, "num_cycles"
     has_steps = values[f"{optim}.lr_warmup_steps"] > 0
     yield not has_steps, "lr_warmup_steps is set", optim, "lr_warmup_steps_ratio"
 
@@ -202,7 +206,7 @@ def _methods(values: Values) -> Rules:
         yield loss == "clip_cov", why, own, "clip_cov_ratio clip_cov_lb clip_cov_ub"
         yield loss == "kl_cov", why, own, "kl_cov_ratio ppo_kl_coef"
         yield loss == "dro", why, own, "dro_beta"
-        yield loss not in ("sapo", "gpg", "dro", "kl_cov"), why, "actor", CLIPS
+        yield loss not in ("sapo", "gpg", "dro", "kl_cov", "sft"), why, "actor", CLIPS
         yield loss in ("vanilla", "dppo_tv", "dppo_kl"), why, "actor", "clip_ratio_c"
     if estimator in ESTIMATORS.split():
         why = f"the estimator is {estimator}"
@@ -214,15 +218,15 @@ def _methods(values: Values) -> Rules:
 
 
 def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
-    if engine in ("vllm", "hf"):
+    if engine in ("vllm", "hf", "servers"):
         is_vllm, names = engine == "vllm", "gpu_memory_utilization enforce_eager"
         yield is_vllm and on_gpu, "it is for vLLM on a GPU", "rollout", names
         yield on_gpu or not is_vllm, "vLLM on a CPU turns compilation off", "model", "compile"
-        yield is_vllm, "the engine is hf", "rollout.engine_kwargs", "vllm"
+        yield is_vllm, f"the engine is {engine}", "rollout.engine_kwargs", "vllm"
     section = "rollout.multi_turn"
     for_tools = "max_parallel_calls max_tool_response_length tool_response_truncate_side"
     names = f"""function_tool_path format max_assistant_turns max_user_turns max_turn_length timeout
-        isolation tool_config_path environment {for_tools}"""
+        isolation tool_config_path environment.path environment.name environment.call_reset {for_tools}"""
     yield values[f"{section}.enable"], OFF, section, names
     sources = ("function_tool_path", "tool_config_path", "environment.path")
     has_tools = any(values[f"{section}.{name}"] for name in sources)

@@ -1,0 +1,189 @@
+"""rollout.server_urls: a real `vllm serve`, and a stand-in that follows SGLang 0.5.12's source."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import harness
+import pytest
+import servers as local
+import tiny
+import torch
+from replay import assert_replays, load
+from test_async import COLOCATED, SEPARATE, assert_honest
+from test_generating import assert_ends_at_stop_strings
+from transformers import AutoModelForCausalLM
+
+from picoverl.engines import servers
+from picoverl.errors import ConfigError
+
+
+class Sglang:
+    """As after --enable-deterministic-inference. `fault(path)` may answer in its place."""
+
+    lock = threading.Lock()  # transformers cannot load two models at once
+
+    def __init__(self, path, fault=lambda _: None):
+        self.first_path, self.fault, self.requests = str(path), fault, 0
+        self.restart()
+
+    def restart(self):
+        self.path, self.version = self.first_path, "default"
+        self.model = load(AutoModelForCausalLM, self.path)
+
+    def __call__(self, path, body):
+        with self.lock, torch.no_grad():
+            return self.fault(path) or getattr(self, path.strip("/"))(**body or {})
+
+    def model_info(self):
+        return 200, {"model_path": self.path, "weight_version": self.version}
+
+    def update_weights_from_disk(self, model_path, weight_version, flush_cache, abort_all_requests):
+        try:
+            self.model.load_state_dict(load(AutoModelForCausalLM, model_path).state_dict())
+        except RuntimeError as error:
+            return 400, {"success": False, "message": str(error)}
+        self.path, self.version = model_path, weight_version
+        return 200, {"success": True, "message": "Succeeded to update model weights."}
+
+    def generate(self, input_ids, sampling_params, return_logprob):
+        self.requests += 1
+        own, scored, reason = sampling_params, [], "length"
+        generator = torch.Generator().manual_seed(own.get("sampling_seed", 42))
+        while len(scored) < own["max_new_tokens"] and reason == "length":
+            logits = self.model(torch.tensor([input_ids + [x[1] for x in scored]])).logits[0, -1]
+            probs = (logits / (own["temperature"] or 1e-9)).softmax(-1)
+            token = int(torch.multinomial(probs, 1, generator=generator))
+            scored.append([float(probs[token].log()), token, None])
+            reason = "stop" if token in own["stop_token_ids"] and not own["ignore_eos"] else reason
+        about = {"finish_reason": {"type": reason}, "weight_version": self.version}
+        about |= {"output_token_logprobs": scored} if return_logprob else {}
+        return 200, {"output_ids": [x[1] for x in scored], "meta_info": about}
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(servers, "PAUSES", (0.01,) * 4)
+
+
+@contextlib.contextmanager
+def sglang(*mocks):
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(local.serving(each)) for each in mocks]
+        yield f"rollout.name=sglang rollout.server_urls=[{','.join(urls)}]"
+
+
+def test_two_servers_share_the_load_and_the_run_replays(toy):
+    both = [Sglang(toy.model), Sglang(toy.model)]
+    with sglang(*both) as settings:
+        run = toy.train(settings, f"data.val_files={toy.data}")
+    assert_replays(run)
+    assert len(set(run.responses(1))) == 12 and min(each.requests for each in both) >= 12
+    assert not list(run.folder.glob(".weights*"))
+
+
+def test_conversations_in_an_asynchronous_run(toy):
+    with sglang(Sglang(toy.model)) as settings:
+        assert_honest(toy.train(settings, toy.game, COLOCATED, "trainer.total_training_steps=3"))
+
+
+def test_refused_at_the_start(toy, tmp_path):
+    down = f"http://127.0.0.1:{harness.free_port()}"
+    for changes, words in [
+        (f"rollout.name=vllm rollout.server_urls=[{down}]", f"{down} cannot be used"),
+        ("rollout.name=vllm rollout.server_urls=[localhost]", "is no URL"),
+        (f"rollout.server_urls=[{down}]", "needs rollout.name=vllm or sglang"),
+        ("rollout.name=sglang", "List them in rollout.server_urls"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            toy.prepare(changes)
+    other = Sglang(tiny.save(tmp_path, tiny.model(rms_norm_eps=1e-3)))
+    with sglang(other) as settings, pytest.raises(ConfigError, match="serves another model"):
+        toy.train(settings)
+
+
+def in_step_two(act):
+    """A fault that calls `act` for each request of the second rollout."""
+    updates = []
+
+    def fault(path):
+        updates.extend([1] * ("update" in path))
+        return act() if len(updates) == 2 and path == "/generate" else None
+
+    return fault
+
+
+def test_a_failure_is_retried_and_then_the_run_saves_and_ends(toy):
+    answers = [(500, {}), (200, b""), (200, {"meta_info": {"finish_reason": {"type": "abort"}}})]
+    with sglang(Sglang(toy.model, in_step_two(lambda: answers and answers.pop()))) as settings:
+        assert_replays(toy.train(settings))
+    with (
+        sglang(Sglang(toy.model, in_step_two(lambda: (503, {})))) as settings,
+        pytest.raises(RuntimeError, match=r"127.0.0.1:\d+ failed, also on 4 more tries.*503"),
+    ):
+        toy.train(settings, folder=(folder := toy.folder()))
+    assert not answers and (folder / "global_step_1").is_dir()
+
+
+def test_a_restart_with_old_weights_is_noticed(toy):
+    server = Sglang(
+        toy.model, in_step_two(lambda: server.version != "default" and server.restart())
+    )
+    with sglang(server) as settings, pytest.raises(RuntimeError, match="It has restarted"):
+        toy.train(settings)
+
+
+@pytest.fixture(scope="module")
+def vllm(toy):
+    port = harness.free_port()
+    options = f"--port {port} --max-model-len 300 --kv-cache-memory-bytes 20000000"
+    command = [sys.executable, "-m", "picoverl", "serve", str(toy.model), *options.split()]
+    server = subprocess.Popen(command, env=harness.environment(), start_new_session=True)
+    long = tiny.write_rows(toy.root / "served.jsonl", [tiny.row("long " * 40)] * 4)
+    try:
+        for _ in range(400):
+            assert server.poll() is None
+            with contextlib.suppress(OSError):
+                servers.VllmServer(f"http://127.0.0.1:{port}", 9).ask("/health")
+                break
+            time.sleep(1)
+        # The prompt is longer than a block of the cache, and the same at every step.
+        yield f"""rollout.name=vllm rollout.server_urls=[http://127.0.0.1:{port}]
+            data.train_files={long} data.max_prompt_length=256"""
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait(60)
+
+
+@pytest.mark.slow
+def test_a_run_through_vllm_serve_replays(toy, vllm):
+    run = toy.train(vllm, f"data.val_files={toy.data}")
+    assert_replays(run)
+    assert_ends_at_stop_strings(toy.train(vllm, "rollout.stop=[a,z1,q,'7','x:',o,'4']"), run)
+    assert_replays(toy.launch(2, {"": f"{vllm} {toy.game}"})[""])
+    assert_honest(toy.train(vllm, COLOCATED))
+    assert_honest(toy.launch(2, {"": f"{vllm} {SEPARATE}"})[""])
+    with pytest.raises(ConfigError, match="takes 300 tokens"):
+        toy.prepare(vllm, "data.max_response_length=99")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["/collective_rpc", "/reset_prefix_cache"])
+def test_that_fails_if_the_sync_or_the_reset_is_skipped(toy, vllm, monkeypatch, route):
+    ask, loads = servers.Server.ask, []
+
+    def skipping(self, path, body=None):
+        loads.extend([1] * (path == route))
+        return {"success": True} if path == route and len(loads) > 1 else ask(self, path, body)
+
+    monkeypatch.setattr(servers.Server, "ask", skipping)
+    monkeypatch.setattr(servers.VllmServer, "ask", skipping)
+    run = toy.train(vllm, "rollout.max_logprob_gap=99")
+    assert run.series("rollout_corr/logprob_diff_max")[0] < 1e-4 and Path(run.folder, "hf").is_dir()
+    with pytest.raises(AssertionError, match="not close"):
+        assert_replays(run)
