@@ -19,7 +19,7 @@ from torch import Tensor
 from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
-from picoverl.engines import gathering, servers, token_loop, vllm_setup
+from picoverl.engines import fusing, gathering, servers, token_loop, vllm_setup
 from picoverl.engines.decoding import PlainDecoder, RoutedDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.engines.slices import Slices
@@ -27,7 +27,7 @@ from picoverl.engines.stop_strings import StopStrings
 from picoverl.engines.vllm_model import VllmModel
 from picoverl.engines.vllm_requests import VllmRequests
 from picoverl.errors import ConfigError
-from picoverl.forward import attention, cpu
+from picoverl.forward import attention
 from picoverl.forward.packing import prompt_key
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource, drop_weights
@@ -283,13 +283,13 @@ class BuiltinEngine(Engine):
         self.prefixes = PrefixCache() if may_go_on else None  # no token is computed twice
         self.model.load_state_dict(dict(weights), assign=True)
         self.model.to(distributed.device())
-        cpu.reorder_weights(self.model)
+        fusing.prepare(self.model)
         self.wave_size = wave_size(self.bytes_a_row, self.config.rollout.max_num_seqs)
 
     def sleep(self) -> None:
         self.prefixes, self.slices = None, Slices()
         drop_weights(self.model)
-        cpu.reorder_weights(self.model)  # there are none now, so this drops the copies
+        fusing.prepare(self.model)  # there are none now, so this drops the copies
 
     def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
         """Conversations go in waves, since each keeps its keys and values until it ends."""

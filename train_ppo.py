@@ -40,7 +40,7 @@ from picoverl.run import final_model, sweeps
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.describe import describe
 from picoverl.run.folder import RunFolder, find_checkpoint, flat_settings
-from picoverl.run.memory import refuse_what_vllm_would
+from picoverl.run.memory import allow_activations, refuse_what_vllm_would
 from picoverl.run.monitor import Monitor
 from picoverl.run.stateful import Snapshot, Stateful, restored_on_stop
 from picoverl.run.way_out import way_out
@@ -95,6 +95,7 @@ class Trainer:
         self.critic = Critic(config, setup.critic, steps) if setup.critic else None
         self.reference = Reference(config, policy, self.actor) if setup.plan.reference else None
         self.teachers = Teachers(config, setup.teachers, policy) if setup.teachers else None
+        allow_activations(setup, self.actor, self.critic)
         self.schedule = schedules.make(self, SCHEDULES, data, rollout)
         for_engine = (config, policy, self.actor.model.is_packed, setup.interaction)
         self.engine = self.schedule.make_engine(lambda: rollout.make_engine(*for_engine))

@@ -19,11 +19,12 @@ EXPERTS = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
-SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen2.5, Qwen3 and Gemma 2
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen's, Llama's, Gemma's
     "0.5B": ("qwen2", (896, 4864, 24, 14, 2), TIED),
     "1.5B": ("qwen2", (1536, 8960, 28, 12, 2), TIED),
     "7B": ("qwen2", (3584, 18944, 28, 28, 4), QWEN),
     "32B": ("qwen2", (5120, 27648, 64, 40, 8), QWEN),
+    "70B": ("llama", (8192, 28672, 80, 64, 8), {"vocab_size": 128256}),
     "30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), EXPERTS),
     "Gemma 2 9B": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256}),
 }
@@ -31,6 +32,8 @@ JOB = """--recipe gsm8k_grpo data.max_prompt_length=1024 data.max_response_lengt
     rollout.max_num_seqs=64 model.dtype=bfloat16"""
 OFFLOAD = "actor.fsdp_config.optimizer_offload=true"
 TENSOR = "rollout.tensor_model_parallel_size"
+MIXTURE = "model_engine=megatron actor.megatron.expert_model_parallel_size=8"
+DENSE = "model_engine=megatron actor.megatron.tensor_model_parallel_size=8"
 PLANS = (
     ("0.5B", 1, ""),
     ("1.5B", 1, ""),
@@ -39,6 +42,8 @@ PLANS = (
     ("7B", 1, "model.lora_rank=32"),
     ("32B", 32, f"{TENSOR}=4 actor.ppo_max_token_len_per_gpu=8192"),
     ("32B", 4, f"{TENSOR}=4 model.lora_rank=32"),
+    ("30B-A3B", 16, f"{TENSOR}=4 {MIXTURE}"),
+    ("70B", 32, f"{TENSOR}=8 {DENSE} actor.ppo_max_token_len_per_gpu=8192"),
 )
 
 

@@ -16,9 +16,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed._functional_collectives import all_to_all_single
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers.distributed.tensor_parallel import EpDispatchExpertsParallel
 
 import workers
 from benchmarks import estimates
@@ -28,6 +31,7 @@ from picoverl.forward.packing import Pack
 from picoverl.metrics import perf
 from picoverl.models import offload, optimizer, sharding
 from picoverl.run import memory
+from picoverl.settings import layouts
 
 LONG = "data.max_response_length=15360 actor.use_kl_loss=false"
 FEW = f"{LONG} model.override_config.num_hidden_layers=4"
@@ -39,6 +43,10 @@ JOBS = (
     ("7B", 8, FEW, True),
     ("Gemma 2 9B", 8, FEW, False),
     ("1.5B", 1, "actor.use_kl_loss=false", False),
+    *(
+        (size, ranks, f"{x} actor.use_kl_loss=false", False)
+        for size, ranks, x in estimates.PLANS[-2:]
+    ),
 )
 
 
@@ -59,6 +67,13 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
     def obstacle(_: Any) -> str:
         return "the benchmark asks for it" * is_plain
 
+    def evenly(_: Any, tokens: Any, chosen: Any, own: int, _group: Any, ranks: int) -> Any:
+        """Each rank gets as many tokens as it sends."""
+        order, sizes = torch.arange(chosen.numel()), [chosen.numel() // ranks] * ranks
+        sent = tokens[order // chosen.shape[1]]
+        received = all_to_all_single(sent, sizes, sizes, _group)
+        return received, order % own, order, sizes, sizes
+
     hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
     replacements: list[tuple[Any, str, Any]] = [
         (attention, "has_varlen_kernel", on_a_gpu),
@@ -68,6 +83,8 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
         (model, "_has_other_head", lambda _: False),
         (model, "_stand_in_weights", lambda _: nullcontext()),
         (distributed, "gather_lists", lambda items: items),
+        (EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
+        (DeviceMesh, "__getitem__", unset_fake_temporarily()(DeviceMesh.__getitem__)),
         (sharding, "_fill", nothing),
         (perf, "matrix_rate", lambda _: 1.0),
         (optimizer.OptimizerState, "drop_if_blank", nothing),
@@ -94,7 +111,8 @@ def measure(size: str, ranks: int, settings: str, is_plain: bool) -> tuple[float
     count = 1 if is_plain else max(1, (budget - len(prompt)) // len(response))
     pack = Pack([0] * count, [prompt] * count, [response] * count, torch.device("cpu"))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    sharding._mesh(sharding.shard_count(cfg.model_engine, cfg.actor.fsdp_config.fsdp_size, ranks))
+    for inner in {1, *layouts.of(cfg, "actor")[:2]}:  # meshes need real tensors
+        sharding._mesh(ranks // inner, inner)
     with ExitStack() as stack:
         as_on_a_gpu(stack, is_plain)
         estimate = memory.estimate(setup)

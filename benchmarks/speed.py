@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import tyro
@@ -32,7 +32,7 @@ from picoverl.prompts import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Reports = list[dict[str, Any]]
-Part = Literal["short", "long", "uneven", "kl", "bf16", "ppo", "techniques"]
+Part = Literal["short", "long", "uneven", "kl", "preamble", "bf16", "ppo", "techniques"]
 
 
 def questions() -> list[str]:
@@ -55,10 +55,15 @@ def workloads() -> dict[str, Job]:
     asked = [f"{text} {GSM8K_INSTRUCTION}" for text in texts]
     joined = (" ".join(texts[start : start + 20]) for start in (0, 20))
     long = [tokenizer.decode(tokenizer(text)["input_ids"][:520]) for text in joined]
+    preamble = tokenizer.decode(tokenizer(" ".join(texts[20:]))["input_ids"][:550])
     vllm = torch.cuda.is_available() and vllm_setup.version() is not None
     return {
         "short": Job(MODEL, asked[:4], [64] * 8, vllm=vllm),
         "long": Job(MODEL, long, [32] * 8, vllm=vllm),
+        "no preamble": Job(MODEL, asked[:8], [16] * 8, vllm=vllm),
+        "with one": Job(
+            MODEL, [f"{preamble}\n\n{text}" for text in asked[:8]], [16] * 8, vllm=vllm
+        ),
         "uneven": Job(MODEL, asked[:1], list(range(64, 513, 64)), vllm=vllm),
     }
 
@@ -151,7 +156,7 @@ def compare(title: str, variants: dict[str, tuple[str, str, Job]], steps: int) -
 
 
 def main(
-    parts: tuple[Part, ...] = ("short", "long", "uneven", "kl", "bf16", "ppo", "techniques"),
+    parts: tuple[Part, ...] = get_args(Part),
     steps: int = 3,
     trl_python: str = ".venv-trl/bin/python",
 ) -> None:
@@ -165,8 +170,6 @@ def main(
     jobs = workloads()
     short, uneven = jobs["short"], jobs["uneven"]
     jobs["kl"] = replace(short, kl=True)
-    if distributed.dtype_of("auto") == torch.bfloat16:
-        jobs["bf16"] = replace(short, dtype="bfloat16")
     hardware = torch.backends.cpu.get_cpu_capability()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else hardware
     print(f"{hardware}, {torch.get_num_threads()} threads\n")
@@ -178,8 +181,14 @@ def main(
     for name in parts:
         if name in jobs:
             against_trl(name, jobs[name], trl_python, steps)
-        elif name == "bf16":
-            print("| bf16 | this hardware has none |")
+    if "preamble" in parts:
+        variants = {name: ours(jobs[name]) for name in ("no preamble", "with one")}
+        compare("8 questions, and 550 tokens before them", variants, steps)
+    if "bf16" in parts and distributed.dtype_of("auto") == torch.bfloat16:
+        variants = {dtype: ours(short, dtype=dtype) for dtype in ("float32", "bfloat16")}
+        compare("`short` in", variants, steps)
+    elif "bf16" in parts:
+        print("\nThis hardware has no bfloat16.")
     group = replace(short, prompts=short.prompts[:1])  # the techniques act inside a group
     if "ppo" in parts:
         ppo = ["algorithm.adv_estimator=gae"]
@@ -192,8 +201,6 @@ def main(
         on_uneven = "dropping finished rows"
         general = [name for name in SWITCHES if name not in (on_uneven, "the packed pass")]
         variants = {name or "nothing": ours(group, without=name) for name in general}
-        no_recomputing = ["model.enable_gradient_checkpointing=false"]
-        variants["activation checkpointing"] = ours(group, settings=no_recomputing)
         compare("turned off, on one prompt of `short`", variants, steps)
         variants = {name or "nothing": ours(uneven, without=name) for name in ("", on_uneven)}
         compare("turned off, on `uneven`", variants, steps)

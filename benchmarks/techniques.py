@@ -14,9 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 import config
 import rollout
 from data import Batch
+from picoverl.engines import fusing
 from picoverl.engines.decoding import SharedPromptDecoder
 from picoverl.forward import cpu, head, micro_batches, packing, prefixes
 from picoverl.forward import model as forward
+from picoverl.models import sharding
+from picoverl.run import memory
 
 
 @contextmanager
@@ -117,6 +120,11 @@ SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "products through oneDNN": lambda: mock.patch.multiple(
         cpu, onednn_is_faster=lambda: False, can_reorder=lambda _: False
     ),
+    "recomputing no more than needed": lambda: mock.patch.object(memory, "HOST_SHARE", 0),
+    "sparing one rank FSDP's copies": lambda: mock.patch.object(
+        sharding, "InPlace", lambda _: None
+    ),
+    "fused products in generation": lambda: mock.patch.object(fusing, "SIBLINGS", ()),
     "dropping finished rows": _finished_rows_kept,
     "the packed pass": _padded_pass,
 }

@@ -10,6 +10,7 @@ import algos
 import config
 import workers
 from picoverl.errors import ConfigError
+from picoverl.models.offload import local
 from picoverl.models.parallel import routers_of
 from picoverl.settings import layouts
 
@@ -48,7 +49,8 @@ LAYOUTS = {
         "wrapped": ("gemma3", under("megatron", tensor=2)),
         "replayed": (
             "qwen3_moe",
-            under("veomni", expert=2, sequence=2) + " actor.veomni.router_replay.mode=R2",
+            under("veomni", expert=2, sequence=2)
+            + " actor.veomni.router_replay.mode=R2 actor.ppo_mini_batch_size=4",
         ),
         "a group without a sample": (
             "qwen3_moe",
@@ -155,7 +157,8 @@ def test_refused_by_name(toy, family, changes, words):
 
 
 VERLS = {
-    "megatron": """actor.megatron.tensor_model_parallel_size=2 actor.megatron.context_parallel_size=2
+    "megatron": """actor.megatron.tensor_model_parallel_size=2
+        actor.megatron.context_parallel_size=2
         actor.megatron.expert_model_parallel_size=4 actor.megatron.expert_tensor_parallel_size=1
         actor.megatron.pipeline_model_parallel_size=1 actor.megatron.param_offload=True
         actor.megatron.virtual_pipeline_model_parallel_size=null actor.megatron.grad_offload=True
@@ -164,7 +167,8 @@ VERLS = {
         actor.optim.override_optimizer_config.optimizer_offload_fraction=1 actor.strategy=megatron
         actor.optim.optimizer=adam actor.optim.lr_decay_style=linear actor.optim.min_lr=1e-4""",
     "veomni": """actor.veomni.expert_parallel_size=4 actor.veomni.ulysses_parallel_size=2
-        actor.veomni.param_offload=True actor.veomni.optimizer_offload=True ref.veomni.optimizer_offload=True
+        actor.veomni.param_offload=True actor.veomni.optimizer_offload=True
+        ref.veomni.optimizer_offload=True
         actor.veomni.enable_full_shard=True actor.veomni.moe_implementation=fused
         actor.optim.optimizer=adamw actor.optim.lr_min=1e-4""",
     "torchtitan": """actor.torchtitan.tensor_parallel_size=2 actor.torchtitan.expert_parallel_size=4
@@ -200,7 +204,7 @@ def test_replaying_the_same_routes_changes_no_gradient(toy, family, mode):
 def test_the_update_takes_the_earlier_experts_though_the_routers_have_changed(
     toy, monkeypatch, mode
 ):
-    """What the experts are asked for shows it. Under R3 they change before the old policy's pass."""
+    """What the experts are asked for shows it. Under R3 they change before the old policy."""
     asked, first = {}, "with_old_policy" if mode == "R3" else "update"
 
     def noting(name):
@@ -208,7 +212,7 @@ def test_the_update_takes_the_earlier_experts_though_the_routers_have_changed(
 
         def run(self, *arguments):
             for router in routers_of(self.model) if name == first else ():
-                router.weight.data.neg_()
+                local(router.weight).neg_()
             own = asked.setdefault(name, [])
             layers = [x.mlp.experts for x in self.model.model.model.layers]
             hooks = [x.register_forward_pre_hook(lambda _, a: own.append(a[1])) for x in layers]

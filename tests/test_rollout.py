@@ -10,6 +10,7 @@ import torch
 import rollout
 import workers
 from picoverl import distributed
+from picoverl.engines import fusing
 from picoverl.forward import cpu
 from picoverl.models.source import ModelSource
 from rollout import Sampling
@@ -64,14 +65,14 @@ def test_the_trainer_sees_the_sampled_ids(toy, monkeypatch, script, limit, respo
     torch.cuda.is_available() or not cpu.can_reorder(torch.zeros(512, 512)), reason="for x86"
 )
 def test_reordered_weights_are_renewed_for_each_generation_and_then_dropped(toy, monkeypatch):
-    reorder, copies = cpu.reorder_weights, []
+    reorder, copies = fusing.prepare, []
 
     def counting(model):
         reorder(model)
         copies.append(sum("forward" in vars(layer) for layer in model.modules()))
 
     monkeypatch.setattr(cpu, "SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(cpu, "reorder_weights", counting)
+    monkeypatch.setattr(fusing, "prepare", counting)
     run = toy.train("actor.optim.lr=1e-2")
     assert copies == [15, 0, 15, 0] and max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
 

@@ -1,6 +1,7 @@
 """The few things that only a CPU needs in order to be fast."""
 
 import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ def can_reorder(weight: Tensor) -> bool:
     return is_native and weight.numel() >= SMALLEST_WEIGHT
 
 
-def reorder_weights(model: nn.Module) -> None:
+def reorder_weights(model: nn.Module, but: Collection[nn.Module] = ()) -> None:
     """Each layer takes a copy of its present weight in oneDNN's own order, or drops its old copy.
 
     A product would otherwise reorder the weight itself, every time. With the few rows of a
@@ -76,9 +77,15 @@ def reorder_weights(model: nn.Module) -> None:
     """
     for layer in _linear_layers(model):
         vars(layer).pop("forward", None)
-        if can_reorder(layer.weight):
-            ordered = torch.ops.mkldnn._reorder_linear_weight(layer.weight, None)
-            layer.forward = functools.partial(times_transposed, weight=ordered, bias=layer.bias)
+        if layer not in but and (product := reordered(layer.weight, layer.bias)):
+            layer.forward = product
+
+
+def reordered(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    if not can_reorder(weight):
+        return None
+    ordered = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    return functools.partial(times_transposed, weight=ordered, bias=bias)
 
 
 def _linear_layers(model: nn.Module) -> list[Any]:

@@ -17,11 +17,12 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils.checkpoint import checkpoint
 
 from picoverl import distributed, protocols
 from picoverl.models import parallel
 from picoverl.models.offload import Offload, local, with_activations_on_host
+from picoverl.models.one_rank import InPlace
+from picoverl.models.recompute import Recomputation
 from picoverl.models.weight_files import Weights
 from picoverl.settings import layouts
 
@@ -41,7 +42,7 @@ def shard_count(model_engine: str, fsdp_size: int, ranks: int) -> int:
 
 
 @functools.cache
-def _mesh(shards: int, inner: int = 1) -> DeviceMesh:
+def _mesh(shards: int, inner: int) -> DeviceMesh:
     """Its axes are "replicate", "shard", and "inner" for tensors or experts, as needed."""
     device_type, replicas = distributed.device().type, distributed.size() // (shards * inner)
     if replicas == inner == 1:
@@ -84,7 +85,7 @@ def _units(model: Any, layout: layouts.Layout, holders: int) -> list[tuple[Any, 
     units = [(each, outer(sparse), 1) for each in experts]
     units += [(block, outer(dense), 1) for block in blocks_of(model)]
     # The root takes what is left, so that tied embeddings stay one parameter.
-    return [*units, (model, _mesh(holders), tp)]
+    return [*units, (model, _mesh(holders, 1), tp)]
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -95,17 +96,14 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def wrap_blocks(model: nn.Module, cfg: protocols.AnyModel, compiled: bool) -> None:
-    for block in blocks_of(model):
-        if compiled:
-            block.forward = torch.compile(block.forward, dynamic=True)
-        if cfg.enable_gradient_checkpointing:
-            # transformers' own switch works only in train mode, which would turn dropout on.
-            block.forward = functools.partial(
-                checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-            )
-        if cfg.enable_activation_offload:
-            block.forward = with_activations_on_host(block.forward)
+def wrap_blocks(model: Any, cfg: protocols.AnyModel, compiled: bool) -> None:
+    blocks = blocks_of(model)
+    for block in blocks if compiled else ():
+        block.forward = torch.compile(block.forward, dynamic=True)
+    if cfg.enable_gradient_checkpointing:
+        model.recomputation = Recomputation(blocks, can_keep_products=not compiled)
+    for block in blocks if cfg.enable_activation_offload else ():
+        block.forward = with_activations_on_host(block.forward)
 
 
 def shard(
@@ -126,9 +124,10 @@ def shard(
         is_root = module is model
         reshards = None if is_root else fsdp.reshard_after_forward
         fully_shard(module, mesh=mesh, reshard_after_forward=reshards, **options)
-        if layout.ranks_for_experts > 1:  # the same mean as without it, whatever the mesh's size
-            module.set_gradient_divide_factor(float(distributed.size() * repeats))
-            module.set_force_sum_reduction_for_comms(True)
+        # FSDP's mean is over this mesh, and must be over all ranks. Its own setting for that
+        # would divide twice where there is one shard.
+        if (factor := mesh.size() / (distributed.size() * repeats)) != 1:
+            module.set_all_reduce_hook(functools.partial(Tensor.mul_, other=factor))
     model.tensor_parallel_size = layout.tensor
     blocks: list[Any] = blocks_of(model)
     if fsdp.forward_prefetch:
@@ -141,6 +140,9 @@ def shard(
         owner, _, own_name = name.rpartition(".")
         setattr(model.get_submodule(owner), own_name, buffer.to(device))
     _fill(model, weights)
+    needs_no_cast = all(each.dtype == dtype for each in model.parameters())
+    if distributed.size() == 1 and needs_no_cast and not fsdp.offload_policy:
+        model.in_place = InPlace(model)
     return Offload(model.parameters() if fsdp.param_offload and not fsdp.offload_policy else ())
 
 
@@ -187,6 +189,8 @@ def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
 
 def reshard(model: nn.Module) -> None:
     """Drop what FSDP keeps gathered after a forward pass: a later update would leave it stale."""
+    if in_place := getattr(model, "in_place", None):
+        return in_place.reshard()
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

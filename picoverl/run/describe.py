@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from picoverl import _compat
 from picoverl.prompts import tokens
-from picoverl.run.memory import dtype_there, estimate
+from picoverl.run.memory import dtype_there, estimate, room_for_activations
 from picoverl.run.setup import Setup, any_prompts
 from picoverl.settings import layouts, modes
 
@@ -15,7 +15,13 @@ Lines = Iterator[tuple[str, str]]  # each with its label
 
 def describe(setup: Setup, engine: str) -> str:
     lines = [*_data(setup), *_size(setup, engine), *_models(setup)]
-    lines += [("Passes", ", ".join(_passes(setup))), ("Memory", str(estimate(setup, engine)))]
+    lines += [
+        ("Passes", ", ".join(_passes(setup))),
+        ("Memory", str(need := estimate(setup, engine))),
+    ]
+    room, model = room_for_activations(setup, need) / 1e9, setup.config.model
+    if room >= 0.1 and model.enable_gradient_checkpointing and not model.enable_activation_offload:
+        lines.append(("Spare", f"the update may fill {room:.1f} GB more, and so recompute less"))
     return "\n".join(f"{label:11}{text}" for label, text in lines)
 
 

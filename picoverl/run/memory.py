@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedConfig
 
 from picoverl import distributed, protocols
 from picoverl.engines import decoding, vllm_setup
@@ -21,6 +20,7 @@ from picoverl.forward.head import CHUNK_LOGITS
 from picoverl.forward.model import known_obstacle, own_attention
 from picoverl.forward.packing import default_tokens
 from picoverl.models import parallel
+from picoverl.models.recompute import numbers_a_token
 from picoverl.models.sharding import blocks_of, spread
 from picoverl.run.setup import Setup, any_prompts
 from picoverl.settings import layouts, modes
@@ -30,6 +30,8 @@ BATCH_BYTES_PER_TOKEN = 40
 MINI_BATCH_BYTES_PER_TOKEN = 36
 BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
 RESIZING_ARGUMENTS = ("quantization", "cpu_offload_gb", "kv_cache_memory_bytes")  # of vLLM's
+CARD_SHARE = 0.7  # that the update may fill with activations, to spare their recomputation
+HOST_SHARE = 0.7  # the same on a CPU, as a share of what the models and optimizers hold
 SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
 
 
@@ -90,6 +92,25 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
         generating=0 if is_elsewhere or modes.is_sft(config) else generating,
         batch=samples * config.data.max_response_length * per_token,
     )
+
+
+def room_for_activations(setup: Setup, need: Memory) -> float:
+    """Beyond what the update needs. A host has other uses for its memory, and gives less."""
+    if setup.on_gpu:
+        return max(0.0, CARD_SHARE * card_bytes() - need.held - need.updating)
+    return min(HOST_SHARE * need.held, max(0.0, decoding.free_bytes() - need.peak) / 2)
+
+
+def allow_activations(setup: Setup, actor: Any, critic: Any) -> None:
+    """Tells these `workers.Learner`s how little they need recompute. All ranks agree on it."""
+    room = min(distributed.gather_lists([room_for_activations(setup, estimate(setup))]))
+    itemsize = dtype_there(setup, setup.config.model.dtype).itemsize
+    for learner, cfg in ((actor, setup.config.model), (critic, setup.config.critic.model)):
+        own = getattr(learner and learner.model, "recomputation", None)
+        if own and not cfg.enable_activation_offload:
+            text = learner.model.model.config.get_text_config()
+            numbers = numbers_a_token(text, learner.mesh.size("tp"))
+            own.room, own.bytes_a_token = room, tuple(itemsize * each for each in numbers)
 
 
 def card_bytes() -> float:
@@ -202,7 +223,7 @@ def _activations(
     size = dtype_there(setup, setup.config.model.dtype).itemsize
     longest = _longest_prompt(setup) + setup.config.data.max_response_length
     tokens = longest if is_plain else _micro_batch_tokens(setup, role)
-    one_block = tokens * _numbers_in_a_block(config, layouts.of(setup.config, role).tensor) * size
+    one_block = tokens * numbers_a_token(config, layouts.of(setup.config, role).tensor)[1] * size
     has_cap = getattr(config, "attn_logit_softcapping", None)
     if has_cap or (is_plain and own_attention(model) == "eager"):
         queries = longest if is_plain else min(longest, attention.BLOCK)
@@ -263,12 +284,3 @@ def _local_samples(setup: Setup) -> int:
 
 def _count(module: Any) -> int:
     return sum(each.numel() for each in module.parameters())
-
-
-def _numbers_in_a_block(config: PreTrainedConfig, tensor_ranks: int) -> int:
-    """A token's activations, in the block's backward pass."""
-    width = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * width
-    if experts := getattr(config, "num_experts_per_tok", None):  # each gets a copy of the token
-        inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + width)
-    return int(8 * width + 4 * (width + inner) / tensor_ranks)

@@ -226,7 +226,8 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     section = "rollout.multi_turn"
     for_tools = "max_parallel_calls max_tool_response_length tool_response_truncate_side"
     names = f"""function_tool_path format max_assistant_turns max_user_turns max_turn_length timeout
-        isolation tool_config_path environment.path environment.name environment.call_reset {for_tools}"""
+        isolation tool_config_path environment.path environment.name environment.call_reset
+        {for_tools}"""
     yield values[f"{section}.enable"], OFF, section, names
     sources = ("function_tool_path", "tool_config_path", "environment.path")
     has_tools = any(values[f"{section}.{name}"] for name in sources)

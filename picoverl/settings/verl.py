@@ -217,7 +217,8 @@ NOT_NEEDED = {
         attn_type spmd_backend""",
     "ref": "optim",
     "(ref|rollout)": "log_prob_micro_batch_size(_per_gpu)? log_prob_use_dynamic_bsz",
-    "critic": "nccl_timeout forward_micro_batch_size(_per_gpu)? forward_max_token_len_per_gpu checkpoint",
+    "critic": """nccl_timeout forward_micro_batch_size(_per_gpu)? forward_max_token_len_per_gpu
+        checkpoint""",
     FSDP: """wrap_policy model_dtype dtype mixed_precision use_orig_params seed full_determinism
         use_no_sync_for_gradient_accumulation forward_only qat turbo_config grad_offload""",
     "(ref|reward.reward_model).fsdp_config": "optimizer_offload",
