@@ -219,6 +219,8 @@ class ActorConfig(UpdateConfig):
     """Its estimator. A trailing + keeps the value and takes k2's gradient."""
     mask_truncated_completions: bool = False
     """Leave samples that were cut off out of the loss. They still count in their group."""
+    freeze_vision_tower: bool = False
+    """With pictures or video in the data, leave the tower as it is."""
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     fsdp_config: LearnerFsdpConfig = LearnerFsdpConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -371,6 +373,8 @@ class RolloutConfig:
     """vLLM on a GPU: its share of the card's total memory while it generates."""
     enforce_eager: bool = False
     """vLLM on a GPU: no compilation and no CUDA graphs."""
+    limit_images: Count | None = None
+    """Pictures that a prompt may have. null: as many as any row has."""
     nnodes: CountOrZero = 0
     """separate_async: this times n_gpus_per_node further ranks, the last ones, only generate."""
     n_gpus_per_node: Count | None = None
@@ -446,6 +450,14 @@ class DataConfig:
     """An instruction to add, after a space, to each prompt's last user message."""
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the chat template, such as enable_thinking."""
+    image_key: str | None = "images"
+    """The column with a picture for each <image> in the prompt. null: there is none."""
+    video_key: str | None = "videos"
+    """The same for <video>."""
+    audio_key: str | None = "audios"
+    """The same for <audio>."""
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of the model's processor, such as a size for pictures."""
     custom_cls: CustomClassConfig = CustomClassConfig()
     sampler: SamplerConfig = SamplerConfig()
 
@@ -935,9 +947,6 @@ def problems(
 ) -> Iterator[str]:
     if not config.trainer.val_only:
         yield from _algorithm_problems(config, needs, loss_needs)
-    yield from _rollout_problems(config.rollout)
-    if config.distillation.enabled:
-        yield from _distillation_problems(config)
     plan = make_plan(config, needs, loss_needs)
     yield from checks.problems(config, ranks, bool(plan.critic), bool(plan.reference))
 
@@ -973,28 +982,6 @@ def _algorithm_problems(
             "algorithm.rollout_correction.bypass_mode brings its own loss, chosen by loss_type. "
             "Drop actor.policy_loss.loss_mode."
         )
-
-
-def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
-    if rollout.temperature < 0.01:  # vLLM would quietly raise it to this
-        yield (
-            f"rollout.temperature is {rollout.temperature}, but training must sample. "
-            "Set it to 0.01 or more; greedy decoding belongs in rollout.val_kwargs."
-        )
-    if rollout.top_k > 0 or rollout.top_p < 1:
-        yield (
-            "rollout.top_k and rollout.top_p would sample from another distribution than the one "
-            "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
-            "validation can use them, in rollout.val_kwargs."
-        )
-
-
-def _distillation_problems(config: Config) -> Iterator[str]:
-    key, loss = "distillation.distillation_loss", config.distillation.distillation_loss
-    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
-        yield f"{key}.loss_mode=k1 has no gradient on average. Set use_policy_gradient, or use k3."
-    if not loss.use_task_rewards and config.algorithm.use_kl_in_reward:
-        yield f"{key}.use_task_rewards is false, so rewards go unread. Use actor.use_kl_loss."
 
 
 _compat.add_old_names("config", globals())  # for code that was written against a release

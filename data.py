@@ -19,6 +19,7 @@ from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
 from picoverl.prompts import by_hand, columns, sampler, subsets, tables, tokens
 from picoverl.prompts.cache import PromptCache
+from picoverl.prompts.media_rows import MediaRows
 from picoverl.prompts.rows import as_conversation, as_messages, column, unspelt
 from picoverl.protocols import Messages
 
@@ -34,7 +35,7 @@ GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    ids: Tensor  # with the chat template applied
+    ids: Tensor  # with the chat template applied; below 0 for media: see picoverl/media/store.py
     messages: Messages
     data_source: str
     ground_truth: Any
@@ -236,6 +237,7 @@ class Prompts:
         split: str,
         tokenizer: Any,
         tools: list[Any],
+        media: MediaRows | None = None,
     ) -> None:
         self.cfg = cfg = config.data
         if cfg.messages_key:  # a row holds its responses too
@@ -245,7 +247,7 @@ class Prompts:
         self.bos = tokens.leading_ids(tokenizer)
         options = tokens.template_options(cfg, tools)
         settings, limit = RowSettings.of(config), cfg.max_prompt_length
-        self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit)
+        self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit, media)
         self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
         self.sampler: Sampler | sampler.CustomSampler
         self.sampler = Sampler(len(self), self.seed, cfg.shuffle)

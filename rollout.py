@@ -271,7 +271,7 @@ class BuiltinEngine(Engine):
         length = config.data.max_prompt_length + config.data.max_response_length
         self.bytes_a_row = length * model.cache_numbers_per_token * self.dtype.itemsize
         self.wave_size = config.rollout.max_num_seqs
-        self.model.set_attn_implementation(attention.NAME if is_packed else "eager")
+        attention.choose(self.model, attention.NAME if is_packed else "eager")
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:

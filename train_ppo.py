@@ -32,10 +32,10 @@ from picoverl import _compat, distributed, interrupt, user_code
 from picoverl.metrics import loggers, perf, summaries
 from picoverl.metrics.out_of_memory import advice_on_memory
 from picoverl.metrics.timing import timed
-from picoverl.models import optimizers
-from picoverl.models.roles import layout_problems, read_critic, read_policy, read_teachers
+from picoverl.models import optimizers, roles
 from picoverl.models.source import ModelSource
 from picoverl.multi_turn.interaction import Interaction
+from picoverl.prompts.media_rows import MediaRows
 from picoverl.run import final_model, sweeps
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.describe import describe
@@ -334,7 +334,8 @@ def prepare(command: Command[Config]) -> Setup:
             tables = data.find_tables(config.data, split, policy and policy.tokenizer)
             if tables and policy and has_valid_numbers:
                 tools = interaction.schemas if interaction else []
-                splits[split] = Prompts(tables, config, split, policy.tokenizer, tools)
+                media = MediaRows(config, policy)
+                splits[split] = Prompts(tables, config, split, policy.tokenizer, tools, media)
                 splits[split].check_teachers(teachers)
             if scorer and split in splits:
                 scorer.check(splits[split])
@@ -347,7 +348,8 @@ def prepare(command: Command[Config]) -> Setup:
     prompts, val_prompts, steps = splits.get("train"), splits.get("val"), 0
     if prompts:
         steps = trainer.total_training_steps or trainer.total_epochs * prompts.batches_per_epoch
-    models = (policy, critic, teachers, interaction)
+    caches = [each.cache for each in splits.values()]
+    models = (*roles.with_towers(config, caches, policy, critic, teachers), interaction)
     return Setup(config, plan, *models, prompts, val_prompts, scorer, steps, ranks, on_gpu)
 
 
@@ -378,17 +380,17 @@ def read_models(
     policy = critic = interaction = None
     teachers: dict[str, ModelSource] = {}
     with problems.collect():
-        policy = read_policy(config.model)
+        policy = roles.read_policy(config.model)
         if plan.critic:
-            critic = read_critic(config.critic.model, policy)
+            critic = roles.read_critic(config.critic.model, policy)
         if config.distillation.enabled:
-            teachers = read_teachers(config, policy)
+            teachers = roles.read_teachers(config, policy)
         if config.rollout.multi_turn.enable:
             interaction = Interaction(config, policy)
     for model in filter(None, [policy, critic, *teachers.values()]):
         if model is policy or (policy and model.config != policy.config):  # say each thing once
             problems.add(*fit.model_problems(config, model.key, model.text_config))
-    problems.add(*layout_problems(config, policy, critic, bool(plan.reference)))
+    problems.add(*roles.layout_problems(config, policy, critic, bool(plan.reference)))
     return policy, critic, teachers, interaction
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib.metadata
 import itertools
 import math
 import os
@@ -40,6 +41,13 @@ class _State:
 
 
 _state = _State()
+
+# A torchvision for CUDA cannot load its operators beside a torch for the CPU, yet its import names
+# two. transformers imports it wherever it is installed.
+with suppress(importlib.metadata.PackageNotFoundError):
+    if "+cpu" in torch.__version__ and "+cpu" not in importlib.metadata.version("torchvision"):
+        for _name in (each for each in ("nms", "qnms") if not hasattr(torch.ops.torchvision, each)):
+            torch.library.define(f"torchvision::{_name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
 def launched() -> tuple[int, int]:

@@ -17,7 +17,7 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import tomllib
 
 TORCH = "torch==2.13.0"  # the release that vLLM is built for
-EXTRAS = "dev,lora,math,report,tensorboard,wandb"
+EXTRAS = "dev,lora,math,video,report,tensorboard,wandb"
 FOR_GPUS = re.compile(
     "torch|triton|nvidia|cuda|flashinfer|tilelang|quack|humming|tokenspeed|fastsafetensors"
     "|instanttensor|pynvvideo",

@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import harness  # noqa: F401  # before transformers' models
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 

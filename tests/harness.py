@@ -17,6 +17,8 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from picoverl import distributed  # which must come before torchvision
+
 ROOT = Path(__file__).parent.parent
 SCORERS = ROOT / "tests" / "scorers.py"
 
@@ -84,7 +86,6 @@ def train(arguments):
     import config
     import train_ppo
     import workers
-    from picoverl import distributed
 
     command = config.from_command_line(arguments)
     folder = Path(command.config.trainer.default_local_dir)
@@ -163,7 +164,7 @@ def launch(ranks, jobs, folder, stages=ROOT):
     write_json(folder / "jobs.json", jobs)
     command = torchrun_command(ranks, ROOT / "tests" / "jobs.py", folder / "jobs.json")
     result = execute(command, cwd=stages, stages=stages)
-    assert result.returncode == 0, result.stderr[-6000:]
+    assert result.returncode == 0, result.stderr[:6000] + result.stderr[6000:][-6000:]
     return result
 
 

@@ -49,11 +49,11 @@ class WithStaleTokens(Replay):
         self.is_exact = True
 
 
-def assert_honest(run, adapter=None):
+def assert_honest(run, adapter=None, is_carried=True):
     steps = range(1, run.config["trainer"]["total_training_steps"] + 1)
     versions = [(step, x["policy_versions"]) for step in steps for x in run.rollouts(step)]
     assert any(each[0] < step - 1 for step, each in versions), "nothing is stale"
-    assert any(each[0] < each[-1] for _, each in versions), "nothing was carried over"
+    assert not is_carried or any(each[0] < each[-1] for _, each in versions)
     assert_replays(run, adapter, WithStaleTokens)
 
 

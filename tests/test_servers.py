@@ -166,8 +166,8 @@ def test_a_run_through_vllm_serve_replays(toy, vllm):
     assert_replays(run)
     assert_ends_at_stop_strings(toy.train(vllm, "rollout.stop=[a,z1,q,'7','x:',o,'4']"), run)
     assert_replays(toy.launch(2, {"": f"{vllm} {toy.game}"})[""])
-    assert_honest(toy.train(vllm, COLOCATED))
-    assert_honest(toy.launch(2, {"": f"{vllm} {SEPARATE}"})[""])
+    assert_honest(toy.train(vllm, COLOCATED), is_carried=False)
+    assert_honest(toy.launch(2, {"": f"{vllm} {SEPARATE}"})[""], is_carried=False)
     with pytest.raises(ConfigError, match="takes 300 tokens"):
         toy.prepare(vllm, "data.max_response_length=99")
 

@@ -11,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, notice
 from picoverl.models import lora
-from picoverl.models.source import ModelSource
+from picoverl.models.source import WITH_TOWERS, Media, ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.run.checkpoints import Checkpoint
 
@@ -43,6 +43,8 @@ def export(
         raise ConfigError(f"{output} exists already. Name a new folder, or delete that one.")
     folder = saved.path / "model"
     source = ModelSource.read("checkpoint", str(folder), trust_remote_code=trust_remote_code)
+    if (folder / WITH_TOWERS).exists():
+        source = replace(source, media=Media({}, {}))
     weights, adapter = saved.tensors(PREFIX), {}
     path = str(Path(base or saved.settings["model.path"]).expanduser())
     if (folder / "adapter").is_dir():  # then the checkpoint holds little but the adapter

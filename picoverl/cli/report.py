@@ -38,6 +38,7 @@ STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)) }
 img { width: 100% }
+td img { display: block; width: auto }
 table { border-collapse: collapse; margin-bottom: 1em; width: 100% }
 th, td { border-bottom: 1px solid #ddd; padding: .4em .8em .4em 0; text-align: left }
 td { vertical-align: top }
@@ -139,12 +140,27 @@ def _shade(axes: Any, results: dict[int, validation.Result], colour: str) -> Non
         axes.fill_between(*zip(*band, strict=True), color=colour, alpha=0.15, linewidth=0)
 
 
+class Prompt(str):
+    """A sample's input, with its pictures in base64."""
+
+    def __new__(cls, sample: dict[str, Any]) -> "Prompt":
+        made = super().__new__(cls, sample["input"])
+        vars(made)["pictures"] = sample.get("pictures", ())
+        return made
+
+
+def _pictures(cell: Any) -> str:
+    sources = (html.escape(f"data:image/png;base64,{x}") for x in getattr(cell, "pictures", ()))
+    return "".join(f'<img alt="a picture of the prompt" src="{source}">' for source in sources)
+
+
 def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """All text reaches the page through here, and is escaped. No rows, no table."""
 
     def line(tag: str, cells: Sequence[Any]) -> str:
         texts = (f"{x:.3f}" if isinstance(x, float) else str(x) for x in cells)
-        return "".join(f"<{tag}><div>{html.escape(text)}</div></{tag}>" for text in texts)
+        both = zip(map(_pictures, cells), map(html.escape, texts), strict=True)
+        return "".join(f"<{tag}><div>{pictures}{text}</div></{tag}>" for pictures, text in both)
 
     body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
     head = f"<h2>{html.escape(title)}</h2><table><tr>{line('th', headings)}</tr>"
@@ -190,11 +206,11 @@ def _responses(run: Run) -> str:
         early, *_, late = run.samples["val"]
         pairs = zip(early["examples"], late["examples"], strict=False)
         if early["scores"].keys() == late["scores"].keys():
-            rows = [[a["input"], shown(a), shown(b)] for a, b in pairs if a["input"] == b["input"]]
+            rows = [[Prompt(a), shown(a), shown(b)] for a, b in pairs if a["input"] == b["input"]]
             headings = ["prompt", f"step {early['step']}", f"step {late['step']}"]
             return _table(f"Validation responses of {run.name}", headings, rows)
     files = run.samples["train"] or run.samples["val"]
-    rows = [[f["step"], each["input"], shown(each)] for f in files for each in f["examples"][:3]]
+    rows = [[f["step"], Prompt(each), shown(each)] for f in files for each in f["examples"][:3]]
     return _table(f"Responses of {run.name}", ["step", "prompt", "response"], rows)
 
 

@@ -18,6 +18,7 @@ from picoverl.forward import recurrent, routing
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
 from picoverl.forward.prefixes import Row, common_length
+from picoverl.media import store
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
 FIRST_TOKENS = 128  # that the responses' cache has room for; it grows by half when it is full
@@ -156,7 +157,17 @@ class SharedPromptDecoder:
             yield from [pack] if pack else []
 
     def _prefill(self, layout: _Prefill) -> Tensor:
-        return self._run(layout.row.ids()[None], layout.row.positions()[None], layout)
+        ids, positions = layout.row.ids(), layout.row.positions()
+        if not any(map(store.is_marked, layout.prompts)):
+            return self._run(ids[None], positions[None], layout)
+        from picoverl.media import inputs
+
+        sequences = map(inputs.Sequence, layout.prompts, layout.row.places())
+        arguments, layout.pictures = inputs.for_row(self.model, ids, positions, sequences)
+        for index, prompt in zip(layout.indices, layout.prompts, strict=True):
+            self.first_positions[index] += inputs.shift_of(self.model, prompt)
+        hidden: Tensor = self.model.get_decoder()(**arguments, use_cache=False, layout=layout)[0]
+        return hidden
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each live row, and return the logits of the next."""
@@ -357,4 +368,7 @@ class _Row(NamedTuple):
 def _take_past(
     prefixes: PrefixCache | None, prompts: Sequence[Tensor], can_cut: bool
 ) -> list[tuple[int, Any]]:
-    return [(0, None) if prefixes is None else prefixes.take(ids, can_cut) for ids in prompts]
+    """A past is of no use if it ends before the prompt's media do."""
+    found = [(0, None) if prefixes is None else prefixes.take(ids, can_cut) for ids in prompts]
+    pairs = zip(prompts, found, strict=True)
+    return [(0, None) if store.is_marked(ids[past[0] :]) else past for ids, past in pairs]

@@ -84,7 +84,9 @@ class VllmServer(Server):
         return model["model"], model["max_model_len"]
 
     def load(self, folder: Path, version: str) -> None:
-        self.ask("/pause?mode=abort", {})  # what a failed run may have left running
+        self.ask(
+            "/pause?mode=abort&clear_cache=false", {}
+        )  # what a failed run may have left running
         self.ask("/resume", {})
         weights = {"weights_path": str(folder)}
         self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": weights})

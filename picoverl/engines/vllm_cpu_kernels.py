@@ -8,6 +8,7 @@ why pyproject.toml pins it. Caches are [block, key-value head, offset in the blo
 import importlib
 import importlib.util
 import sys
+from collections.abc import Collection
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -61,6 +62,14 @@ def allow_chunked_prompts() -> None:
             generators.update(aside)
 
     CPUModelRunner.sample_tokens = sample_tokens
+
+
+def import_models(architectures: Collection[str]) -> None:
+    """Else vLLM inspects each in a new process, which is slow and has none of our stand-ins."""
+    from vllm import ModelRegistry
+
+    for name in ModelRegistry.models.keys() & set(architectures):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
 def import_qwen3_5() -> None:

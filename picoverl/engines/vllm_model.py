@@ -15,9 +15,8 @@ from picoverl.models.weight_files import Weights, as_stored
 
 class VllmModel:
     def __init__(self, source: ModelSource) -> None:
-        self.prefix = (
-            wrappers.decoder_prefix(source.meta_model()) if source.is_wrapped else "model."
-        )
+        is_unwrapped = source.is_wrapped and not source.media
+        self.prefix = wrappers.decoder_prefix(source.meta_model()) if is_unwrapped else "model."
         self.source = language_model(source)
         self.meta_model = self.source.meta_model()
 
@@ -46,6 +45,10 @@ class VllmModel:
             "gpu_memory_utilization": rollout.gpu_memory_utilization,
             "enforce_eager": rollout.enforce_eager,
         }
+        if source.media:
+            from picoverl.engines import vllm_media
+
+            options |= vllm_media.options(source.media)
         cache_bytes = source.cache_numbers_per_token * dtype.itemsize * max_length
         torch.cuda.empty_cache()
         return vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes)
@@ -58,6 +61,8 @@ class VllmModel:
 
     def weights(self, weights: Weights, llm: Any) -> Weights:
         """For the `reload_weights` of this `vllm.LLM`."""
+        if self.source.media:  # or it would count on features that the reload drops
+            llm.llm_engine.reset_encoder_cache()
         if self.skips_head(llm):
             weights = (each for each in weights if each[0] != "lm_head.weight")
         weights = ((name.replace(self.prefix, "model.", 1), tensor) for name, tensor in weights)

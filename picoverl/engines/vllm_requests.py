@@ -10,6 +10,7 @@ from torch import Tensor
 
 from picoverl import interrupt
 from picoverl.engines.stop_strings import StopStrings
+from picoverl.media import store
 
 STEPS_BETWEEN_CHECKS = 32  # for a signal, for stop strings, and for tools that have answered
 _names = map(str, itertools.count())
@@ -90,10 +91,14 @@ class VllmRequests:
             detokenize=False,
             output_kind=Kind.CUMULATIVE if self.stop_strings.texts else Kind.FINAL_ONLY,
         )
-        prompt = {"prompt_token_ids": request.prompt_ids.tolist()}
-        self.engine.add_request(
-            name := next(_names), *self.engine.renderer.render_cmpl([prompt]), own
-        )
+        renderer, ids = self.engine.renderer, request.prompt_ids
+        if store.is_marked(ids):
+            from picoverl.engines import vllm_media
+
+            rendered = vllm_media.rendered(renderer, ids)
+        else:
+            (rendered,) = renderer.render_cmpl([{"prompt_token_ids": ids.tolist()}])
+        self.engine.add_request(name := next(_names), rendered, own)
         return name
 
     def _some_steps(self) -> dict[str, tuple[Tensor, Tensor, bool]]:

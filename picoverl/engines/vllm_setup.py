@@ -106,8 +106,8 @@ def check_arguments(key: str, names: Collection[str]) -> None:
 
 
 def language_model(model: ModelSource) -> ModelSource:
-    """Of a wrapper, vLLM runs the language model alone, which needs no processor."""
-    if not model.is_wrapped:
+    """On text, vLLM runs a wrapper's language model alone, which needs no processor."""
+    if model.media or not model.is_wrapped:
         return model
     if (config := wrappers.language_config(model.empty_policy())) is None:
         raise ConfigError(
@@ -143,6 +143,7 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
             vllm_cpu_kernels.allow_chunked_prompts()
             if config.get("model_type", "").startswith("qwen3_5"):
                 vllm_cpu_kernels.import_qwen3_5()
+            vllm_cpu_kernels.import_models(config.get("architectures") or ())
         _engines[key] = vllm.LLM(**options | user_options)
     atexit.register(_wake, _engines[key])
     return _engines[key]

@@ -21,6 +21,7 @@ from transformers import AttentionInterface
 
 from picoverl.forward import recurrent
 from picoverl.forward.prefixes import Segment, path_to
+from picoverl.models import wrappers
 
 NAME = "picoverl"
 BLOCK = 512  # queries that attend at once where there is no varlen kernel
@@ -59,6 +60,14 @@ def _dispatch(
 
 
 AttentionInterface.register(NAME, _dispatch)
+
+
+def choose(model: Any, name: str) -> None:
+    """For the language model. A tower for media keeps an attention of transformers' own."""
+    model.set_attn_implementation(name)
+    for tower in wrappers.towers_of(model):
+        if hasattr(tower, "set_attn_implementation"):
+            tower.set_attn_implementation("sdpa")
 
 
 def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from picoverl import distributed
-from picoverl.errors import first_line, notice
+from picoverl.errors import ConfigError, first_line, notice
 from picoverl.forward import attention, cpu, recurrent
 from picoverl.forward.flops import FlopCounter
 from picoverl.forward.head import HeadOutputs, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
 from picoverl.forward.sequence_parallel import UlyssesAttention
+from picoverl.models import wrappers
 
 
 class TokenModel(nn.Module):
@@ -33,7 +34,10 @@ class TokenModel(nn.Module):
             has_other_head = bool(obstacle) and _has_other_head(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
         self.has_chunked_head = not any(distributed.gather_lists([has_other_head]))
-        model.set_attn_implementation(attention.NAME if self.is_packed else own_attention(model))
+        attention.choose(model, attention.NAME if self.is_packed else own_attention(model))
+        self.has_towers = bool(wrappers.towers_of(model))
+        if self.has_towers and not self.is_packed:
+            raise ConfigError(f"model.path: media need the packed pass, but {obstacle}.")
         cpu.use_onednn(model)
         self.flops = FlopCounter(model)
         if not self.is_packed:
@@ -45,9 +49,17 @@ class TokenModel(nn.Module):
     def hidden(self, pack: Pack) -> Tensor:
         if not self.is_packed:
             return _eager_pass(self.model.base_model, pack)
-        layout = attention.PackedLayout(pack.segments)
-        in_slices = UlyssesAttention(layout, pack.parts, pack.mesh) if pack.parts > 1 else None
-        return _packed_hidden(self.model, pack, in_slices or layout)
+        media = _media_inputs(self.model, pack) if self.has_towers else None
+        layout: attention.Layout = attention.PackedLayout(pack.segments, media and media.pictures)
+        layout = UlyssesAttention(layout, pack.parts, pack.mesh) if pack.parts > 1 else layout
+        if media is None:
+            return _packed_hidden(self.model, pack, layout)
+        output = self.model.get_decoder()(**media.arguments, use_cache=False, layout=layout)
+        hidden: Tensor = output.last_hidden_state[0].index_select(0, pack.response_index)
+        # FSDP reduces only the gradients that there are, and another rank may have a picture.
+        towers = (x for tower in wrappers.towers_of(self.model) for x in tower.parameters())
+        is_shared = torch.is_grad_enabled() and distributed.size() > 1
+        return hidden + 0 * sum(x.mean() for x in towers if is_shared and x.requires_grad)
 
 
 class PolicyModel(TokenModel):
@@ -77,6 +89,15 @@ class ValueModel(TokenModel):
         bias = None if self.head.bias is None else self.head.bias.float()
         values = nn.functional.linear(self.hidden(pack).float(), self.head.weight.float(), bias)
         return {"values": values[:, 0].clone()}  # FSDP's backward hook can miss a view
+
+
+def _media_inputs(model: Any, pack: Pack) -> Any:
+    from picoverl.media import inputs
+
+    sequences = (inputs.Sequence(torch.cat([p, r[:-1]]), places) for p, r, places in pack.samples())
+    size = pack.input_ids.numel()
+    own = slice(pack.part * size, (pack.part + 1) * size)
+    return inputs.for_row(model, pack.row.ids(), pack.row.positions(), sequences, own)
 
 
 def _packed_hidden(model: Any, pack: Pack, layout: attention.Layout) -> Tensor:

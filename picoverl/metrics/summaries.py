@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from picoverl import distributed
+from picoverl.media import store
 from picoverl.metrics import validation
 from picoverl.metrics.validation import Record
 from picoverl.prompts import tokens
@@ -110,6 +111,7 @@ def sample(
         "info": info[row] if (info := getattr(batch, "info", None)) else {},
         "origin": prompt.origin,
         "extra_info": prompt.extra_info,
+        **({"media": store.files_in(prompt.ids)} if store.is_marked(prompt.ids) else {}),
     }
 
 
@@ -135,6 +137,6 @@ def rollout(
     return sample(batch, row, tokenizer, step, reader) | {
         "group": int(batch.group[row]),
         "finish_reason": "length" if batch.truncated[row] else "stop",
-        "prompt_ids": batch.prompts[row].ids.tolist(),
+        "prompt_ids": store.plain_ids(batch.prompts[row].ids).tolist(),
         **{name: x[: batch.lengths[row]].tolist() for name, x in per_token.items()},
     }

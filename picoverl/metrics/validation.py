@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from picoverl.media import store
 from picoverl.protocols import Prompt
 
 Record = dict[str, Any]  # a sample: see `summaries.sample`
@@ -27,6 +28,7 @@ def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
 def problem_id(prompt: Prompt) -> str:
     """The same in every run that has this problem, wherever it stands in its file."""
     text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
+    text += json.dumps(store.files_in(prompt.ids, "digest")) if store.is_marked(prompt.ids) else ""
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

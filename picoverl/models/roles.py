@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 from picoverl import protocols
 from picoverl.errors import ConfigError, did_you_mean, notice
+from picoverl.media import store
 from picoverl.models import parallel
 from picoverl.models.lora import Adapter, adapted_layers, linear_names, unmatched
-from picoverl.models.source import ModelSource, reading
-from picoverl.settings import layouts
+from picoverl.models.source import Media, ModelSource, reading
+from picoverl.prompts.cache import PromptCache
+from picoverl.settings import layouts, schema
 
 
 class TeacherSettings(Protocol):
@@ -136,3 +138,34 @@ def layout_problems(
     mode = layouts.replay_mode(config)
     if policy and mode != "disabled" and not parallel.routers_of(policy.empty_policy()):
         yield f"router_replay.mode is {mode}, but {policy.path} has no routers of experts. Drop it."
+
+
+def with_towers(
+    config: protocols.Config,
+    caches: list[PromptCache],
+    policy: ModelSource,
+    critic: ModelSource | None,
+    teachers: dict[str, ModelSource],
+) -> tuple[ModelSource, ModelSource | None, dict[str, ModelSource]]:
+    """The same models, which keep their towers if any of these prompts has media."""
+    counts = {kind: max((x.most_media(kind) for x in caches), default=0) for kind in store.KINDS}
+    if not any(counts.values()):
+        return policy, critic, teachers
+    for other in filter(None, [critic, *teachers.values()]):
+        if other.config.model_type != policy.config.model_type:
+            raise ConfigError(
+                f"{other.key}: the data has media, which {other.path} must read as the policy "
+                f"does. Choose a model of the family {policy.config.model_type}."
+            )
+    values = schema.values(config)
+    media = Media(counts, values["data.mm_processor_kwargs"])
+    policy = replace(
+        policy, media=replace(media, freezes_vision=values["actor.freeze_vision_tower"])
+    )
+    cfg = config.model
+    if cfg.lora_rank and not cfg.lora_adapter_path and cfg.target_modules == ("all-linear",):
+        targets = linear_names(replace(policy, adapter=None).empty_policy())
+        new = Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
+        policy = replace(policy, adapter=new)
+    teachers = {key: replace(each, media=media) for key, each in teachers.items()}
+    return policy, critic and replace(critic, media=media), teachers

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from picoverl import distributed, protocols
-from picoverl.models import parallel
+from picoverl.models import parallel, wrappers
 from picoverl.models.offload import Offload, local, with_activations_on_host
 from picoverl.models.one_rank import InPlace
 from picoverl.models.recompute import Recomputation
@@ -89,9 +89,12 @@ def _units(model: Any, layout: layouts.Layout, holders: int) -> list[tuple[Any, 
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The transformer blocks: the members of the outermost module lists."""
+    """The transformer blocks: the members of the outermost module lists.
+
+    A tower's are not among them. Ranks run it unequally often, so it goes with the root.
+    """
     blocks: list[nn.Module] = []
-    for child in model.children():
+    for child in (each for each in model.children() if not hasattr(each, "tower_name")):
         blocks += list(child) if isinstance(child, nn.ModuleList) else blocks_of(child)
     return blocks
 
@@ -102,6 +105,8 @@ def wrap_blocks(model: Any, cfg: protocols.AnyModel, compiled: bool) -> None:
         block.forward = torch.compile(block.forward, dynamic=True)
     if cfg.enable_gradient_checkpointing:
         model.recomputation = Recomputation(blocks, can_keep_products=not compiled)
+        for tower in wrappers.towers_of(model):
+            Recomputation(blocks_of(tower), can_keep_products=False)
     for block in blocks if cfg.enable_activation_offload else ():
         block.forward = with_activations_on_host(block.forward)
 

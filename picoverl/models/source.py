@@ -20,6 +20,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
 )
 from transformers.dynamic_module_utils import custom_object_save
@@ -30,6 +31,7 @@ from picoverl.models import overrides, weight_files, wrappers
 from picoverl.models.lora import Adapter
 from picoverl.models.weight_files import Weights
 
+WITH_TOWERS = "with_towers"  # an empty file in a checkpoint's model/, after a run on media
 _UNREADABLE = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
 
 
@@ -45,6 +47,15 @@ def reading(key: str, path: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class Media:
+    """Of a run whose data has some. Its models then keep their towers."""
+
+    counts: dict[str, int]  # the most of each kind in a prompt
+    options: dict[str, Any]  # for the processor
+    freezes_vision: bool = False
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """All of a model but its weights, and the way to those."""
 
@@ -56,6 +67,7 @@ class ModelSource:
     trust_remote_code: bool = False
     adapter: Adapter | None = None
     is_as_stored: bool = True  # whether `config` is that of its config.json
+    media: Media | None = None
 
     @classmethod
     def read(
@@ -93,6 +105,9 @@ class ModelSource:
         except ConfigError:
             if needs_tokenizer:
                 raise
+        if tokenizer and not tokenizer.chat_template and wrappers.is_wrapper(config):
+            with reading(key, path):
+                tokenizer.chat_template = wrappers.processors_template(path)
         try:
             generation_config = transformers.GenerationConfig.from_pretrained(path)
         except OSError:
@@ -129,15 +144,16 @@ class ModelSource:
     def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
         """The model with its weights on the meta device, real buffers, and dropout off."""
         has_own_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        is_whole = auto_class is AutoModelForCausalLM and not has_own_class
+        is_whole = auto_class is AutoModelForCausalLM and bool(self.media or not has_own_class)
         model = self.whole(dtype) if is_whole else self._built(auto_class, dtype)
         if self.is_wrapped:
-            wrappers.remove_towers(model)
+            wrappers.keep_towers(model) if self.media else wrappers.remove_towers(model)
         return model
 
     def whole(self, dtype: torch.dtype = torch.float32) -> Any:
         """The empty language model, in its wrapper if it has one."""
         auto_class = AutoModelForImageTextToText if self.is_wrapped else AutoModelForCausalLM
+        auto_class = AutoModelForMultimodalLM if wrappers.is_for_audio(self.config) else auto_class
         return self._built(auto_class, dtype)
 
     def _built(self, auto_class: Any, dtype: torch.dtype) -> Any:
@@ -165,6 +181,9 @@ class ModelSource:
             except ValueError as error:
                 key = "model.lora_adapter_path" if self.adapter.path else "model.target_modules"
                 raise ConfigError(f"{key}: {first_line(error)} Change it.") from None
+        for tower in wrappers.towers_of(model) if self.media and self.media.freezes_vision else ():
+            if tower.tower_name.startswith("vis"):
+                tower.requires_grad_(False)
         return model
 
     def policy_weights(self, seed: int) -> Weights:
@@ -246,6 +265,8 @@ class ModelSource:
             weight_files.write(folder, self._for_files(weights))
         if self.is_wrapped:
             wrappers.copy_processor(self.path, folder)
+        if self.media and weights is None:
+            (folder / WITH_TOWERS).touch()
         if self.adapter:
             self.adapter.save(folder / "adapter", self.path, adapter)
         self.tokenizer.save_pretrained(folder)
@@ -255,6 +276,11 @@ class ModelSource:
         generation_config._from_model_config = False  # else it is rebuilt from config.json
         generation_config.to_json_file(folder / "generation_config.json")
 
+    def processor_files(self) -> list[bytes]:
+        with reading(self.key, self.path):
+            found = (weight_files.find(self.path, name) for name in wrappers.PROCESSOR_FILES)
+            return [file.read_bytes() for file in found if file]
+
     def original(self) -> "ModelSource | None":
         """The model as it is stored, if that is still there and of this architecture."""
         try:
@@ -263,6 +289,7 @@ class ModelSource:
         except (ConfigError, *_UNREADABLE):
             return None
         is_alike = stored.config.model_type == self.config.model_type
+        stored = replace(stored, media=self.media)
         return stored if is_alike and stored.head_kind == "CausalLM" else None
 
     def _for_files(self, weights: Weights) -> Weights:

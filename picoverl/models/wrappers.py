@@ -1,4 +1,4 @@
-"""A language model inside a vision wrapper. Training holds the language model alone."""
+"""A language model in a wrapper for media. A run on text holds the language model alone."""
 
 import copy
 import json
@@ -26,8 +26,12 @@ _SAME_ON_TEXT = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl
 _NEEDED_FOR_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
 
 
+def is_for_audio(config: PreTrainedConfig) -> bool:
+    return bool(config.model_type == "qwen2_audio")
+
+
 def is_wrapper(config: PreTrainedConfig) -> bool:
-    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or is_for_audio(config)
     return is_known and config.get_text_config() is not config and not config.is_encoder_decoder
 
 
@@ -49,15 +53,29 @@ def decoder_prefix(model: Any) -> str:
     return f"{name}." if name else ""
 
 
-def remove_towers(model: Any) -> None:
+def _tower_names(model: Any) -> list[str]:
     """All that stands beside the language model in the wrapper's backbone."""
     backbone, decoder = model.base_model, model.get_decoder()
     if decoder not in backbone.children():
-        return
+        return []
     needed = _NEEDED_FOR_TEXT.get(model.config.model_type, ())
-    for name, part in [*backbone.named_children(), *backbone.named_parameters(recurse=False)]:
-        if part is not decoder and name not in needed:
-            setattr(backbone, name, None)
+    parts = [*backbone.named_children(), *backbone.named_parameters(recurse=False)]
+    return [name for name, part in parts if part is not decoder and name not in needed]
+
+
+def remove_towers(model: Any) -> None:
+    for name in _tower_names(model):
+        setattr(model.base_model, name, None)
+
+
+def keep_towers(model: Any) -> None:
+    for name in _tower_names(model):
+        getattr(model.base_model, name).tower_name = name
+
+
+def towers_of(model: Any) -> list[Any]:
+    """With their projectors. There are none in a run on text."""
+    return [each for each in model.modules() if hasattr(each, "tower_name")]
 
 
 def language_config(model: Any) -> PreTrainedConfig | None:
@@ -77,3 +95,9 @@ def copy_processor(path: str, folder: Path) -> None:
     for name in PROCESSOR_FILES:
         if file := weight_files.find(path, name):
             shutil.copyfile(file, folder / name)
+
+
+def processors_template(path: str) -> str | None:
+    """Some models have a chat template only for their processor."""
+    file = weight_files.find(path, "chat_template.json")
+    return json.loads(file.read_text()).get("chat_template") if file else None

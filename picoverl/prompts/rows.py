@@ -85,10 +85,24 @@ def as_conversation(row: dict[str, Any], key: str, system_prompt: str | None) ->
     return messages
 
 
+def _with_text(message: Any) -> Any:
+    """Content in parts becomes text, with a tag such as <image> for each item of media."""
+    parts = message.get("content") if isinstance(message, dict) else None
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        return message
+    tags = {kind: f"<{kind}>" for kind in ("image", "video", "audio")}
+    texts = [
+        x.get("text") if x.get("type") == "text" else tags.get(str(x.get("type"))) for x in parts
+    ]
+    is_text = all(isinstance(text, str) for text in texts)
+    return message | {"content": "".join(map(str, texts))} if is_text else message
+
+
 def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:
     """`value`, from the column `key`, is text or messages."""
     value = _spelt_messages(value, key) if isinstance(value, str) else value
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
+    messages = list(map(_with_text, messages)) if isinstance(messages, list) else messages
     if not isinstance(messages, list) or not all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)

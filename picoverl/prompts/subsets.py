@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from picoverl import distributed
 from picoverl.errors import ConfigError, notice
+from picoverl.media import store
 from picoverl.prompts.cache import PromptCache
 
 
@@ -50,6 +51,7 @@ def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple
         shuffled = order(len(rows), cfg.shuffle, seed if split == "train" else 0, "subset")
         rows = np.sort(shuffled[:wanted])
     overlong = rows[lengths[rows] > cfg.max_prompt_length]
+    has_media = any(map(cache.most_media, store.KINDS))
     if len(overlong) and not cfg.filter_overlong_prompts and cfg.truncation == "error":
         length, key = lengths[overlong[0]], "data.max_prompt_length"
         key += " plus data.max_response_length" * bool(getattr(cfg, "messages_key", None))
@@ -59,6 +61,13 @@ def choose_rows(cache: PromptCache, cfg: Limits, split: str, seed: int) -> tuple
             f"{cfg.max_prompt_length} ({len(overlong)} rows are over it). Raise it, or set "
             "data.filter_overlong_prompts or data.truncation."
         )
+    for row in map(cache.row, () if cfg.filter_overlong_prompts or not has_media else overlong):
+        if min(row["ids"]) < 0:
+            raise ConfigError(
+                f"{row['origin']}: the prompt has {len(row['ids'])} tokens with its media, and is "
+                "never cut. Raise data.max_prompt_length, set data.filter_overlong_prompts, or "
+                "choose a smaller size in data.mm_processor_kwargs."
+            )
     kept = np.setdiff1d(rows, overlong) if cfg.filter_overlong_prompts else rows
     summary = (
         f"{len(lengths)} rows read, {len(kept)} kept, {len(rows) - len(kept)} dropped as "

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +15,7 @@ import datasets
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
+from picoverl.media import store
 from picoverl.prompts import formats
 from picoverl.prompts.formats import MAX_DEPTH, Rows
 from picoverl.prompts.tasks import TASKS
@@ -191,6 +193,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it")
     if isinstance(value, dict):
+        if isinstance(value.get("bytes"), bytes):
+            value = value | {"bytes": store.keep(value["bytes"])}
         return {str(k): plain(each, depth + 1) for k, each in value.items() if each is not None}
     if isinstance(value, list | tuple):
         return [plain(each, depth + 1) for each in value]
@@ -201,4 +205,13 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, bytes):  # text, if its writer did not mark it as such; or else a picture
         with suppress(UnicodeError):
             return value.decode()
+        return store.keep(value)
+    if hasattr(value, "getexif"):  # Pillow's
+        from picoverl.media.decoders import as_shown
+
+        try:
+            as_shown(value).save(content := io.BytesIO(), "PNG", compress_level=1)
+        except OSError as error:
+            raise ValueError(f"a picture in it is damaged: {error}") from None
+        return store.keep(content.getvalue())
     return value if value is None or isinstance(value, str | int | float) else str(value)

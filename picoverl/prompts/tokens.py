@@ -1,6 +1,8 @@
 """Messages to token ids, and ids back to text."""
 
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import jinja2
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from picoverl import protocols
 from picoverl.errors import first_line
+from picoverl.media import store
 from picoverl.protocols import Messages
 
 Cuttable = TypeVar("Cuttable", str, list[int])
@@ -29,6 +32,8 @@ def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     continues = bool(options.get("continue_final_message")) and messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not continues, **options, "tokenize": False}
     options["continue_final_message"] = continues
+    if _needs_parts(tokenizer, str(tokenizer.chat_template)):
+        messages = [_in_parts(message) for message in messages]
     try:
         text = str(tokenizer.apply_chat_template(messages, **options))
         text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot
@@ -37,6 +42,26 @@ def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     if not text:
         raise ValueError("the chat template makes nothing of its prompt")
     return text
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message | (
+        {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else {}
+    )
+
+
+@functools.lru_cache(8)
+def _needs_parts(tokenizer: Any, template: str) -> bool:
+    """Some templates for pictures drop a message whose content is plain text."""
+
+    def shows(message: dict[str, Any]) -> bool:
+        with suppress(jinja2.TemplateError, TypeError, ValueError):
+            return "\ue000" in tokenizer.apply_chat_template([message], tokenize=False)
+        return False
+
+    message = {"role": "user", "content": "\ue000"}
+    return not shows(message) and shows(_in_parts(message))
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
@@ -73,7 +98,8 @@ def encode_ends(text: str, tokenizer: Any, limit: int) -> list[int]:
 
 
 def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -> list[str]:
-    """A model may have more ids than its tokenizer. They can be sampled, and read as nothing."""
+    """A model may have more ids than its tokenizer. They read as nothing, as media do."""
+    rows = [ids[ids >= 0] if store.is_marked(ids) else ids for ids in rows]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         known = (ids[ids < len(tokenizer)].tolist() for ids in rows)

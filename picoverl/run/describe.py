@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from picoverl import _compat
+from picoverl.media import store
 from picoverl.prompts import tokens
 from picoverl.run.memory import dtype_there, estimate, room_for_activations
 from picoverl.run.setup import Setup, any_prompts
@@ -31,7 +32,7 @@ def _data(setup: Setup) -> Lines:
     for label, prompts in (("Training", setup.prompts), ("Validation", setup.val_prompts)):
         yield label, prompts.summary if prompts else "none"
     first = any_prompts(setup).take([0])[0]
-    text = setup.policy.tokenizer.decode(first.ids)
+    text = setup.policy.tokenizer.decode(store.plain_ids(first.ids))
     if len(text) > SHOWN_CHARACTERS:
         text = " [...] ".join(tokens.ends(text, SHOWN_CHARACTERS, "middle"))
     yield "A prompt", repr(text)

@@ -270,6 +270,12 @@ class RunFolder(Generic[C]):
 
     def _keep(self, name: str, **content: Any) -> None:
         """For the report."""
+        if any("media" in each for each in content["examples"]):
+            from picoverl.media.decoders import thumbnails
+
+            content["examples"] = [
+                x | {"pictures": thumbnails(x.get("media", {}))} for x in content["examples"]
+            ]
         files.write_lines(self.path / "samples" / f"{name}.json", [json.dumps(content)])
 
     def save_checkpoint(

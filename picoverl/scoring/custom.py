@@ -7,6 +7,7 @@ from pickle import PicklingError
 from typing import Any, Protocol
 
 from picoverl.errors import ConfigError, first_line, notice
+from picoverl.media import store
 from picoverl.prompts import rows as row_tools
 from picoverl.prompts.responses import Reader
 from picoverl.protocols import Batch
@@ -134,7 +135,7 @@ class CustomScorer:
     ) -> Any:
         match name:
             case "prompt_ids":
-                return batch.prompts[row].ids.tolist()
+                return store.plain_ids(batch.prompts[row].ids).tolist()
             case "response_ids" | "completion_ids":
                 return batch.response(row).tolist()
             case "finish_reason":

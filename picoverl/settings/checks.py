@@ -33,6 +33,8 @@ def problems(
             yield f"{key} needs {needed}. Set that too, or drop the first."
     for role in [] if values["trainer.val_only"] else ["actor"] + ["critic"] * has_critic:
         yield from _update(values, role, ranks)
+    yield from _sampling(values)
+    yield from _distillation(values) if values["distillation.enabled"] else ()
     yield from _run(values)
     yield from _rewards(values)
     yield from _layout(values, ranks, modes.generating_ranks(config) or ranks)
@@ -40,6 +42,28 @@ def problems(
     yield from layouts.problems(
         config, ranks, ["actor"] + ["critic"] * has_critic + ["ref"] * has_ref
     )
+
+
+def _sampling(values: Values) -> Iterator[str]:
+    if (temperature := values["rollout.temperature"]) < 0.01:  # vLLM would quietly raise it to this
+        yield (
+            f"rollout.temperature is {temperature}, but training must sample. "
+            "Set it to 0.01 or more; greedy decoding belongs in rollout.val_kwargs."
+        )
+    if values["rollout.top_k"] > 0 or values["rollout.top_p"] < 1:
+        yield (
+            "rollout.top_k and rollout.top_p would sample from another distribution than the one "
+            "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
+            "validation can use them, in rollout.val_kwargs."
+        )
+
+
+def _distillation(values: Values) -> Iterator[str]:
+    key = "distillation.distillation_loss"
+    if values[f"{key}.loss_mode"] in ("kl", "k1") and not values[f"{key}.use_policy_gradient"]:
+        yield f"{key}.loss_mode=k1 has no gradient on average. Set use_policy_gradient, or use k3."
+    if not values[f"{key}.use_task_rewards"] and values["algorithm.use_kl_in_reward"]:
+        yield f"{key}.use_task_rewards is false, so rewards go unread. Use actor.use_kl_loss."
 
 
 def _run(values: Values) -> Iterator[str]:

@@ -1,0 +1,48 @@
+"""Prompts with media, for vLLM. It runs the processor itself, and must come to the same ids."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picoverl.media import processing, store
+from picoverl.models.source import Media
+
+
+def options(media: Media) -> dict[str, Any]:
+    """For `vllm.LLM`."""
+    return {
+        "skip_tokenizer_init": False,
+        "limit_mm_per_prompt": media.counts,
+        "mm_processor_kwargs": media.options,
+        "mm_processor_cache_gb": 0,  # each prompt is rendered once, here
+        "mm_device_do_normalize": False,  # or the pixels' mean is a buffer, which no sync sends
+        "skip_mm_profiling": not torch.cuda.is_available(),
+    }
+
+
+def rendered(renderer: Any, ids: Tensor) -> dict[str, Any]:
+    """What follows the prompt is added afterwards, so that a sampled placeholder stays a token."""
+    return _prompt(renderer, store.number_in(ids)) | {
+        "prompt_token_ids": store.plain_ids(ids).tolist()
+    }
+
+
+@functools.lru_cache(8)
+def _prompt(renderer: Any, number: int) -> dict[str, Any]:
+    record = store.record(number)
+    media, tokenizer = (
+        processing.decoded(record),
+        processing.processor_at(record["processor"]).tokenizer,
+    )
+    for _, about in media.get("video", ()):
+        about["do_sample_frames"] = False
+    narrow = tokenizer(record["text"], add_special_tokens=False)["input_ids"]
+    (found,) = renderer.render_cmpl([{"prompt_token_ids": narrow, "multi_modal_data": media}])
+    if list(found["prompt_token_ids"]) != record["ids"]:
+        raise RuntimeError(
+            f"vLLM makes other tokens of a prompt's media ({len(found['prompt_token_ids'])}) than "
+            f"the processor does ({len(record['ids'])}). Set rollout.name=hf."
+        )
+    return dict(found)

@@ -1,0 +1,1 @@
+"""Pictures, video and audio. A run on text alone loads only `store`."""
