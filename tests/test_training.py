@@ -82,6 +82,41 @@ def test_activation_checkpointing_recomputes(toy, monkeypatch, setting, calls):
     assert sum(seen) == 2 * 2 * calls  # two models of two layers
 
 
+def test_with_more_room_less_is_recomputed_and_no_bit_changes(toy, monkeypatch):
+    from torch.utils.flop_counter import FlopCounterMode
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    from picoverl.run import memory
+
+    def in_place(self, x):  # so the product that was kept is spoilt
+        return self.down_proj(self.act_fn(self.gate_proj(x).mul_(2)) * self.up_proj(x))
+
+    def counted(room, update=workers.Actor.update):
+        def counting(*arguments):
+            with FlopCounterMode(display=False) as counter:
+                metrics = update(*arguments)
+            flops.append(counter.get_total_flops())
+            return metrics
+
+        monkeypatch.setattr(workers.Actor, "update", counting)
+        monkeypatch.setattr(memory, "room_for_activations", lambda *_: room)
+        return toy.train("trainer.total_training_steps=1").gradients()[0]
+
+    flops = []
+    monkeypatch.setattr(LlamaMLP, "forward", in_place)
+    first, *others = (counted(room) for room in (0, 2e5, 4e5, 1e9))
+    assert flops == sorted(set(flops), reverse=True)
+    for gradient in others:
+        harness.assert_same_tensors(gradient, first)
+
+
+def test_one_rank_makes_none_of_fsdps_copies(toy):
+    with torch.profiler.profile() as profile:
+        toy.train("trainer.total_training_steps=1")
+    names = {event.name for event in profile.events()}
+    assert "aten::mm" in names and not any(name.startswith("FSDP::") for name in names)
+
+
 def test_a_mini_batch_with_nothing_to_learn_still_steps(toy):
     run = toy.train("reward.custom_reward_function.name=constant actor.optim.weight_decay=10")
     assert run.series("actor/grad_norm") == [0, 0]

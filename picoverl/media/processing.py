@@ -67,6 +67,7 @@ def processed(record: dict[str, Any]) -> dict[str, Any]:
     return dict(processor(text=[record["text"]], **given, return_tensors="pt"))
 
 
+@torch.inference_mode(False)  # the update uses what the engine has asked for
 def model_arguments(number: int) -> dict[str, Any]:
     if number not in _kept:
         record = store.record(number)

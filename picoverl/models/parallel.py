@@ -4,6 +4,7 @@ The embeddings and the head are left to FSDP, since the chunked head wants the w
 Tensor parallelism: https://arxiv.org/abs/1909.08053. Experts: https://arxiv.org/abs/2006.16668
 """
 
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -54,6 +55,10 @@ def apply(model: Any, layout: Layout, tensor: DeviceMesh | None, expert: DeviceM
         vars(layer).pop("forward", None)  # a CPU's faster product takes no DTensor
     if tensor:
         tensor_parallel.apply_tensor_parallelism(model, tensor, for_tensors)
+    # It would advise flattening the mesh, whenever a weight is gathered in two steps.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    for module in experts_of(model, layout):  # FSDP's backward hook can miss a view
+        module.register_forward_hook(lambda _module, _inputs, output: output.clone())
     if expert:
         tensor_parallel.apply_expert_parallelism(model, expert, tensor, for_experts)
 

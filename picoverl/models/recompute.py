@@ -65,6 +65,7 @@ class Recomputation:
     def __init__(self, blocks: list[nn.Module], can_keep_products: bool) -> None:
         self.count, self.can_keep_products = len(blocks), can_keep_products
         self.room, self.bytes_a_token = 0.0, (1.0, 2.0)
+        self.tokens = 0  # to plan for; 0 for those of each micro-batch
         for index, block in enumerate(blocks):
             block.forward = functools.partial(self._forward, len(blocks) - index, block.forward)
 
@@ -78,7 +79,7 @@ class Recomputation:
     def _forward(self, place: int, own: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # transformers' own switch works only in train mode, which would turn dropout on.
         hidden = arguments[0] if arguments else options["hidden_states"]
-        whole, with_products = self.counts(max(1, hidden.shape[:-1].numel()))
+        whole, with_products = self.counts(self.tokens or hidden.shape[:-1].numel())
         if place <= whole or not torch.is_grad_enabled():
             return own(*arguments, **options)
         how: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}

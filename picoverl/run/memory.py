@@ -111,6 +111,9 @@ def allow_activations(setup: Setup, actor: Any, critic: Any) -> None:
             text = learner.model.model.config.get_text_config()
             numbers = numbers_a_token(text, learner.mesh.size("tp"))
             own.room, own.bytes_a_token = room, tuple(itemsize * each for each in numbers)
+            if layouts.of(setup.config, learner.role).ranks_for_experts > 1:
+                # Ranks with other tokens meet inside a block, and must recompute alike.
+                own.tokens = math.ceil(_micro_batch_tokens(setup, learner.role))
 
 
 def card_bytes() -> float:
