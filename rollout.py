@@ -6,6 +6,7 @@ the samples do not depend on the number of ranks. A single turn is the shortest 
 loop in `Engine._converse`. Shapes are named in data.py.
 """
 
+import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from torch import Tensor
 from config import Config
 from data import Batch, Prompt
 from picoverl import _compat, distributed, interrupt
-from picoverl.engines import fusing, gathering, servers, token_loop, vllm_setup
+from picoverl.engines import fusing, gathering, token_loop, vllm_setup
 from picoverl.engines.decoding import PlainDecoder, RoutedDecoder, SharedPromptDecoder, wave_size
 from picoverl.engines.prefix_cache import PrefixCache
 from picoverl.engines.slices import Slices
@@ -237,13 +238,15 @@ class VllmEngine(Engine):
 class ServerEngine(Engine):
     """The running servers in rollout.server_urls."""
 
+    module = staticmethod(lambda: importlib.import_module("picoverl.engines.servers"))
+
     def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
         super().__init__(config, model, interaction)
-        self.servers = servers.Servers(config, model, self.dtype)
+        self.servers = self.module().Servers(config, model, self.dtype)
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:
-        return servers.problems(config)
+        yield from cls.module().problems(config)
 
     def load(self, weights: Weights) -> None:
         self.servers.load(weights)

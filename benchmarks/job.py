@@ -23,6 +23,7 @@ class Job:
     dtype: str = "float32"
     kl: bool = False
     vllm: bool = False
+    picture: str = ""  # a file that goes before each prompt, as one tile
     # For picoverl alone
     settings: list[str] = field(default_factory=list)
     without: str = ""  # a technique to turn off

@@ -17,13 +17,17 @@ from picoverl.run.monitor import Monitor
 
 def arguments(job: Job, folder: Path) -> list[str]:
     data = folder / "prompts.jsonl"
-    data.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in job.prompts))
+    rows = [
+        {"prompt": "<image>" * bool(job.picture) + x, "images": [job.picture]} for x in job.prompts
+    ]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = f"""model.dtype={job.dtype}
         algorithm.adv_estimator=grpo actor.use_kl_loss={job.kl} rollout.n={len(job.lengths)}
         rollout.name={"vllm" if job.vllm else "hf"} rollout.ignore_eos=true
         data.train_batch_size={len(job.prompts)} actor.ppo_mini_batch_size={len(job.prompts)}
         data.max_prompt_length=1024 data.max_response_length={max(job.lengths)}
-        trainer.total_training_steps=1000 trainer.logger=[]"""
+        trainer.total_training_steps=1000 trainer.logger=[]
+        data.mm_processor_kwargs.do_image_splitting=false"""
     paths = {
         "model.path": job.model,
         "data.train_files": data,

@@ -4,6 +4,7 @@ The processes of a comparison take their steps in turn, so that a machine's mood
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -22,6 +23,7 @@ import tyro
 from benchmarks.job import REPORT, Job
 from benchmarks.techniques import SWITCHES
 from data import GSM8K, GSM8K_INSTRUCTION
+from examples.count_dots import Dots
 from picoverl import distributed
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
@@ -31,8 +33,9 @@ from picoverl.models.source import ModelSource
 from picoverl.prompts import tables
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Reports = list[dict[str, Any]]
-Part = Literal["short", "long", "uneven", "kl", "preamble", "bf16", "ppo", "techniques"]
+Part = Literal["short", "long", "uneven", "kl", "picture", "preamble", "bf16", "ppo", "techniques"]
 
 
 def questions() -> list[str]:
@@ -130,7 +133,7 @@ def needed_flops(job: Job) -> float:
 def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
     results = in_turn([(trl_python, "trl_side", job), ours(job)], steps)
     rate = statistics.median(report["rate"] for reports in results for report in reports)
-    least = needed_flops(job) / rate
+    least = math.nan if job.picture else needed_flops(job) / rate
     for side, reports in zip(("TRL", "picoverl"), results, strict=True):
         times, step = [report["seconds"]["step"] for report in reports], median(reports)
         peak, generating = reports[-1]["peak"], median(reports, "gen")
@@ -170,6 +173,11 @@ def main(
     jobs = workloads()
     short, uneven = jobs["short"], jobs["uneven"]
     jobs["kl"] = replace(short, kl=True)
+    scratch = tempfile.TemporaryDirectory()
+    Dots(["train"])[3]["images"][0].save(picture := f"{scratch.name}/dots.png")
+    jobs["picture"] = Job(
+        VISION_MODEL, ["Describe it."], [32] * 8, vllm=short.vllm, picture=picture
+    )
     hardware = torch.backends.cpu.get_cpu_capability()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else hardware
     print(f"{hardware}, {torch.get_num_threads()} threads\n")

@@ -35,8 +35,9 @@ def now() -> float:
 
 def force_lengths(trainer: Any, job: Job) -> None:
     lengths = job.lengths * len(job.prompts)
+    words = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     engine = trainer.vllm_generation.llm if job.vllm else trainer.model
-    generate, stop_id = engine.generate, trainer.processing_class.eos_token_id
+    generate, stop_id = engine.generate, words.eos_token_id
 
     def with_vllm(prompts: Any, sampling_params: Any, **options: Any) -> Any:
         each_own = [copy.copy(sampling_params) for _ in lengths]
@@ -84,8 +85,15 @@ def main(job: Job, folder: str) -> None:
         disable_tqdm=True,
     )
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in job.prompts]
-    data = datasets.Dataset.from_list(rows)
-    trainer = trl.GRPOTrainer(job.model, reward, settings, data, callbacks=[watch])
+    data, processor = datasets.Dataset.from_list(rows), None
+    if job.picture:
+        data = data.add_column("image", [job.picture] * len(rows)).cast_column(
+            "image", datasets.Image()
+        )
+        processor = transformers.AutoProcessor.from_pretrained(job.model, do_image_splitting=False)
+    trainer = trl.GRPOTrainer(
+        job.model, reward, settings, data, processing_class=processor, callbacks=[watch]
+    )
     force_lengths(trainer, job)
     trainer.train()
 

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,39 @@ def test_the_demo_learns(tmp_path, engine):
     run = train(1, tmp_path, f"--model-engine dp --rollout.name {engine}")
     accuracy = run.series("val-core/arithmetic/reward/mean@1")
     assert accuracy[0] < 0.15 and accuracy[-1] >= 0.35
+
+
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_the_demo_learns_asynchronously(tmp_path, mode):
+    sides = """rollout.nnodes=1 rollout.n_gpus_per_node=1
+        trainer.v1.separate_async.parameter_sync_step=1""" * (mode == "separate_async")
+    run = train(2 if sides else 1, tmp_path, f"trainer.v1.trainer_mode={mode} {sides}")
+    accuracy = run.series("val-core/arithmetic/reward/mean@1")
+    assert accuracy[0] < 0.15 and accuracy[-1] >= 0.35
+    assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) > 0
+
+
+def test_smolvlm_learns_to_count(tmp_path):
+    run = train(1, tmp_path, "--config-path examples --config-name count_dots")
+    accuracy = run.series("val-core/arithmetic/reward/mean@1")
+    assert accuracy[-1] - accuracy[0] >= 0.2
+
+
+def test_the_manuals_whole_project(tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "-q", "reasoning-gym"]
+    subprocess.run(pip, check=True)
+    for name in ("examples", "train_ppo.py"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    path = f"PATH={Path(sys.executable).parent}:$PATH\n"
+    script = path + harness.code_in("experiments.md", "examples/project/task.py")
+    result = execute(["bash", "-ec", script], timeout=3600, cwd=tmp_path)
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr[-4000:]
+    for seed in "012":
+        run = harness.Run(tmp_path / "runs/project/grpo" / seed)
+        levels = [run.series(f"val-core/level {level}/reward/mean@4") for level in range(4)]
+        assert sum(each[-1] - each[0] for each in levels) > 0
+    assert "Across seeds" in (tmp_path / "runs/project/report.html").read_text()
 
 
 def test_the_critic_path_learns(tmp_path):
