@@ -69,6 +69,7 @@ def _idefics3(words, text, id_of):
 def _gemma3(words, text, id_of):
     names = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
     words._set_model_specific_special_tokens({f"{k}_token": x for k, x in names.items()})
+    words.add_tokens(["\n" * count for count in (1, 2, 3, 4)])  # which vLLM looks up
     pictures = hf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     fields = {"text_config": text | tiny._WINDOWS | {"sliding_window": 30}, "vision_config": _VIT}
     fields |= {f"{name}_token_index": id_of(token) for name, token in names.items()}

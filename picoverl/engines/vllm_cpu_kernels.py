@@ -5,8 +5,10 @@ and weight loading run as they are. These functions replace internals of one rel
 why pyproject.toml pins it. Caches are [block, key-value head, offset in the block, head size].
 """
 
+import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -18,13 +20,15 @@ from torch import Tensor
 
 from picoverl.forward.attention import AttentionOptions, attend, causal_bias
 
+_pictures: dict[int, list[tuple[int, int]]] = {}  # by request: each one's first and last token
+
 
 def install() -> None:
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.utils import cpu_triton_utils
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionMetadataBuilder
 
     cpu_triton_utils._compute_slot_mapping_kernel_impl = find_slots
     ops.cpu_attn_reshape_and_cache = write_cache
@@ -37,6 +41,7 @@ def install() -> None:
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
     setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
     ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
+    _note_pictures(CPUAttentionMetadataBuilder)
     CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # means any
     kernels: Any = torch.ops._C
     kernels.init_cpu_memory_env = lambda _nodes: None
@@ -44,6 +49,19 @@ def install() -> None:
         setattr(kernels, name, None)
     kernels.fused_gumbel_argmax = sample
     kernels.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+
+
+def _note_pictures(builder: Any) -> None:
+    """In Gemma 3 the tokens of a picture see each other, which the CPU's backend is not told."""
+    build = inspect.unwrap(builder.build)
+
+    @functools.wraps(build)
+    def noting(self: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
+        _pictures.clear()
+        _pictures.update(common_attn_metadata.mm_req_doc_ranges or {})
+        return build(self, common_prefix_len, common_attn_metadata, **options)
+
+    builder.build = noting
 
 
 def allow_chunked_prompts() -> None:
@@ -156,6 +174,9 @@ def paged_attention(
         )
         q = query[start:end].transpose(0, 1)[None]
         bias = causal_bias(end - start, length - first, window, q) if end - start > 1 else None
+        for left, right in _pictures.get(request, ()) if bias is not None else ():
+            rows = (max(0, x - length + end - start) for x in (left, right + 1))
+            bias[slice(*rows), max(0, left - first) : max(0, right + 1 - first)] = 0  # type: ignore[index]
         output[start:end] = attend(q, k, v, bias, options)[0].transpose(0, 1)
 
 
