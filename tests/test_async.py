@@ -65,7 +65,7 @@ def variants(toy):
         "lora, kl": f"model.lora_adapter_path={toy.adapter} actor.use_kl_loss=true",
         "dynamic sampling": "algorithm.filter_groups.enable=true",
         "corrected": "algorithm.rollout_correction.rollout_is=token",
-        "conversations": toy.game,
+        "conversations": f"{toy.game} {KEY}.max_assistant_turns=6 {KEY}.max_turn_length=12",
     }
 
 
@@ -80,11 +80,12 @@ def resumed_from(run, step):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_colocated_is_honest_and_resumes_with_responses_in_flight(toy, name):
-    changes = f"{variants(toy)[name]} {COLOCATED}"
-    run = toy.train(changes, "trainer.save_freq=2")
+    changes = f"{variants(toy)[name]} {COLOCATED} {V1}.colocate_async.num_warmup_batches=2"
+    run = toy.train(changes, "trainer.save_freq=1")
     assert_honest(run, toy.adapter if "lora" in name else None)
-    resumed = toy.train(changes, resumed_from(run, 2))
-    assert any(x["policy_versions"][0] < 2 <= x["policy_versions"][-1] for x in run.rollouts(3))
+    spans = (set(x["policy_versions"]) for step in (2, 3, 4) for x in run.rollouts(step))
+    in_flight = next(max(each) for each in spans if len(each) > 1)  # when that step was saved
+    resumed = toy.train(changes, resumed_from(run, in_flight))
     harness.assert_same_tensors(resumed.state(), run.state())
 
 

@@ -163,7 +163,7 @@ def test_a_saved_config_loads_back_equal(tmp_path, recipe):
         ("model.path=${critic.model.path}", "cycle"),
         ("+actor._target_=x.Y", "_target_ keys are not needed"),
         ("+rollout.engine_kwargs.vllm._target_=x.Y", "_target_ keys are not needed"),
-        ("actor.strategy=mindspeed", "by model_engine"),
+        ("actor.strategy=mindspeed", "Use model_engine"),
         ("--critic.strategy ddp", "Use model_engine"),
         ("--model-engine vllm", "Set rollout.name"),
         *[(f"model_engine={n}", "Use model_engine=dp") for n in ("fsdp2", "mindspeed")],

@@ -296,6 +296,7 @@ def test_activations_go_to_the_host_and_weights_do_not(toy, monkeypatch, recompu
 
 
 def test_fsdp_gets_its_settings(toy, monkeypatch):
+    monkeypatch.setattr("picoverl.models.sharding.InPlace", lambda _: None)  # as on several ranks
     prefetched, gathered_at_the_head, head = [], [], forward.chunked_statistics
     monkeypatch.setattr(
         FSDPModule, "set_modules_to_forward_prefetch", lambda _, m: prefetched.extend(m)

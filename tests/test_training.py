@@ -68,6 +68,7 @@ def test_each_pass_keeps_to_its_own_budget(toy, passes):
 def test_activation_checkpointing_recomputes(toy, monkeypatch, setting, calls):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
+    monkeypatch.setattr("picoverl.run.memory.HOST_SHARE", 0)
     seen, original = [], LlamaAttention.forward
     monkeypatch.setattr(
         LlamaAttention,

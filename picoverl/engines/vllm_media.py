@@ -1,6 +1,7 @@
 """Prompts with media, for vLLM. It runs the processor itself, and must come to the same ids."""
 
 import functools
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from picoverl.media import processing, store
 from picoverl.models.source import Media
+from picoverl.models.weight_files import Weights
 
 
 def options(media: Media) -> dict[str, Any]:
@@ -20,6 +22,32 @@ def options(media: Media) -> dict[str, Any]:
         "mm_device_do_normalize": False,  # or the pixels' mean is a buffer, which no sync sends
         "skip_mm_profiling": not torch.cuda.is_available(),
     }
+
+
+def renamed(weights: Weights) -> Weights:
+    """Where vLLM knows only the names in the published files, and transformers gives others."""
+    for name, tensor in weights:
+        name = re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name)
+        yield name.replace("language_model.model.model.", "language_model.model."), tensor
+
+
+def take_the_trainers_positions(model: Any) -> None:
+    """After a video, vLLM's Qwen2.5-VL goes on from its last frame's time, and transformers' from
+    its width or height."""
+    own = getattr(type(model), "get_mrope_input_positions", None)
+    if own is None or not type(model).__name__.startswith("Qwen2"):
+        return
+
+    def positions(input_tokens: list[int], mm_features: Any) -> tuple[Tensor, int]:
+        found, _ = own(model, input_tokens, mm_features)
+        for start, frames, height, width, _ in model.iter_mm_grid_thw(mm_features):
+            end = start + frames * height * width
+            found[:, end:] -= (
+                int(found[:, start:end].max() - found[0, start]) + 1 - max(height, width)
+            )
+        return found, int(found[0, -1]) + 1 - len(input_tokens)
+
+    model.get_mrope_input_positions = positions
 
 
 def rendered(renderer: Any, ids: Tensor) -> dict[str, Any]:

@@ -61,12 +61,16 @@ class VllmModel:
 
     def weights(self, weights: Weights, llm: Any) -> Weights:
         """For the `reload_weights` of this `vllm.LLM`."""
-        if self.source.media:  # or it would count on features that the reload drops
-            llm.llm_engine.reset_encoder_cache()
         if self.skips_head(llm):
             weights = (each for each in weights if each[0] != "lm_head.weight")
         weights = ((name.replace(self.prefix, "model.", 1), tensor) for name, tensor in weights)
         weights = as_stored(weights, self.meta_model)
+        if self.source.media:
+            from picoverl.engines import vllm_media
+
+            llm.llm_engine.reset_encoder_cache()  # or it would count on features that are dropped
+            llm.apply_model(vllm_media.take_the_trainers_positions)
+            return vllm_media.renamed(weights)
         if self.source.config.model_type == "gpt_oss":
             return _for_gpt_oss(weights, *llm.apply_model(lambda own: dict(own.named_parameters())))
         return weights

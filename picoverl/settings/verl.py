@@ -72,7 +72,7 @@ UNSUPPORTED: list[tuple[str, tuple[Any, ...], str]] = [
     (
         f"(actor|ref|critic|reward.reward_model|{FSDP}).strategy",
         ("fsdp", "fsdp2", "megatron", "veomni", "torchtitan"),
-        "the back end is chosen for all models at once, by model_engine",
+        "the back end is chosen for all models at once. Use model_engine",
     ),
     ("*.mindspeed", (), "models train on FSDP2. Use model_engine=dp"),
     (
