@@ -107,9 +107,9 @@ def _qwen3_5(words, text, id_of):
 
 
 def _qwen2_audio(words, text, id_of):
-    processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(16, chunk_length=1), words)
+    processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(16), words)
     tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "num_mel_bins": 16}
-    tower |= {"encoder_ffn_dim": 16, "max_source_positions": 50, "initializer_range": 0.2}
+    tower |= {"encoder_ffn_dim": 16, "initializer_range": 0.2}
     fields = {"text_config": text | {"model_type": "qwen2"}, "audio_config": tower}
     return processor, fields | {"audio_token_index": id_of("<|AUDIO|>")}
 

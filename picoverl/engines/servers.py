@@ -34,7 +34,7 @@ from picoverl.settings import checks, schema
 
 KEY = "rollout.server_urls"
 PAUSES = (1.0, 2.0, 4.0, 8.0)  # seconds before each further try
-SECONDS_TO_ANSWER = 20  # a question about the server itself
+SECONDS_TO_ANSWER = 120  # a question about the server itself
 # Of a config: what changes the logits and may not show in the weights' shapes.
 TELLING_FIELDS = """model_type vocab_size hidden_size intermediate_size num_hidden_layers head_dim
     num_attention_heads num_key_value_heads rope_parameters rms_norm_eps sliding_window hidden_act
@@ -59,7 +59,8 @@ class Server:
             with opener.open(request, timeout=self.timeout) as reply:
                 return json.loads(reply.read() or "null")
         except urllib.error.HTTPError as error:
-            raise OSError(f"{path} answered {error.code}: {error.read(300)!r}") from None
+            kind = FileNotFoundError if error.code == 404 else OSError
+            raise kind(f"{path} answered {error.code}: {error.read(300)!r}") from None
 
     def describe(self) -> tuple[str, int | None]:
         """The path of its model, and the most tokens that it takes."""
@@ -105,13 +106,15 @@ class VllmServer(Server):
         body = {"token_ids": request.prompt_ids.tolist(), "sampling_params": own}
         (choice,) = self.ask("/inference/v1/generate", body)["choices"]
         log_probs = [each["logprob"] for each in choice["logprobs"]["content"]]
-        versions = {span["version"] for span in choice["weight_versions"] or ()}
+        versions = {span["version"] for span in choice["weight_versions"] or [{"version": ""}]}
         return choice["token_ids"], log_probs, choice["finish_reason"], versions
 
 
 class SglangServer(Server):
     def describe(self) -> tuple[str, int | None]:
-        return self.ask("/model_info")["model_path"], None
+        with suppress(FileNotFoundError):  # a router, say
+            return self.ask("/model_info")["model_path"], None
+        return "", None
 
     def load(self, folder: Path, version: str) -> None:
         body = {"model_path": str(folder), "weight_version": version}
@@ -134,7 +137,8 @@ class SglangServer(Server):
         body = {"input_ids": request.prompt_ids.tolist(), "sampling_params": own}
         about = self.ask("/generate", body | {"return_logprob": True})["meta_info"]
         log_probs, ids = ([each[i] for each in about["output_token_logprobs"]] for i in (0, 1))
-        return ids, log_probs, about["finish_reason"]["type"], {about["weight_version"]}
+        versions = {about["weight_version"]} if "weight_version" in about else set()
+        return ids, log_probs, about["finish_reason"]["type"], versions
 
 
 KINDS = {"vllm": VllmServer, "sglang": SglangServer}
@@ -247,7 +251,7 @@ class Servers:
             ids, log_probs, reason, versions = server.generate(request, sampling, stop_ids)
             if reason not in ("stop", "length") or not 0 < len(ids) == len(log_probs):
                 raise ValueError(f"it ended a request with {reason!r}, after {len(ids)} tokens")
-            if versions != {self.version}:
+            if versions - {self.version}:
                 raise RuntimeError(
                     f"{KEY}: {server.url} sampled from other weights than this step's. It has "
                     "restarted, or another run uses it."

@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-PRODUCTS = ("mm", "addmm", "_grouped_mm", "_linear_pointwise")
+PRODUCTS: tuple[str, ...] = ("mm", "addmm", "_grouped_mm", "_linear_pointwise")
+PRODUCTS += ("_scaled_dot_product_flash_attention_for_cpu",)
 
 
 def numbers_a_token(config: PreTrainedConfig, tensor_ranks: int = 1) -> tuple[float, float]:
@@ -31,7 +33,7 @@ def numbers_a_token(config: PreTrainedConfig, tensor_ranks: int = 1) -> tuple[fl
 class _Products(TorchDispatchMode):
     """Puts the products' results in `kept`, or else takes them from there."""
 
-    def __init__(self, kept: deque[Tensor | None], takes: bool) -> None:
+    def __init__(self, kept: deque[Any], takes: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call,unused-ignore]
         self.kept, self.takes = kept, takes
 
@@ -41,7 +43,7 @@ class _Products(TorchDispatchMode):
             return known
         result = func(*args, **kwargs or {})
         if not self.takes and is_product:
-            self.kept.append(result.detach())
+            self.kept.append(tree_map(Tensor.detach, result))
         elif not self.takes and func._schema.is_mutable:
             self._forget([*args, *(kwargs or {}).values()])
         return result
@@ -50,12 +52,13 @@ class _Products(TorchDispatchMode):
         """What has been changed in place must be computed again."""
         storages = [x.untyped_storage() for x in arguments if type(x) is Tensor]
         for index, each in enumerate(list(self.kept)):
-            if each is not None and any(each.untyped_storage() is x for x in storages):
+            own = [] if each is None else tree_leaves(each)
+            if any(tensor.untyped_storage() is x for tensor in own for x in storages):
                 self.kept[index] = None
 
 
 def _keeping_products() -> tuple[_Products, _Products]:
-    kept = deque[Tensor | None]()
+    kept = deque[Any]()
     return _Products(kept, takes=False), _Products(kept, takes=True)
 
 

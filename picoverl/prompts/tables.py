@@ -1,5 +1,6 @@
 """Finds the tables that a setting names, and gives their rows as plain Python values."""
 
+import functools
 import glob
 import hashlib
 import io
@@ -152,9 +153,17 @@ def _hub_table(key: str, hub_id: re.Match[str], split: str) -> Table:
         ) from None
     for each in [chosen_split] if chosen_split else _usual_splits(split):
         if each in splits:
-            rows = splits[each]
-            return Table(f"{name} ({each})", rows._fingerprint, lambda: enumerate(rows, start=1))  # noqa: B023
+            read = functools.partial(_undecoded, splits[each])
+            return Table(f"{name} ({each})", splits[each]._fingerprint, read)
     raise ConfigError(f"{key}: {name} has the splits {list(splits)}. Write {name}::SPLIT.")
+
+
+def _undecoded(rows: datasets.Dataset) -> Rows:
+    """Media stay the bytes of their files."""
+    if not re.search(r"(Image|Video|Audio)\(", repr(rows.features)):
+        return enumerate(rows, start=1)
+    tables = rows.with_format("arrow").iter(16)
+    return enumerate((row for table in tables for row in table.to_pylist()), start=1)
 
 
 def _local_table(key: str, path: Path, split: str, header_words: Collection[str]) -> Table:

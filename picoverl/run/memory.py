@@ -31,7 +31,7 @@ MINI_BATCH_BYTES_PER_TOKEN = 36
 BYTES_A_SCORE = 16  # where attention is not fused: the scores, their softmax and their gradients
 RESIZING_ARGUMENTS = ("quantization", "cpu_offload_gb", "kv_cache_memory_bytes")  # of vLLM's
 CARD_SHARE = 0.7  # that the update may fill with activations, to spare their recomputation
-HOST_SHARE = 0.7  # the same on a CPU, as a share of what the models and optimizers hold
+HOST_SHARE = 0.8  # the same on a CPU, as a share of what the models and optimizers hold
 SLACK = 1.5  # on what comes and goes, for the gaps that the host's allocator is left with
 
 
