@@ -85,6 +85,7 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
         (distributed, "gather_lists", lambda items: items),
         (EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
         (DeviceMesh, "__getitem__", unset_fake_temporarily()(DeviceMesh.__getitem__)),
+        (DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)),
         (sharding, "_fill", nothing),
         (perf, "matrix_rate", lambda _: 1.0),
         (optimizer.OptimizerState, "drop_if_blank", nothing),
@@ -99,8 +100,13 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
     stack.enter_context(mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]))
 
 
-def measure(size: str, ranks: int, settings: str, is_plain: bool) -> tuple[float, float, float]:
-    """The bytes held, those at the update's peak, and --check's figure for the latter."""
+def measure(
+    size: str, ranks: int, settings: str, is_plain: bool, fills: bool = False
+) -> tuple[float, float, float]:
+    """The bytes held, those at the update's peak, and --check's figure for the latter.
+
+    With `fills`, the update takes its spare room too.
+    """
     setup = estimates.setup_of(size, ranks, settings)
     cfg = setup.config
     prompt, response = (
@@ -119,6 +125,8 @@ def measure(size: str, ranks: int, settings: str, is_plain: bool) -> tuple[float
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemTracker())
         actor = workers.Actor(cfg, setup.policy, steps=1)
+        if fills:
+            memory.allow_activations(setup, actor, None)
         held = tracker.get_tracker_snapshot("current")[torch.device("cpu")]["Total"]
         with actor.offload.on_device():
             sharding.reserve_gradients(actor.parameters)
@@ -127,7 +135,8 @@ def measure(size: str, ranks: int, settings: str, is_plain: bool) -> tuple[float
                 actor.model(pack, ("log_probs", "entropy"))["log_probs"].sum().backward()
             actor.optimizer.step()
         peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    return held, peak, estimate.held + estimate.updating
+    spare = memory.room_for_activations(setup, estimate) * fills
+    return held, peak, estimate.held + estimate.updating + spare
 
 
 def alone(*job: Any) -> tuple[float, float, float]:
@@ -135,10 +144,12 @@ def alone(*job: Any) -> tuple[float, float, float]:
         return fresh.submit(measure, *job).result()
 
 
-def main(numbers: list[int]) -> None:
+def main(numbers: list[int], fills: bool) -> None:
     print("| model | GPUs | settings | held | the update's peak | `--check` |\n" + "|---" * 6 + "|")
     for size, ranks, settings, is_plain in [JOBS[number] for number in numbers] or JOBS:
-        held, peak, estimate = (each / 1e9 for each in alone(size, ranks, settings, is_plain))
+        held, peak, estimate = (
+            each / 1e9 for each in alone(size, ranks, settings, is_plain, fills)
+        )
         print(
             f"| {size}{', plain pass' * is_plain} | {ranks} | {settings} | {held:.1f} GB | "
             f"{peak:.1f} GB | {estimate:.1f} GB ({estimate / peak - 1:+.0%}) |",
@@ -147,4 +158,4 @@ def main(numbers: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]])
+    main([int(word) for word in sys.argv[1:] if word != "--spare"], "--spare" in sys.argv)
