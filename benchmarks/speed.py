@@ -4,7 +4,6 @@ The processes of a comparison take their steps in turn, so that a machine's mood
 """
 
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -133,14 +132,15 @@ def needed_flops(job: Job) -> float:
 def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
     results = in_turn([(trl_python, "trl_side", job), ours(job)], steps)
     rate = statistics.median(report["rate"] for reports in results for report in reports)
-    least = math.nan if job.picture else needed_flops(job) / rate
+    least = needed_flops(job) / rate
     for side, reports in zip(("TRL", "picoverl"), results, strict=True):
         times, step = [report["seconds"]["step"] for report in reports], median(reports)
         peak, generating = reports[-1]["peak"], median(reports, "gen")
+        share = "" if job.picture else f"{least / step:.0%} of {rate / 1e9:.0f} GFLOP/s"
         print(
             f"| {name} | {side} | {step:.1f} s ({min(times):.1f} to {max(times):.1f}) "
             f"| {generating:.1f} s | {step - generating:.1f} s | {reports[0]['tokens'] / step:.0f} "
-            f"| {least / step:.0%} of {rate / 1e9:.0f} GFLOP/s | {peak / 1e9:.2f} GB "
+            f"| {share} | {peak / 1e9:.2f} GB "
             f"| {median(results[0]) / step:.1f} | {peak / results[0][-1]['peak']:.2f} |",
             flush=True,
         )

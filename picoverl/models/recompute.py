@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
@@ -38,7 +39,7 @@ class _Products(TorchDispatchMode):
         self.kept, self.takes = kept, takes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = func._opname in PRODUCTS and all(kind is Tensor for kind in types)
+        is_product = func._opname in PRODUCTS and DTensor not in types
         if self.takes and is_product and self.kept and (known := self.kept.popleft()) is not None:
             return known
         result = func(*args, **kwargs or {})
@@ -50,7 +51,7 @@ class _Products(TorchDispatchMode):
 
     def _forget(self, arguments: list[Any]) -> None:
         """What has been changed in place must be computed again."""
-        storages = [x.untyped_storage() for x in arguments if type(x) is Tensor]
+        storages = [x.untyped_storage() for x in arguments if isinstance(x, Tensor)]
         for index, each in enumerate(list(self.kept)):
             own = [] if each is None else tree_leaves(each)
             if any(tensor.untyped_storage() is x for tensor in own for x in storages):
