@@ -48,7 +48,7 @@ class ModelConfig:
     dtype: Dtype = "auto"
     """The compute type; master weights stay float32. auto: bfloat16 where the hardware has it."""
     enable_gradient_checkpointing: bool = True
-    """Recompute each block's activations in the backward pass: less memory, more time."""
+    """Recompute in the backward pass those activations that there is no room to keep."""
     custom_chat_template: str | None = None
     """Jinja text that replaces the tokenizer's chat template."""
     compile: bool = False
@@ -153,7 +153,7 @@ class UpdateConfig(layouts.EngineSections):
     """Fill micro-batches to a token budget. false: to a fixed number of samples."""
     ppo_max_token_len_per_gpu: Count | None = None
     """Packed tokens in a micro-batch. null: on a GPU 16384 for the actor and 32768 for the
-    critic; on a CPU the longest prompt plus 512."""
+    critic; on a CPU the longest prompt plus 512, or more if the prompts share a long prefix."""
     ppo_micro_batch_size_per_gpu: Count | None = None
     """Samples in a micro-batch, when use_dynamic_bsz is false."""
     ppo_micro_batch_size: Count | None = None
