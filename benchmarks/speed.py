@@ -34,7 +34,9 @@ from picoverl.prompts import tables
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Reports = list[dict[str, Any]]
-Part = Literal["short", "long", "uneven", "kl", "picture", "preamble", "bf16", "ppo", "techniques"]
+Part = Literal[
+    "short", "long", "uneven", "kl", "picture", "preamble", "bf16", "ppo", "compile", "techniques"
+]
 
 
 def questions() -> list[str]:
@@ -205,6 +207,9 @@ def main(
             "padded": ours(group, settings=ppo, without="the packed pass"),
         }
         compare("a PPO step on one prompt of `short`", variants, steps)
+    if "compile" in parts:
+        variants = {x: ours(group, settings=[f"model.compile={x}"]) for x in ("false", "true")}
+        compare("`model.compile`, on one prompt of `short`", variants, steps)
     if "techniques" in parts:
         on_uneven = "dropping finished rows"
         general = [name for name in SWITCHES if name not in (on_uneven, "the packed pass")]
