@@ -1,6 +1,7 @@
 import functools
 import itertools
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,13 @@ from picoverl.scoring import retries  # noqa: E402
 retries.FIRST_PAUSE = 0.01
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def hangups_are_not_ignored():
+    """A run respects `nohup`, which would fail the tests of hangups under `nohup make test`."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
