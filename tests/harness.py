@@ -1,6 +1,8 @@
 """Runs the real trainer, in this process or under torchrun, and records its gradients."""
 
 import contextlib
+import copy
+import functools
 import json
 import os
 import re
@@ -21,6 +23,7 @@ from picoverl import distributed  # which must come before torchvision
 
 ROOT = Path(__file__).parent.parent
 SCORERS = ROOT / "tests" / "scorers.py"
+_parsed = functools.cache(yaml.safe_load)  # it is slow, and replays ask for each sample
 
 
 class Run:
@@ -31,7 +34,7 @@ class Run:
 
     @property
     def config(self):
-        return yaml.safe_load((self.folder / "config.yaml").read_text())
+        return copy.deepcopy(_parsed((self.folder / "config.yaml").read_text()))
 
     @property
     def metrics(self):

@@ -150,6 +150,7 @@ def test_a_sweep_and_its_report(toy, tmp_path):
     mean, reach = statistics.mean(means), 4.3027 * statistics.stdev(means) / 3**0.5
     table = page.partition("Across seeds")[2].partition("</table>")[0]
     assert table.count("<tr>") == 3 and f"{mean - reach:.3f} to {mean + reach:.3f}" in table
+    assert f"<h1>{folder.name}/0, {folder.name}/1," in page
     for title in ("reward/odd/mean", "Training reward by source"):
         assert f'alt="{title}"' in page
 

@@ -300,6 +300,8 @@ def report(runs: list[Path], /, output: Path = Path("report.html")) -> None:
         raise ConfigError("Name at least one run folder.")
     folders = [each for folder in runs for each in _runs_in(folder.expanduser().resolve())]
     common = os.path.commonpath([folder.parent for folder in folders])
+    if any(folder.name.isdecimal() for folder in folders):  # a sweep's number alone says little
+        common = os.path.dirname(common)
     text = page([Run.read(folder, os.path.relpath(folder, common)) for folder in folders])
     try:
         output.expanduser().write_text(text, encoding="utf-8", errors="replace")
