@@ -3,6 +3,7 @@ import itertools
 import os
 import signal
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -11,6 +12,10 @@ _cache = tempfile.TemporaryDirectory(prefix="picoverl-tests-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The tests start more ranks than there are cores. Collectives are then several times as fast if a
+# thread that wakes does not preempt another. Every process that starts from here inherits this.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import picoverl  # noqa: F401, E402  # before the libraries whose telemetry it turns off
 

@@ -121,6 +121,18 @@ def train(arguments):
     return Run(folder)
 
 
+def cases(names, quick):
+    """For `parametrize`. Those that are not `quick` are left to `make test-slow`."""
+    return [pytest.param(x, marks=[] if x in quick else [pytest.mark.slow]) for x in names]
+
+
+def selected(request, jobs):
+    """The jobs that some test of this module will ask for, by its parameter `name`."""
+    own = (x for x in request.session.items if x.path == request.path and hasattr(x, "callspec"))
+    names = [item.callspec.params.get("name") for item in own]
+    return {name: job for name, job in jobs.items() if name in names}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

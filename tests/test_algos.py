@@ -119,13 +119,17 @@ def test_a_band_that_zeroes_every_weight_gives_finite_metrics():
     assert not weights.any() and metrics["rollout_corr/rollout_is_eff_sample_size"] == 0
 
 
+QUICK = ["estimator gae", "estimator remax", "loss gspo", "loss clip_cov", "loss kl_cov", "bypass"]
+
+
 @pytest.fixture(scope="module")
-def split_runs(toy):
-    return toy.launch(2, {name: f"{job} {SPLIT}" for name, job in JOBS.items()})
+def split_runs(toy, request):
+    jobs = harness.selected(request, JOBS)
+    return toy.launch(2, {name: f"{job} {SPLIT}" for name, job in jobs.items()})
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", harness.cases(JOBS, QUICK))
 def test_the_gradient_does_not_depend_on_the_split_or_the_ranks(toy, split_runs, name):
     whole, split = toy.train(JOBS[name]), split_runs[name]
     assert whole.responses(2) == split.responses(2)

@@ -47,10 +47,11 @@ LAYOUTS = {
         "more ranks than key heads": SEQUENCE.format(4),
     },
 }
+QUICK = ["kept gathered", "offloaded", "each its own", "sequence parallel", "experts", "LoRA, new"]
 
 
 @pytest.fixture(scope="module")
-def runs(toy):
+def runs(toy, request):
     """Launches each number of ranks when it is first asked for."""
     three_heads = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}
     paths = {
@@ -65,7 +66,8 @@ def runs(toy):
 
     def on(ranks):
         if ranks not in launched:
-            jobs = {name: f"{base} {job.format(**paths)}" for name, job in LAYOUTS[ranks].items()}
+            wanted = harness.selected(request, LAYOUTS[ranks])
+            jobs = {name: f"{base} {job.format(**paths)}" for name, job in wanted.items()}
             launched[ranks] = None  # a launch that fails is not tried again for each test
             launched[ranks] = toy.launch(ranks, jobs)
         return launched[ranks]
@@ -76,7 +78,7 @@ def runs(toy):
 @pytest.mark.parametrize(
     ("ranks", "name"),
     [
-        pytest.param(ranks, name, marks=[pytest.mark.slow] if ranks > 2 else [])
+        pytest.param(ranks, name, marks=[] if name in QUICK else [pytest.mark.slow])
         for ranks in LAYOUTS
         for name in LAYOUTS[ranks]
     ],
@@ -88,8 +90,9 @@ def test_replay(toy, runs, ranks, name):
     assert_replays(runs(ranks)[name], adapter)
 
 
-def test_offloaded_state_is_saved_and_restored(toy, runs):
-    saved = runs(2)["offloaded"]
+@pytest.mark.parametrize("name", ["offloaded"])
+def test_offloaded_state_is_saved_and_restored(toy, runs, name):
+    saved = runs(2)[name]
     start = f"trainer.resume_mode=resume_path trainer.resume_from_path={saved.folder}/global_step_2"
     loaded = toy.train(toy.ppo, OFFLOADED, start, "trainer.total_training_steps=2")
     harness.assert_same_tensors(loaded.state(), saved.state())

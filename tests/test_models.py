@@ -335,6 +335,7 @@ def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypat
     assert set(named) <= schema.settings(config.Config()).keys()
 
 
+@pytest.mark.slow
 def test_blocks_are_compiled_once_for_all_lengths(toy, monkeypatch):
     graphs, compile, counts = [], torch.compile, []
     step = train_ppo.Trainer.step

@@ -193,13 +193,13 @@ NAMES += ["token rewards", "reset, stop strings", "reuse"]
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(toy):
+def on_two_ranks(toy, request):
     toy.train(features(toy)["reuse"])  # writes the dumps
-    return toy.launch(2, features(toy))
+    return toy.launch(2, harness.selected(request, features(toy)))
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", harness.cases(NAMES, ["sampler", "muon", "sft", "group scorer"]))
 def test_the_same_on_two_ranks_and_after_a_resume(toy, on_two_ranks, name):
     changes = f"{features(toy)[name]} trainer.save_freq=1"
     one, two = toy.train(changes), on_two_ranks[name]
