@@ -60,7 +60,7 @@ LAYOUTS = {
     },
 }
 CASES = [
-    pytest.param(ranks, name, marks=[pytest.mark.slow] if ranks > 2 else [])
+    pytest.param(ranks, name, marks=[pytest.mark.slow] if ranks > 2 or name == "both" else [])
     for ranks in LAYOUTS
     for name in LAYOUTS[ranks]
 ]
@@ -77,13 +77,14 @@ def resumed_from(run, step):
 
 
 @pytest.fixture(scope="module")
-def runs(toy):
+def runs(toy, request):
     launched = {}
 
     def on(ranks):
         if ranks not in launched:
             launched[ranks] = None  # a launch that fails is not tried again for each test
-            jobs = {k: f"{job(toy, family)} {x}" for k, (family, x) in LAYOUTS[ranks].items()}
+            wanted = harness.selected(request, LAYOUTS[ranks])
+            jobs = {k: f"{job(toy, family)} {x}" for k, (family, x) in wanted.items()}
             alone = toy.train(job(toy, "qwen3_moe"))
             last = under("megatron", tensor=2, expert=ranks)
             jobs["from one rank"] = f"{job(toy, 'qwen3_moe')} {last} {resumed_from(alone, 2)}"
@@ -108,8 +109,9 @@ def test_a_checkpoint_of_one_rank_resumes_in_a_layout(runs, ranks):
     harness.assert_same_tensors(*(runs(ranks)[k].state() for k in ("from one rank", "alone")))
 
 
-def test_a_saved_config_goes_on_under_dp(toy, runs, capsys):
-    run = runs(2)["tensor, tied, offloaded"]
+@pytest.mark.parametrize("name", ["tensor, tied, offloaded"])
+def test_a_saved_config_goes_on_under_dp(toy, runs, capsys, name):
+    run = runs(2)[name]
     words = [f"--config-path={run.folder}", "--config-name=config", "model_engine=dp"]
     made = config.from_command_line(words).config
     assert layouts.of(made, "actor") == layouts.Layout()

@@ -59,26 +59,21 @@ def test_an_error_in_any_phase_keeps_the_finished_steps(toy, job, unbroken, phas
     assert_same_tensors(toy.train(job, folder=folder).state(), unbroken.state())
 
 
-@pytest.mark.parametrize("is_thorough", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_so_does_an_error_on_either_of_two_ranks(toy, job, is_thorough):
-    """Equal checkpoints resume alike, so the quick form resumes one of each name."""
-    some = [("scoring", 1), ("in a block", 0), ("actor", 1)]
-    every = [(phase, rank) for phase in faults.PHASES for rank in (0, 1)]
-    cases = {case: toy.folder() for case in (every if is_thorough else some)}
+@pytest.mark.slow
+def test_so_does_an_error_on_either_of_two_ranks(toy, job):
+    cases = {(phase, rank): toy.folder() for phase in faults.PHASES for rank in (0, 1)}
     names = {folder: faults.PHASES[phase][2] for (phase, _), folder in cases.items()}
-    resumed = list(names if is_thorough else {name: f for f, name in names.items()}.values())
     whole = toy.folder()
     jobs = [toy.arguments(job, "trainer.save_freq=1", folder=whole)]
     for (phase, rank), folder in cases.items():
         jobs.append([f"failing:{phase}:{rank}", *toy.arguments(job, folder=folder)])
-    harness.launch(2, jobs + [toy.arguments(job, folder=folder) for folder in resumed], toy.root)
+    harness.launch(2, jobs + [toy.arguments(job, folder=folder) for folder in names], toy.root)
     for folder, name in names.items():
         assert saved(folder) == [name]
         if (whole / name).exists():
             ours, theirs = (Checkpoint.open(each / name) for each in (folder, whole))
             assert ours.progress == theirs.progress
             assert_same_tensors(dict(ours.tensors("")), dict(theirs.tensors("")))
-    for folder in resumed:
         assert_same_tensors(Run(folder).state(), Run(whole).state())
 
 
