@@ -24,11 +24,12 @@ from config import (
     KLControlConfig,
     OptimConfig,
     RolloutCorrectionConfig,
+    Plan,
+    parse_bounds,
+    rejection_rules,
 )
 from data import Batch
-from picoverl import _compat
 from picoverl.errors import ConfigError, did_you_mean
-from picoverl.settings.thresholds import parse_bounds, rejection_rules
 
 Tensors = dict[str, Tensor]
 
@@ -829,6 +830,31 @@ def critic_loss(batch: Batch, outputs: Tensors, cfg: CriticConfig) -> tuple[Tens
     }
 
 
+# How a metric of a large mini-batch follows from those of its chunks: "sum", "max", or "mean" over
+# the tokens in the mask. If a loss reports one that is not listed, its metrics are computed on the
+# whole mini-batch at once, which takes more time and memory.
+METRIC_REDUCTIONS = {
+    "actor/pg_loss": "sum",
+    "actor/entropy_loss": "sum",
+    "actor/kl_loss": "sum",
+    "actor/pg_clipfrac": "mean",
+    "actor/pg_clipfrac_lower": "mean",
+    "actor/ppo_kl": "mean",
+    "critic/vf_loss": "sum",
+    "critic/vf_clipfrac": "mean",
+    "critic/vpred_mean": "mean",
+    "distillation/loss": "sum",
+    "distillation/kl": "mean",
+    "distillation/abs_loss": "mean",
+    "distillation/student_mass": "mean",
+    "distillation/teacher_mass": "mean",
+    "rollout_corr/logprob_diff_max": "max",
+    "rollout_corr/logprob_diff_mean": "mean",
+    "rollout_corr/kl": "mean",
+    "rollout_corr/k3_kl": "mean",
+}
+
+
 def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
     """A linear warm-up, then a constant, a line or a cosine: https://arxiv.org/abs/1608.03983"""
     t = steps_done if cfg.zero_indexed_step else steps_done + 1
@@ -845,8 +871,10 @@ def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
     return floor + (cfg.lr - floor) * (wave if cfg.lr_scheduler_type == "cosine" else 1 - progress)
 
 
-def problems(config: Config) -> Iterator[str]:
-    """The checks of settings that only this file can make."""
+def problems(config: Config, plan: Plan) -> Iterator[str]:
+    """Yield a message for each setting that the chosen estimator and loss cannot work with."""
+    if not config.trainer.val_only:
+        yield from _unmet_needs(config, plan)
     correction = config.algorithm.rollout_correction
     for_teacher = config.distillation.distillation_loss.policy_loss_mode
     for key, name, registry in (
@@ -871,7 +899,38 @@ def problems(config: Config) -> Iterator[str]:
         yield str(error)
 
 
-_compat.add_old_names("algos", globals())  # for code that was written against a release
+
+def _unmet_needs(config: Config, plan: Plan) -> Iterator[str]:
+    needs = chosen_estimator(config).needs
+    algorithm, loss = config.algorithm, config.actor.policy_loss
+    estimator = f"algorithm.adv_estimator={algorithm.adv_estimator}"
+    if "group" in needs and config.rollout.n == 1:
+        yield f"{estimator} compares the samples of a prompt. Set rollout.n to 2 or more."
+    if algorithm.filter_groups.enable and config.rollout.n == 1:
+        yield "algorithm.filter_groups compares the samples of a prompt. Set rollout.n above 1."
+    if "values" in needs and config.critic.enable is False:
+        yield f"{estimator} needs a critic. Drop critic.enable=false, or use grpo."
+    if "values" in loss_needs(config) and config.critic.enable is False:
+        yield f"The loss {loss.loss_mode} needs a critic. Drop critic.enable=false."
+    if config.trainer.critic_warmup > 1 and not plan.critic:
+        yield "trainer.critic_warmup would train nothing, as there is no critic. Set it to 0."
+    if algorithm.adv_estimator == "gdpo" and config.uses_task_rewards:
+        keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
+        if not keys:
+            yield f"{estimator} needs algorithm.gdpo_reward_keys: keys of the scorer's result."
+        if weights and len(weights) != len(keys):
+            yield "algorithm.gdpo_reward_weights needs one weight for each of gdpo_reward_keys."
+    if algorithm.use_kl_in_reward and "rewards" not in needs:
+        yield f"{estimator} cannot see algorithm.use_kl_in_reward. Use actor.use_kl_loss."
+    modes = (loss.loss_mode, config.distillation.distillation_loss.policy_loss_mode)
+    if "dro" in modes and loss.dro_beta is None:
+        yield "The dro loss needs actor.policy_loss.dro_beta. Set it, to 0.05 for example."
+    if algorithm.rollout_correction.bypass_mode and loss.loss_mode != "vanilla":
+        yield (
+            "algorithm.rollout_correction.bypass_mode brings its own loss, chosen by loss_type. "
+            "Drop actor.policy_loss.loss_mode."
+        )
+
 
 if __name__ == "__main__":
     import sys

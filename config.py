@@ -5,18 +5,23 @@ To add a setting, add a field with a docstring: it becomes a flag, an override a
 count prompts. This file imports no torch, so that --help and a mistyped flag answer at once.
 """
 
+import math
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from picoverl import _compat
-from picoverl.settings import checks, layouts, modes
+from picoverl.settings import checks
+from picoverl.extensions.model_parallel import settings
+from picoverl.extensions.sft import settings
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
 
 CONFIG_DIR = Path(__file__).parent / "configs"
 WIRED: Any = "???"  # follows another setting: see configs/wiring.yaml
+ASYNC_MODES = ("colocate_async", "separate_async")
 
 Count = Annotated[int, Limit("at least 1", lambda n: n >= 1)]
 CountOrZero = Annotated[int, Limit("at least 0", lambda n: n >= 0)]
@@ -73,6 +78,10 @@ class ModelConfig:
     """An adapter to go on training. It brings its own rank, alpha and targets."""
     external_lib: str | None = None
     """A module or a Python file to import first. It may register estimators and losses."""
+
+    @property
+    def has_lora(self) -> bool:
+        return self.lora_rank > 0 or bool(self.lora_adapter_path)
 
 
 @dataclass(frozen=True)
@@ -134,9 +143,102 @@ class OptimConfig:
     zero_indexed_step: bool = True
     """Count the schedule from 0, so that a warm-up's first step has rate 0."""
 
+    @property
+    def is_default_optimizer(self) -> bool:
+        is_adamw = (self.optimizer_impl, self.optimizer) == ("torch.optim", "AdamW")
+        return is_adamw and not self.override_optimizer_config
+
+
+class Layout(NamedTuple):
+    """The sizes of one model's parallel axes. FSDP shards over the ranks that they leave."""
+
+    tensor: int = 1
+    expert: int = 1
+    replicate: int = 1
+
+    @property
+    def expert_group_size(self) -> int:
+        """Return the ranks that split the experts. A tensor-parallel group splits them too."""
+        return math.lcm(self.expert, self.tensor)
+
+    @property
+    def splits_blocks(self) -> bool:
+        return self.tensor > 1 or self.expert > 1
+
 
 @dataclass(frozen=True)
-class UpdateConfig(layouts.EngineSections):
+class RouterReplayConfig:
+    """For the actor of a mixture of experts."""
+
+    mode: Literal["disabled", "R2", "R3"] = "disabled"
+    """R2: the update uses the old-policy pass's experts. R3: both use the engine's."""
+
+
+@dataclass(frozen=True)
+class OffloadConfig:
+    param_offload: bool = False
+    """As in fsdp_config."""
+    optimizer_offload: bool = False
+    """As in fsdp_config."""
+
+
+@dataclass(frozen=True)
+class MegatronConfig(OffloadConfig):
+    """The layout under model_engine=megatron."""
+
+    tensor_model_parallel_size: Count = 1
+    """Ranks that split each block's matrices."""
+    expert_model_parallel_size: Count = 1
+    """Ranks that split the experts."""
+    context_parallel_size: Count = 1
+    """As ulysses_sequence_parallel_size."""
+    pipeline_model_parallel_size: Count = 1
+    """Must stay 1."""
+    router_replay: RouterReplayConfig = RouterReplayConfig()
+
+
+@dataclass(frozen=True)
+class VeomniConfig(OffloadConfig):
+    """The layout under model_engine=veomni."""
+
+    expert_parallel_size: Count = 1
+    """Ranks that split the experts."""
+    ulysses_parallel_size: Count = 1
+    """As ulysses_sequence_parallel_size."""
+    fsdp_size: CountOrOff = -1
+    """As in fsdp_config."""
+    enable_fsdp_offload: bool = False
+    """As offload_policy in fsdp_config."""
+    router_replay: RouterReplayConfig = RouterReplayConfig()
+
+
+@dataclass(frozen=True)
+class TorchtitanConfig(OffloadConfig):
+    """The layout under model_engine=torchtitan."""
+
+    tensor_parallel_size: Count = 1
+    """Ranks that split each block's matrices."""
+    expert_parallel_size: Count = 1
+    """Ranks that split the experts."""
+    context_parallel_size: Count = 1
+    """As ulysses_sequence_parallel_size."""
+    pipeline_parallel_size: Count = 1
+    """Must stay 1."""
+    data_parallel_replicate_size: Count = 1
+    """Copies of the sharded model."""
+    data_parallel_shard_size: CountOrOff = 1
+    """Ranks that FSDP shards over. 1 or -1: those that the other sizes leave."""
+
+
+@dataclass(frozen=True)
+class EngineSections:
+    megatron: MegatronConfig = MegatronConfig()
+    veomni: VeomniConfig = VeomniConfig()
+    torchtitan: TorchtitanConfig = TorchtitanConfig()
+
+
+@dataclass(frozen=True)
+class UpdateConfig(EngineSections):
     """What the actor's and the critic's updates have in common."""
 
     ppo_mini_batch_size: Count = 256
@@ -227,7 +329,7 @@ class ActorConfig(UpdateConfig):
 
 
 @dataclass(frozen=True)
-class RefConfig(layouts.EngineSections):
+class RefConfig(EngineSections):
     """The frozen reference. It exists only when a KL term is on."""
 
     log_prob_max_token_len_per_gpu: Count | None = WIRED
@@ -383,6 +485,18 @@ class RolloutConfig:
     multi_turn: MultiTurnConfig = MultiTurnConfig()
     engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
 
+    @property
+    def val_temperature(self) -> float:
+        """Return the temperature of validation, where 0 means greedy."""
+        val = self.val_kwargs
+        if val.do_sample is False:
+            return 0.0
+        if val.temperature is not None:
+            return val.temperature
+        if val.n > 1 or val.do_sample:
+            return self.temperature
+        return 0.0
+
 
 @dataclass(frozen=True)
 class CustomClassConfig:
@@ -412,6 +526,8 @@ class DataConfig:
     """Parquet, JSON Lines, JSON, CSV or TSV files; globs; folders; or hub data set ids."""
     val_files: tuple[str, ...] = ()
     """The same for validation. Empty: no validation."""
+    encoding: str | None = None
+    """The encoding of text files, such as cp1252. null: UTF-8 or UTF-16."""
     train_max_samples: CountOrOff = -1
     """Use only this many training rows: a random choice with data.shuffle, else the first."""
     val_max_samples: CountOrOff = -1
@@ -823,7 +939,7 @@ class Config:
     Write a setting as a flag (--actor.optim.lr 1e-6) or an override (actor.optim.lr=1e-6).
     """
 
-    model_engine: layouts.ModelEngine = "dp"
+    model_engine: Literal["dp", "ddp", "megatron", "veomni", "torchtitan"] = "dp"
     """dp shards each model with FSDP2, and ddp replicates it. The others add sizes to dp."""
     model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
@@ -845,7 +961,76 @@ class Config:
     def uses_task_rewards(self) -> bool:
         if self.distillation.enabled:
             return self.distillation.distillation_loss.use_task_rewards
-        return not self.data.messages_key
+        return not self.is_sft
+
+    @property
+    def is_sft(self) -> bool:
+        return bool(self.data.messages_key)
+
+    @property
+    def is_async(self) -> bool:
+        is_async_mode = self.trainer.v1.trainer_mode in ASYNC_MODES
+        return is_async_mode and not self.trainer.val_only
+
+    @property
+    def generating_ranks(self) -> int:
+        """Return the number of ranks that only generate, as under separate_async."""
+        if not self.is_async or self.trainer.v1.trainer_mode != "separate_async":
+            return 0
+        launched = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        per_node = self.rollout.n_gpus_per_node or self.trainer.n_gpus_per_node or launched
+        return max(0, self.rollout.nnodes * per_node)
+
+    @property
+    def router_replay_mode(self) -> str:
+        if self.model_engine == "megatron":
+            return self.actor.megatron.router_replay.mode
+        if self.model_engine == "veomni":
+            return self.actor.veomni.router_replay.mode
+        return "disabled"
+
+    @property
+    def fsdp_sections(self) -> dict[str, FsdpConfig]:
+        """Return every model's FSDP settings, by their keys."""
+        return {
+            "actor.fsdp_config": self.actor.fsdp_config,
+            "critic.fsdp": self.critic.fsdp,
+            "ref.fsdp_config": self.ref.fsdp_config,
+            "reward.reward_model.fsdp_config": self.reward.reward_model.fsdp_config,
+            "distillation.fsdp_config": self.distillation.fsdp_config,
+        }
+
+    @property
+    def roles(self) -> dict[str, ActorConfig | CriticConfig | RefConfig]:
+        """Return the sections of the models that have a parallel layout."""
+        return {"actor": self.actor, "critic": self.critic, "ref": self.ref}
+
+    def layout(self, role: str) -> Layout:
+        """Return a model's tensor and expert parallelism. Teachers and reward models have none."""
+        section = self.roles.get(role)
+        if section and self.model_engine == "megatron":
+            megatron = section.megatron
+            return Layout(megatron.tensor_model_parallel_size, megatron.expert_model_parallel_size)
+        if section and self.model_engine == "veomni":
+            return Layout(expert=section.veomni.expert_parallel_size)
+        if section and self.model_engine == "torchtitan":
+            titan = section.torchtitan
+            return Layout(
+                tensor=titan.tensor_parallel_size,
+                expert=titan.expert_parallel_size,
+                replicate=titan.data_parallel_replicate_size,
+            )
+        return Layout()
+
+    def shard_group_size(self, role: str, fsdp: FsdpConfig, ranks: int) -> int:
+        """Return how many of `ranks` hold one copy of a model between them."""
+        layout = self.layout(role)
+        shards = max(1, ranks // (layout.tensor * layout.replicate))
+        if self.model_engine == "ddp":  # replication is sharding over groups of one rank
+            shards = 1
+        elif 0 < fsdp.fsdp_size < shards:
+            shards = math.gcd(shards, fsdp.fsdp_size)
+        return layout.tensor * shards
 
 
 # The command line
@@ -861,13 +1046,39 @@ def _base_configs(tree: dict[str, Any]) -> list[str]:
     return [*files, loss_file] if (CONFIG_DIR / f"{loss_file}.yaml").is_file() else files
 
 
-def from_command_line(argv: Sequence[str]) -> Command[Config]:
-    return Loader(Config, CONFIG_DIR, _base_configs).load_sweep(argv, modes.settled)
+def _with_implied_settings(command: Command) -> Command:
+    """Apply the settings that follow from a parallel layout, or from SFT."""
+    if _mentions_model_parallelism(command.config):
+        from picoverl.extensions.model_parallel import settings as model_parallel
+
+        command = model_parallel.with_implied_settings(command)
+    if command.config.is_sft:
+        from picoverl.extensions.sft import settings as sft
+
+        command = sft.with_implied_settings(command)
+    return command
 
 
-def from_dict(settings: Mapping[str, Any]) -> Command[Config]:
+def _mentions_model_parallelism(config: Config) -> bool:
+    """Return whether any of Megatron's, VeOmni's or TorchTitan's settings is in use."""
+    unset = (MegatronConfig(), VeomniConfig(), TorchtitanConfig())
+    for section in config.roles.values():
+        if (section.megatron, section.veomni, section.torchtitan) != unset:
+            return True
+    for optim in (config.actor.optim, config.critic.optim):
+        if "optimizer_cpu_offload" in (optim.override_optimizer_config or {}):
+            return True
+    has_layouts = config.model_engine not in ("dp", "ddp")
+    return has_layouts or config.rollout.enable_rollout_routing_replay
+
+
+def from_command_line(argv: Sequence[str]) -> Command:
+    return Loader(Config, CONFIG_DIR, _base_configs).load_sweep(argv, _with_implied_settings)
+
+
+def from_dict(settings: Mapping[str, Any]) -> Command:
     """By dotted keys. A section with a path and a name also takes the object itself."""
-    return modes.settled(Loader(Config, CONFIG_DIR, _base_configs).load([], settings))
+    return _with_implied_settings(Loader(Config, CONFIG_DIR, _base_configs).load([], settings))
 
 
 def load(settings: Mapping[str, Any]) -> Config:
@@ -939,49 +1150,199 @@ def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
     return keys
 
 
-# Checks. Each yields problems, with their fixes. picoverl/settings/checks.py has the dull ones.
+def parse_bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:
+    """(None, high) for a number, and (low, high) for "low_high"."""
+    try:
+        *low, high = map(float, str(threshold).split("_", 1))
+        if high > 0 and all(0 <= each <= high for each in low):
+            return (low[0] if low else None), high
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"algorithm.rollout_correction.{setting} is {threshold!r}. "
+        "Write a positive number, or low_high as in 0.5_2.0."
+    )
 
 
-def problems(
-    config: Config, needs: Collection[str], ranks: int, loss_needs: Collection[str] = ()
-) -> Iterator[str]:
+def rejection_rules(cfg: RolloutCorrectionConfig) -> list[tuple[str, str, float, float]]:
+    """(scope, divergence, lowest, highest) for each rule."""
+    names = [name.strip() for name in cfg.rollout_rs.split(",")] if cfg.rollout_rs else []
+    thresholds = str(cfg.rollout_rs_threshold).split(",")
+    thresholds *= len(names) if len(thresholds) == 1 else 1
+    if names and len(thresholds) != len(names):
+        raise ConfigError(
+            "algorithm.rollout_correction.rollout_rs_threshold needs one entry for each rule, "
+            "or one for all."
+        )
+    known = [f"{scope}_k{k}" for scope in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
+    known += ["seq_max_k2", "seq_max_k3"]
+    rules = []
+    for name, threshold in zip(names, thresholds, strict=False):
+        if name not in known:
+            raise ConfigError(
+                f"algorithm.rollout_correction.rollout_rs: no rule {name}. Use {', '.join(known)}."
+            )
+        scope, _, divergence = name.rpartition("_")
+        low, high = parse_bounds(threshold, "rollout_rs_threshold")
+        if divergence == "k1":  # its bounds are on the ratio
+            low = 1 / high if low is None else low
+            rules.append((scope, divergence, math.log(max(low, 1e-300)), math.log(high)))
+        elif low is None:
+            rules.append((scope, divergence, -math.inf, high))
+        else:
+            raise ConfigError(
+                f"algorithm.rollout_correction.rollout_rs_threshold: {name} takes one number."
+            )
+    return rules
+
+
+# Checks. Each yields a message for every problem that it finds, with the way to fix it.
+
+
+def problems(config: Config, plan: Plan, ranks: int) -> Iterator[str]:
+    """Check the settings against each other. algos.py and rollout.py check their own."""
+    yield from schema.limit_problems(config)
+    yield from _data_problems(config)
+    yield from _rollout_problems(config.rollout)
+    yield from _reward_problems(config.reward)
+    yield from _trainer_problems(config)
+    yield from _rank_problems(config, ranks)
     if not config.trainer.val_only:
-        yield from _algorithm_problems(config, needs, loss_needs)
-    plan = make_plan(config, needs, loss_needs)
-    yield from checks.problems(config, ranks, bool(plan.critic), bool(plan.reference))
+        yield from _update_problems("actor", config.actor, config.data, ranks)
+    if plan.critic:
+        yield from _update_problems("critic", config.critic, config.data, ranks)
+    yield from _extension_problems(config, plan, ranks)
 
 
-def _algorithm_problems(
-    config: Config, needs: Collection[str], loss_needs: Collection[str]
-) -> Iterator[str]:
-    algorithm, loss = config.algorithm, config.actor.policy_loss
-    estimator = f"algorithm.adv_estimator={algorithm.adv_estimator}"
-    if "group" in needs and config.rollout.n == 1:
-        yield f"{estimator} compares the samples of a prompt. Set rollout.n to 2 or more."
-    if algorithm.filter_groups.enable and config.rollout.n == 1:
-        yield "algorithm.filter_groups compares the samples of a prompt. Set rollout.n above 1."
-    if "values" in needs and config.critic.enable is False:
-        yield f"{estimator} needs a critic. Drop critic.enable=false, or use grpo."
-    if "values" in loss_needs and config.critic.enable is False:
-        yield f"The loss {loss.loss_mode} needs a critic. Drop critic.enable=false."
-    if config.trainer.critic_warmup > 1 and not make_plan(config, needs, loss_needs).critic:
-        yield "trainer.critic_warmup would train nothing, as there is no critic. Set it to 0."
-    if algorithm.adv_estimator == "gdpo" and config.uses_task_rewards:
-        keys, weights = algorithm.gdpo_reward_keys, algorithm.gdpo_reward_weights
-        if not keys:
-            yield f"{estimator} needs algorithm.gdpo_reward_keys: keys of the scorer's result."
-        if weights and len(weights) != len(keys):
-            yield "algorithm.gdpo_reward_weights needs one weight for each of gdpo_reward_keys."
-    if algorithm.use_kl_in_reward and "rewards" not in needs:
-        yield f"{estimator} cannot see algorithm.use_kl_in_reward. Use actor.use_kl_loss."
-    modes = (loss.loss_mode, config.distillation.distillation_loss.policy_loss_mode)
-    if "dro" in modes and loss.dro_beta is None:
-        yield "The dro loss needs actor.policy_loss.dro_beta. Set it, to 0.05 for example."
-    if algorithm.rollout_correction.bypass_mode and loss.loss_mode != "vanilla":
+def _needs(key: str, other: str) -> str:
+    return f"{key} needs {other}. Set that too, or drop the first."
+
+
+def _data_problems(config: Config) -> Iterator[str]:
+    data = config.data
+    if not data.train_files and not config.trainer.val_only:
+        yield "data.train_files is empty. Name a file, or use --recipe demo."
+    if data.custom_cls.path and not data.custom_cls.name:
+        yield _needs("data.custom_cls.path", "data.custom_cls.name")
+    if data.custom_cls.name and not data.custom_cls.path:
+        yield _needs("data.custom_cls.name", "data.custom_cls.path")
+
+
+def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
+    if rollout.temperature < 0.01:  # vLLM would quietly raise it to 0.01
         yield (
-            "algorithm.rollout_correction.bypass_mode brings its own loss, chosen by loss_type. "
-            "Drop actor.policy_loss.loss_mode."
+            f"rollout.temperature is {rollout.temperature}, but training must sample. "
+            "Set it to 0.01 or more; greedy decoding belongs in rollout.val_kwargs."
+        )
+    if rollout.top_k > 0 or rollout.top_p < 1:
+        yield (
+            "rollout.top_k and rollout.top_p would sample from another distribution than the one "
+            "that the loss scores. Leave them at -1 and 1, and lower rollout.temperature instead; "
+            "validation can use them, in rollout.val_kwargs."
+        )
+    if "" in rollout.stop:
+        yield "rollout.stop holds an empty text, which would end every turn at once. Drop it."
+    key, turns = "rollout.multi_turn", rollout.multi_turn
+    has_tools = turns.function_tool_path or turns.tool_config_path
+    if turns.enable and not has_tools and not turns.environment.path:
+        yield f"{key}.enable needs its function_tool_path, tool_config_path or environment.path."
+    if turns.environment.call_reset and not turns.environment.path:
+        yield _needs(f"{key}.environment.call_reset", f"{key}.environment.path")
+
+
+def _reward_problems(reward: RewardConfig) -> Iterator[str]:
+    function_key = "reward.custom_reward_function.path"
+    if not reward.custom_reward_function.path:
+        if reward.reward_weights:
+            yield _needs("reward.reward_weights", function_key)
+        if reward.reward_manager.name in ("batch", "group"):
+            yield f"reward.reward_manager.name={reward.reward_manager.name} needs {function_key}."
+    if reward.reward_model.enable and not reward.reward_model.model_path:
+        yield _needs("reward.reward_model.enable", "reward.reward_model.model_path")
+    buffer, longest = reward.reward_kwargs.overlong_buffer_cfg, reward.reward_kwargs.max_resp_len
+    if buffer.enable and buffer.len > longest:
+        yield (
+            f"reward.reward_kwargs.overlong_buffer_cfg.len ({buffer.len}) is longer than a "
+            f"response can be ({longest}). Lower it."
         )
 
 
-_compat.add_old_names("config", globals())  # for code that was written against a release
+def _trainer_problems(config: Config) -> Iterator[str]:
+    trainer = config.trainer
+    if trainer.val_only and not config.data.val_files:
+        yield _needs("trainer.val_only", "data.val_files")
+    if trainer.metric_for_best_model and not config.data.val_files:
+        yield _needs("trainer.metric_for_best_model", "data.val_files")
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
+    if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
+        yield "trainer.rollout_data_dir and validation_data_dir would mix. Name two folders."
+
+
+def _update_problems(role: str, cfg: UpdateConfig, data: DataConfig, ranks: int) -> Iterator[str]:
+    if cfg.ppo_mini_batch_size > data.train_batch_size:
+        yield (
+            f"{role}.ppo_mini_batch_size ({cfg.ppo_mini_batch_size}) is larger than "
+            f"data.train_batch_size ({data.train_batch_size}). Both count prompts: lower the first."
+        )
+    if cfg.use_dynamic_bsz:
+        return
+    key = f"{role}.ppo_micro_batch_size"
+    total, per_rank = cfg.ppo_micro_batch_size, cfg.ppo_micro_batch_size_per_gpu
+    if total is None and per_rank is None:
+        yield f"{role}.use_dynamic_bsz is false. Set {key}_per_gpu, or turn it on."
+    elif total and per_rank:
+        yield f"{key} and {key}_per_gpu are both set. Keep the second."
+    elif total and total < ranks:
+        yield f"{key} ({total}) is shared by {ranks} ranks. Raise it."
+
+
+def _rank_problems(config: Config, ranks: int) -> Iterator[str]:
+    """Check that each size of a group of ranks divides the number of ranks."""
+    groups = []  # a key, its size, and the ranks that it divides
+    for key, fsdp in config.fsdp_sections.items():
+        groups.append((f"{key}.fsdp_size", min(fsdp.fsdp_size, ranks), ranks))
+    for role, section in config.roles.items():
+        size = section.ulysses_sequence_parallel_size
+        groups.append((f"{role}.ulysses_sequence_parallel_size", size, ranks))
+    size = config.rollout.tensor_model_parallel_size
+    groups.append(("rollout.tensor_model_parallel_size", size, config.generating_ranks or ranks))
+    for key, size, available in groups:
+        if size > 0 and available % size:
+            yield (
+                f"{key} ({size}) does not divide the number of ranks ({available}). "
+                "Lower it, or start more ranks."
+            )
+
+
+def _extension_problems(config: Config, plan: Plan, ranks: int) -> Iterator[str]:
+    """Have each extension that the settings turn on check them."""
+    if config.is_sft:
+        from picoverl.extensions.sft import settings as sft
+
+        yield from sft.problems(config)
+    if config.is_async:
+        from picoverl.extensions.asynchronous import settings as asynchronous
+
+        yield from asynchronous.problems(config)
+    if config.skip.rollout.enable:
+        from picoverl.extensions import reuse
+
+        yield from reuse.problems(config)
+    if config.distillation.enabled:
+        from picoverl.extensions import distillation
+
+        yield from distillation.problems(config)
+    if config.reward.sandbox_fusion.url:
+        from picoverl.extensions import sandbox
+
+        yield from sandbox.problems(config.reward.sandbox_fusion)
+    if _mentions_model_parallelism(config):
+        from picoverl.extensions.model_parallel import settings as model_parallel
+
+        yield from model_parallel.problems(config, plan, ranks)
+    for role, optim in (("actor", config.actor.optim), ("critic", config.critic.optim)):
+        if not optim.is_default_optimizer:
+            from picoverl.extensions import optimizers
+
+            yield from optimizers.problems(optim, f"{role}.optim")

@@ -17,10 +17,15 @@ from torch import Tensor
 from config import Config, DataConfig
 from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
-from picoverl.prompts import by_hand, columns, sampler, subsets, tables, tokens
+from picoverl.prompts import from_tokens
+from picoverl.prompts import columns
+from picoverl.extensions import custom_sampler
+from picoverl.prompts import subsets
+from picoverl.prompts import tables
+from picoverl.prompts import tokens
 from picoverl.prompts.cache import PromptCache
-from picoverl.prompts.media_rows import MediaRows
-from picoverl.prompts.rows import as_conversation, as_messages, column, unspelt
+from picoverl.extensions.media.rows import MediaRows
+from picoverl.prompts.rows import as_conversation, as_messages, column, parse_nested
 from picoverl.protocols import Messages
 
 LATER: Any = None  # a later stage fills it in, if the run needs it
@@ -89,7 +94,7 @@ class Batch:
     @classmethod
     def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **fields: Any) -> Self:
         """A batch by hand, from lists with an entry a sample. Equal neighbours are a group."""
-        return cls(**by_hand.batch_fields(Prompt, prompts, responses, scores, fields))
+        return cls(**from_tokens.batch_fields(Prompt, prompts, responses, scores, fields))
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -148,7 +153,7 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     source = column(row, cfg.reward_fn_key) or cfg.default_source
     truth = column(row, cfg.answer_key)
     solution = str(column(row, "answer"))
-    extra_info = unspelt(column(row, "extra_info"), "extra_info") or {}
+    extra_info = parse_nested(column(row, "extra_info"), "extra_info") or {}
     is_gsm8k = column(row, "question") is not None and "####" in solution
     if is_gsm8k and (prompt_key == "question" or column(row, prompt_key) is None):
         prompt_key, source = "question", source or GSM8K
@@ -249,10 +254,10 @@ class Prompts:
         settings, limit = RowSettings.of(config), cfg.max_prompt_length
         self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit, media)
         self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
-        self.sampler: Sampler | sampler.CustomSampler
+        self.sampler: Sampler | custom_sampler.CustomSampler
         self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
         if cfg.sampler.path and split == "train":
-            self.sampler = sampler.CustomSampler(cfg.sampler, self.cache, self.rows, self.seed)
+            self.sampler = custom_sampler.CustomSampler(cfg.sampler, self.cache, self.rows, self.seed)
         self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), limit)
 
         is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
@@ -275,7 +280,7 @@ class Prompts:
             row = self.cache.row(self.rows[index])
             ids = row.pop("ids")
             if len(ids) > cfg.max_prompt_length:
-                start, end = tokens.ends(ids, cfg.max_prompt_length, cfg.truncation, len(self.bos))
+                start, end = tokens.truncate(ids, cfg.max_prompt_length, cfg.truncation, len(self.bos))
                 ids = start + end
             prompts.append(Prompt(torch.tensor(ids), position=int(index), **row))
         return prompts

@@ -20,14 +20,17 @@ from picoverl import _compat, distributed, interrupt
 from picoverl.errors import ConfigError
 from picoverl.metrics.timing import timed
 from picoverl.prompts.responses import Reader
-from picoverl.scoring import answers, checks, retries, sandbox
+from picoverl.scoring import answers
+from picoverl.scoring import checks
+from picoverl.scoring import retries
+from picoverl.extensions import sandbox
 from picoverl.scoring.answers import as_number
 from picoverl.scoring.custom import CustomScorer
 from picoverl.scoring.functions import TrainerState
 from picoverl.scoring.results import Result, as_parts
-from picoverl.scoring.reward_model import RewardModel
+from picoverl.extensions.reward_model import RewardModel
 from picoverl.scoring.samples import Sample, as_fields, samples_of
-from picoverl.subprocesses.pool import Pool
+from picoverl.runner.pool import Pool
 
 # Rules. Each says whether the answer is right, or gives None if it finds no answer. It is given
 # the response without its reasoning.
@@ -155,7 +158,7 @@ class Scorer:
     def _by_function(self, batch: Batch, split: str) -> list[Result]:
         """Of the user's functions, or else of the rules. Each rank works out its share."""
         rows = distributed.share(len(batch))
-        with interrupt.abandonable():
+        with interrupt.interruptible():
             if self.custom:
                 found = self.custom.score(batch, rows, self.reader, split, self.trainer_state())
             else:

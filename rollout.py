@@ -1,345 +1,466 @@
 """Prompts to responses, on vLLM or on the built-in engine.
 
-The only way to generate is `Engine.generate`, and it always loads the trainer's weights first,
-so an engine cannot be stale. Each sample has its own seed and is generated on one engine, so
-the samples do not depend on the number of ranks. A single turn is the shortest case of the turn
-loop in `Engine._converse`. Shapes are named in data.py.
+`Engine.generate` loads the trainer's weights before it samples, so an engine is never stale. Each
+sample has its own seed and is generated on one engine, so the samples do not depend on the number
+of ranks. Token ids go in and come out: nothing is decoded and encoded again.
+
+Shapes are named in data.py.
 """
 
-import importlib
-import math
+import atexit
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from config import Config
 from data import Batch, Prompt
-from picoverl import _compat, distributed, interrupt
-from picoverl.engines import fusing, gathering, token_loop, vllm_setup
-from picoverl.engines.decoding import PlainDecoder, RoutedDecoder, SharedPromptDecoder, wave_size
-from picoverl.engines.prefix_cache import PrefixCache
-from picoverl.engines.slices import Slices
+from picoverl import distributed, interrupt
+from picoverl.engines import vllm_setup
+from picoverl.engines.decoding import SharedPromptDecoder, UnpackedDecoder, rows_that_fit
 from picoverl.engines.stop_strings import StopStrings
-from picoverl.engines.vllm_model import VllmModel
-from picoverl.engines.vllm_requests import VllmRequests
-from picoverl.errors import ConfigError
-from picoverl.forward import attention
+from picoverl.errors import Problems
+from picoverl.forward import attention, cpu
 from picoverl.forward.packing import prompt_key
 from picoverl.metrics.timing import timed
 from picoverl.models.source import ModelSource, drop_weights
-from picoverl.models.weight_files import Weights, exactly_those_of
-from picoverl.multi_turn.answers import Answers
-from picoverl.multi_turn.interaction import Dialogue, Interaction
-from picoverl.settings import verl
+from picoverl.models.weight_files import Weights
+
+if TYPE_CHECKING:
+    from picoverl.extensions.multi_turn.interaction import Interaction
+    from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that decides how tokens are drawn. Temperature 0 is greedy."""
+    """How tokens are drawn. Temperature 0 is greedy."""
 
-    n: int = 1
+    n: int = 1  # samples per prompt
     temperature: float = 0.0
     top_k: int = -1
     top_p: float = 1.0
 
 
 class Request(NamedTuple):
-    prompt_ids: Tensor  # with all earlier turns
+    prompt_ids: Tensor  # with any earlier turns
     max_tokens: int
     seed: int
+    offset: int = 0  # built-in engine only: the seed's random numbers that are used up already
 
 
 class Response(NamedTuple):
     ids: Tensor  # with the stop token, if one was sampled
-    log_probs: Tensor  # under the distribution that they were drawn from
-    truncated: bool
-
-
-class Conversation:
-    """One sample, as token ids. What the model sampled is never decoded and encoded again."""
-
-    def __init__(self, dialogue: Dialogue, seed: int, max_tokens: int) -> None:
-        self.dialogue, self.seed = dialogue, seed
-        self.room = max_tokens
-        self.allowance = math.inf  # of tokens to sample for now, under an asynchronous schedule
-        self.turns = self.begun = 0  # whole turns, and the tokens of one that is under way
-        self.truncated = False
-        # After the prompt: the model's turns, with an observation between each two.
-        self.ids: list[Tensor] = []
-        self.log_probs: list[Tensor] = []
-
-    @classmethod
-    def of(cls, prompt: Prompt, seed: int, slot: int, index: int, config: Config) -> Self:
-        """Sample number `index` of the prompt in that `slot` of a batch."""
-        dialogue = Dialogue(prompt, distributed.derive_seed(seed, slot))
-        own_seed = distributed.derive_seed(seed, slot, index)
-        return cls(dialogue, own_seed, config.data.max_response_length)
-
-    def request(self, max_turn_length: int | None) -> Request:
-        so_far = torch.cat([self.dialogue.prompt.ids, *self.ids])
-        place = (self.turns, self.begun) if self.begun else (self.turns,)
-        seed = distributed.derive_seed(self.seed, *place) if self.ids else self.seed
-        self.limit = min(self.room, max_turn_length - self.begun if max_turn_length else self.room)
-        return Request(so_far, int(min(self.limit, self.allowance)), seed)
-
-    def add_response(self, response: Response) -> None:
-        self._append(response.ids, response.log_probs)
-        for pieces in (self.ids, self.log_probs) if self.begun else ():
-            pieces[-2:] = [torch.cat(pieces[-2:])]
-        self.allowance -= len(response.ids)
-        is_paused = response.truncated and not self.allowance and len(response.ids) < self.limit
-        self.begun = len(self.ids[-1]) if is_paused else 0
-        self.turns += not is_paused
-        self.truncated = response.truncated
-
-    def add_observation(self, observation: list[int] | None) -> bool:
-        """Returns whether there is another turn."""
-        if observation is None:
-            # To an environment, a turn of max_turn_length is a whole move.
-            self.truncated &= self.room == 0 or self.dialogue.environment is None
-            return False
-        self.truncated = len(observation) >= self.room  # a sample always ends on a sampled token
-        if not self.truncated:
-            ids = torch.tensor(observation, dtype=torch.int64)
-            self._append(ids, torch.zeros(len(ids)))
-        return not self.truncated
-
-    def _append(self, ids: Tensor, log_probs: Tensor) -> None:
-        self.ids.append(ids)
-        self.log_probs.append(log_probs)
-        self.room -= len(ids)
+    log_probs: Tensor  # under the distribution that the tokens were drawn from
+    truncated: bool  # whether it was cut off at the length limit
 
 
 class Engine(ABC):
     """To add an engine, write `load`, `complete` and `sleep`, and put it in `ENGINES`."""
 
-    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
+    def __init__(
+        self, config: Config, model: ModelSource, interaction: "Interaction | None"
+    ) -> None:
         self.config = config
-        self.interaction = interaction  # tools or an environment, to answer the model
+        self.interaction = interaction
         self.dtype = distributed.dtype_of(config.rollout.dtype)
-        self.meta_model = model.meta_model(self.dtype)
+        self.meta_model = model.meta_model(self.dtype)  # the architecture, with no weights
         self.stop_ids = [] if config.rollout.ignore_eos else model.stop_ids
-        self.stop_strings = StopStrings(config.rollout.stop, model.tokenizer)
-        self.ranks = config.rollout.tensor_model_parallel_size
-        self.mesh = distributed.Mesh(tp=self.ranks)
-        if self.ranks > 1:
-            self.mesh.group("tp")  # now, as a group without samples would not ask later
-
-    @classmethod
-    def problems(cls, config: Config) -> Iterator[str]:
-        """What speaks against these settings, before anything is loaded."""
-        yield from ()
-
-    @abstractmethod
-    def load(self, weights: Weights) -> None:
-        """Wake up with these weights, and remember nothing that was computed with older ones."""
-
-    @abstractmethod
-    def complete(self, requests: list[Request], sampling: Sampling) -> Sequence[Response | None]:
-        """A response to each request. One that gets None is still running, and is sent again."""
-
-    @abstractmethod
-    def sleep(self) -> None:
-        """Hand the device's memory back to the trainer."""
+        self.stop_strings: StopStrings | None = None
+        if config.rollout.stop:
+            self.stop_strings = StopStrings(config.rollout.stop, model.tokenizer)
+        # The ranks of a tensor-parallel ("tp") group make up one engine, and get the same requests.
+        self.tp_size = config.rollout.tensor_model_parallel_size
+        self.mesh = distributed.Mesh(tp=self.tp_size)
+        if self.tp_size > 1:
+            self.mesh.group("tp")  # all ranks must make the groups together, so do it now
 
     @timed("gen")
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
     ) -> Batch:
-        """`sampling.n` samples for each prompt. Every rank returns the whole batch."""
-        n, own = sampling.n, {}
-        for row in distributed.share(len(prompts) * n, self.ranks):
-            own[row] = Conversation.of(prompts[row // n], seed, *divmod(row, n), self.config)
-        with self.awake(weights):
-            self.advance(list(own.values()), sampling)
-        # The ranks of a tensor-parallel engine hold the same responses, so one reports them.
-        return as_batch(prompts, n, own if self.mesh.rank("tp") == 0 else {}, self.config)
+        """Draw `sampling.n` samples for each prompt. Every rank returns the whole batch."""
+        if self.interaction:
+            from picoverl.extensions.multi_turn import turn_loop
+
+            return turn_loop.generate(self, prompts, sampling, seed, weights)
+
+        rows = distributed.share(len(prompts) * sampling.n, self.tp_size)
+        requests = []
+        for row in rows:
+            slot, index = divmod(row, sampling.n)
+            sample_seed = distributed.derive_seed(seed, slot, index)
+            max_tokens = self.config.data.max_response_length
+            requests.append(Request(prompts[slot].ids, max_tokens, sample_seed))
+
+        # A signal may cut generation short anywhere, unless that would split a group of ranks.
+        with self.awake(weights), interrupt.interruptible(self.tp_size == 1):
+            responses = self.complete(requests, sampling) if requests else []
+        if self.stop_strings:
+            responses = [self.stop_strings.cut(response) for response in responses]
+
+        local_responses = dict(zip(rows, responses, strict=True))
+        if self.mesh.rank("tp") > 0:  # the group's first rank has the same responses
+            local_responses = {}
+        return gather_batch(prompts, sampling.n, local_responses)
 
     @contextmanager
     def awake(self, weights: Weights) -> Iterator[None]:
-        self.load(exactly_those_of(self.meta_model, weights))
+        """Hold these weights inside the block, and sleep after it."""
+        self.load(checked_weights(self.meta_model, weights))
         yield
         self.sleep()
 
-    def advance(self, conversations: list[Conversation], sampling: Sampling) -> None:
-        """Each to its end, or to that of its allowance. All ranks call it together."""
-        with interrupt.abandonable(self.ranks == 1):
-            self._converse(conversations, sampling)
+    @abstractmethod
+    def load(self, weights: Weights) -> None:
+        """Wake up with these weights, and forget everything that older ones computed."""
 
-    def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
-        """The turn loop. Each conversation goes on as soon as it has been answered."""
-        max_turn_length = self.config.rollout.multi_turn.max_turn_length if self.interaction else 0
-        answers = Answers(self.interaction, self.mesh, live)
-        while live or answers.awaited:
-            requests = [each.request(max_turn_length) for each in live]
-            pairs = list(zip(live, self.complete(requests, sampling) if live else [], strict=True))
-            for conversation, response in ((each, x) for each, x in pairs if x):
-                conversation.add_response(self.stop_strings.cut(response, conversation))
-                if not conversation.begun:
-                    answers.ask(conversation)
-            live = [each for each, response in pairs if response is None]
-            answered = answers.ready(wait=not live)
-            live += [each for each, ids in answered if each.add_observation(ids) and each.allowance]
+    @abstractmethod
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        """Return a response to each request."""
 
-
-def as_batch(prompts: Sequence[Prompt], n: int, own: dict[int, Conversation], cfg: Config) -> Batch:
-    """Of `n` samples a prompt, given this rank's by row."""
-    prompts = [prompt for prompt in prompts for _ in range(n)]
-    fields = gathering.batch_fields(prompts, own, cfg.rollout.multi_turn.enable)
-    return Batch(group=torch.arange(len(prompts)) // n, **fields)
-
-
-class VllmEngine(Engine):
-    """vLLM inside each rank. On a GPU it sleeps while the trainer works."""
-
-    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
-        super().__init__(config, model, interaction)
-        self.can_sleep = torch.cuda.is_available()
-        self.model = VllmModel(model)
-        self.llm = self.model.start(config, self.dtype, seed=self.mesh.rank("dp"))
-        group = self.mesh.group("tp") if self.ranks > 1 else None
-        self.requests = VllmRequests(self.llm, self.stop_strings, group)
-        self.is_asleep = False
-        self.sleep()
+    @abstractmethod
+    def sleep(self) -> None:
+        """Hand the device's memory back to the trainer."""
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:
-        return vllm_setup.problems(config.rollout.engine_kwargs.vllm)
+        """Yield a message for each setting that this engine cannot use."""
+        yield from ()
+
+
+def checked_weights(model: nn.Module, weights: Weights) -> Weights:
+    """Pass the weights on, and raise unless they are exactly the model's.
+
+    vLLM would only warn of a missing tensor, and go on with its old value.
+    """
+    missing = set(model.state_dict())
+    for name, tensor in weights:
+        if name not in missing:
+            raise RuntimeError(f"The engine was sent an unknown tensor, {name}.")
+        missing.remove(name)
+        yield name, tensor
+    if missing:
+        raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
+
+
+def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Response]) -> Batch:
+    """Gather every rank's responses, given by row, into one batch of `n` samples per prompt.
+
+    Each rank fills its own rows of a zero tensor, so a sum over the ranks gathers them.
+    """
+    size = len(prompts) * n
+    lengths = torch.zeros(size, dtype=torch.int64)
+    truncated = torch.zeros(size, dtype=torch.int64)
+    for row, response in responses.items():
+        lengths[row] = len(response.ids)
+        truncated[row] = response.truncated
+    distributed.total(lengths)
+    distributed.total(truncated)
+
+    is_token = torch.arange(int(lengths.max())) < lengths[:, None]
+    ids = torch.zeros(is_token.shape, dtype=torch.int64)
+    log_probs = torch.zeros(is_token.shape)
+    for row, response in responses.items():
+        ids[row, : len(response.ids)] = response.ids
+        log_probs[row, : len(response.ids)] = response.log_probs
+
+    group = torch.arange(size) // n
+    return Batch(
+        prompts=[prompts[slot] for slot in group.tolist()],
+        group=group,
+        response_ids=distributed.gather_tokens(ids, is_token),
+        lengths=lengths,
+        mask=is_token,
+        truncated=truncated.bool(),
+        rollout_log_probs=distributed.gather_tokens(log_probs, is_token),
+    )
+
+
+class StreamingEngine(Engine):
+    """An engine that takes new requests while others run, as a multi-turn run can use."""
+
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        request_ids = [self.submit(request, sampling) for request in requests]
+        finished: dict[str, Response] = {}
+        while len(finished) < len(request_ids):
+            finished |= self.poll()
+        return [finished[request_id] for request_id in request_ids]
+
+    @abstractmethod
+    def submit(self, request: Request, sampling: Sampling) -> str:
+        """Start a request, and return its id."""
+
+    @abstractmethod
+    def poll(self) -> dict[str, Response]:
+        """Work for a short while, and return the responses that have finished, by id."""
+
+
+# vLLM
+
+VLLM_STEPS_PER_POLL = 32  # decoding steps between checks for signals and stop strings
+_vllm_instances: dict[str, Any] = {}  # by their options
+_request_numbers = itertools.count()
+
+
+class VllmEngine(StreamingEngine):
+    """vLLM inside each rank's process. On a GPU it sleeps while the trainer works."""
+
+    def __init__(
+        self, config: Config, model: ModelSource, interaction: "Interaction | None"
+    ) -> None:
+        super().__init__(config, model, interaction)
+        self.can_sleep = torch.cuda.is_available()
+        self.is_asleep = False
+        self.running: set[str] = set()  # the ids of unfinished requests
+        self.model = vllm_setup.VllmModel(model)
+        self.llm = self.start()
+        self.sleep()
+
+    def start(self) -> Any:
+        """Return a `vllm.LLM` with dummy weights."""
+        config, cfg = self.config, self.config.rollout
+        options = {
+            "model": self.model.folder(),
+            "trust_remote_code": self.model.source.trust_remote_code,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "load_format": "dummy",  # the weights come from the trainer
+            "skip_tokenizer_init": True,  # token ids in, token ids out
+            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
+            "logprobs_mode": "processed_logprobs",  # after the temperature
+            "distributed_executor_backend": "external_launcher",  # run in torchrun's ranks
+            "tensor_parallel_size": self.tp_size,
+            "distributed_timeout_seconds": config.trainer.nccl_timeout,
+            "seed": self.mesh.rank("dp"),
+            "max_model_len": config.data.max_prompt_length + config.data.max_response_length,
+            "max_num_seqs": cfg.max_num_seqs,
+            "enable_sleep_mode": self.can_sleep,
+            "gpu_memory_utilization": cfg.gpu_memory_utilization,
+            "enforce_eager": cfg.enforce_eager,
+        }
+        options |= self.model.extra_options(self.dtype, options["max_model_len"])
+        options |= cfg.engine_kwargs.vllm
+
+        # An instance is kept until exit, since collecting it would destroy the trainer's process
+        # group too. A later run in this process, as in a sweep, takes it over.
+        key = vllm_setup.identity(options)
+        if key not in _vllm_instances:
+            torch.cuda.empty_cache()
+            with vllm_setup.imported_for(options["model"]) as vllm:
+                _vllm_instances[key] = vllm.LLM(**options)
+            atexit.register(vllm_setup.wake_for_shutdown, _vllm_instances[key])
+        return _vllm_instances[key]
 
     def load(self, weights: Weights) -> None:
-        weights = self.model.weights(weights, self.llm)
-        # The cache wakes last, so that there is room for the tensors being gathered.
+        """Stream the weights into vLLM. Each is gathered from FSDP only when vLLM asks for it."""
+        weights = self.model.with_vllm_names(weights, self.llm)
         if self.is_asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        if self.is_asleep:
+        if self.is_asleep:  # the KV cache wakes last, to leave room for the gathered tensors
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["kv_cache"])
             self.is_asleep = False
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, which holds the old weights' keys.")
 
-    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response | None]:
-        results = self.requests.complete(requests, sampling, self.stop_ids, not self.interaction)
-        return [each and Response(*each) for each in results]
-
     def sleep(self) -> None:
         if self.can_sleep:
-            self.llm.sleep(level=2)  # discards the weights too
+            self.llm.sleep(level=2)  # frees the KV cache, and discards the weights too
             self.is_asleep = True
 
+    @contextmanager
+    def awake(self, weights: Weights) -> Iterator[None]:
+        try:
+            with super().awake(weights):
+                yield
+        finally:  # after an error or a signal, a later run must not find these still running
+            if self.running:
+                self.llm.llm_engine.abort_request(list(self.running))
+                self.running.clear()
 
-class ServerEngine(Engine):
-    """The running servers in rollout.server_urls."""
+    def submit(self, request: Request, sampling: Sampling) -> str:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    module = staticmethod(lambda: importlib.import_module("picoverl.engines.servers"))
+        output_kind = RequestOutputKind.FINAL_ONLY
+        if self.stop_strings:  # `poll` looks for them in the unfinished output
+            output_kind = RequestOutputKind.CUMULATIVE
+        parameters = SamplingParams(
+            **vllm_sampling_options(request, sampling, self.stop_ids),
+            flat_logprobs=True,  # a list, and not a dict for each token
+            output_kind=output_kind,
+        )
+        request_id = str(next(_request_numbers))
+        prompt = vllm_setup.rendered_prompt(self.llm, request.prompt_ids)
+        self.running.add(request_id)
+        self.llm.llm_engine.add_request(request_id, prompt, parameters)
+        return request_id
 
-    def __init__(self, config: Config, model: ModelSource, interaction: Interaction | None) -> None:
-        super().__init__(config, model, interaction)
-        self.servers = self.module().Servers(config, model, self.dtype)
+    def poll(self) -> dict[str, Response]:
+        engine = self.llm.llm_engine
+        if self.tp_size > 1:
+            interrupt.check_within(self.mesh.group("tp"))
+        latest = {}
+        for _ in range(VLLM_STEPS_PER_POLL):
+            if not engine.has_unfinished_requests():
+                break
+            for result in engine.step():
+                latest[result.request_id] = result.outputs[0]
+
+        finished = {}
+        for request_id, output in latest.items():
+            if output.finish_reason not in ("stop", "length", None):
+                raise RuntimeError(f"vLLM ended a request with: {output.finish_reason}.")
+            if output.finish_reason is None:
+                assert self.stop_strings
+                if not self.stop_strings.occur_in_last(VLLM_STEPS_PER_POLL, output.token_ids):
+                    continue
+                engine.abort_request([request_id])
+            self.running.remove(request_id)
+            finished[request_id] = Response(
+                ids=torch.tensor(output.token_ids),
+                log_probs=torch.tensor(output.logprobs.logprobs),
+                truncated=output.finish_reason == "length",
+            )
+        return finished
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:
-        yield from cls.module().problems(config)
+        return vllm_setup.problems(config.rollout.engine_kwargs.vllm)
 
-    def load(self, weights: Weights) -> None:
-        self.servers.load(weights)
 
-    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response | None]:
-        results = self.servers.complete(requests, sampling, self.stop_ids, not self.interaction)
-        return [each and Response(*each) for each in results]
+def vllm_sampling_options(
+    request: Request, sampling: Sampling, stop_ids: list[int]
+) -> dict[str, Any]:
+    """Return the arguments of vLLM's `SamplingParams` for one sample."""
+    return {
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "seed": request.seed,
+        "max_tokens": request.max_tokens,
+        "ignore_eos": True,  # stop at our ids, and at none of vLLM's choosing
+        "stop_token_ids": stop_ids,
+        "logprobs": 0,  # return the sampled token's log-probability, and no others
+        "detokenize": False,
+    }
 
-    def sleep(self) -> None:
-        """They have devices of their own."""
+
+# The built-in engine
 
 
 class BuiltinEngine(Engine):
-    """Needs only transformers. It runs each prompt once for its group and drops finished rows."""
+    """Needs only transformers. It runs each prompt once for its group, and drops finished rows."""
 
     def __init__(
-        self, config: Config, model: ModelSource, interaction: Interaction | None, is_packed: bool
+        self,
+        config: Config,
+        model: ModelSource,
+        interaction: "Interaction | None",
+        is_packed: bool,
     ) -> None:
         super().__init__(config, model, interaction)
-        reports = config.rollout.enable_rollout_routing_replay
-        self.decoder: Any = RoutedDecoder if reports else SharedPromptDecoder
-        self.decoder = self.decoder if is_packed else PlainDecoder
-        self.prefixes: PrefixCache | None = None
-        self.model, self.slices = self.meta_model, Slices()
-        length = config.data.max_prompt_length + config.data.max_response_length
-        self.bytes_a_row = length * model.cache_numbers_per_token * self.dtype.itemsize
-        self.wave_size = config.rollout.max_num_seqs
+        self.model = self.meta_model  # it has weights while the engine is awake
+        # A decoder holds the KV cache of some rows, and returns the logits of their next tokens.
+        self.make_decoder: Any = SharedPromptDecoder if is_packed else UnpackedDecoder
         attention.choose(self.model, attention.NAME if is_packed else "eager")
+        self.prefix_cache: PrefixCache | None = None  # set where responses go on, as over turns
+        max_length = config.data.max_prompt_length + config.data.max_response_length
+        self.cache_bytes_per_row = max_length * model.cache_elements_per_token * self.dtype.itemsize
+        self.max_rows = config.rollout.max_num_seqs
+
+    def load(self, weights: Weights) -> None:
+        self.model.load_state_dict(dict(weights), assign=True)
+        self.model.to(distributed.device())
+        cpu.reorder_weights(self.model)
+        self.prefix_cache = None
+        self.max_rows = rows_that_fit(self.cache_bytes_per_row, self.config.rollout.max_num_seqs)
+
+    def sleep(self) -> None:
+        self.prefix_cache = None
+        drop_weights(self.model)
+        cpu.reorder_weights(self.model)  # with no weights, this drops the reordered copies
+
+    def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        # Sorting makes equal prompts neighbours, so that the decoder can share them.
+        order = sorted(range(len(requests)), key=lambda row: prompt_key(requests[row].prompt_ids))
+        responses: dict[int, Response] = {}
+        for start in range(0, len(order), self.max_rows):
+            rows = order[start : start + self.max_rows]
+            decoded = self.decode([requests[row] for row in rows], sampling)
+            responses.update(zip(rows, decoded, strict=True))
+        return [responses[row] for row in range(len(requests))]
+
+    @torch.inference_mode()
+    def decode(self, requests: list[Request], sampling: Sampling) -> list[Response]:
+        """Sample for these requests together, one token at a time."""
+        device = distributed.device()
+        limits = torch.tensor([request.max_tokens for request in requests], device=device)
+        longest = int(limits.max())
+        stop_ids = torch.tensor(self.stop_ids, dtype=torch.int64, device=device)
+        # Each sample draws from its own generator, so that no sample depends on another.
+        uniform = torch.stack([random_numbers(request, longest) for request in requests]).to(device)
+
+        ids = torch.zeros(len(requests), longest, dtype=torch.int64, device=device)
+        log_probs = torch.zeros(len(requests), longest, device=device)
+        lengths = torch.zeros(len(requests), dtype=torch.int64, device=device)
+        live = torch.arange(len(requests), device=device)  # the rows that have not finished
+
+        prompts = [request.prompt_ids for request in requests]
+        decoder = self.make_decoder(self.model, prompts, longest, self.prefix_cache)
+        logits = decoder.start()
+        for t in range(longest):
+            tokens, token_log_probs = sample_tokens(logits, sampling, uniform[live, t])
+            ids[live, t] = tokens
+            log_probs[live, t] = token_log_probs
+            lengths[live] += 1
+
+            is_finished = torch.isin(tokens, stop_ids) | (limits[live] == t + 1)
+            if self.stop_strings:
+                is_finished |= self.stop_strings.end_rows(ids[live, : t + 1])
+            if is_finished.any():
+                kept = decoder.keep(~is_finished)
+                live, tokens = live[kept], tokens[kept]
+            if len(live) == 0:
+                break
+            logits = decoder.advance(tokens)
+
+        ids, log_probs = ids.cpu(), log_probs.cpu()
+        responses = []
+        for row, length in enumerate(lengths.tolist()):
+            truncated = int(ids[row, length - 1]) not in self.stop_ids
+            responses.append(Response(ids[row, :length], log_probs[row, :length], truncated))
+        return responses
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:
         if config.rollout.tensor_model_parallel_size > 1:
             yield "rollout.tensor_model_parallel_size above 1 needs rollout.name=vllm."
 
-    def load(self, weights: Weights) -> None:
-        may_go_on = self.interaction or self.config.trainer.v1.trainer_mode != "sync"
-        self.prefixes = PrefixCache() if may_go_on else None  # no token is computed twice
-        self.model.load_state_dict(dict(weights), assign=True)
-        self.model.to(distributed.device())
-        fusing.prepare(self.model)
-        self.wave_size = wave_size(self.bytes_a_row, self.config.rollout.max_num_seqs)
 
-    def sleep(self) -> None:
-        self.prefixes, self.slices = None, Slices()
-        drop_weights(self.model)
-        fusing.prepare(self.model)  # there are none now, so this drops the copies
-
-    def _converse(self, live: list[Conversation], sampling: Sampling) -> None:
-        """Conversations go in waves, since each keeps its keys and values until it ends."""
-        if self.prefixes is None:
-            return super()._converse(live, sampling)
-        for start in range(0, len(live), size := self.wave_size):
-            wave = live[start : start + size]
-            self.prefixes.keep_for(each.request(None).prompt_ids for each in wave)
-            super()._converse(wave, sampling)
-
-    def complete(self, requests: list[Request], sampling: Sampling) -> Sequence[Response | None]:
-        if self.interaction:
-            return self.slices.complete(requests, lambda some: self._complete(some, sampling))
-        return self._complete(requests, sampling)
-
-    def _complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        # Equal prompts become neighbours, so that the decoder can share them.
-        rows = sorted(range(len(requests)), key=lambda row: prompt_key(requests[row].prompt_ids))
-        size, responses = self.wave_size, dict[int, Response]()
-        for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
-            decoded = self._decode([requests[row] for row in chunk], sampling)
-            responses.update(zip(chunk, decoded, strict=True))
-        return [responses[row] for row in range(len(requests))]
-
-    def _decode(self, requests: list[Request], sampling: Sampling) -> list[Response]:
-        results = token_loop.decode(
-            lambda *prompts: self.decoder(self.model, *prompts, self.prefixes),
-            requests,
-            [self.slices.generator(request.seed) for request in requests],
-            lambda logits, uniform: sample_tokens(logits, sampling, uniform),
-            self.stop_ids,
-            self.stop_strings,
-        )
-        return [Response(*each) for each in results]
+def random_numbers(request: Request, count: int) -> Tensor:
+    """Return a uniform number for each token that a request may sample."""
+    generator = distributed.generator(request.seed)
+    return torch.rand(request.offset + count, generator=generator)[request.offset :]
 
 
 def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """A token and its log-probability for each row, by inverting the cumulative distribution."""
+    """Return a token and its log-probability for each row, by inverting the distribution's CDF."""
     if sampling.temperature == 0:
         log_probs, tokens = logits.log_softmax(-1).max(-1)
         return tokens, log_probs
     logits = logits / sampling.temperature
     if 0 < sampling.top_k < logits.shape[-1]:
-        logits.masked_fill_(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        kth_largest = logits.topk(sampling.top_k).values[:, -1:]
+        logits.masked_fill_(logits < kth_largest, -torch.inf)
     if sampling.top_p < 1:
-        ordered, order = logits.softmax(-1).sort(descending=True)
-        is_beyond = ordered.cumsum(-1) - ordered >= sampling.top_p
+        sorted_probs, order = logits.softmax(-1).sort(descending=True)
+        is_beyond = sorted_probs.cumsum(-1) - sorted_probs >= sampling.top_p
         logits.masked_fill_(is_beyond.scatter(-1, order, is_beyond), -torch.inf)
     probs = logits.softmax(-1)
     cumulative = probs.cumsum(-1, dtype=torch.float64)
@@ -347,33 +468,56 @@ def sample_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[
     return tokens[:, 0], probs.gather(-1, tokens)[:, 0].log()
 
 
+# Choosing an engine
+
 ENGINES: dict[str, type[Engine]] = {"vllm": VllmEngine, "hf": BuiltinEngine}
-ENGINES = {"servers": ServerEngine, "sglang": ServerEngine} | ENGINES
 
 
 def engine_name(config: Config, on_gpu: bool) -> str:
-    if config.rollout.server_urls:
+    """Return a key of `ENGINES`, or "servers"."""
+    name = config.rollout.name
+    if config.rollout.server_urls or (name == "sglang" and name not in ENGINES):
         return "servers"
-    if config.rollout.name == "auto":
-        return "vllm" if vllm_setup.has_own_kernels(on_gpu) else "hf"
-    return config.rollout.name
+    if name == "auto":
+        return "vllm" if vllm_setup.has_real_kernels(on_gpu) else "hf"
+    return name
 
 
-def check_engine(config: Config, on_gpu: bool) -> None:
-    name = engine_name(config, on_gpu)
-    if name not in ENGINES:
-        raise ConfigError(verl.unknown_choice("rollout.name", name, ENGINES))
-    if problems := list(ENGINES[name].problems(config)):
-        raise ConfigError(*problems)
+def engine_class(name: str) -> type[Engine]:
+    if name == "servers":
+        from picoverl.extensions.servers import ServerEngine
+
+        return ServerEngine
+    return ENGINES[name]
 
 
 def make_engine(
-    config: Config, model: ModelSource, is_packed: bool, interaction: Interaction | None
+    config: Config, model: ModelSource, is_packed: bool, interaction: "Interaction | None"
 ) -> Engine:
-    engine = ENGINES[engine_name(config, torch.cuda.is_available())]
-    if issubclass(engine, BuiltinEngine):  # it runs the trainer's kind of forward pass
+    engine = engine_class(engine_name(config, torch.cuda.is_available()))
+    if issubclass(engine, BuiltinEngine):  # it must run the same kind of pass as the trainer
         return engine(config, model, interaction, is_packed)
     return engine(config, model, interaction)
 
 
-_compat.add_old_names("rollout", globals())  # for code that was written against a release
+def make_interaction(
+    config: Config, policy: ModelSource | None, problems: Problems
+) -> "Interaction | None":
+    """Load the tools or the environment that answer the model, in a multi-turn run."""
+    if policy and config.rollout.multi_turn.enable:
+        from picoverl.extensions.multi_turn.interaction import Interaction
+
+        with problems.collect():
+            return Interaction(config, policy)
+    return None
+
+
+def problems(config: Config, on_gpu: bool) -> Iterator[str]:
+    """Yield a message for each setting that the chosen engine cannot use."""
+    name = engine_name(config, on_gpu)
+    if name in ENGINES or name == "servers":
+        yield from engine_class(name).problems(config)
+    else:
+        from picoverl.extensions import verl  # the name may be one of verl's
+
+        yield verl.unknown_choice("rollout.name", name, ENGINES)

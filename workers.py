@@ -1,65 +1,205 @@
-"""The actor, the critic, the reference and the teachers, under FSDP.
+"""The actor, the critic, the reference and the teachers, under FSDP2.
 
 A worker takes the whole batch, runs its rank's micro-batches, and gathers the outputs before it
 returns. So its callers, and the losses in algos.py, never see a rank. Shapes are named in data.py.
+
+In order: `shard` spreads a model over the ranks, `Worker.run` makes a forward and a backward pass,
+and `Learner.update` turns a batch into optimizer steps.
 """
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
 
 import algos
 from algos import Tensors
-from config import ActorConfig, Config, CriticConfig, FsdpConfig, OptimConfig, UpdateConfig
+from config import ActorConfig, Config, CriticConfig, FsdpConfig, OptimConfig
 from data import Batch
-from picoverl import _compat, distributed, interrupt
+from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, notice
-from picoverl.forward import micro_batches, objectives, pieces, routing
+from picoverl.forward import objectives, packing
 from picoverl.forward.model import PolicyModel, ValueModel
-from picoverl.forward.packing import Budget
-from picoverl.metrics import perf
+from picoverl.forward.packing import Budget, Pack
+from picoverl.metrics import timing
 from picoverl.metrics.timing import timed
-from picoverl.models import lora, optimizers, sharding
 from picoverl.models.offload import Offload
 from picoverl.models.optimizer import OptimizerState, parameters_of, training_state
+from picoverl.models.recompute import blocks_of, wrap_blocks
+from picoverl.models.shards import local, local_part, replicas_of
 from picoverl.models.source import ModelSource, prefixed
 from picoverl.models.weight_files import Weights
-from picoverl.settings import layouts
 
-Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
-MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
+Objective = Callable[[Batch, Tensors], tuple[Tensor, Tensors]]  # returns a loss and its metrics
+MicroLoss = Callable[[list[int], Tensors], Tensor]  # takes a micro-batch's rows and their outputs
+
+# A copy to the host waits for the device, so the outputs of this many micro-batches go together.
+MICRO_BATCHES_PER_COPY = 16
+
+
+# Sharding
+
+
+@functools.cache
+def device_mesh(shards: int, inner: int = 1) -> DeviceMesh:
+    """Lay the ranks out for FSDP: groups of `shards` ranks, each with one copy of the model.
+
+    With several groups this is HSDP. The `inner` axis is for tensor or expert parallelism.
+    """
+    device_type = distributed.device().type
+    replicas = distributed.size() // (shards * inner)
+    if replicas == 1 and inner == 1:
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    # The groups are made here, since those that torch makes would lack the run's time-out.
+    sizes, groups = {}, []
+    for name, size, stride in (
+        ("replicate", replicas, shards * inner),
+        ("shard", shards, inner),
+        ("inner", inner, 1),
+    ):
+        if size > 1 or name == "shard":
+            sizes[name] = size
+            groups.append(distributed.new_group(size, stride))
+    ranks = torch.arange(distributed.size()).view(*sizes.values())
+    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(sizes))
+
+
+def shard(model: Any, weights: Weights, config: Config, fsdp: FsdpConfig, role: str = "") -> Offload:
+    """Shard a model that is on the meta device, and fill each rank's shards from `weights`.
+
+    No rank ever holds the full model. Use it inside the `on_device()` of the result.
+    """
+    device = distributed.device()
+    compute_dtype = distributed.dtype_of(config.model.dtype)
+    options: dict[str, Any] = {
+        "mp_policy": MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
+    }
+    if fsdp.offload_policy:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+
+    shards = config.shard_group_size(role, fsdp, distributed.size())
+    blocks: list[Any] = blocks_of(model)
+    if config.layout(role).splits_blocks:
+        from picoverl.extensions.model_parallel import sharding
+
+        sharding.shard(model, config.layout(role), shards, fsdp, options)
+    else:
+        mesh = device_mesh(shards)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=fsdp.reshard_after_forward, **options)
+        # The root takes the embeddings and the head, so that tied ones stay one parameter.
+        fully_shard(model, mesh=mesh, **options)
+    if fsdp.forward_prefetch:
+        for block, next_block in itertools.pairwise(blocks):
+            block.set_modules_to_forward_prefetch([next_block])
+
+    fill(model, weights, torch.device("cpu") if fsdp.offload_policy else device)
+    if fsdp.param_offload and not fsdp.offload_policy:
+        return Offload(model.parameters())
+    return Offload()  # it holds nothing, so the weights stay on the device
+
+
+@torch.no_grad()
+def fill(model: nn.Module, weights: Weights, device: torch.device) -> None:
+    """Allocate this rank's shards, and copy its part of each full tensor into them."""
+    # `to_empty` wipes the buffers too, and most of them, such as RoPE's, are in no file.
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    for name, buffer in buffers.items():
+        module_name, _, buffer_name = name.rpartition(".")
+        setattr(model.get_submodule(module_name), buffer_name, buffer.to(distributed.device()))
+
+    state = model.state_dict(keep_vars=True)
+    unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, full in weights:
+        sharded = state[name]
+        local(sharded).copy_(local_part(full, sharded))
+        unfilled.pop(id(sharded), None)
+    if unfilled:
+        raise RuntimeError(f"There are no values for {sorted(unfilled.values())}.")
+
+
+def store_frozen_as(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the frozen weights, which need no float32 master copy. Buffers keep their precision."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the weights that FSDP keeps gathered after a pass. An update would leave them stale."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def full_tensors(state: Tensors, dtype: torch.dtype | None = None) -> Weights:
+    """Yield each tensor unsharded, one at a time. Every rank must iterate to the end.
+
+    On a GPU the next all-gather is under way while the caller works on the current tensor.
+    """
+    gathers = itertools.chain(_start_all_gathers(state, dtype), [None])
+    for current, _next in itertools.pairwise(gathers):
+        assert current is not None
+        name, full = current
+        if isinstance(full, AsyncCollectiveTensor):
+            full = full.wait()
+        yield name, full
+
+
+def _start_all_gathers(state: Tensors, dtype: torch.dtype | None) -> Weights:
+    last_name = {id(tensor): name for name, tensor in state.items()}
+    tied: dict[int, Tensor] = {}  # a tensor with two names is gathered once
+    for name, tensor in state.items():
+        if id(tensor) in tied:
+            full = tied.pop(id(tensor))
+        elif isinstance(tensor, DTensor):
+            sharded = cast(DTensor, tensor.detach().to(distributed.device(), dtype))
+            replicated = [Replicate()] * sharded.device_mesh.ndim
+            # The asynchronous form can crash over gloo.
+            full = sharded.redistribute(placements=replicated, async_op=sharded.is_cuda).to_local()
+        else:
+            full = tensor  # a buffer
+        if name != last_name[id(tensor)]:
+            tied[id(tensor)] = full
+        yield name, full
+
+
+# The forward and backward passes
 
 
 class Worker:
-    """A sharded model that turns a batch into [B, T] outputs.
+    """A sharded model that turns a batch into [B, T] outputs, such as "log_probs" or "values".
 
-    One rank runs each micro-batch, or with sequence or tensor parallelism a group of ranks.
+    One rank runs each micro-batch. With sequence or tensor parallelism, a group of ranks does.
     """
 
-    role = "actor"  # the section with its settings
+    role = "actor"  # the section of the config that holds its settings
 
     def __init__(self, model: Any, offload: Offload, config: Config, sp_size: int) -> None:
-        self.model, self.offload, self.config = model, offload, config
+        self.model = model
+        self.offload = offload
+        self.config = config
         self.device = distributed.device()
+        # Its axes are "sp" for sequence, "tp" for tensor and "dp" for data parallelism.
         self.mesh = distributed.Mesh(sp=sp_size, tp=model.tensor_parallel_size)
         if sp_size > 1 and not model.is_packed:
             raise ConfigError(
-                f"{self.role}.ulysses_sequence_parallel_size needs the packed pass, which this "
-                "model cannot take. Set it to 1."
+                f"{self.role}.ulysses_sequence_parallel_size needs the packed forward pass, which "
+                "this model cannot take. Set it to 1."
             )
-
-    def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
-        per_rank = max_tokens or micro_batches.default_budget(self.role, batch)
-        return Budget(per_rank * self.mesh.size("sp"))
 
     def run(
         self,
@@ -69,139 +209,226 @@ class Worker:
         loss: MicroLoss | None = None,
         rows: Tensor | None = None,
     ) -> Tensors:
-        """The named outputs for `rows`, by default all, and zeros for the other rows.
+        """Return the named outputs of the rows where `rows` is true, and zeros for the others.
 
-        With a `loss`, its gradient is added to the parameters' gradients.
+        By default all rows run. With a `loss`, its gradient is added to the parameters' gradients.
         """
-        budget = budget if self.model.is_packed else Budget(1, counts_tokens=False)
-        local = micro_batches.local_rows(batch, rows, budget, self.mesh)
-        outputs = micro_batches.Outputs(batch, names, self.config.distillation.top_k, self.mesh)
-        with self.offload.on_device(), nullcontext() if loss else torch.no_grad():
-            for index, some in enumerate(local, start=1):
-                interrupt.check()
-                if index in (1, len(local)):  # replicas meet only after the last
-                    self.model.set_requires_all_reduce(index == len(local))
-                outputs.add(some, self._run_micro_batch(batch, some, names, loss))
-            sharding.reshard(self.model)
-        return outputs.gathered()
+        micro_batches = self.micro_batches(batch, rows, budget)
+        top_k = self.config.distillation.top_k
+        outputs = {name: packing.zero_output(name, batch, top_k) for name in names}
+        # The ranks that share a micro-batch have the same outputs, so only the first keeps them.
+        keeps_outputs = self.mesh.rank("sp") == 0 and self.mesh.rank("tp") == 0
+        on_device: list[tuple[list[int], Tensors]] = []
 
-    def _run_micro_batch(
+        with self.offload.on_device(), torch.set_grad_enabled(loss is not None):
+            for number, micro_rows in enumerate(micro_batches, start=1):
+                interrupt.check()
+                is_last = number == len(micro_batches)
+                # Under HSDP and DDP, all-reduce the gradients only after the last micro-batch.
+                self.model.set_requires_all_reduce(is_last)
+                micro_outputs = self.run_micro_batch(batch, micro_rows, names, loss)
+                if keeps_outputs:
+                    on_device.append((micro_rows, micro_outputs))
+                if is_last or len(on_device) == MICRO_BATCHES_PER_COPY:
+                    copy_to_host(on_device, outputs)
+                    on_device.clear()
+            reshard(self.model)
+
+        is_token = batch.is_token()
+        return {name: distributed.gather_tokens(outputs[name], is_token) for name in names}
+
+    def run_micro_batch(
         self, batch: Batch, rows: list[int], names: tuple[str, ...], loss: MicroLoss | None
     ) -> Tensors:
-        pack = micro_batches.pack(batch, rows, "log_probs_at_top" in names, self.mesh)
-        outputs = micro_batches.unpack(self.model(pack, names), pack, batch.is_token(rows))
+        """Pack the rows into one sequence, run the model on it, and backpropagate any loss."""
+        pack = Pack.of_rows(batch, rows, self.mesh, with_top_ids="log_probs_at_top" in names)
+        outputs = pack.unpack(self.model(pack, names), batch.is_token(rows))
         self.model.flops.add(pack, self.mesh.size("tp"))
         if loss:
-            # FSDP averages gradients over the ranks, and the loss is a sum over them. A rank
-            # without samples adds nothing, but must take part.
-            total = loss(rows, outputs) if rows else outputs[names[0]].sum()
-            (total * distributed.size()).backward()
+            # A rank without samples adds a gradient of 0, but must join FSDP's collectives.
+            micro_loss = loss(rows, outputs) if rows else outputs[names[0]].sum()
+            # The mini-batch's loss is the sum over all micro-batches, but FSDP averages the
+            # gradients over the ranks. This factor turns its mean into that sum.
+            (micro_loss * distributed.size()).backward()
         return {name: output.detach() for name, output in outputs.items()}
+
+    def micro_batches(self, batch: Batch, rows: Tensor | None, budget: Budget) -> list[list[int]]:
+        """Return the rows of each of this rank's micro-batches. All ranks get equally many."""
+        if rows is None:
+            rows = torch.ones(len(batch), dtype=torch.bool)
+        if not self.model.is_packed:
+            budget = Budget(1, counts_tokens=False)
+        ranks = self.mesh.size("dp")
+        # Every rank makes the same plan, which keeps a prompt's samples together, and takes its part.
+        everyones = packing.plan_micro_batches(packing.sizes_of(batch, rows), budget, ranks)
+        return everyones[self.mesh.rank("dp") :: ranks]
+
+    def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
+        """Return the size of a micro-batch, given a setting for the tokens on each rank."""
+        per_rank = max_tokens or packing.default_budget(self.role, batch)
+        return Budget(per_rank * self.mesh.size("sp"))
+
+
+def copy_to_host(micro_batches: list[tuple[list[int], Tensors]], outputs: Tensors) -> None:
+    for rows, micro_outputs in micro_batches:
+        for name, output in micro_outputs.items():
+            outputs[name][rows] = output.cpu()
+
+
+# The update
 
 
 def make_optimizer(model: nn.Module, cfg: OptimConfig) -> torch.optim.Optimizer:
-    """Any optimizer will do. Each parameter group's `lr` is its peak rate."""
-    if not optimizers.is_plain_adamw(cfg):
+    """Return any optimizer. The `lr` of each parameter group is its peak learning rate."""
+    if not cfg.is_default_optimizer:
+        from picoverl.extensions import optimizers
+
         return optimizers.make(model, cfg)
-    parameters = [each for each in model.parameters() if each.requires_grad]
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(parameters, cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)
 
 
+def local_gradient(parameter: nn.Parameter) -> Tensor:
+    """Return this rank's shard of the gradient, which becomes zeros if there is none yet."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return local(parameter.grad)
+
+
+@torch.no_grad()
+def clip_gradients(parameters: list[nn.Parameter], max_norm: float) -> float:
+    """Clip by the norm of the full gradient, and return that norm. All ranks get the same one."""
+    gradients = [local_gradient(parameter) for parameter in parameters]
+    squares = []
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        # Row by row, because a float32 sum over a whole embedding table loses digits.
+        row_norms = torch.linalg.vector_norm(gradient, dim=-1).double()
+        squares.append(row_norms.square().sum() / replicas_of(parameter))
+    norm = math.sqrt(distributed.total(torch.stack(squares).sum().cpu()))
+    if norm > max_norm:
+        torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
+    return norm
+
+
 class Learner(Worker, ABC):
-    """A worker with an optimizer. Weights and the optimizer's state are float32."""
+    """A worker with an optimizer. Its weights and the optimizer's state are float32."""
+
+    first_step = 1  # the first step of the run that updates it
 
     def __init__(
-        self, model: Any, weights: Weights, config: Config, cfg: UpdateConfig, steps: int
+        self,
+        model: Any,
+        weights: Weights,
+        config: Config,
+        cfg: ActorConfig | CriticConfig,
+        steps: int,
     ) -> None:
-        fsdp = cfg.fsdp if isinstance(cfg, CriticConfig) else config.actor.fsdp_config
-        offload = sharding.shard(model, weights, config, fsdp, self.role)
+        fsdp = cfg.fsdp if isinstance(cfg, CriticConfig) else cfg.fsdp_config
+        offload = shard(model, weights, config, fsdp, self.role)
         super().__init__(model, offload, config, cfg.ulysses_sequence_parallel_size)
         self.cfg = cfg
         self.total_steps = steps
-        self.matrix_rate = perf.matrix_rate(distributed.dtype_of(config.model.dtype))
+        self.peak_flops = timing.peak_flops(distributed.dtype_of(config.model.dtype))
         self.optimizer = make_optimizer(model, cfg.optim)
         self.parameters = parameters_of(self.optimizer)
         is_offloaded = fsdp.optimizer_offload and not fsdp.offload_policy
         with offload.on_device():
             self.optimizer_state = OptimizerState(self.optimizer, is_offloaded)
-        self.version = 0  # counts the calls of `update`
-        self.skipped_in_a_row = torch.zeros(1, dtype=torch.int64)
+        self.version = 0  # counts the calls of `update`, to tell stale samples from fresh ones
+        self.skipped_in_a_row = torch.zeros(1, dtype=torch.int64)  # a tensor, for `state`
 
-    def state(self) -> Tensors:
-        """The live tensors that a checkpoint saves and restores."""
-        state = training_state(self.model, self.optimizer)
-        state = self.offload.wherever_they_are(self.optimizer_state.wherever_they_are(state))
-        state["skipped_in_a_row"] = self.skipped_in_a_row
-        return {f"{self.role}/{name}": tensor for name, tensor in state.items()}
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        """Take an optimizer step on each mini-batch, and return the metrics' means."""
+        series = defaultdict(list)
+        start_time, start_flops = timing.now(), self.model.flops.total
+        with timed(f"update_{self.role}"), self.offload.on_device():
+            for index, mini in enumerate(self.mini_batches(batch)):
+                loss_metrics = self.add_gradient(mini, is_first=index == 0)
+                step_metrics = self.optimizer_step(steps_done=step - self.first_step)
+                for name, value in {**loss_metrics, **step_metrics}.items():
+                    series[name].append(float(value))
+        self.version += 1
 
-    def state_dict(self) -> dict[str, Any]:
-        """The rest of what a checkpoint holds."""
-        counts = {"version": self.version, "skipped": int(self.skipped_in_a_row)}
-        return {**counts, "optimizer": self.optimizer_state.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.version, self.skipped_in_a_row[0] = state["version"], state["skipped"]
-        self.optimizer_state.load_state_dict(state["optimizer"])
-
-    def update_budget(self, batch: Batch) -> Budget:
-        cfg = self.cfg
-        if cfg.use_dynamic_bsz:
-            return self.budget(batch, cfg.ppo_max_token_len_per_gpu)
-        share = (cfg.ppo_micro_batch_size or 0) // self.mesh.size("dp")
-        return Budget(cfg.ppo_micro_batch_size_per_gpu or share, counts_tokens=False)
+        metrics = {name: fmean(values) for name, values in series.items()}
+        metrics[f"{self.role}/skipped_updates"] = sum(series[f"{self.role}/skipped_updates"])
+        flops_per_second = (self.model.flops.total - start_flops) / (timing.now() - start_time)
+        metrics[f"perf/mfu/{self.role}"] = flops_per_second / self.peak_flops
+        return metrics
 
     def mini_batches(self, batch: Batch) -> Iterator[Batch]:
-        """Cut by prompt order, before any rank is involved."""
+        """Cut the batch by prompt order, and give each token its weight in its mini-batch's loss.
+
+        This happens before any split over ranks or micro-batches, so the update depends on neither.
+        """
         cfg = self.cfg
-        scale_factor = cfg.loss_scale_factor or self.config.data.max_response_length
         size = cfg.ppo_mini_batch_size * self.config.rollout.n
-        masks_truncated = isinstance(cfg, ActorConfig) and cfg.mask_truncated_completions
+        scale_factor = cfg.loss_scale_factor or self.config.data.max_response_length
         for epoch in range(cfg.ppo_epochs):
             order = torch.arange(len(batch))
-            if cfg.shuffle:  # whole groups
-                lots = distributed.generator(self.config.trainer.seed, "deal", self.version, epoch)
-                order = torch.randperm(len(batch), generator=lots)[batch.group].argsort(stable=True)
+            if cfg.shuffle:  # a group's samples share a random key, and so stay together
+                seed = self.config.trainer.seed
+                generator = distributed.generator(seed, "deal", self.version, epoch)
+                random_keys = torch.randperm(len(batch), generator=generator)[batch.group]
+                order = random_keys.argsort(stable=True)
             for rows in order.split(size):
                 mini = batch.select(rows.tolist()) if size < len(batch) else batch
-                mask = mini.mask & ~mini.truncated[:, None] if masks_truncated else mini.mask
+                mask = mini.mask
+                if isinstance(cfg, ActorConfig) and cfg.mask_truncated_completions:
+                    mask = mask & ~mini.truncated[:, None]
                 weights = algos.loss_weights(mask, cfg.loss_agg_mode, scale_factor, torch.float32)
                 yield replace(mini, loss_weights=weights)
+
+    @abstractmethod
+    def add_gradient(self, mini: Batch, is_first: bool) -> Tensors:
+        """Call `backward` with this model's loss, and return the metrics."""
 
     def backward(
         self, mini: Batch, names: tuple[str, ...], objective: Objective, rows: Tensor
     ) -> tuple[Tensors, Tensors]:
-        """Add the gradient of the mini-batch's loss. Returns the outputs and the loss's metrics.
+        """Add the gradient of the mini-batch's loss. Return the outputs and the loss's metrics.
 
-        `rows` are expected to have a gradient. Each micro-batch of them takes its own part of the
-        loss, in one pass. The others take a forward pass alone, and a second pass if they turn out
-        to have a gradient. So do all rows of a loss that is no sum over samples.
+        `rows` is true for the samples that are expected to have a gradient. That is only a hint:
+        the loss is checked, so a term that a fork adds gets its gradient too.
         """
-        top_k, budget = self.config.distillation.top_k, self.update_budget(mini)
-        rows = rows & objectives.is_sum_over_samples(objective, mini, rows, names, top_k)
+        budget = self.update_budget(mini)
+        top_k = self.config.distillation.top_k
+        # A micro-batch can take its own part of the loss only if that is a sum over samples.
+        if not objectives.is_sum_over_samples(objective, mini, rows, names, top_k):
+            rows = torch.zeros_like(rows)
 
-        def own_part(some: list[int], outputs: Tensors) -> Tensor:
-            return objective(mini.select(some).to(self.device), outputs)[0]
+        def micro_loss(micro_rows: list[int], outputs: Tensors) -> Tensor:
+            loss, _ = objective(mini.select(micro_rows).to(self.device), outputs)
+            return loss
 
-        sharding.reserve_gradients(self.parameters)
-        outputs = self.run(mini, names, budget, own_part, rows)
+        # Allocated among the activations, the gradients would fragment the memory. Replicated
+        # parameters are left out, since FSDP accumulates those in buffers of its own.
+        for parameter in self.parameters:
+            if replicas_of(parameter) == 1:
+                local_gradient(parameter)
+
+        # The usual case: one forward and backward pass over the rows that have a gradient.
+        outputs = self.run(mini, names, budget, micro_loss, rows)
+        # The other rows take a forward pass alone, for the metrics and for the check below.
         if not rows.all():
-            for name, rest in self.run(mini, names, budget, rows=~rows).items():
-                outputs[name] += rest
-        metrics, missing, part = objectives.review(objective, mini, outputs, rows)
-        if missing.any():
-            self.run(mini, names, budget, part or own_part, missing)
-        return outputs, metrics
+            for name, other_rows in self.run(mini, names, budget, rows=~rows).items():
+                outputs[name] += other_rows
+        # Any of those that turn out to have a gradient take a second pass.
+        review = objectives.review(objective, mini, outputs, rows, algos.METRIC_REDUCTIONS)
+        if review.missed_rows.any():
+            self.run(mini, names, budget, review.chain_rule or micro_loss, review.missed_rows)
+        return outputs, review.metrics
 
     def optimizer_step(self, steps_done: int) -> dict[str, float]:
-        """Clip and apply the gradient, unless it is not finite."""
+        """Set the learning rate, clip the gradient, and apply it unless it is not finite."""
         groups = self.optimizer.param_groups
-        for group, peak in zip(groups, self.optimizer_state.peak_rates, strict=True):
-            schedule = replace(self.cfg.optim, lr=peak)
+        for group, peak_rate in zip(groups, self.optimizer_state.peak_rates, strict=True):
+            schedule = replace(self.cfg.optim, lr=peak_rate)
             group["lr"] = algos.learning_rate(schedule, steps_done, self.total_steps)
-        norm = sharding.clip_gradients(self.parameters, self.cfg.optim.clip_grad)
-        is_finite = math.isfinite(norm)  # one number for all ranks, so all decide alike
+
+        norm = clip_gradients(self.parameters, self.cfg.optim.clip_grad)
+        is_finite = math.isfinite(norm)  # all ranks have the same norm, so all decide alike
         if is_finite:
-            interrupt.hold()
+            interrupt.hold()  # the weights change now, so a signal must wait for the step's end
             self.optimizer_state.drop_if_blank()
             self.optimizer.step()
             self.skipped_in_a_row.zero_()
@@ -209,129 +436,141 @@ class Learner(Worker, ABC):
             notice(f"warning: the {self.role}'s gradient is not finite. Skipping this update.")
             self.skipped_in_a_row += 1
         self.model.zero_grad()
-        if self.skipped_in_a_row >= self.config.trainer.max_skipped_updates:
+
+        skipped = int(self.skipped_in_a_row)
+        if skipped >= self.config.trainer.max_skipped_updates:
+            self.skipped_in_a_row.zero_()  # a resumed run gets as many tries again
             raise FloatingPointError(
-                f"The {self.role}'s gradient was not finite {int(self.skipped_in_a_row)} times in "
-                f"a row. Lower {self.role}.optim.lr, or check a new loss with `python algos.py`."
+                f"The {self.role}'s gradient was not finite {skipped} times in a row. "
+                f"Lower {self.role}.optim.lr, or check a new loss with `python algos.py`."
             )
-        metrics = {
-            "lr": groups[0]["lr"],
-            "grad_norm": norm,
-            "skipped_updates": float(not is_finite),
+        return {
+            f"{self.role}/lr": groups[0]["lr"],
+            f"{self.role}/grad_norm": norm,
+            f"{self.role}/skipped_updates": float(not is_finite),
         }
-        return {f"{self.role}/{name}": value for name, value in metrics.items()}
 
-    @abstractmethod
-    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-        """Take an optimizer step for each mini-batch, and yield its metrics."""
+    def update_budget(self, batch: Batch) -> Budget:
+        """Return the size of the update's micro-batches, in tokens or in samples."""
+        cfg = self.cfg
+        if cfg.use_dynamic_bsz:
+            return self.budget(batch, cfg.ppo_max_token_len_per_gpu)
+        per_rank = (cfg.ppo_micro_batch_size or 0) // self.mesh.size("dp")
+        return Budget(cfg.ppo_micro_batch_size_per_gpu or per_rank, counts_tokens=False)
 
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
-        """Returns each metric's mean over the updates, but the count of the skipped ones."""
-        series, start, flops = defaultdict(list), perf.now(), self.model.flops.total
-        with timed(f"update_{self.role}"), self.offload.on_device():
-            for metrics in self._updates(batch, step):
-                for name, value in metrics.items():
-                    series[name].append(float(value))
-        self.version += 1
-        rate = (self.model.flops.total - flops) / (perf.now() - start)
-        series[f"perf/mfu/{self.role}"] = [rate / self.matrix_rate]
-        skipped = f"{self.role}/skipped_updates"
-        return {name: (sum if name == skipped else fmean)(each) for name, each in series.items()}
+    def state(self) -> Tensors:
+        """Return the live weights and optimizer tensors, which a checkpoint saves and fills."""
+        state = training_state(self.model, self.optimizer)
+        state = self.optimizer_state.with_offloaded_views(state)
+        state = self.offload.with_offloaded_views(state)
+        state["skipped_in_a_row"] = self.skipped_in_a_row
+        return {f"{self.role}/{name}": tensor for name, tensor in state.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the part of the state that is not a tensor."""
+        return {"version": self.version, "optimizer": self.optimizer_state.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.version = state["version"]
+        self.optimizer_state.load_state_dict(state["optimizer"])
+
+
+# The four models
 
 
 class Actor(Learner):
+    """The policy that is trained."""
+
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
-        cfg, dtype = config.model, distributed.dtype_of(config.model.dtype)
         model = PolicyModel(source.empty_policy(), config.rollout.temperature)
-        if source.config.dtype == dtype:  # so no digit of the weights under a LoRA adapter is lost
-            sharding.store_frozen_as(model, dtype)
-        sharding.wrap_blocks(model, cfg, cfg.compile)
+        dtype = distributed.dtype_of(config.model.dtype)
+        if source.config.dtype == dtype:  # then the weights under a LoRA adapter lose no digits
+            store_frozen_as(model, dtype)
+        wrap_blocks(model, config.model, config.model.compile)
         weights = prefixed("model.", source.policy_weights(config.trainer.seed))
         super().__init__(model, weights, config, config.actor, steps)
-        self.routes = routing.Replay(model, layouts.replay_mode(config))
+        self.first_step = max(1, config.trainer.critic_warmup)
+        self.has_lora = source.adapter is not None
+        self.loss_generator = torch.Generator()  # for losses that draw random numbers
 
-    def weights(self, dtype: torch.dtype) -> Weights:
-        """The language model's tensors, gathered one at a time, with any adapter merged in."""
-        adapter = self.adapter()
-        base = sharding.full_tensors(self._shards()[0], None if adapter else dtype)
-        return lora.merged(self.model.model, base, adapter, dtype)
+    def update(self, batch: Batch, step: int) -> dict[str, float]:
+        old_policy_metrics: Tensors = {}
+        if self.needs_old_policy(batch):  # only if a fork changed the batch, or updates twice
+            if self.is_fresh(batch).all():
+                batch, old_policy_metrics = self.with_old_policy(batch)
+            else:
+                batch = replace(batch, old_log_probs=batch.rollout_log_probs)
+        self.loss_generator = distributed.generator(self.config.trainer.seed, "loss", step)
+        metrics = super().update(batch, step)
+        return metrics | {name: float(value) for name, value in old_policy_metrics.items()}
 
-    def adapter(self) -> Tensors:
-        return dict(sharding.full_tensors(self._shards()[1]))
+    def add_gradient(self, mini: Batch, is_first: bool) -> Tensors:
+        def objective(batch: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
+            return algos.actor_loss(batch, outputs, self.config, self.loss_generator)
 
-    def _shards(self) -> tuple[Tensors, Tensors]:
-        state = self.model.model.state_dict(keep_vars=True)
-        return lora.split(self.offload.wherever_they_are(state))
+        needs = algos.loss_needs(self.config) | {"log_probs", "entropy"}
+        if self.config.distillation.top_k:
+            needs.add("log_probs_at_top")
+        names = tuple(name for name in algos.MODEL_OUTPUTS if name in needs)
+
+        outputs, metrics = self.backward(mini, names, objective, self.rows_with_gradient(mini))
+        if is_first and mini.old_log_probs is None:  # no earlier pass has made this comparison
+            metrics |= self.compare_with_engine(mini, outputs)
+        return metrics
+
+    def rows_with_gradient(self, mini: Batch) -> Tensor:
+        """Return [B]: true where a sample can be backpropagated alone, and needs to be."""
+        loss = algos.chosen_loss(self.config)
+        if loss.whole_batch:  # it needs every output before it has any gradient
+            return torch.zeros(len(mini), dtype=torch.bool)
+        rows = mini.mask.any(-1) & mini.loss_weights.any(-1)
+        if loss.skippable:  # it has no gradient where the advantage is 0
+            rows &= (mini.advantages != 0).any(-1)
+        return rows
+
+    def needs_old_policy(self, batch: Batch) -> bool:
+        """Return false for one update on fresh samples, where the old policy is the current one."""
+        if batch.old_log_probs is not None or self.config.algorithm.rollout_correction.bypass_mode:
+            return False
+        has_several_updates = len(list(itertools.islice(self.mini_batches(batch), 2))) > 1
+        return has_several_updates or not self.is_fresh(batch).all()
+
+    def is_fresh(self, batch: Batch) -> Tensor:
+        """Return [B]: true where the current weights drew the sample."""
+        if batch.policy_version is None:
+            return torch.ones(len(batch), dtype=torch.bool)
+        return batch.policy_version == self.version
+
+    @timed("old_log_prob")
+    def with_old_policy(self, batch: Batch) -> tuple[Batch, Tensors]:
+        """Add the log-probabilities from before the update. Return the batch and metrics."""
+        names: tuple[str, ...] = ("log_probs", "entropy")
+        if "sum_pi_squared" in algos.chosen_estimator(self.config).needs:
+            names += ("sum_pi_squared",)
+        budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
+        outputs = self.run(batch, names, budget)
+        batch = replace(batch, old_log_probs=outputs["log_probs"], entropy=outputs["entropy"])
+        if "sum_pi_squared" in outputs:
+            batch = replace(batch, sum_pi_squared=outputs["sum_pi_squared"])
+        return batch, self.compare_with_engine(batch, outputs)
 
     def log_probs(self, batch: Batch) -> Tensor:
         budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
         return self.run(batch, ("log_probs",), budget)["log_probs"]
 
-    def is_fresh(self, batch: Batch) -> Tensor:
-        """[B]: whether the present weights drew the sample."""
-        if batch.policy_version is None:
-            return torch.ones_like(batch.truncated)
-        return batch.policy_version == self.version
-
-    @timed("old_log_prob")
-    def with_old_policy(self, batch: Batch) -> tuple[Batch, Tensors]:
-        """Score the responses before any update has moved the policy."""
-        needs = algos.chosen_estimator(self.config).needs
-        extra = ("sum_pi_squared",) if "sum_pi_squared" in needs else ()
-        budget = self.budget(batch, self.config.rollout.log_prob_max_token_len_per_gpu)
-        with self.routes.old_policy():
-            outputs = self.run(batch, ("log_probs", "entropy", *extra), budget)
-        metrics = self.compare_with_engine(batch, outputs)
-        fields: dict[str, Any] = {"old_log_probs": outputs.pop("log_probs"), **outputs}
-        return replace(batch, **fields), metrics
-
-    def needs_old_policy(self, batch: Batch) -> bool:
-        """With one update on fresh samples, the old policy is the one that is being updated."""
-        if batch.old_log_probs is not None or self.config.algorithm.rollout_correction.bypass_mode:
-            return False
-        updates = sum(1 for _ in itertools.islice(self.mini_batches(batch), 2))
-        return updates > 1 or not self.is_fresh(batch).all()
-
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
-        with self.routes.update():
-            return super().update(batch, step)
-
-    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-        if self.needs_old_policy(batch):  # the batch or the weights changed after `step` asked
-            if self.is_fresh(batch).all():
-                batch, metrics = self.with_old_policy(batch)
-                yield metrics
-            else:
-                batch = replace(batch, old_log_probs=batch.rollout_log_probs)
-        method, needs = algos.chosen_loss(self.config), algos.loss_needs(self.config)
-        needs |= {"log_probs", "entropy"}
-        needs |= {"log_probs_at_top"} if self.config.distillation.top_k else set()
-        names = tuple(name for name in algos.MODEL_OUTPUTS if name in needs)
-        generator = distributed.generator(self.config.trainer.seed, "loss", step)
-        steps_done = step - max(1, self.config.trainer.critic_warmup)
-
-        def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
-            return algos.actor_loss(some, outputs, self.config, generator)
-
-        for index, mini in enumerate(self.mini_batches(batch)):
-            rows = (mini.advantages != 0 if method.skippable else mini.mask).any(-1)
-            rows &= mini.loss_weights.any(-1) & (not method.whole_batch)
-            outputs, metrics = self.backward(mini, names, objective, rows)
-            is_first_look = batch.old_log_probs is None and index == 0
-            gap = self.compare_with_engine(mini, outputs) if is_first_look else {}
-            yield {**metrics, **gap, **self.optimizer_step(steps_done)}
-
     def compare_with_engine(self, batch: Batch, outputs: Tensors) -> Tensors:
-        """Metrics of the policy that drew the samples. A wide gap means a broken engine."""
+        """Measure the gap to the engine's log-probabilities. A wide one means a broken sync."""
 
-        def measure(some: Batch, own: Tensors) -> Tensors:
-            fresh = some.mask & self.is_fresh(some)[:, None]
-            if some.policy_versions is not None:
-                fresh = some.mask & (some.policy_versions == self.version)
-            gaps = algos.mismatch_metrics(own["log_probs"], some.rollout_log_probs, fresh)
-            return gaps | {"actor/entropy": algos.masked_mean(own["entropy"], some.mask)}
+        def measure(chunk: Batch, outputs: Tensors) -> Tensors:
+            return algos.mismatch_metrics(outputs["log_probs"], chunk.rollout_log_probs, chunk.mask)
 
-        metrics = pieces.metrics(measure, batch, outputs)
+        # Only the tokens that the current weights drew are expected to agree.
+        if batch.policy_versions is None:
+            is_fresh = self.is_fresh(batch)[:, None]
+        else:
+            is_fresh = batch.policy_versions == self.version
+        fresh = replace(batch, mask=batch.mask & is_fresh)
+        metrics = objectives.metrics_in_chunks(measure, fresh, outputs, algos.METRIC_REDUCTIONS)
         gap = metrics["rollout_corr/logprob_diff_mean"]
         if gap > self.config.rollout.max_logprob_gap:
             raise RuntimeError(
@@ -339,39 +578,62 @@ class Actor(Learner):
                 "samples are not the policy's. Try model.dtype=float32 or the other rollout.name; "
                 "rollout.max_logprob_gap sets this limit."
             )
-        return metrics
+        return metrics | {"actor/entropy": algos.masked_mean(outputs["entropy"], batch.mask)}
+
+    def weights(self, dtype: torch.dtype) -> Weights:
+        """Yield the language model's full tensors one at a time, for an engine or an export."""
+        if not self.has_lora:
+            return full_tensors(self.sharded_weights(), dtype)
+        from picoverl.extensions import lora
+
+        base, _ = lora.split(self.sharded_weights())
+        return lora.merged(self.model.model, full_tensors(base), self.adapter(), dtype)
+
+    def adapter(self) -> Tensors:
+        """Return the full tensors of the LoRA adapter, if there is one."""
+        if not self.has_lora:
+            return {}
+        from picoverl.extensions import lora
+
+        _, adapter = lora.split(self.sharded_weights())
+        return dict(full_tensors(adapter))
+
+    def sharded_weights(self) -> Tensors:
+        return self.offload.with_offloaded_views(self.model.model.state_dict(keep_vars=True))
 
 
 class Critic(Learner):
+    """The value function: a language model's backbone with a linear head."""
+
     role = "critic"
 
     def __init__(self, config: Config, source: ModelSource, steps: int) -> None:
         generator = distributed.generator(config.trainer.seed, "value head")
         backbone, head, weights = source.critic(generator)
         model = ValueModel(backbone, head)
-        sharding.wrap_blocks(model, config.critic.model, config.model.compile)
+        wrap_blocks(model, config.critic.model, config.model.compile)
         super().__init__(model, weights, config, config.critic, steps)
 
     @timed("values")
     def values(self, batch: Batch) -> Tensor:
         return self.run(batch, ("values",), self.update_budget(batch))["values"]
 
-    def _updates(self, batch: Batch, step: int) -> Iterator[dict[str, Any]]:
-        def objective(some: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
-            return algos.critic_loss(some, outputs, self.config.critic)
+    def add_gradient(self, mini: Batch, is_first: bool) -> Tensors:
+        def objective(batch: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
+            return algos.critic_loss(batch, outputs, self.config.critic)
 
-        for mini in self.mini_batches(batch):
-            _, metrics = self.backward(mini, ("values",), objective, mini.mask.any(-1))
-            yield {**metrics, **self.optimizer_step(step - 1)}
+        _, metrics = self.backward(mini, ("values",), objective, rows=mini.mask.any(-1))
+        return metrics
 
 
 class Reference(Worker):
-    """The policy as it was before training, also after a resume. With LoRA it needs no copy."""
+    """The policy as it was before training, also after a resume."""
 
     role = "ref"
 
     def __init__(self, config: Config, source: ModelSource, actor: Actor) -> None:
-        self.is_in_actor = source.adapter is not None
+        # With LoRA the actor's own weights never change, so the reference needs no copy.
+        self.is_in_actor = actor.has_lora
         if self.is_in_actor:
             model, offload = actor.model, actor.offload
         else:
@@ -382,44 +644,55 @@ class Reference(Worker):
     @timed("ref")
     def log_probs(self, batch: Batch) -> Tensor:
         budget = self.budget(batch, self.config.ref.log_prob_max_token_len_per_gpu)
-        with lora.as_at_the_start(self.model) if self.is_in_actor else nullcontext():
+        if not self.is_in_actor:
+            return self.run(batch, ("log_probs",), budget)["log_probs"]
+        from picoverl.extensions import lora
+
+        with lora.initial_adapter(self.model):
             return self.run(batch, ("log_probs",), budget)["log_probs"]
 
 
 class Teachers:
-    """Frozen models that score the policy's tokens. As in verl, their temperature is 1."""
+    """Frozen models that score the policy's tokens, for distillation."""
 
     def __init__(
         self, config: Config, sources: dict[str, ModelSource], student: ModelSource
     ) -> None:
-        self.cfg = cfg = config.distillation
+        self.cfg = config.distillation
         self.workers = {}
         for key, source in sources.items():
             model = PolicyModel(
-                source.empty_policy(), 1.0, cfg.top_k, student.text_config.vocab_size
+                source.empty_policy(),
+                temperature=1.0,  # as in verl, whatever the policy's is
+                top_k=self.cfg.top_k,
+                top_among=student.text_config.vocab_size,
             )
-            offload = load_frozen(model, source, config, cfg.fsdp_config)
+            offload = load_frozen(model, source, config, self.cfg.fsdp_config)
             sp_size = config.actor.ulysses_sequence_parallel_size
             self.workers[key] = Worker(model, offload, config, sp_size)
 
     @timed("teacher")
     def with_log_probs(self, batch: Batch) -> Batch:
-        names = ("log_probs", "top_ids", "top_log_probs") if self.cfg.top_k else ("log_probs",)
-        parts, is_alone = [], len(self.workers) == 1
+        """Have each sample scored by the teacher that its prompt names, or by the only one."""
+        names: tuple[str, ...] = ("log_probs",)
+        if self.cfg.top_k:
+            names += ("top_ids", "top_log_probs")
+        fields: dict[str, Any] = defaultdict(int)
         for key, worker in self.workers.items():
-            rows = torch.tensor([is_alone or each.teacher_key == key for each in batch.prompts])
+            rows = None
+            if len(self.workers) > 1:
+                rows = torch.tensor([prompt.teacher_key == key for prompt in batch.prompts])
             budget = worker.budget(batch, self.cfg.log_prob_max_token_len_per_gpu)
-            parts.append(worker.run(batch, names, budget, rows=rows))
-        fields: dict[str, Any] = {f"teacher_{n}": sum(part[n] for part in parts) for n in names}
+            for name, output in worker.run(batch, names, budget, rows=rows).items():
+                fields[f"teacher_{name}"] += output  # it is 0 in the other teachers' rows
         return replace(batch, **fields)
 
 
 def load_frozen(
     model: PolicyModel, source: ModelSource, config: Config, fsdp: FsdpConfig, role: str = ""
 ) -> Offload:
-    sharding.store_frozen_as(model.requires_grad_(False), distributed.dtype_of(config.model.dtype))
+    """Shard and fill a model that is never trained, in the compute type."""
+    model.requires_grad_(False)
+    store_frozen_as(model, distributed.dtype_of(config.model.dtype))
     weights = prefixed("model.", source.policy_weights(config.trainer.seed))
-    return sharding.shard(model, weights, config, fsdp, role)
-
-
-_compat.add_old_names("workers", globals())  # for code that was written against a release
+    return shard(model, weights, config, fsdp, role)

@@ -79,7 +79,7 @@ def main(root: Path) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        with distributed.ending_together():
+        with distributed.exiting_together():
             train(sys.argv[1:])
     else:
         with tempfile.TemporaryDirectory() as folder:

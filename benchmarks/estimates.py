@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 import config
-from picoverl.models.lora import Adapter
+from picoverl.extensions.lora import Adapter
 from picoverl.models.source import ModelSource
 from picoverl.run import memory
 

@@ -28,10 +28,12 @@ from benchmarks import estimates
 from picoverl import distributed
 from picoverl.forward import attention, head, model
 from picoverl.forward.packing import Pack
-from picoverl.metrics import perf
-from picoverl.models import offload, optimizer, sharding
+from picoverl.metrics import timing
+from picoverl.models import offload
+from picoverl.models import optimizer
+from picoverl.models import shards
 from picoverl.run import memory
-from picoverl.settings import layouts
+from picoverl.extensions.model_parallel import settings
 
 LONG = "data.max_response_length=15360 actor.use_kl_loss=false"
 FEW = f"{LONG} model.override_config.num_hidden_layers=4"
@@ -79,7 +81,7 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
         (attention, "has_varlen_kernel", on_a_gpu),
         (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
         (model, "_why_not_packable", obstacle),
-        (memory, "known_obstacle", obstacle),
+        (memory, "known_reason_not_to_pack", obstacle),
         (model, "_has_other_head", lambda _: False),
         (model, "_stand_in_weights", lambda _: nullcontext()),
         (distributed, "gather_lists", lambda items: items),
@@ -118,7 +120,7 @@ def measure(
     pack = Pack([0] * count, [prompt] * count, [response] * count, torch.device("cpu"))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     for inner in {1, *layouts.of(cfg, "actor")[:2]}:  # meshes need real tensors
-        sharding._mesh(ranks // inner, inner)
+        shards._mesh(ranks // inner, inner)
     with ExitStack() as stack:
         as_on_a_gpu(stack, is_plain)
         estimate = memory.estimate(setup)
@@ -126,10 +128,10 @@ def measure(
         tracker = stack.enter_context(MemTracker())
         actor = workers.Actor(cfg, setup.policy, steps=1)
         if fills:
-            memory.allow_activations(setup, actor, None)
+            memory.set_activation_budget(setup, actor, None)
         held = tracker.get_tracker_snapshot("current")[torch.device("cpu")]["Total"]
         with actor.offload.on_device():
-            sharding.reserve_gradients(actor.parameters)
+            shards.reserve_gradients(actor.parameters)
             for is_last in (False, True):  # the second meets what the first has left
                 actor.model.set_requires_all_reduce(is_last)
                 actor.model(pack, ("log_probs", "entropy"))["log_probs"].sum().backward()

@@ -52,7 +52,7 @@ def head_bytes(tokens: int) -> int:
     model = transformers.LlamaForCausalLM(settings)
     hidden, ids = torch.randn(tokens, 64, requires_grad=True), torch.zeros(tokens, 1).long()
     before = resident_bytes("VmRSS")
-    outputs = head.chunked_statistics(model, hidden, ids, head.HeadOutputs(["entropy"]))
+    outputs = head.chunked_statistics(model, hidden, ids, head.HeadOptions(["entropy"]))
     (outputs["log_probs"] + outputs["entropy"]).sum().backward()
     return int(resident_bytes("VmHWM") - before - model.lm_head.weight.nbytes)
 

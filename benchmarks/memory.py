@@ -61,7 +61,7 @@ def main(rank_counts: list[int]) -> None:
 
 if __name__ == "__main__":
     if any("=" in argument for argument in sys.argv[1:]):
-        with distributed.ending_together():
+        with distributed.exiting_together():
             one_rank(sys.argv[1:])
     else:
         main([int(argument) for argument in sys.argv[1:]] or [2, 4])

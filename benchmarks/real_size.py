@@ -23,7 +23,7 @@ import workers
 from benchmarks import estimates, picoverl_side
 from benchmarks.job import Job
 from picoverl.engines.decoding import SharedPromptDecoder
-from picoverl.metrics import perf
+from picoverl.metrics import timing
 from picoverl.run import memory
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 32, 256, 8, 512
@@ -57,7 +57,7 @@ def profiling_one_call(owner: type, method: str, number: int) -> Any:
             return original(*arguments)
         with torch.profiler.profile() as profiler:
             result = original(*arguments)
-            perf.now()
+            timing.now()
         operators = [each for each in profiler.key_averages() if each.device_type.name == "CPU"]
         operators.sort(key=lambda each: -each.self_device_time_total)
         busy = sum(each.self_device_time_total for each in operators)
@@ -90,7 +90,7 @@ def main(settings: list[str], folder: Path) -> None:
     for name in SHOWN.split():
         values = [line[name] for line in lines[1:-1]]
         print(f"{name}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})")
-    print(f"matrix rate: {perf.matrix_rate(torch.bfloat16) / 1e12:.0f} TFLOP/s")
+    print(f"matrix rate: {timing.matrix_rate(torch.bfloat16) / 1e12:.0f} TFLOP/s")
     print(memory.estimate(setup))
 
 

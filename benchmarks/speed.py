@@ -26,8 +26,8 @@ from examples.count_dots import Dots
 from picoverl import distributed
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
-from picoverl.forward.flops import FlopCounter
-from picoverl.metrics import perf
+from picoverl.forward.model import FlopCounter
+from picoverl.metrics import timing
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tables
 
@@ -95,8 +95,8 @@ def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
                 line = next((x for x in process.stdout if x.startswith(REPORT)), None)
                 if line is None:
                     sys.exit((folder / f"{index}.log").read_text())
-                perf.matrix_rate.cache_clear()  # it drifts with the steps' times
-                rate = perf.matrix_rate(distributed.dtype_of(sides[index][2].dtype))
+                timing.matrix_rate.cache_clear()  # it drifts with the steps' times
+                rate = timing.matrix_rate(distributed.dtype_of(sides[index][2].dtype))
                 reports[index].append(json.loads(line.removeprefix(REPORT)) | {"rate": rate})
     for (_, _, job), own in zip(sides, reports, strict=True):
         wanted = len(job.prompts) * sum(job.lengths)

@@ -16,9 +16,13 @@ import rollout
 from data import Batch
 from picoverl.engines import fusing
 from picoverl.engines.decoding import SharedPromptDecoder
-from picoverl.forward import cpu, head, micro_batches, packing, prefixes
+from picoverl.forward import cpu
+from picoverl.forward import head
+from picoverl.forward import micro_batches
+from picoverl.forward import packing
+from picoverl.forward import packing
 from picoverl.forward import model as forward
-from picoverl.models import sharding
+from picoverl.models import shards
 from picoverl.run import memory
 
 
@@ -38,9 +42,9 @@ def _own_prompt_in_training() -> Iterator[None]:
 
 
 def _in_training_alone(cuts: Any) -> Any:
-    def row(*given: Any) -> prefixes.Row:
+    def row(*given: Any) -> packing.Row:
         with mock.patch.object(prefixes, "cuts", cuts):
-            return prefixes.Row(*given)
+            return packing.Row(*given)
 
     return mock.patch.object(packing, "Row", row)
 
@@ -67,7 +71,7 @@ def _finished_rows_kept() -> Any:
     return mock.patch.object(rollout.BuiltinEngine, "complete", to_the_longest)
 
 
-def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.HeadOutputs) -> Any:
+def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.HeadOptions) -> Any:
     return head.token_statistics(head.head_logits(model, hidden), ids, wanted)
 
 

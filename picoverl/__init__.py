@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from picoverl import _compat
 
 PARENT = os.getppid()  # noted before the slow imports, during which it may die
 

@@ -25,7 +25,7 @@ from picoverl import processes
 from picoverl.errors import ConfigError, Problems, say_traceback
 
 T = TypeVar("T")
-TOKENS_AT_ONCE = 2**18  # of a large batch; their temporaries stay in a core's cache
+TOKENS_PER_CHUNK = 2**18  # of a large batch; their temporaries stay in a core's cache
 SECONDS_TO_START = 900  # for all ranks, however long their collectives may wait later
 
 
@@ -35,7 +35,7 @@ class OtherRankFailed(Exception):
 
 @dataclass
 class _State:
-    group: dist.ProcessGroup | None = None  # see `through`
+    group: dist.ProcessGroup | None = None  # see `using_group`
     is_aborted: bool = False
     timeout: timedelta | None = None  # of every group
 
@@ -133,7 +133,7 @@ def start(timeout_seconds: int) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def start_again(store: dist.Store, rank: int, size: int) -> None:
+def restart_with(store: dist.Store, rank: int, size: int) -> None:
     """From here on, the world is only those ranks that come with this store."""
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     total(torch.zeros(1))
@@ -144,7 +144,7 @@ def start_again(store: dist.Store, rank: int, size: int) -> None:
     )
 
 
-def lone_group(store: dist.Store, rank: int, size: int, device_type: str) -> Any:
+def standalone_group(store: dist.Store, rank: int, size: int, device_type: str) -> Any:
     """Of the ranks that come with this store, whatever their worlds are."""
     assert _state.timeout
     if device_type == "cpu":
@@ -171,7 +171,7 @@ def _refuse_loopback(store: dist.Store, rank: int, size: int) -> None:
         )
 
 
-def together(timeout_seconds: int, prepare: Callable[[], T]) -> T:
+def collect_problems(timeout_seconds: int, prepare: Callable[[], T]) -> T:
     """`prepare`'s result. Several machines meet first, so that each hears of any one's problem."""
     if launched()[0] == 1:
         return prepare()
@@ -210,22 +210,22 @@ def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: flo
 
 
 @contextmanager
-def ending_together() -> Iterator[None]:
+def exiting_together() -> Iterator[None]:
     """Around a whole program: the ranks leave together, or else one's crash ends them all."""
-    processes.leave_nothing_behind()
+    processes.end_descendants_at_exit()
     try:
         yield
     except OtherRankFailed:
         time.sleep(10)  # torchrun ends all ranks when one exits, and that one has yet to speak
-        exit_at_once(1)
+        exit_immediately(1)
     except SystemExit as error:
         if is_aborted() or (error.code == 2 and size() > 1):  # the others may be in a collective
-            exit_at_once(error.code if isinstance(error.code, int) else 1)
+            exit_immediately(error.code if isinstance(error.code, int) else 1)
         raise
     except Exception as error:
         say_traceback(error)
         if size() > 1:
-            exit_at_once(1)
+            exit_immediately(1)
         raise SystemExit(1) from None
     else:
         total(torch.zeros(1))
@@ -237,13 +237,13 @@ def ending_together() -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def exit_at_once(status: int) -> None:
+def exit_immediately(status: int) -> None:
     """An orderly exit would close the process groups, and so wait for the other ranks."""
     processes.end_descendants()
     os._exit(status)
 
 
-def spare_group() -> dist.ProcessGroup:
+def new_host_group() -> dist.ProcessGroup:
     """One more group of all ranks, for host tensors. All ranks ask for it at the same time."""
     group = dist.new_group(backend="gloo", timeout=_state.timeout)
     assert isinstance(group, dist.ProcessGroup)
@@ -276,7 +276,7 @@ def is_aborted() -> bool:
 
 
 @contextmanager
-def through(group: dist.ProcessGroup) -> Iterator[None]:
+def using_group(group: dist.ProcessGroup) -> Iterator[None]:
     """Inside it, this module's collectives use another group of all ranks."""
     _state.group = group
     try:
@@ -306,15 +306,15 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def few_rows(padded: Tensor) -> list[slice]:
+def row_chunks(padded: Tensor) -> list[slice]:
     """Cuts for work on a [B, T] matrix whose temporaries would be larger than it is."""
-    size = max(1, TOKENS_AT_ONCE // max(1, padded.shape[1]))
+    size = max(1, TOKENS_PER_CHUNK // max(1, padded.shape[1]))
     return [slice(start, start + size) for start in range(0, len(padded), size)]
 
 
 def gather_tokens(padded: Tensor, is_token: Tensor) -> Tensor:
     """`total` for a padded matrix. Only its tokens travel."""
-    for rows in few_rows(padded) if size() > 1 else ():
+    for rows in row_chunks(padded) if size() > 1 else ():
         some = padded[rows].view(-1, *padded.shape[2:])
         places = is_token[rows].flatten().nonzero()[:, 0]
         some.index_copy_(0, places, total(some.index_select(0, places)))

@@ -46,7 +46,7 @@ def _on_signal(number: int, _frame: object) -> None:
 
 
 @contextmanager
-def listening() -> Iterator[None]:
+def handling_signals() -> Iterator[None]:
     _state.received, _state.is_held = 0, False
     is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = set(SIGNALS) - ({signal.SIGHUP} if is_nohup else set())
@@ -70,7 +70,7 @@ def check() -> None:
 
 
 def check_within(group: dist.ProcessGroup) -> None:
-    """The same for one group, inside `abandonable`. The others hear of it at that block's end."""
+    """The same for one group, inside `interruptible`. The others hear of it at that block's end."""
     number = torch.tensor(0 if _state.is_held else _state.received)
     dist.all_reduce(number, dist.ReduceOp.MAX, group)
     if number:
@@ -78,7 +78,7 @@ def check_within(group: dist.ProcessGroup) -> None:
 
 
 @contextmanager
-def abandonable(allowed: bool = True) -> Iterator[None]:
+def interruptible(allowed: bool = True) -> Iterator[None]:
     """Around long work with no collective in it, which a signal may cut short anywhere."""
     check()
     with suppress(Stop):

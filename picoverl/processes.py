@@ -38,7 +38,7 @@ def end_descendants(pid: int | None = None, and_itself: bool = False) -> None:
         os.kill(pid, signal.SIGKILL)
 
 
-def leave_nothing_behind() -> None:
+def end_descendants_at_exit() -> None:
     """From now on, what this process starts ends with it, and it ends with its torchrun."""
     _inherited.extend(descendants())
     atexit.register(end_descendants)

@@ -54,6 +54,6 @@ def failing(phase, rank=0):
     with (
         mock.patch.object(train_ppo.Trainer, "step", arming),
         mock.patch.object(owner, name, raising),
-        mock.patch.multiple("picoverl.run.way_out", POLL_SECONDS=0.02, GRACE_SECONDS=0.1),
+        mock.patch.multiple("picoverl.run.failures", POLL_SECONDS=0.02, GRACE_SECONDS=0.1),
     ):
         yield

@@ -21,7 +21,8 @@ import rollout
 import workers
 from picoverl import distributed
 from picoverl.errors import ConfigError
-from picoverl.models import offload, sharding
+from picoverl.models import offload
+from picoverl.models import shards
 
 
 def infinite_gradient_on_rank_one():
@@ -36,7 +37,7 @@ def infinite_gradient_on_rank_one():
 
 
 def in_small_pieces():
-    return mock.patch.object(distributed, "TOKENS_AT_ONCE", 12)
+    return mock.patch.object(distributed, "TOKENS_PER_CHUNK", 12)
 
 
 def dying_once_on_rank_one():
@@ -114,14 +115,14 @@ def failing(phase, rank):
     # A program would end here. The next job needs new process groups.
     torch.distributed.destroy_process_group()
     distributed._state.is_aborted = False
-    sharding._mesh.cache_clear()
+    shards._mesh.cache_clear()
     torch.distributed.tensor.debug._clear_sharding_prop_cache()
 
 
 if __name__ == "__main__":
     stages = os.environ["PYTHONPATH"].split(os.pathsep)[0]
     assert Path(workers.__file__).parent.samefile(stages), "these are other stage files"
-    with distributed.ending_together():
+    with distributed.exiting_together():
         for job in json.loads(Path(sys.argv[1]).read_text()):
             name, *options = job.pop(0).split(":") if "=" not in job[0] else [None]
             fault = globals()[name] if name else contextlib.nullcontext

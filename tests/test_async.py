@@ -15,7 +15,7 @@ from replay import Replay, assert_replays, policy_outputs, sampled
 
 import rollout
 from picoverl.errors import ConfigError
-from picoverl.schedules.backlog import Backlog, Group
+from picoverl.extensions.asynchronous.backlog import Backlog, Group
 
 pytestmark = pytest.mark.device
 

@@ -58,7 +58,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_fails_its_own_line(fault, tmp_path, monkeypatch, capsys):
     distributed.start(60)
-    monkeypatch.setattr(distributed, "ending_together", contextlib.nullcontext)
+    monkeypatch.setattr(distributed, "exiting_together", contextlib.nullcontext)
     monkeypatch.setattr(vllm_setup, "version", lambda: None)
     monkeypatch.setattr(*FAULTS[fault])
     with contextlib.nullcontext() if fault == "nothing" else pytest.raises(SystemExit, match="1"):

@@ -19,7 +19,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
 from picoverl import distributed
-from picoverl.engines.decoding import PlainDecoder, SharedPromptDecoder
+from picoverl.engines.decoding import UnpackedDecoder, SharedPromptDecoder
 from picoverl.forward import attention, cpu, head, recurrent
 from picoverl.forward import model as forward
 from picoverl.forward.packing import Budget, Pack, Sample, plan_micro_batches
@@ -189,7 +189,7 @@ def test_logits_never_exist_whole(monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 29 * 16)
     fast, shapes, saved = forward.PolicyModel(tiny.model(), 1.0), [], []
     monkeypatch.setattr(
-        head, "as_the_model_does", lambda logits, _: shapes.append(logits.shape) or logits
+        head, "postprocess_logits", lambda logits, _: shapes.append(logits.shape) or logits
     )
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: saved.append(x.shape) or x, lambda x: x
@@ -209,7 +209,7 @@ def test_the_chunked_head_is_its_definition(monkeypatch, chunk, adapted):
         peft.inject_adapter_in_model(settings, model)
     ids = torch.randint(64, (7, 4))
     ids[0] = 5  # the sampled token may be among the candidates
-    wanted = head.HeadOutputs(["sum_pi_squared"], temperature=0.6, top_k=3, top_among=50)
+    wanted = head.HeadOptions(["sum_pi_squared"], temperature=0.6, top_k=3, top_among=50)
     hidden = torch.randn(7, 32, requires_grad=True)
     inputs = [hidden, *(p for p in model.lm_head.parameters() if p.requires_grad)]
     expected = head.token_statistics(head.head_logits(model, hidden), ids, wanted)
@@ -236,7 +236,7 @@ def test_products_through_onednn(family, monkeypatch):
 @pytest.mark.parametrize("chunked", [False, True])
 def test_temperature_and_entropy(chunked):
     logits = torch.tensor([[0.0, math.log(3)]], requires_grad=True)
-    ids, wanted = torch.tensor([[1]]), head.HeadOutputs(["entropy"], 0.5)
+    ids, wanted = torch.tensor([[1]]), head.HeadOptions(["entropy"], 0.5)
     outputs = head.token_statistics(logits, ids, wanted)
     if chunked:
         model = tiny.model()
@@ -267,7 +267,7 @@ def test_decoder_has_the_models_own_logits_as_rows_finish(family, monkeypatch):
     fast = forward.PolicyModel(copy.deepcopy(own), 1.0).to(DEVICE)
     own.to(DEVICE)
     groups, prompts, responses = samples()
-    kind = SharedPromptDecoder if fast.is_packed else PlainDecoder
+    kind = SharedPromptDecoder if fast.is_packed else UnpackedDecoder
     decoder = kind(fast.model, [prompts[0], prompts[3], prompts[5]], torch.tensor(groups), 9)
     live, logits = list(range(6)), decoder.start()
     for t in range(9):

@@ -31,7 +31,7 @@ from picoverl.errors import ConfigError
 from picoverl.forward import attention
 from picoverl.forward.model import PolicyModel
 from picoverl.forward.packing import Pack
-from picoverl.metrics import perf
+from picoverl.metrics import timing
 from picoverl.models import offload
 from picoverl.run import checkpoints, memory
 
@@ -57,7 +57,7 @@ def cuda(monkeypatch):
 def test_check_refuses_what_vllm_would(toy, tmp_path, monkeypatch):
     def refusal(size, settings=""):
         try:
-            memory.refuse_what_vllm_would(estimates.setup_of(size, 8, settings))
+            memory.check_vllm_memory(estimates.setup_of(size, 8, settings))
         except ConfigError as error:
             return str(error)
 
@@ -100,7 +100,7 @@ def test_the_plain_pass_keeps_neither_scores_nor_logits(monkeypatch):
 
 
 def test_a_head_that_is_not_understood_stays_the_models_own(monkeypatch):
-    monkeypatch.setattr("picoverl.forward.head.as_the_model_does", lambda logits, _: logits)
+    monkeypatch.setattr("picoverl.forward.head.postprocess_logits", lambda logits, _: logits)
     assert not PolicyModel(tiny.model("cohere"), 1.0).has_chunked_head
 
 
@@ -159,7 +159,7 @@ def test_the_memory_metric_leaves_vllms_pool_out(cuda, monkeypatch):
     monkeypatch.setitem(
         sys.modules, "vllm.device_allocator.cumem", SimpleNamespace(CuMemAllocator=pool)
     )
-    assert perf.step_metrics(1, 1)["perf/max_memory_allocated_gb"] == 30
+    assert timing.step_metrics(1, 1)["perf/max_memory_allocated_gb"] == 30
 
 
 @pytest.mark.parametrize("own", [{}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:512"}])
@@ -181,11 +181,11 @@ def test_a_checkpoint_is_written_in_small_files(toy, monkeypatch):
 
 
 def test_a_stop_that_must_wait_says_so(capfd):
-    with interrupt.listening():
+    with interrupt.handling_signals():
         interrupt.hold()
         signal.raise_signal(signal.SIGTERM)
         assert "Stopping once this step" in capfd.readouterr().err
-    with interrupt.listening():  # which forgets that signal
+    with interrupt.handling_signals():  # which forgets that signal
         pass
 
 
@@ -251,16 +251,16 @@ def test_a_gpu_rank_starts_nccl_and_gloo_and_takes_its_share_of_the_cores(cuda, 
 def test_every_group_has_the_runs_time_out(monkeypatch):
     distributed.start(60)
     monkeypatch.setattr(distributed._state, "timeout", timedelta(seconds=777))
-    groups = [distributed.spare_group(), distributed.new_group(1, 1)]
+    groups = [distributed.new_host_group(), distributed.new_group(1, 1)]
     for group in groups:
         assert group._get_backend(CPU).options._timeout == timedelta(seconds=777)
 
 
 def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
     monkeypatch.setattr(distributed, "size", lambda: 2)
-    monkeypatch.setattr(distributed.processes, "leave_nothing_behind", lambda: None)
-    monkeypatch.setattr(distributed, "exit_at_once", at_once := mock.Mock())
-    with pytest.raises(SystemExit), distributed.ending_together():
+    monkeypatch.setattr(distributed.processes, "end_descendants_at_exit", lambda: None)
+    monkeypatch.setattr(distributed, "exit_immediately", at_once := mock.Mock())
+    with pytest.raises(SystemExit), distributed.exiting_together():
         raise SystemExit(2)
     at_once.assert_called_once_with(2)
 
@@ -352,7 +352,7 @@ def test_nccl_is_aborted_on_the_way_out(monkeypatch):
 def test_a_gpu_is_waited_for_before_the_clock_is_read_and_asked_for_its_size(cuda):
     card = SimpleNamespace(total_memory=24)
     calls = cuda(is_available=True, synchronize=None, get_device_properties=card)
-    perf.now()
+    timing.now()
     assert calls.synchronize.call_count == 1 and memory.card_bytes() == 24
 
 
@@ -369,7 +369,7 @@ def test_a_large_batchs_metrics_come_in_pieces_and_are_the_same(toy, monkeypatch
     monkeypatch.setattr(algos, "actor_loss", with_a_median)
     job = "actor.ppo_max_token_len_per_gpu=40 actor.ppo_epochs=2 actor.clip_ratio=0.01"
     whole = toy.train(job)
-    monkeypatch.setattr(distributed, "TOKENS_AT_ONCE", 12)
+    monkeypatch.setattr(distributed, "TOKENS_PER_CHUNK", 12)
     sizes.clear()
     cut = toy.train(job)
     assert (max(sizes) == 12) == (term == "odd")  # no rule combines medians

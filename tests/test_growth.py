@@ -9,11 +9,11 @@ from test_data import load, text_of
 
 import config
 import rollout
-from picoverl.engines.prefix_cache import PrefixCache
+from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.errors import ConfigError
 from picoverl.forward import attention
 from picoverl.forward.packing import Segment
-from picoverl.multi_turn.chat import Chat
+from picoverl.extensions.multi_turn.chat import Chat
 from picoverl.prompts import tokens
 
 

@@ -27,7 +27,9 @@ from picoverl.cli import report
 from picoverl.cli.evaluate import evaluate
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
-from picoverl.media import decoders, processing, store
+from picoverl.extensions.media import decoders
+from picoverl.extensions.media import processing
+from picoverl.extensions.media import store
 
 pytestmark = pytest.mark.device
 HAS_TORCHVISION = bool(importlib.util.find_spec("torchvision"))  # which Qwen's processors need

@@ -21,7 +21,7 @@ from picoverl import distributed
 from picoverl.cli import export
 from picoverl.errors import ConfigError
 from picoverl.forward import model as forward
-from picoverl.metrics import out_of_memory
+from picoverl.metrics import timing
 from picoverl.models import offload, weight_files
 from picoverl.settings import schema
 
@@ -296,7 +296,7 @@ def test_activations_go_to_the_host_and_weights_do_not(toy, monkeypatch, recompu
 
 
 def test_fsdp_gets_its_settings(toy, monkeypatch):
-    monkeypatch.setattr("picoverl.models.sharding.InPlace", lambda _: None)  # as on several ranks
+    monkeypatch.setattr("picoverl.models.shards.InPlace", lambda _: None)  # as on several ranks
     prefetched, gathered_at_the_head, head = [], [], forward.chunked_statistics
     monkeypatch.setattr(
         FSDPModule, "set_modules_to_forward_prefetch", lambda _, m: prefetched.extend(m)
@@ -331,7 +331,7 @@ def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypat
         toy.train()
     (note,) = crash.value.__notes__
     assert "update_actor" in note and "actor.ppo_max_token_len_per_gpu" in note
-    named = re.findall(r"\w+(?:\.\w+)+", " ".join(out_of_memory.ADVICE.values()))
+    named = re.findall(r"\w+(?:\.\w+)+", " ".join(timing.ADVICE.values()))
     assert set(named) <= schema.settings(config.Config()).keys()
 
 

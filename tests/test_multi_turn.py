@@ -24,8 +24,8 @@ from replay import assert_replays
 
 from examples.calculator import calculate
 from picoverl.errors import ConfigError
-from picoverl.multi_turn import tools
-from picoverl.multi_turn.chat import Chat
+from picoverl.extensions.multi_turn import tools
+from picoverl.extensions.multi_turn.chat import Chat
 
 pytestmark = pytest.mark.device
 

@@ -11,8 +11,8 @@ import config
 import workers
 from picoverl.errors import ConfigError
 from picoverl.models.offload import local
-from picoverl.models.parallel import routers_of
-from picoverl.settings import layouts
+from picoverl.extensions.model_parallel.sharding import routers_of
+from picoverl.extensions.model_parallel import settings
 
 pytestmark = pytest.mark.device
 

@@ -129,7 +129,7 @@ import torch.distributed as dist
 from picoverl import distributed
 
 def rank(index, file):
-    with distributed.ending_together():
+    with distributed.exiting_together():
         dist.init_process_group("gloo", store=dist.FileStore(file, 4), rank=index, world_size=4)
         sys.held = dist.group.WORLD  # as FSDP's mesh holds it
         time.sleep(0.5)  # until the threads have named themselves

@@ -17,7 +17,7 @@ import rewards
 from data import Batch, Prompt
 from picoverl import distributed
 from picoverl.errors import ConfigError
-from picoverl.subprocesses.pool import TIMED_OUT, Pool
+from picoverl.runner.pool import TIMED_OUT, Pool
 
 FUNCTION = "reward.custom_reward_function"
 

@@ -19,7 +19,7 @@ from test_async import COLOCATED, SEPARATE, assert_honest
 from test_generating import assert_ends_at_stop_strings
 from transformers import AutoModelForCausalLM
 
-from picoverl.engines import servers
+from picoverl.extensions import servers
 from picoverl.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ from replay import load
 from transformers import AutoModelForCausalLM
 
 from picoverl.errors import ConfigError
-from picoverl.prompts import demonstrations
+from picoverl.extensions.sft import encoding
 
 TALKS = [
     ["1+1", "2"],
@@ -67,7 +67,7 @@ def test_loss_and_gradient_are_those_of_transformers_and_rl_goes_on_from_there(t
 def test_what_counts_as_the_assistants(template):
     words = conversations.byte_tokenizer(getattr(conversations, template))
     talk = messages(["same", "same", "é?", "<think>hm</think>oui, ça"])
-    ids, is_said = demonstrations.encode(talk, words, {}, [words.eos_token_id])
+    ids, is_said = encoding.encode(talk, words, {}, [words.eos_token_id])
     assert words.decode(ids) == words.apply_chat_template(talk, tokenize=False)
     said = words.decode([each for each, counts in zip(ids, is_said, strict=True) if counts])
     assert said == f"same{words.eos_token}<think>hm</think>oui, ça{words.eos_token}"

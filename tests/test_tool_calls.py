@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picoverl.errors import ConfigError
-from picoverl.multi_turn.syntaxes import MOST_MALFORMED, SYNTAXES, ToolCall, calls_in
+from picoverl.extensions.multi_turn.syntaxes import MOST_MALFORMED, SYNTAXES, ToolCall, calls_in
 
 RULES = "reward.custom_reward_function.path=null"
 TYPED = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/typed_tools.py"

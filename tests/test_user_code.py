@@ -13,7 +13,7 @@ import psutil
 import pytest
 from test_rewards import FUNCTION, score
 
-from picoverl.subprocesses.pool import Pool
+from picoverl.runner.pool import Pool
 
 IMPORTS = """import asyncio, atexit, multiprocessing, os, re, signal, socket, sqlite3, subprocess
 import threading, time
@@ -134,7 +134,7 @@ def test_a_wait_for_a_core_is_not_the_calls_own_time(toy, tmp_path):
 
 def test_workers_end_with_a_rank_that_is_killed(tmp_path):
     program = """
-        from picoverl.subprocesses.pool import Pool
+        from picoverl.runner.pool import Pool
         def call(_):
             _note(os.getpid())
             _note(subprocess.Popen(["sleep", "900"], start_new_session=True).pid)

@@ -18,7 +18,8 @@ import config
 from picoverl.compose import compose, resolve
 from picoverl.compose.values import dotted, leaves
 from picoverl.errors import ConfigError
-from picoverl.settings import schema, verl
+from picoverl.settings import schema
+from picoverl.extensions import verl
 
 SETTINGS = schema.settings(config.Config())
 

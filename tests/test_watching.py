@@ -18,8 +18,10 @@ from picoverl.cli import commands as cli
 from picoverl.cli import report
 from picoverl.errors import ConfigError
 from picoverl.forward.packing import Pack
-from picoverl.metrics import loggers, perf, validation
-from picoverl.metrics.health import Health
+from picoverl.metrics import loggers
+from picoverl.metrics import timing
+from picoverl.metrics import validation
+from picoverl.run.monitor import Health
 
 NASTY = "<script>document.title='run'</script><img src=x>$^$\x1b[2J"
 
@@ -267,7 +269,7 @@ def test_the_count_of_operations_is_torchs():
     from torch.utils.flop_counter import FlopCounterMode
 
     model, ids = tiny.model(head_dim=8), torch.arange(40)
-    counter = perf.FlopCounter(model)
+    counter = timing.FlopCounter(model)
     counter.add(Pack([0], [ids[:1]], [ids], torch.device("cpu")))
     with FlopCounterMode(display=False) as mode:
         model(ids[None]).logits.sum().backward()

@@ -87,7 +87,7 @@ def main() -> None:
             if not importlib.util.find_spec("vllm"):
                 raise ConfigError("picoverl serve needs vLLM. Run `pip install vllm==0.32.0`.")
             os.execv(
-                sys.executable, [sys.executable, "-m", "picoverl.engines.vllm_serve", *arguments]
+                sys.executable, [sys.executable, "-m", "picoverl.cli.serve", *arguments]
             )
         elif name == "doctor":
             from picoverl.cli.doctor import doctor

@@ -248,7 +248,7 @@ def doctor(folder: Path = Path()) -> None:
     transformers.logging.disable_progress_bar()
     sys.path.insert(0, str(STAGES))
     lines, has_failed = [], False
-    with distributed.ending_together():
+    with distributed.exiting_together():
         try:
             distributed.start(TIMEOUT_SECONDS)
         except (ConfigError, RuntimeError, OSError) as error:

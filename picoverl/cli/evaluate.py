@@ -14,8 +14,12 @@ from typing import Any
 from picoverl import distributed
 from picoverl.cli.in_python import stage_files
 from picoverl.errors import ConfigError
-from picoverl.run import checkpoints, earlier, final_model
-from picoverl.settings import layouts, schema, unused
+from picoverl.run import checkpoints
+from picoverl.run import earlier
+from picoverl.run import folder
+from picoverl.extensions.model_parallel import settings
+from picoverl.settings import schema
+from picoverl.settings import unused
 
 USAGE = """usage: picoverl eval TARGET [SETTINGS]
 
@@ -55,7 +59,7 @@ def _source(target: str) -> tuple[list[str], dict[str, Any]]:
         return arguments, start
     if not (path / "hf").is_dir():
         raise ConfigError(f"The run {target} has no checkpoint and no hf/ yet. Name a model.")
-    return arguments, fixed | final_model.settings_for(path / "hf")
+    return arguments, fixed | folder.settings_for(path / "hf")
 
 
 @contextmanager

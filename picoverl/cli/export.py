@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, notice
-from picoverl.models import lora
+from picoverl.extensions import lora
 from picoverl.models.source import WITH_TOWERS, Media, ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.run.checkpoints import Checkpoint

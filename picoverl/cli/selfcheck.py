@@ -4,6 +4,8 @@ Each registered estimator and loss is run on a small batch, and again on a chang
 must give the same advantages or the same gradient.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import ModuleType
@@ -14,7 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from picoverl.errors import first_line
-from picoverl.protocols import Dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
 
 SCORE_PARTS = ("accuracy", "format")
 OUTPUTS = ("log_probs", "entropy", "sum_pi_squared")  # a loss has a gradient at these
@@ -105,7 +110,7 @@ def same(first: Tensor, second: Tensor) -> bool:
 class Checks(ABC):
     SPLIT: str  # what a failure of `split` means
 
-    def __init__(self, algos: ModuleType, method: Any, cfg: Dataclass) -> None:
+    def __init__(self, algos: ModuleType, method: Any, cfg: Config) -> None:
         self.algos, self.method, self.cfg = algos, method, cfg
 
     @abstractmethod
@@ -180,7 +185,7 @@ class LossChecks(Checks):
         return {"it has a gradient where the advantage is 0: drop skippable=True": may_skip}
 
 
-def main(algos: ModuleType, actor_config: Dataclass, algorithm_config: Dataclass) -> int:
+def main(algos: ModuleType, actor_config: Config, algorithm_config: Config) -> int:
     """Print a line for each method of the module `algos`. Returns the exit status."""
     failed = 0
     for kind, checks, registry, cfg in (

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from picoverl import distributed
-from picoverl.engines.prefix_cache import PrefixCache
-from picoverl.forward import recurrent, routing
+from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
+from picoverl.forward import recurrent
+from picoverl.extensions import routing_replay
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
-from picoverl.forward.prefixes import Row, common_length
-from picoverl.media import store
+from picoverl.forward.packing import Row, common_length
+from picoverl.extensions.media import store
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
 FIRST_TOKENS = 128  # that the responses' cache has room for; it grows by half when it is full
@@ -33,7 +34,7 @@ def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0] + unused
 
 
-def wave_size(bytes_a_row: int, most: int) -> int:
+def rows_that_fit(bytes_a_row: int, most: int) -> int:
     """As many rows as still fit if all of them run to their limit."""
     return max(1, min(most, int(CACHE_SHARE * free_bytes()) // max(1, bytes_a_row)))
 
@@ -158,9 +159,9 @@ class SharedPromptDecoder:
 
     def _prefill(self, layout: _Prefill) -> Tensor:
         ids, positions = layout.row.ids(), layout.row.positions()
-        if not any(map(store.is_marked, layout.prompts)):
+        if not any(map(store.has_media, layout.prompts)):
             return self._run(ids[None], positions[None], layout)
-        from picoverl.media import inputs
+        from picoverl.extensions.media import inputs
 
         sequences = map(inputs.Sequence, layout.prompts, layout.row.places())
         arguments, layout.pictures = inputs.for_row(self.model, ids, positions, sequences)
@@ -277,7 +278,7 @@ class RoutedDecoder(SharedPromptDecoder):
     def start(self) -> Tensor:
         if not hasattr(self.model, "chosen"):
             self.model.chosen = chosen = list[Tensor]()
-            routing.intercept(self.model, lambda _, own: chosen.append(own) or own)  # type: ignore[func-returns-value]
+            routing_replay.intercept(self.model, lambda _, own: chosen.append(own) or own)  # type: ignore[func-returns-value]
         self.prompt_routes: dict[int, Tensor] = {}
         self.routes: list[list[Tensor]] = [[] for _ in self.prompt_of_row]
         return super().start()
@@ -304,13 +305,13 @@ class RoutedDecoder(SharedPromptDecoder):
         for row in (~is_live).nonzero()[:, 0].tolist():
             index, fed = int(self.prompt_of_row[row]), self.tokens[row, : self.written].cpu()
             routes = torch.cat([self.prompt_routes[index], *self.routes[row]])
-            routing.reported.update(routing.entries(self.prompts[index], fed, routes))
+            routing_replay.reported.update(routing_replay.entries(self.prompts[index], fed, routes))
         order = super().keep(is_live)
         self.routes = [self.routes[row] for row in order.tolist()]
         return order
 
 
-class PlainDecoder:
+class UnpackedDecoder:
     """The same for any model at all, and far slower: each row alone, on the model's own cache."""
 
     def __init__(
@@ -371,4 +372,4 @@ def _take_past(
     """A past is of no use if it ends before the prompt's media do."""
     found = [(0, None) if prefixes is None else prefixes.take(ids, can_cut) for ids in prompts]
     pairs = zip(prompts, found, strict=True)
-    return [(0, None) if store.is_marked(ids[past[0] :]) else past for ids, past in pairs]
+    return [(0, None) if store.has_media(ids[past[0] :]) else past for ids, past in pairs]

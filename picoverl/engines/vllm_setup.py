@@ -1,5 +1,7 @@
 """Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
 
+from __future__ import annotations
+
 import atexit
 import importlib.metadata
 import logging
@@ -17,10 +19,24 @@ import torch
 from transformers import PreTrainedConfig
 
 from picoverl import distributed
-from picoverl.engines import vllm_cpu_kernels
+from picoverl.extensions.vllm_cpu import kernels
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from picoverl.engines import vllm_setup
+from picoverl.models import wrappers
+from picoverl.models.source import ModelSource
+from picoverl.models.weight_files import Weights, as_stored
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
 
 CPU_CACHE_BYTES = 1 << 30
 _EXPERTS = "vllm.model_executor.layers.fused_moe"
@@ -64,7 +80,7 @@ def _import_vllm() -> Any:
     import vllm
 
     if needs_stand_ins:
-        vllm_cpu_kernels.install()
+        kernels.install()
     return vllm
 
 
@@ -76,7 +92,7 @@ def prepare_to_serve() -> list[str]:
         return []
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    vllm_cpu_kernels.allow_chunked_prompts()
+    kernels.allow_chunked_prompts()
     options = f"""--enforce-eager --kv-cache-memory-bytes {CPU_CACHE_BYTES} --dtype float32
         --distributed-executor-backend uni --compilation-config {{"custom_ops":["none"]}}"""
     return options.split()
@@ -114,7 +130,7 @@ def language_model(model: ModelSource) -> ModelSource:
             f"rollout.name: vLLM cannot run the language model of {model.path} without its "
             "wrapper. Set rollout.name=hf."
         )
-    return replace(model, config=config, adapter=None, is_as_stored=False)
+    return replace(model, config=config, adapter=None, config_is_as_stored=False)
 
 
 def config_folder(model: ModelSource) -> str:
@@ -140,10 +156,10 @@ def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: in
         warnings.simplefilter("ignore", FutureWarning)
         vllm = _import_vllm()
         if not on_gpu:
-            vllm_cpu_kernels.allow_chunked_prompts()
+            kernels.allow_chunked_prompts()
             if config.get("model_type", "").startswith("qwen3_5"):
-                vllm_cpu_kernels.import_qwen3_5()
-            vllm_cpu_kernels.import_models(config.get("architectures") or ())
+                kernels.import_qwen3_5()
+            kernels.import_models(config.get("architectures") or ())
         _engines[key] = vllm.LLM(**options | user_options)
     atexit.register(_wake, _engines[key])
     return _engines[key]
@@ -172,3 +188,86 @@ def _keeping_process_settings() -> Iterator[None]:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+
+
+
+
+class VllmModel:
+    def __init__(self, source: ModelSource) -> None:
+        is_unwrapped = source.is_wrapped and not source.media
+        self.prefix = wrappers.decoder_prefix(source.meta_model()) if is_unwrapped else "model."
+        self.source = language_model(source)
+        self.meta_model = self.source.meta_model()
+
+    def folder(self) -> str:
+        return self.source.path if self.source.config_is_as_stored else config_folder(self.source)
+
+    def start(self, config: Config, dtype: torch.dtype, seed: int) -> Any:
+        """A `vllm.LLM` with no weights yet."""
+        rollout, source = config.rollout, self.source
+        max_length = config.data.max_prompt_length + config.data.max_response_length
+        options = {
+            "model": self.folder(),
+            "trust_remote_code": source.trust_remote_code,
+            "dtype": str(dtype).removeprefix("torch."),
+            "load_format": "dummy",  # the weights come from the trainer
+            "skip_tokenizer_init": True,  # token ids in, token ids out
+            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
+            "logprobs_mode": "processed_logprobs",  # after the temperature
+            "distributed_executor_backend": "external_launcher",
+            "tensor_parallel_size": rollout.tensor_model_parallel_size,
+            "distributed_timeout_seconds": config.trainer.nccl_timeout,
+            "seed": seed,
+            "max_model_len": max_length,
+            "max_num_seqs": rollout.max_num_seqs,
+            "enable_sleep_mode": torch.cuda.is_available(),
+            "gpu_memory_utilization": rollout.gpu_memory_utilization,
+            "enforce_eager": rollout.enforce_eager,
+        }
+        if source.media:
+            from picoverl.extensions.media import for_vllm
+
+            options |= for_vllm.options(source.media)
+        cache_bytes = source.cache_elements_per_token * dtype.itemsize * max_length
+        torch.cuda.empty_cache()
+        return vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes)
+
+    def skips_head(self, llm: Any) -> bool:
+        """A tied head is sent too, as vLLM may repack it. But some of its models have none."""
+        (modules,) = llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
+        has_head = any(name.endswith("lm_head") for name in modules)
+        return not has_head and self.source.text_config.tie_word_embeddings
+
+    def weights(self, weights: Weights, llm: Any) -> Weights:
+        """For the `reload_weights` of this `vllm.LLM`."""
+        if self.skips_head(llm):
+            weights = (each for each in weights if each[0] != "lm_head.weight")
+        weights = ((name.replace(self.prefix, "model.", 1), tensor) for name, tensor in weights)
+        weights = as_stored(weights, self.meta_model)
+        if self.source.media:
+            from picoverl.extensions.media import for_vllm
+
+            llm.llm_engine.reset_encoder_cache()  # or it would count on features that are dropped
+            llm.apply_model(for_vllm.take_the_trainers_positions)
+            return for_vllm.renamed(weights)
+        if self.source.config.model_type == "gpt_oss":
+            return _for_gpt_oss(weights, *llm.apply_model(lambda own: dict(own.named_parameters())))
+        return weights
+
+
+def _for_gpt_oss(weights: Weights, parameters: dict[str, Tensor]) -> Weights:
+    """vLLM's loader copies its sinks and its stacks of experts straight into the parameters.
+
+    In a reload those are stand-ins on the meta device, so both would be lost without a word.
+    """
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    for name, tensor in weights:
+        module, _, kind = name.rpartition(".")
+        if kind == "sinks":
+            own = parameters[name.replace(".self_attn.", ".attn.")]
+            own.data.copy_(tensor.split(len(own))[get_tensor_model_parallel_rank()])
+        elif module.endswith(".experts"):
+            yield from ((f"{module}.{index}.{kind}", each) for index, each in enumerate(tensor))
+        else:
+            yield name, tensor

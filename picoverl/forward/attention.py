@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from picoverl.forward import recurrent
-from picoverl.forward.prefixes import Segment, path_to
+from picoverl.forward.packing import Segment, path_to
 from picoverl.models import wrappers
 
 NAME = "picoverl"

@@ -19,7 +19,7 @@ CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
-class HeadOutputs:
+class HeadOptions:
     """Which outputs the head is asked for."""
 
     names: Collection[str]  # besides log_probs: entropy, sum_pi_squared, top_ids, log_probs_at_top
@@ -28,7 +28,7 @@ class HeadOutputs:
     top_among: int | None = None  # only the first so many ids can be among the top
 
 
-def as_the_model_does(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+def postprocess_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
     """What a model's own forward method does after its output layer."""
     logits = logits.float()
     if scale := getattr(config, "logit_scale", None):  # Cohere
@@ -41,10 +41,10 @@ def as_the_model_does(logits: Tensor, config: PreTrainedConfig) -> Tensor:
 
 
 def head_logits(model: Any, hidden: Tensor) -> Tensor:
-    return as_the_model_does(model.get_output_embeddings()(hidden), model.config.get_text_config())
+    return postprocess_logits(model.get_output_embeddings()(hidden), model.config.get_text_config())
 
 
-def token_statistics(logits: Tensor, ids: Tensor, wanted: HeadOutputs) -> dict[str, Tensor]:
+def token_statistics(logits: Tensor, ids: Tensor, wanted: HeadOptions) -> dict[str, Tensor]:
     """`ids` is [N, 1 + K]: the sampled token, and then any candidates."""
     log_probs = (logits / wanted.temperature).log_softmax(-1)
     entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
@@ -66,7 +66,7 @@ def _named(
 
 
 def chunked_statistics(
-    model: Any, hidden: Tensor, ids: Tensor, wanted: HeadOutputs
+    model: Any, hidden: Tensor, ids: Tensor, wanted: HeadOptions
 ) -> dict[str, Tensor]:
     config, layer = model.config.get_text_config(), model.get_output_embeddings()
     weight, bias = layer.weight, getattr(layer, "bias", None)
@@ -76,7 +76,7 @@ def chunked_statistics(
         weight, bias = (images[:-1] - images[-1]).T.contiguous(), images[-1]
 
     def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = as_the_model_does(cpu.linear(hidden, weight, bias), config)
+        logits = postprocess_logits(cpu.linear(hidden, weight, bias), config)
         return logits if wanted.temperature == 1 else logits / wanted.temperature
 
     parameters = [weight] if bias is None else [weight, bias]
@@ -98,7 +98,7 @@ class _Statistics(torch.autograd.Function):
         context: Any,
         logits_of: Callable[..., Tensor],
         ids: Tensor,
-        wanted: HeadOutputs,
+        wanted: HeadOptions,
         hidden: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
@@ -163,7 +163,7 @@ class _Statistics(torch.autograd.Function):
 
 
 def _with_the_top_of(
-    logits: Tensor, first_id: int, top: Tensor, top_ids: Tensor, wanted: HeadOutputs
+    logits: Tensor, first_id: int, top: Tensor, top_ids: Tensor, wanted: HeadOptions
 ) -> tuple[Tensor, Tensor]:
     logits = logits[:, : max(0, wanted.top_among - first_id)] if wanted.top_among else logits
     new, places = logits.topk(min(wanted.top_k, logits.shape[1]))

@@ -11,11 +11,44 @@ from torch import Tensor, nn
 from picoverl import distributed
 from picoverl.errors import ConfigError, first_line, notice
 from picoverl.forward import attention, cpu, recurrent
-from picoverl.forward.flops import FlopCounter
-from picoverl.forward.head import HeadOutputs, chunked_statistics, head_logits, token_statistics
+from picoverl.forward.head import HeadOptions, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
-from picoverl.forward.sequence_parallel import UlyssesAttention
+from picoverl.extensions.sequence_parallel import UlyssesAttention
 from picoverl.models import wrappers
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from picoverl.forward.packing import Pack
+
+
+class FlopCounter:
+    """The model's own operations on the tokens that really ran. Recomputation does not count."""
+
+    def __init__(self, model: Any) -> None:
+        config, head = model.config.get_text_config(), model.get_output_embeddings()
+        experts = getattr(config, "num_experts_per_tok", None)
+        self.per_token = sum(
+            2 * (weight[0].numel() * experts if experts and weight.dim() == 3 else weight.numel())
+            for module in model.base_model.modules()
+            if not isinstance(module, nn.Embedding)
+            for weight in module.parameters(recurse=False)
+        )
+        self.per_target = 0 if head is None else 2 * head.weight.numel()
+        self.per_pair = 4 * config.num_hidden_layers * config.hidden_size  # of query and key
+        self.in_training = 3 if all(each.requires_grad for each in model.parameters()) else 2
+        self.total = 0.0
+
+    def add(self, pack: Pack, ranks: int = 1) -> None:
+        """`ranks` share the work on these tokens."""
+        pairs = float(pack.row.positions().sum() + pack.input_ids.numel() * pack.parts / 2)
+        forward = self.per_token * pack.input_ids.numel() + self.per_target * len(pack.targets)
+        forward += self.per_pair * pairs / pack.parts
+        self.total += forward / ranks * (self.in_training if torch.is_grad_enabled() else 1)
+
+
 
 
 class TokenModel(nn.Module):
@@ -34,7 +67,7 @@ class TokenModel(nn.Module):
             has_other_head = bool(obstacle) and _has_other_head(model)
         self.is_packed = not any(distributed.gather_lists([obstacle]))
         self.has_chunked_head = not any(distributed.gather_lists([has_other_head]))
-        attention.choose(model, attention.NAME if self.is_packed else own_attention(model))
+        attention.choose(model, attention.NAME if self.is_packed else unpacked_attention(model))
         self.has_towers = bool(wrappers.towers_of(model))
         if self.has_towers and not self.is_packed:
             raise ConfigError(f"model.path: media need the packed pass, but {obstacle}.")
@@ -67,7 +100,7 @@ class PolicyModel(TokenModel):
         self, model: Any, temperature: float, top_k: int = 0, top_among: int | None = None
     ) -> None:
         super().__init__(model)
-        self.wanted = HeadOutputs((), temperature, top_k, top_among)
+        self.wanted = HeadOptions((), temperature, top_k, top_among)
 
     def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
         wanted = replace(self.wanted, names=names)
@@ -92,7 +125,7 @@ class ValueModel(TokenModel):
 
 
 def _media_inputs(model: Any, pack: Pack) -> Any:
-    from picoverl.media import inputs
+    from picoverl.extensions.media import inputs
 
     sequences = (inputs.Sequence(torch.cat([p, r[:-1]]), places) for p, r, places in pack.samples())
     size = pack.input_ids.numel()
@@ -135,7 +168,7 @@ def _stand_in_weights(model: Any) -> Iterator[None]:
             torch.utils.swap_tensors(*pair)
 
 
-def own_attention(model: Any) -> str:
+def unpacked_attention(model: Any) -> str:
     """For the plain pass. SDPA keeps no scores, but it would leave a soft cap out."""
     has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return "sdpa" if model._supports_sdpa and not has_cap else "eager"
@@ -158,7 +191,7 @@ def _has_other_head(model: Any) -> bool:
     return True
 
 
-def known_obstacle(model: Any) -> str:
+def known_reason_not_to_pack(model: Any) -> str:
     """To the packed pass, from the config alone. These would not show on a few tokens."""
     config = model.config.get_text_config()
     adapted = {getattr(layer, "layer_idx", None) for layer in recurrent.adapt(model)}
@@ -175,7 +208,7 @@ def known_obstacle(model: Any) -> str:
 @torch.no_grad()
 def _why_not_packable(model: Any) -> str:
     """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
-    if obstacle := known_obstacle(model):
+    if obstacle := known_reason_not_to_pack(model):
         return obstacle
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or [])

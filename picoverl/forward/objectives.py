@@ -1,5 +1,7 @@
 """Asks a loss what it depends on, so that no shortcut of the update rests on an assumption."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
@@ -8,7 +10,10 @@ from torch import Tensor
 
 from picoverl import distributed
 from picoverl.forward import micro_batches, pieces
-from picoverl.protocols import Batch
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data import Batch
 
 B = TypeVar("B", bound=Batch)
 Tensors = dict[str, Tensor]
@@ -60,7 +65,7 @@ def _with_gradient_among(
 ) -> Tensor:
     found, size = (
         torch.zeros(len(batch), dtype=torch.int64),
-        distributed.few_rows(batch.mask)[0].stop,
+        distributed.row_chunks(batch.mask)[0].stop,
     )
     cuts = rows.nonzero()[:, 0].split(size) if rows.any() else ()
     for some in (cuts[index].tolist() for index in distributed.share(len(cuts))):

@@ -1,5 +1,7 @@
 """A `data.Batch` for people to read: its metrics, and its samples as text."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +10,15 @@ import torch
 from torch import Tensor
 
 from picoverl import distributed
-from picoverl.media import store
+from picoverl.extensions.media import store
 from picoverl.metrics import validation
 from picoverl.metrics.validation import Record
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
-from picoverl.protocols import Batch
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data import Batch
 
 
 def metrics(batch: Batch) -> dict[str, Tensor]:
@@ -39,7 +44,7 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
 
 def _of_tokens(batch: Batch) -> dict[str, Tensor]:
     count, found = int(batch.mask.count_nonzero()), dict[str, Tensor]()
-    cuts = distributed.few_rows(batch.mask)
+    cuts = distributed.row_chunks(batch.mask)
 
     def reduced(values: Callable[[slice], Tensor], how: Any, elsewhere: float = 0.0) -> Tensor:
         parts = [float(how(values(rows).where(batch.mask[rows], elsewhere))) for rows in cuts]
@@ -111,7 +116,7 @@ def sample(
         "info": info[row] if (info := getattr(batch, "info", None)) else {},
         "origin": prompt.origin,
         "extra_info": prompt.extra_info,
-        **({"media": store.files_in(prompt.ids)} if store.is_marked(prompt.ids) else {}),
+        **({"media": store.files_in(prompt.ids)} if store.has_media(prompt.ids) else {}),
     }
 
 
@@ -137,6 +142,6 @@ def rollout(
     return sample(batch, row, tokenizer, step, reader) | {
         "group": int(batch.group[row]),
         "finish_reason": "length" if batch.truncated[row] else "stop",
-        "prompt_ids": store.plain_ids(batch.prompts[row].ids).tolist(),
+        "prompt_ids": store.with_placeholders(batch.prompts[row].ids).tolist(),
         **{name: x[: batch.lengths[row]].tolist() for name, x in per_token.items()},
     }

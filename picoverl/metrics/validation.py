@@ -1,5 +1,7 @@
 """What a validation run says: means with intervals, pass@k, and why answers were not right."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import math
@@ -9,8 +11,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from picoverl.media import store
-from picoverl.protocols import Prompt
+from picoverl.extensions.media import store
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data import Prompt
 
 Record = dict[str, Any]  # a sample: see `summaries.sample`
 OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
@@ -28,7 +33,7 @@ def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
 def problem_id(prompt: Prompt) -> str:
     """The same in every run that has this problem, wherever it stands in its file."""
     text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
-    text += json.dumps(store.files_in(prompt.ids, "digest")) if store.is_marked(prompt.ids) else ""
+    text += json.dumps(store.files_in(prompt.ids, "digest")) if store.has_media(prompt.ids) else ""
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -68,7 +68,7 @@ class Offload:
             self._leave()
 
     @torch.no_grad()
-    def wherever_they_are(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_offloaded_views(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Stand-ins for those that are away, through which they can be read and written."""
         found: dict[int, Tensor] = {}  # by identity, so that tied tensors stay tied
         for tensor in tensors.values():

@@ -93,15 +93,15 @@ class OptimizerState:
         finally:
             self._leave()
 
-    def wherever_they_are(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self.offload.wherever_they_are(tensors)
+    def with_offloaded_views(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.offload.with_offloaded_views(tensors)
 
     def drop_if_blank(self) -> None:
         """Call it on all ranks before a step."""
         # Adam's own start is all zeros, and making it anew would leave the memory full of gaps.
         if self.may_be_blank and type(self.optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
             tensors = {str(index): each for index, each in enumerate(_tensors_of(self.optimizer))}
-            is_loaded = any(local(each).any() for each in self.wherever_they_are(tensors).values())
+            is_loaded = any(local(each).any() for each in self.with_offloaded_views(tensors).values())
             if not distributed.total(torch.tensor(int(is_loaded))):
                 self.optimizer.state.clear()
                 self.offload.forget()

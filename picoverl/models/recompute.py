@@ -21,7 +21,7 @@ PRODUCTS: tuple[str, ...] = ("mm", "addmm", "_grouped_mm", "_linear_pointwise")
 PRODUCTS += ("_scaled_dot_product_flash_attention_for_cpu",)
 
 
-def numbers_a_token(config: PreTrainedConfig, tensor_ranks: int = 1) -> tuple[float, float]:
+def activations_per_token(config: PreTrainedConfig, tensor_ranks: int = 1) -> tuple[float, float]:
     """In one block: the results of its products, and all that its backward pass needs."""
     width = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width

@@ -1,28 +1,31 @@
 """From the settings to the sources of the policy, the critic and the teachers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from picoverl import protocols
 from picoverl.errors import ConfigError, did_you_mean, notice
-from picoverl.media import store
-from picoverl.models import parallel
-from picoverl.models.lora import Adapter, adapted_layers, linear_names, unmatched
+from picoverl.extensions.media import store
+from picoverl.extensions.model_parallel import sharding
+from picoverl.extensions.lora import Adapter, adapted_layers, linear_names, unmatched
 from picoverl.models.source import Media, ModelSource, reading
 from picoverl.prompts.cache import PromptCache
-from picoverl.settings import layouts, schema
+from picoverl.extensions.model_parallel import settings
+from picoverl.settings import schema
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
+    from config import CriticModelConfig
+    from config import ModelConfig
 
 
-class TeacherSettings(Protocol):
-    @property
-    def model(self) -> protocols.Model: ...
-    @property
-    def distillation(self) -> protocols.Distillation: ...
 
 
-def read_policy(cfg: protocols.Model) -> ModelSource:
+def read_policy(cfg: ModelConfig) -> ModelSource:
     policy = ModelSource.read(
         "model.path", cfg.path, True, cfg.tokenizer_path, cfg.override_config, cfg.trust_remote_code
     )
@@ -50,7 +53,7 @@ def read_policy(cfg: protocols.Model) -> ModelSource:
     return policy
 
 
-def _require_matches(cfg: protocols.Model, policy: ModelSource, model: Any) -> None:
+def _require_matches(cfg: ModelConfig, policy: ModelSource, model: Any) -> None:
     """peft is content if any one name matches."""
     whole, adapted = policy.whole(), list(adapted_layers(model))
     modules = [name for each in (whole, model) for name, _ in each.named_modules()]
@@ -67,7 +70,7 @@ def _require_matches(cfg: protocols.Model, policy: ModelSource, model: Any) -> N
         raise ConfigError(*problems)
 
 
-def read_critic(cfg: protocols.AnyModel, policy: ModelSource) -> ModelSource:
+def read_critic(cfg: ModelConfig | CriticModelConfig, policy: ModelSource) -> ModelSource:
     """The critic reads the policy's token ids, so they must mean the same to it."""
     critic = ModelSource.read(
         "critic.model.path", cfg.path, False, None, cfg.override_config, cfg.trust_remote_code
@@ -81,7 +84,7 @@ def read_critic(cfg: protocols.AnyModel, policy: ModelSource) -> ModelSource:
     return critic
 
 
-def read_teachers(config: TeacherSettings, policy: ModelSource) -> dict[str, ModelSource]:
+def read_teachers(config: Config, policy: ModelSource) -> dict[str, ModelSource]:
     """By the value of `teacher_key` that chooses each. A lone teacher takes every row."""
     section, teachers = "distillation.teacher_models", dict[str, ModelSource]()
     entries = config.distillation.teacher_models
@@ -134,14 +137,14 @@ def layout_problems(
     sources = {"actor": policy, "ref": policy if has_reference else None, "critic": critic}
     for role, source in sources.items():
         if source and layouts.of(config, role).ranks_for_experts > 1:
-            yield from parallel.problems(config, role, source.empty(source.auto_class))
+            yield from sharding.problems(config, role, source.empty(source.auto_class))
     mode = layouts.replay_mode(config)
-    if policy and mode != "disabled" and not parallel.routers_of(policy.empty_policy()):
+    if policy and mode != "disabled" and not sharding.routers_of(policy.empty_policy()):
         yield f"router_replay.mode is {mode}, but {policy.path} has no routers of experts. Drop it."
 
 
 def with_towers(
-    config: protocols.Config,
+    config: Config,
     caches: list[PromptCache],
     policy: ModelSource,
     critic: ModelSource | None,

@@ -28,7 +28,7 @@ from transformers.initialization import no_init_weights
 
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import overrides, weight_files, wrappers
-from picoverl.models.lora import Adapter
+from picoverl.extensions.lora import Adapter
 from picoverl.models.weight_files import Weights
 
 WITH_TOWERS = "with_towers"  # an empty file in a checkpoint's model/, after a run on media
@@ -66,7 +66,7 @@ class ModelSource:
     generation_config: transformers.GenerationConfig
     trust_remote_code: bool = False
     adapter: Adapter | None = None
-    is_as_stored: bool = True  # whether `config` is that of its config.json
+    config_is_as_stored: bool = True  # whether `config` is that of its config.json
     media: Media | None = None
 
     @classmethod
@@ -113,7 +113,7 @@ class ModelSource:
         except OSError:
             generation_config = transformers.GenerationConfig.from_model_config(config)
         source = cls(key, path, config, tokenizer, generation_config, trust_remote_code)
-        return replace(source, is_as_stored=not (override_config or quantization))
+        return replace(source, config_is_as_stored=not (override_config or quantization))
 
     @property
     def text_config(self) -> transformers.PreTrainedConfig:
@@ -226,7 +226,7 @@ class ModelSource:
         return model.requires_grad_(False)
 
     @property
-    def cache_numbers_per_token(self) -> int:
+    def cache_elements_per_token(self) -> int:
         """Keys and values, over all layers."""
         config = self.text_config
         heads = getattr(config, "num_attention_heads", 1)
@@ -234,14 +234,14 @@ class ModelSource:
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         return int(2 * config.num_hidden_layers * kv_heads * head_size)
 
-    def least_cache_numbers(self, tokens: int) -> int:
+    def min_cache_elements(self, tokens: int) -> int:
         """For one sequence, in an engine that drops what has left a layer's window."""
         config = self.text_config
         kinds = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
         window = min(tokens, getattr(config, "sliding_window", None) or tokens)
         kept = sum({"linear_attention": 0, "full_attention": tokens}.get(x, window) for x in kinds)
         latent = getattr(config, "kv_lora_rank", None)
-        return int(kept * (latent or self.cache_numbers_per_token // config.num_hidden_layers))
+        return int(kept * (latent or self.cache_elements_per_token // config.num_hidden_layers))
 
     @functools.cached_property
     def parameter_count(self) -> int:

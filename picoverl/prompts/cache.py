@@ -11,9 +11,9 @@ from typing import Any
 import datasets
 
 from picoverl.errors import ConfigError
-from picoverl.media import store
+from picoverl.extensions.media import store
 from picoverl.prompts import tables, tokens
-from picoverl.prompts.media_rows import MediaRows
+from picoverl.extensions.media.rows import MediaRows
 
 Row = dict[str, Any]
 CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 2**18  # tokenised at once, which takes 300 bytes a character

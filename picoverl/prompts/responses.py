@@ -1,5 +1,7 @@
 """Responses as text: all that the model wrote, and the part of it that is no reasoning."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import re
@@ -10,8 +12,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from picoverl.prompts import reasoning, tokens
-from picoverl.protocols import Batch, Messages
+from picoverl.prompts import responses
+from picoverl.prompts import tokens
+from picoverl.prompts.tokens import Messages
+
+import re
+
+from picoverl.prompts.tokens import Messages
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data import Batch
+
+CLOSERS = {  # by their openers
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+}
+# A closer without an opener ends a block that the prompt opened. <|end|> ends other things too.
+MARK = re.compile("|".join(map(re.escape, sorted({*CLOSERS, *CLOSERS.values()} - {"<|end|>"}))))
+_HEADER = re.compile(r"(<\|start\|>assistant)?<\|channel\|>final<\|message\|>")
+
+
+def after(text: str, position: int, closer: str) -> int:
+    """Where the text goes on after the block. One that never closes takes all the rest."""
+    end = text.find(closer, position)
+    return len(text) if end < 0 else end + len(closer)
+
+
+def removed(text: str, awaited: str = "") -> str:
+    """`awaited` is the closer of a block that is open at the start."""
+    kept: list[str] = []
+    position = after(text, 0, awaited)
+    while mark := MARK.search(text, position):
+        kept = [*kept, text[position : mark.start()]] if mark[0] in CLOSERS else []
+        position = after(text, mark.end(), CLOSERS.get(mark[0], ""))
+    return _HEADER.sub("", "\n".join(filter(None, [*kept, text[position:]])))
+
+
+def awaited_after(context: str, messages: Messages, special: re.Pattern[str]) -> str:
+    """The closer of the block that the end of this rendered conversation leaves open, or ""."""
+    marks = list(MARK.finditer(context))
+    if not marks or marks[-1][0] not in CLOSERS:
+        return ""
+    opener, rest = marks[-1][0], context[marks[-1].end() :]
+    # An instruction may only speak of the opener. Then the rest of its message follows.
+    others = [str(m.get("content")) for m in messages if m["role"] != "assistant"]
+    endings = tuple(text.rpartition(opener)[2].rstrip() for text in others if opener in text)
+    is_quoted = rest.strip() and (special.search(rest) or rest.startswith(endings))
+    return "" if is_quoted or CLOSERS[opener] in rest else CLOSERS[opener]
+
+
 
 CONTEXT = 128  # tokens before a turn, in which a template may have opened a reasoning block
 
@@ -50,7 +103,7 @@ class Reader:
     def awaited(self, before: Tensor, messages: Messages) -> str:
         """The closer of the reasoning block that is open after these ids, or ""."""
         (context,) = tokens.decode([before[-CONTEXT:]], self.tokenizer, keep_special=True)
-        return reasoning.awaited_after(context, messages, self.special)
+        return responses.awaited_after(context, messages, self.special)
 
     def answer(self, batch: Batch, row: int, text: str) -> str:
         """What the model said outside its reasoning, as plain text. `text` is from `texts`."""
@@ -63,5 +116,5 @@ class Reader:
         said = []
         for turn, start in zip(turns, itertools.chain(starts, itertools.repeat(0)), strict=False):
             before = torch.cat([prompt.ids, batch.response_ids[row, :start]])
-            said.append(reasoning.removed(turn, self.awaited(before, messages)))
+            said.append(responses.removed(turn, self.awaited(before, messages)))
         return self.special.sub("", "\n".join(said))

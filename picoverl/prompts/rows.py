@@ -9,7 +9,7 @@ from typing import Any
 
 from picoverl.errors import did_you_mean
 from picoverl.prompts.tables import plain
-from picoverl.protocols import Messages
+from picoverl.prompts.tokens import Messages
 
 MAX_SPELT_CHARACTERS = 2**23
 _MESSAGES = re.compile(  # how a list of them starts, in JSON or in Python
@@ -23,7 +23,7 @@ _NUMPY = re.compile(
 )
 
 
-def unspelt(value: Any, key: str) -> Any:
+def parse_nested(value: Any, key: str) -> Any:
     """A nested column that was stored as text: as JSON, or as pandas writes one to a CSV file."""
     if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
         return value
@@ -52,7 +52,7 @@ def column(row: Any, key: str) -> Any:
     if len(alike) == 1:
         return alike[0]
     outer, _, inner = key.partition(".")
-    return column(unspelt(column(row, outer), outer), inner) if inner else None
+    return column(parse_nested(column(row, outer), outer), inner) if inner else None
 
 
 def _spelt_messages(text: str, key: str) -> Any:
@@ -60,12 +60,12 @@ def _spelt_messages(text: str, key: str) -> Any:
     if not _MESSAGES.match(text):
         return text
     try:
-        found = unspelt(text, key)
+        found = parse_nested(text, key)
     except ValueError:
         if re.search(r"['\"]\s*\}\s*\]\s*\S", text):  # words follow the list
             return text
         raise
-    return [unspelt(each, key) for each in found] if isinstance(found, list) else found
+    return [parse_nested(each, key) for each in found] if isinstance(found, list) else found
 
 
 def has_plain_prompt(row: dict[str, Any], key: str) -> bool:

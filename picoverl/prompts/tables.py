@@ -16,7 +16,7 @@ import datasets
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
-from picoverl.media import store
+from picoverl.extensions.media import store
 from picoverl.prompts import formats
 from picoverl.prompts.formats import MAX_DEPTH, Rows
 from picoverl.prompts.tasks import TASKS
@@ -216,7 +216,7 @@ def plain(value: Any, depth: int = 0) -> Any:
             return value.decode()
         return store.keep(value)
     if hasattr(value, "getexif"):  # Pillow's
-        from picoverl.media.decoders import as_shown
+        from picoverl.extensions.media.decoders import as_shown
 
         try:
             as_shown(value).save(content := io.BytesIO(), "PNG", compress_level=1)

@@ -1,5 +1,7 @@
 """Messages to token ids, and ids back to text."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -8,15 +10,17 @@ from typing import Any, TypeVar
 import jinja2
 from torch import Tensor
 
-from picoverl import protocols
 from picoverl.errors import first_line
-from picoverl.media import store
-from picoverl.protocols import Messages
+from picoverl.extensions.media import store
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import DataConfig
 
 Cuttable = TypeVar("Cuttable", str, list[int])
 
 
-def template_options(cfg: protocols.Data, tools: list[Any]) -> dict[str, Any]:
+def template_options(cfg: DataConfig, tools: list[Any]) -> dict[str, Any]:
     """For `render`. An older fork's settings lack the two that are looked up by name."""
     options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
     if getattr(cfg, "messages_key", None):
@@ -77,7 +81,7 @@ def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
     return [ids if ids[: len(bos)] == bos else bos + ids for ids in encoded]
 
 
-def enough(ids_of: Callable[[int], list[int]], limit: int, length: int) -> tuple[list[int], bool]:
+def encode_enough(ids_of: Callable[[int], list[int]], limit: int, length: int) -> tuple[list[int], bool]:
     """`ids_of` ever more of a text's `length` characters, and whether that was all of them.
 
     A cut changes the tokens near it, so this stops only at twice the `limit`.
@@ -90,16 +94,16 @@ def enough(ids_of: Callable[[int], list[int]], limit: int, length: int) -> tuple
 
 def encode_ends(text: str, tokenizer: Any, limit: int) -> list[int]:
     """Of a text far over `limit` tokens, only the first and the last `limit` are worked out."""
-    head, is_whole = enough(lambda size: encode([text[:size]], tokenizer)[0], limit, len(text))
+    head, is_whole = encode_enough(lambda size: encode([text[:size]], tokenizer)[0], limit, len(text))
     if is_whole:
         return head if len(head) < 2 * limit else head[:limit] + head[-limit:]
-    tail, _ = enough(lambda size: encode([text[-size:]], tokenizer)[0], limit, len(text))
+    tail, _ = encode_enough(lambda size: encode([text[-size:]], tokenizer)[0], limit, len(text))
     return head[:limit] + tail[-limit:]
 
 
 def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -> list[str]:
     """A model may have more ids than its tokenizer. They read as nothing, as media do."""
-    rows = [ids[ids >= 0] if store.is_marked(ids) else ids for ids in rows]
+    rows = [ids[ids >= 0] if store.has_media(ids) else ids for ids in rows]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
@@ -113,7 +117,7 @@ def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -
     ]
 
 
-def ends(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:
+def truncate(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:
     """The `limit` items before and after a cut at that `side`. The first `keep` always stay."""
     head = max(keep, {"left": 0, "middle": limit // 2, "right": limit}[side])
     return whole[:head], whole[len(whole) - (limit - head) :]

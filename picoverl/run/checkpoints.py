@@ -29,7 +29,7 @@ from picoverl.models import weight_files
 from picoverl.run.stateful import Snapshot
 
 FORMAT_VERSION = 1
-FILES_A_RANK = 32
+FILES_PER_RANK = 32
 SMALLEST_FILE_BYTES = 2**22
 MANIFEST = "checkpoint.json"
 UNFINISHED = "unfinished_step_"  # in the name of one that was saved in the midst of an update
@@ -124,7 +124,7 @@ class Checkpoint:
 def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
     """torch builds each file in memory, twice over, so a rank writes many small ones."""
     sizes = {name: each.numel() * each.element_size() for name, each in state.items()}
-    limit = max(sum(sizes.values()) // FILES_A_RANK, SMALLEST_FILE_BYTES)
+    limit = max(sum(sizes.values()) // FILES_PER_RANK, SMALLEST_FILE_BYTES)
     numbers, number, held = {}, 1, 0
     for name, size in sizes.items():
         if held and held + size > limit:
@@ -194,7 +194,7 @@ class Writer:
         self.keep = keep
         self.in_background = in_background
         # A group of its own, as its collectives run beside those of training.
-        self.group = distributed.spare_group() if in_background else None
+        self.group = distributed.new_host_group() if in_background else None
         self.pending: tuple[Path, Future[None]] | None = None
 
     def save(

@@ -1,14 +1,19 @@
 """A run's plan in words, with a rough estimate of its memory."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 
-from picoverl import _compat
-from picoverl.media import store
+from picoverl.extensions.media import store
 from picoverl.prompts import tokens
 from picoverl.run.memory import dtype_there, estimate, room_for_activations
-from picoverl.run.setup import Setup, any_prompts
-from picoverl.settings import layouts, modes
+from picoverl.extensions.model_parallel import settings
+from picoverl.extensions.sft import settings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from train_ppo import Setup
 
 SHOWN_CHARACTERS = 400
 Lines = Iterator[tuple[str, str]]  # each with its label
@@ -32,9 +37,9 @@ def _data(setup: Setup) -> Lines:
     for label, prompts in (("Training", setup.prompts), ("Validation", setup.val_prompts)):
         yield label, prompts.summary if prompts else "none"
     first = any_prompts(setup).take([0])[0]
-    text = setup.policy.tokenizer.decode(store.plain_ids(first.ids))
+    text = setup.policy.tokenizer.decode(store.with_placeholders(first.ids))
     if len(text) > SHOWN_CHARACTERS:
-        text = " [...] ".join(tokens.ends(text, SHOWN_CHARACTERS, "middle"))
+        text = " [...] ".join(tokens.truncate(text, SHOWN_CHARACTERS, "middle"))
     yield "A prompt", repr(text)
 
 

@@ -1,5 +1,7 @@
 """The run folder: who owns it, where the run resumes, and the files in it."""
 
+from __future__ import annotations
+
 import fcntl
 import itertools
 import json
@@ -17,7 +19,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from picoverl import distributed, files, protocols
+from picoverl import distributed, files
 from picoverl.errors import ConfigError, notice
 from picoverl.metrics import summaries, validation
 from picoverl.metrics.timing import timed
@@ -30,17 +32,35 @@ from picoverl.run.stateful import Snapshot
 from picoverl.settings import schema
 from picoverl.settings.loader import to_yaml
 
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from picoverl.compose.values import plain
+from picoverl.compose.yaml_files import YamlFile
+from picoverl.errors import notice
+from picoverl.run import checkpoints
+from picoverl.settings import schema
+from picoverl.settings.loader import Command
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from data import Batch
+    from config import Config
+    from config import DataConfig
+    from config import TrainerConfig
+
 KEY = "trainer.default_local_dir"
-C = TypeVar("C", bound=protocols.Config)
+C = TypeVar("C", bound=Config)
 EXAMPLES = 6  # responses kept for the report
 
 
-def flat_settings(config: protocols.Dataclass) -> dict[str, Any]:
+def flat_settings(config: Config) -> dict[str, Any]:
     return {key: schema.to_tree(each.default) for key, each in schema.settings(config).items()}
 
 
 def find_checkpoint(
-    config: protocols.Config, fixed: Collection[str], has_critic: bool, steps: int
+    config: Config, fixed: Collection[str], has_critic: bool, steps: int
 ) -> Checkpoint | None:
     """Where this run resumes. The settings in `fixed` must be those of the checkpoint."""
     trainer = config.trainer
@@ -84,7 +104,7 @@ def _is_from_this_launch(path: Path) -> bool:
     return is_restart and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
 
 
-def fresh_folder(trainer: protocols.Trainer) -> str:
+def fresh_folder(trainer: TrainerConfig) -> str:
     parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
         for folder in sorted(parent.glob("*"), reverse=True):
@@ -237,7 +257,7 @@ class RunFolder(Generic[C]):
 
     @timed("dump_rollout_generations")
     def write_rollouts(
-        self, step: int, batch: protocols.Batch, reader: Reader | None = None
+        self, step: int, batch: Batch, reader: Reader | None = None
     ) -> None:
         if not self.is_writer:
             return
@@ -246,7 +266,7 @@ class RunFolder(Generic[C]):
             summaries.rollout(batch, row, tokenizer, step, reader) for row in range(len(batch))
         )
         self._dump(self.config.trainer.rollout_data_dir, step, records)
-        rows = validation.spread(EXAMPLES, len(batch))
+        rows = summaries.evenly_spaced(EXAMPLES, len(batch))
         examples = [summaries.sample(batch, row, tokenizer, step, reader) for row in rows]
         self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
 
@@ -261,7 +281,7 @@ class RunFolder(Generic[C]):
             source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
             for source, problems in validation.by_source(records).items()
         }
-        examples = [records[row] for row in validation.spread(EXAMPLES, len(records))]
+        examples = [records[row] for row in summaries.evenly_spaced(EXAMPLES, len(records))]
         self._keep(f"val-{step}", step=step, examples=examples, scores=scores)
 
     def _dump(self, folder: str | None, step: int, records: Iterable[dict[str, Any]]) -> None:
@@ -271,7 +291,7 @@ class RunFolder(Generic[C]):
     def _keep(self, name: str, **content: Any) -> None:
         """For the report."""
         if any("media" in each for each in content["examples"]):
-            from picoverl.media.decoders import thumbnails
+            from picoverl.extensions.media.decoders import thumbnails
 
             content["examples"] = [
                 x | {"pictures": thumbnails(x.get("media", {}))} for x in content["examples"]
@@ -335,3 +355,31 @@ class RunFolder(Generic[C]):
 
 def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
     return (json.dumps(record) + "\n" for record in records)
+
+
+
+C = TypeVar("C", bound=Config)
+
+
+def settings_for(model: Path) -> dict[str, Any]:
+    """An export holds the adapter, the changed config and the tokenizer with its template."""
+    cleared = ("lora_adapter_path", "tokenizer_path", "custom_chat_template")
+    changes: dict[str, Any] = {"path": str(model), "lora_rank": 0, "override_config": {}}
+    changes |= dict.fromkeys(cleared)
+    return {f"model.{name}": value for name, value in changes.items()}
+
+
+def use_exported_model_for_val_only(command: Command[C]) -> Command[C]:
+    """trainer.val_only falls back on hf/, in a folder whose run began from the same model."""
+    trainer = command.config.trainer
+    if not (trainer.val_only and trainer.resume_mode == "auto" and trainer.default_local_dir):
+        return command
+    folder = Path(trainer.default_local_dir).expanduser()
+    is_finished = (folder / "hf").is_dir() and (folder / "config.yaml").is_file()
+    if not is_finished or checkpoints.in_folder(folder):
+        return command
+    began_from = plain(YamlFile(folder / "config.yaml").tree).get("model", {}).get("path")
+    if not checkpoints.is_same(began_from, command.config.model.path):
+        return command
+    notice(f"Validating {folder / 'hf'}, since the run has no checkpoint.")
+    return replace(command, config=schema.replaced(command.config, settings_for(folder / "hf")))

@@ -4,6 +4,8 @@ benchmarks/fake_tensors.py compares it with the real update at real sizes, and b
 with a CPU's memory.
 """
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterator
@@ -12,18 +14,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from picoverl import distributed, protocols
+from picoverl import distributed
 from picoverl.engines import decoding, vllm_setup
 from picoverl.errors import ConfigError, Problems
 from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
-from picoverl.forward.model import known_obstacle, own_attention
+from picoverl.forward.model import known_reason_not_to_pack, unpacked_attention
 from picoverl.forward.packing import default_tokens
-from picoverl.models import parallel
-from picoverl.models.recompute import numbers_a_token
-from picoverl.models.sharding import blocks_of, spread
-from picoverl.run.setup import Setup, any_prompts
-from picoverl.settings import layouts, modes
+from picoverl.extensions.model_parallel import sharding
+from picoverl.models.recompute import activations_per_token
+from picoverl.models.shards import blocks_of, spread
+from picoverl.extensions.model_parallel import settings
+from picoverl.extensions.sft import settings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import CriticModelConfig
+    from config import FsdpConfig
+    from config import ModelConfig
+    from train_ppo import Setup
 
 # From benchmarks/host.py: the batch, and on top of it a mini-batch's copy and its loss.
 BATCH_BYTES_PER_TOKEN = 40
@@ -101,7 +110,7 @@ def room_for_activations(setup: Setup, need: Memory) -> float:
     return min(HOST_SHARE * need.held, max(0.0, decoding.free_bytes() - need.peak) / 2)
 
 
-def allow_activations(setup: Setup, actor: Any, critic: Any) -> None:
+def set_activation_budget(setup: Setup, actor: Any, critic: Any) -> None:
     """Tells these `workers.Learner`s how little they need recompute. All ranks agree on it."""
     room = min(distributed.gather_lists([room_for_activations(setup, estimate(setup))]))
     itemsize = dtype_there(setup, setup.config.model.dtype).itemsize
@@ -109,7 +118,7 @@ def allow_activations(setup: Setup, actor: Any, critic: Any) -> None:
         own = getattr(learner and learner.model, "recomputation", None)
         if own and not cfg.enable_activation_offload:
             text = learner.model.model.config.get_text_config()
-            numbers = numbers_a_token(text, learner.mesh.size("tp"))
+            numbers = activations_per_token(text, learner.mesh.size("tp"))
             own.room, own.bytes_a_token = room, tuple(itemsize * each for each in numbers)
             if layouts.of(setup.config, learner.role).ranks_for_experts > 1:
                 # Ranks with other tokens meet inside a block, and must recompute alike.
@@ -131,7 +140,7 @@ def _vllms_share(setup: Setup) -> float:
     return float(cfg.engine_kwargs.vllm.get("gpu_memory_utilization", cfg.gpu_memory_utilization))
 
 
-def refuse_what_vllm_would(setup: Setup) -> None:
+def check_vllm_memory(setup: Setup) -> None:
     """It does so only once all the models are loaded."""
     config, problems = setup.config, Problems()
     model = vllm_setup.language_model(setup.policy)
@@ -147,7 +156,7 @@ def refuse_what_vllm_would(setup: Setup) -> None:
             "actor.fsdp_config.optimizer_offload=true."
         )
     length = config.data.max_prompt_length + config.data.max_response_length
-    numbers = model.parameter_count + model.least_cache_numbers(length)
+    numbers = model.parameter_count + model.min_cache_elements(length)
     least = numbers * dtype_there(setup, config.rollout.dtype).itemsize
     least //= config.rollout.tensor_model_parallel_size
     is_resized = any(name in config.rollout.engine_kwargs.vllm for name in RESIZING_ARGUMENTS)
@@ -159,7 +168,7 @@ def refuse_what_vllm_would(setup: Setup) -> None:
     problems.raise_if_any()
 
 
-def _stored(setup: Setup, role: str, size: float, fsdp: protocols.Fsdp, is_offloaded: bool) -> Need:
+def _stored(setup: Setup, role: str, size: float, fsdp: FsdpConfig, is_offloaded: bool) -> Need:
     share = size / spread(setup.config, fsdp, role, setup.ranks)
     if setup.on_gpu and fsdp.offload_policy:
         return Need(0.0, 0.0)
@@ -168,7 +177,7 @@ def _stored(setup: Setup, role: str, size: float, fsdp: protocols.Fsdp, is_offlo
 
 def _learner(setup: Setup, role: str) -> Need:
     config = setup.config
-    options: protocols.AnyModel
+    options: ModelConfig | CriticModelConfig
     if role == "actor" or setup.critic is None:
         source, fsdp, options = setup.policy, config.actor.fsdp_config, config.model
         model = source.empty_policy()
@@ -193,8 +202,8 @@ def _passing(
     setup: Setup,
     role: str,
     model: Any,
-    fsdp: protocols.Fsdp,
-    options: protocols.AnyModel,
+    fsdp: FsdpConfig,
+    options: ModelConfig | CriticModelConfig,
     is_frozen: bool,
 ) -> float:
     """What comes and goes in a micro-batch: activations, whole weights and whole gradients."""
@@ -205,7 +214,7 @@ def _passing(
 
     blocks = [_count(block) for block in blocks_of(model)]
     root, layout = _count(model) - sum(blocks), layouts.of(setup.config, role)
-    experts = sum(map(_count, parallel.experts_of(model, layout))) / len(blocks)
+    experts = sum(map(_count, sharding.experts_of(model, layout))) / len(blocks)
     blocks = [(x - experts) / layout.tensor + experts / layout.ranks_for_experts for x in blocks]  # type: ignore[misc]
     weights = size * (root + (2 * max(blocks) if fsdp.reshard_after_forward else sum(blocks)))
     # A whole gradient, and FSDP's float32 buffers for reducing it.
@@ -219,16 +228,16 @@ def _passing(
 
 
 def _activations(
-    setup: Setup, role: str, model: Any, options: protocols.AnyModel
+    setup: Setup, role: str, model: Any, options: ModelConfig | CriticModelConfig
 ) -> tuple[float, float]:
     """The bytes of one block in its backward pass, and those that all blocks keep until then."""
-    config, is_plain = model.config.get_text_config(), bool(known_obstacle(model))
+    config, is_plain = model.config.get_text_config(), bool(known_reason_not_to_pack(model))
     size = dtype_there(setup, setup.config.model.dtype).itemsize
     longest = _longest_prompt(setup) + setup.config.data.max_response_length
     tokens = longest if is_plain else _micro_batch_tokens(setup, role)
-    one_block = tokens * numbers_a_token(config, layouts.of(setup.config, role).tensor)[1] * size
+    one_block = tokens * activations_per_token(config, layouts.of(setup.config, role).tensor)[1] * size
     has_cap = getattr(config, "attn_logit_softcapping", None)
-    if has_cap or (is_plain and own_attention(model) == "eager"):
+    if has_cap or (is_plain and unpacked_attention(model) == "eager"):
         queries = longest if is_plain else min(longest, attention.BLOCK)
         one_block += getattr(config, "num_attention_heads", 0) * queries * longest * BYTES_A_SCORE
     if setup.on_gpu and options.enable_activation_offload:
@@ -258,7 +267,7 @@ def _engine(setup: Setup, held: float) -> float:
     cached_tokens = min(_local_samples(setup), config.rollout.max_num_seqs) * length
     size = dtype_there(setup, config.rollout.dtype).itemsize
     weights = policy.parameter_count * size
-    cache = cached_tokens * policy.cache_numbers_per_token * size
+    cache = cached_tokens * policy.cache_elements_per_token * size
     room = max(0, decoding.CACHE_SHARE * (card_bytes() - held - weights)) if setup.on_gpu else cache
     return (weights + min(cache, room)) / config.rollout.tensor_model_parallel_size
 

@@ -1,5 +1,7 @@
 """Collects a step's metrics and timings, and hands them to the run folder and the loggers."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,18 +10,30 @@ from typing import Any
 import torch
 
 from picoverl import distributed
-from picoverl.metrics import perf, validation
-from picoverl.metrics.console import Console
-from picoverl.metrics.health import Health
+from picoverl.metrics import timing
+from picoverl.metrics import validation
+from picoverl.metrics.loggers import Console
 from picoverl.metrics.loggers import Loggers
-from picoverl.metrics.out_of_memory import advice_on_memory
+from picoverl.metrics.timing import with_memory_advice
 from picoverl.metrics.timing import timing_with
 from picoverl.metrics.validation import Record
-from picoverl.protocols import Config
-from picoverl.run import best
-from picoverl.run.best import BestModel, Export
+from picoverl.extensions import best_model
+from picoverl.extensions.best_model import BestModel, Export
 from picoverl.run.folder import RunFolder
-from picoverl.settings import modes, schema
+from picoverl.extensions.sft import settings
+from picoverl.settings import schema
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+
+from picoverl import distributed
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
 
 
 class Monitor:
@@ -44,7 +58,7 @@ class Monitor:
     @contextmanager
     def watching(self, first_step: int) -> Iterator[None]:
         values, is_first = schema.values(self.config), distributed.rank() == 0
-        if (metric := values.get(best.KEY)) and not self.config.trainer.val_only:
+        if (metric := values.get(best_model.KEY)) and not self.config.trainer.val_only:
             is_greater = values["trainer.greater_is_better"]
             self.best = BestModel(metric, is_greater, self.folder, first_step)
         self.loggers = Loggers(self.config, self.folder.path, first_step) if is_first else None
@@ -63,7 +77,7 @@ class Monitor:
 
     def add_validation(self, step: int, records: list[Record]) -> None:
         self.add(validation.metrics(records, self.config.rollout.val_kwargs.n))
-        rows = validation.spread(self.config.trainer.log_val_generations, len(records))
+        rows = summaries.evenly_spaced(self.config.trainer.log_val_generations, len(records))
         self.samples = [records[row] for row in rows]
         self.folder.write_validation(step, records)
 
@@ -74,17 +88,17 @@ class Monitor:
             yield
             return
         self.console.bar.set_description_str(name)
-        start, before = perf.now(), dict(self.metrics)
+        start, before = timing.now(), dict(self.metrics)
         self.open_phases.add(name)
         try:
-            with advice_on_memory(name), torch.profiler.record_function(name):
+            with with_memory_advice(name), torch.profiler.record_function(name):
                 yield
         finally:
             self.open_phases.remove(name)
         if whole:
             self.metrics = before
         key = f"timing_s/{name}"
-        self.metrics[key] = self.metrics.get(key, 0.0) + perf.now() - start
+        self.metrics[key] = self.metrics.get(key, 0.0) + timing.now() - start
 
     def report(self, step: int) -> None:
         """Write and show what has been added since the last report."""
@@ -93,7 +107,7 @@ class Monitor:
         is_training = "timing_s/step" in metrics
         if is_training:
             tokens = metrics.get("perf/total_num_tokens", 0)
-            metrics |= perf.step_metrics(tokens, metrics["timing_s/step"])
+            metrics |= timing.step_metrics(tokens, metrics["timing_s/step"])
         if is_training and modes.is_sft(self.config):
             metrics = _for_sft(metrics)
         if self.best and self.export and "timing_s/testing" in metrics:
@@ -115,3 +129,54 @@ def _for_sft(metrics: dict[str, float]) -> dict[str, float]:
     void = ("critic/", "reward/", "actor/pg_", "actor/ppo_kl", "response_length/clip_ratio")
     kept = {name: value for name, value in metrics.items() if not name.startswith(void)}
     return kept | {"train/loss": metrics["actor/pg_loss"]}
+
+
+
+STEPS = 3  # in a row, since any one step may be unlucky
+
+
+
+
+class Health:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.recent: deque[set[str]] = deque(maxlen=STEPS)
+        self.said: set[str] = set()
+        self.first_entropy: float | None = None
+
+    def warnings(self, metrics: dict[str, float]) -> list[str]:
+        """What is new, given one more training step."""
+        self.recent.append(set(self._signs(metrics)))
+        lasting = set.intersection(*self.recent) if len(self.recent) == STEPS else set()
+        new = sorted(lasting - self.said)
+        self.said |= lasting
+        return [f"warning: for {STEPS} steps, {words}" for words in new]
+
+    def _signs(self, metrics: dict[str, float]) -> Iterator[str]:
+        config = self.config  # a fork may leave out any of the metrics
+        if config.uses_task_rewards and metrics.get("critic/score/equal_groups") == 1:
+            yield (
+                "every group's rewards have been equal, so there is nothing to learn from. Check "
+                "the scorer, or use prompts that the model sometimes gets right."
+            )
+        is_builtin = all(name.startswith("builtin:") for name in config.data.train_files)
+        may_be_cut = config.rollout.ignore_eos or is_builtin  # their limits are short on purpose
+        is_mostly_cut = metrics.get("response_length/clip_ratio", 0) > 0.5
+        if is_mostly_cut and config.uses_task_rewards and not may_be_cut:
+            yield "most responses have been cut off. Raise data.max_response_length."
+
+        dtypes = {distributed.dtype_of(each) for each in (config.model.dtype, config.rollout.dtype)}
+        rounding = 0.005 if dtypes == {torch.float32} else 0.15
+        if metrics.get("rollout_corr/logprob_diff_mean", 0) > rounding:
+            yield (
+                "the engine's and the trainer's log-probabilities have been further apart than "
+                "rounding explains. Try model.dtype=float32, or algorithm.rollout_correction."
+            )
+        if (entropy := metrics.get("actor/entropy")) is None:
+            return
+        self.first_entropy = entropy if self.first_entropy is None else self.first_entropy
+        if entropy < max(0.01, min(0.1, self.first_entropy / 10)):
+            yield (
+                "the entropy has been near 0: it has collapsed, and the samples hardly differ. "
+                "Lower actor.optim.lr, or raise actor.entropy_coeff or actor.clip_ratio_high."
+            )

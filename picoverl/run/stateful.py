@@ -99,7 +99,7 @@ class Snapshot:
 
 
 @contextmanager
-def restored_on_stop(objects: Mapping[str, Stateful], records: Sequence[type]) -> Iterator[None]:
+def rolled_back_on_failure(objects: Mapping[str, Stateful], records: Sequence[type]) -> Iterator[None]:
     """Around a step. If that is cut short, what gets saved is the state from before it."""
     before = Snapshot(objects, records)
     try:

@@ -1,5 +1,7 @@
 """Turns a command line into overrides, so that `--a.b v` and `a.b=v` are the same thing."""
 
+from __future__ import annotations
+
 import itertools
 import json
 import math
@@ -16,9 +18,13 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from picoverl.compose.composer import OVERRIDE, Override
 from picoverl.compose.values import MAX_SWEEP, Bare, parse_value, sweep
 from picoverl.errors import ConfigError, notice
-from picoverl.protocols import Dataclass
-from picoverl.settings import schema, verl
+from picoverl.settings import schema
+from picoverl.extensions import verl
 from picoverl.settings.schema import Setting
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
 
 _HELP = ("-h", "--help")
 
@@ -46,7 +52,7 @@ class Options:
 
 
 def parse_command_line(
-    argv: Sequence[str], defaults: Dataclass, description: str
+    argv: Sequence[str], defaults: Config, description: str
 ) -> tuple[Options, list[Override]]:
     """The options, and the settings in the order given. `defaults` is a config dataclass."""
     option_settings = schema.settings(Options())
@@ -80,7 +86,7 @@ def parse_command_line(
     return Options(**options), overrides
 
 
-def combinations(argv: Sequence[str], defaults: Dataclass) -> list[list[str]] | None:
+def combinations(argv: Sequence[str], defaults: Config) -> list[list[str]] | None:
     """Under --multirun, a command line for each run, with the last setting changing fastest."""
     arguments = _split(
         ["--multirun" if x == "-m" else x for x in argv],
@@ -112,7 +118,7 @@ def as_overrides(settings: Mapping[str, Any]) -> list[Override]:
 
 
 def _parse_flags(
-    flags: list[list[str]], defaults: Dataclass, description: str
+    flags: list[list[str]], defaults: Config, description: str
 ) -> dict[str, Setting]:
     """tyro makes the flags and --help of the real dataclasses, and `_rule` reads the words."""
     rules = ConstructorRegistry()

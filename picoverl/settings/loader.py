@@ -1,5 +1,7 @@
 """From a command line to a config dataclass: merge, override, interpolate, parse by type."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import os
@@ -13,34 +15,46 @@ from picoverl.compose.composer import Assignment, Composer, Override, compose
 from picoverl.compose.interpolate import escape, resolve
 from picoverl.compose.values import MISSING, Bare, dotted, leaves, plain
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
-from picoverl.protocols import Dataclass
-from picoverl.settings import objects, schema, verl
+from picoverl.settings import schema
+from picoverl.extensions import verl
 from picoverl.settings.flags import Options, as_overrides, combinations, parse_command_line
 
-T = TypeVar("T", bound=Dataclass)
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from types import ModuleType
+from typing import Any
+
+from picoverl import user_code
+from picoverl.errors import ConfigError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
+
 
 
 @dataclass(frozen=True)
-class Command(Generic[T]):
-    config: T
+class Command:
+    config: Config
     check_only: bool
     given: list[str]  # the keys that the user set, rather than our own files
     device: str | None = None  # verl's trainer.device, if it was given
-    sweep: tuple["Command[T]", ...] = ()  # under --multirun, all the runs
+    sweep: tuple[Command, ...] = ()  # under --multirun, all the runs
     typed: tuple[str, ...] = ()  # those of `given` that are from no file
 
 
 @dataclass(frozen=True)
-class Loader(Generic[T]):
+class Loader:
     """`base_configs` names files to put under the root file, given what is set so far."""
 
-    root: type[T]
+    root: type[Config]
     config_dir: Path
     base_configs: Callable[[dict[str, Any]], list[str]]
 
     def load_sweep(
-        self, argv: Sequence[str], settle: Callable[[Command[T]], Command[T]]
-    ) -> Command[T]:
+        self, argv: Sequence[str], settle: Callable[[Command], Command]
+    ) -> Command:
         """As `load`, and with --multirun. `settle` makes any last changes to each run."""
         lines = combinations(argv, self.defaults())
         if lines is None or {"-h", "--help"} & {*argv}:
@@ -48,17 +62,17 @@ class Loader(Generic[T]):
         commands = tuple(settle(self.load(line)) for line in lines)
         return replace(commands[0], sweep=commands)
 
-    def defaults(self) -> T:
+    def defaults(self) -> Config:
         wiring = Composer([self.config_dir])
         wiring.add("wiring")
         return schema.build(self.root, self.parse(wiring.tree, wiring.history, pending_ok=True))
 
-    def load(self, argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command[T]:
+    def load(self, argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command:
         """Parse a command line. --help, --cfg and --explain print their answer and exit.
 
         `settings` are by dotted key, and come last.
         """
-        given = objects.as_paths(settings or {}, schema.settings(self.root))
+        given = as_paths(settings or {}, schema.settings(self.root))
         argv = [
             *argv,
             *(f"--{k}={given.pop(k)}" for k in ("config_path", "config_name") if k in given),
@@ -175,7 +189,7 @@ class Loader(Generic[T]):
             return [f"{where}: this is a section. Set a key in it, such as {inner[0]}, or drop it."]
         return [f"{where}: no such setting.{_nearest(key, settings)}"]
 
-    def given(self, history: list[Assignment], config: T) -> list[str]:
+    def given(self, history: list[Assignment], config: Config) -> list[str]:
         defaults, final = schema.settings(self.root), schema.settings(config)
         # A saved config.yaml restates every default and every wired value.
         restated = {key for key in final if final[key].default == defaults[key].default}
@@ -189,7 +203,7 @@ class Loader(Generic[T]):
         ]
         return list(dict.fromkeys(keys))
 
-    def explain(self, key: str, config: T, history: list[Assignment]) -> str:
+    def explain(self, key: str, config: Config, history: list[Assignment]) -> str:
         defaults, final = schema.settings(self.root), schema.settings(config)
         owner = next((each for each in final if f"{key}.".startswith(f"{each}.")), None)
         if owner is None:
@@ -207,7 +221,7 @@ class Loader(Generic[T]):
         return "\n".join(lines) + "\n"
 
 
-def fill_wired(config: Dataclass, config_dir: Path) -> None:
+def fill_wired(config: Config, config_dir: Path) -> None:
     """For `__post_init__`: what is still `???` follows wiring.yaml, as does a section that is."""
     cls, unset = type(config), {name for name, x in vars(config).items() if x == MISSING}
     settings = schema.settings(config)
@@ -231,7 +245,7 @@ def fill_wired(config: Dataclass, config_dir: Path) -> None:
         object.__setattr__(config, name, schema.build_field(kinds[name], tree[name]))
 
 
-def to_yaml(config: Dataclass) -> str:
+def to_yaml(config: Config) -> str:
     """YAML that loads back as an equal config."""
     return yaml_files.dump(escape(schema.to_tree(config)))
 
@@ -250,3 +264,31 @@ def _answer(text: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(text, end="")
     raise SystemExit(0)
+
+
+
+
+def as_paths(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The same settings, with each object put aside under a made-up path."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_list = isinstance(value, list | tuple) and len(value) > 0
+        if is_list and key.endswith("_files") and all(isinstance(row, dict) for row in value):
+            # By its content, so that a resumed run notices other rows.
+            digest = hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
+            found[key] = f"python:rows-{digest}"
+            user_code.IN_MEMORY[found[key]] = value
+        elif callable(value) or (is_list and all(map(callable, value))):
+            if not (f"{key}.path" in known and f"{key}.name" in known):
+                raise ConfigError(f"{key}: only a section with a path and a name takes an object.")
+            module, names = ModuleType(key), list[str]()
+            for each in value if is_list else [value]:
+                name = getattr(each, "__name__", type(each).__name__)
+                names.append(f"{name}_{len(names)}" if name in names else name)
+                setattr(module, names[-1], each)
+            found[f"{key}.path"] = path = f"python:{key}-{len(user_code.IN_MEMORY)}"
+            found[f"{key}.name"] = names if is_list else names[0]
+            user_code.IN_MEMORY[path] = module
+        else:
+            found[key] = value
+    return found

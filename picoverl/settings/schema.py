@@ -3,6 +3,8 @@
 A tree holds plain values, as YAML can store them. `build` makes the declared types of them.
 """
 
+from __future__ import annotations
+
 import ast
 import dataclasses
 import functools
@@ -21,7 +23,10 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from picoverl.compose.values import MISSING, Bare, plain
 from picoverl.errors import ConfigError, did_you_mean
-from picoverl.protocols import Dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
 
 T = TypeVar("T")
 
@@ -107,7 +112,7 @@ def settings(section: Any, prefix: str = "") -> dict[str, Setting]:
     return found
 
 
-def values(config: Dataclass) -> dict[str, Any]:
+def values(config: Any) -> dict[str, Any]:
     return {key: each.default for key, each in settings(config).items()}
 
 
@@ -258,15 +263,14 @@ def to_tree(value: Any) -> Any:
     return _from_tyro(type(value)).str_from_instance(value)[0]
 
 
-def check_limits(config: Dataclass) -> None:
-    problems = [
+def limit_problems(config: Config) -> list[str]:
+    """Return a message for each setting that is outside its declared range."""
+    return [
         f"{key} is {setting.default!r}, but must be {limit.words}."
         for key, setting in settings(config).items()
         for limit in _limits(setting.kind)
         if setting.default is not None and not limit.allows(setting.default)
     ]
-    if problems:
-        raise ConfigError(*problems)
 
 
 def _limits(kind: Any) -> Iterator[Limit]:

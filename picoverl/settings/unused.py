@@ -3,27 +3,25 @@
 The rules name exact keys and built-in methods, so they say nothing of what a fork adds.
 """
 
+from __future__ import annotations
+
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
-from picoverl.protocols import Dataclass
-from picoverl.settings import layouts, schema
+from picoverl.settings import schema
 from picoverl.settings.loader import Command
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from config import Config
+    from config import Plan
 
 
-class Plan(Protocol):
-    @property
-    def critic(self) -> str: ...
-    @property
-    def reference(self) -> str: ...
-    @property
-    def old_policy_pass(self) -> str: ...
 
 
-T = TypeVar("T", bound=Dataclass)
 Values = dict[str, Any]  # by dotted key
 # What must hold, the reason if it does not, a section, and names in it.
 Rules = Iterator[tuple[Any, str, str, str]]
@@ -42,14 +40,15 @@ LOSSES = "vanilla gspo cispo sapo gpg geo_mean dppo_tv dppo_kl dro clip_cov kl_c
 
 
 def warnings(
-    command: Command[T],
+    command: Command,
     plan: Plan,
     engine: str,
     on_gpu: bool,
     methods: Iterable[Callable[..., Any]] = (),
 ) -> Iterator[str]:
     """`methods` are the run's estimator and loss. What their code reads has an effect."""
-    values = defaultdict(lambda: None, schema.values(command.config))  # an older fork has fewer
+    values = defaultdict(lambda: None, schema.values(command.config))
+    values['val_temperature'] = command.config.rollout.val_temperature
     rules = [*_models(values, plan), *_terms(values), *_methods(values)]
     rules += [*_sampling(values, engine, on_gpu), *_scoring(values), *_schedules(values)]
     read = _names_read(methods)
@@ -61,20 +60,12 @@ def warnings(
             if not is_used and any(f"{key}.".startswith(f"{section}.{n}.") for n in names.split()):
                 yield f"{key} has no effect in this run: {reason}."
                 break
-    if values["rollout.val_kwargs.n"] > 1 and not validation_temperature(values):
+    if values["rollout.val_kwargs.n"] > 1 and not values['val_temperature']:
         yield "rollout.val_kwargs.n gives copies of one greedy response. Set its temperature."
     if values["actor.use_kl_loss"] and values["actor.kl_loss_type"] in ("kl", "k1"):
         yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
 
 
-def validation_temperature(values: Values) -> float:
-    """0 is greedy. What is left null follows from the rest."""
-    n, do_sample, own = (
-        values[f"rollout.val_kwargs.{x}"] for x in ("n", "do_sample", "temperature")
-    )
-    if own is None:
-        own = values["rollout.temperature"] if n > 1 or do_sample else 0.0
-    return 0.0 if do_sample is False else float(own)
 
 
 def _names_read(functions: Iterable[Callable[..., Any]]) -> set[str]:
@@ -107,7 +98,7 @@ def _models(values: Values, plan: Plan) -> Rules:
     budget, why = "log_prob_max_token_len_per_gpu", "there is no reference"
     yield plan.reference, why, "ref", f"{budget} ulysses_sequence_parallel_size"
     yield plan.reference, why, "ref.fsdp_config", FSDP
-    sections = " ".join(schema.values(layouts.EngineSections()))
+    sections = "megatron veomni torchtitan"
     yield plan.reference, why, "ref", sections
     yield plan.critic, "there is no critic", "critic", sections
     yield plan.old_policy_pass, "there is no old-policy pass", "rollout", budget
@@ -249,7 +240,7 @@ def _sampling(values: Values, engine: str, on_gpu: bool) -> Rules:
     )
     may_sample = values[f"{section}.do_sample"] is not False
     yield may_sample, "do_sample is false", section, "temperature top_k top_p"
-    is_used = validation_temperature(values) or not may_sample
+    is_used = values['val_temperature'] or not may_sample
     yield is_used, "the temperature is 0", section, "do_sample top_k top_p"
     has_steps = values["trainer.total_training_steps"]
     yield not has_steps, "trainer.total_training_steps is set", "trainer", "total_epochs"

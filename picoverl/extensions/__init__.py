@@ -1,0 +1,1 @@
+"""Optional capabilities, one module or folder each. A default run imports none of them."""

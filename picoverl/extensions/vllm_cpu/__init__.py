@@ -1,0 +1,1 @@
+"""What vLLM needs to run on a machine without a GPU."""

@@ -1,6 +1,0 @@
-# @package _global_
-# DPPO limits the divergence, not the ratio, so its cap on the ratio is only a safety net.
-actor:
-  policy_loss:
-    loss_mode: dppo_tv
-  clip_ratio_c: 20.0
