@@ -1,37 +1,39 @@
-"""Plumbing for the stage files. Nothing in this package imports them."""
+"""The library under the stage files: the mechanisms that every run needs.
 
-import importlib
+It imports the stage files (train_ppo.py and its six neighbours) only for type annotations. The
+exceptions are `picoverl.cli` and `picoverl.extensions`, which may import anything.
+"""
+
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+__version__ = "0.2.0"
 
-PARENT = os.getppid()  # noted before the slow imports, during which it may die
+PARENT = os.getppid()  # noted before the slow imports, during which the parent may die
 
-# No telemetry, and no chatter from other libraries. They read these variables when they are
-# imported, hence the place. To hear one of them again, set its variable yourself.
-for _name, _value in {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "WANDB_ERROR_REPORTING": "false",
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages, so that a large host tensor is cheap to make
-}.items():
-    os.environ.setdefault(_name, _value)
+# Turn off telemetry and other libraries' chatter. They read these variables when they are
+# imported, so this must come first. A variable that you have set yourself is left alone.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+os.environ.setdefault("DATASETS_VERBOSITY", "error")
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
-# Packs differ in length, and would leave a GPU's memory full of gaps. torch has two names for this.
+# Huge pages make a large host tensor cheap to allocate.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+# Micro-batches differ in length, which would fragment a GPU's memory. torch reads either name.
 if "PYTORCH_ALLOC_CONF" not in os.environ:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def train(settings: Mapping[str, Any]) -> Path:
-    """Train in this process, with settings by their dotted keys. Returns the run folder."""
-    return Path(importlib.import_module("picoverl.cli.in_python").train(settings))
+    """Train in this process, with settings given by their dotted keys. Return the run folder."""
+    from picoverl.cli import in_python
 
-
-_compat.install(globals())
+    return in_python.train(settings)
