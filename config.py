@@ -12,10 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from picoverl import _compat
-from picoverl.settings import checks
-from picoverl.extensions.model_parallel import settings
-from picoverl.extensions.sft import settings
+from picoverl.errors import ConfigError
+from picoverl.settings import schema
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
 
