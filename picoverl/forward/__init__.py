@@ -1,1 +1,1 @@
-"""The one forward pass, on packed micro-batches."""
+"""The forward pass, on micro-batches that are packed into one row without padding."""

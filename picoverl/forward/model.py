@@ -1,7 +1,11 @@
-"""The one forward pass: a `Pack` in, and a few numbers for each response token out."""
+"""The models as the workers run them: a `Pack` in, and a few numbers for each response token out.
+
+The transformers model inside is unmodified. At the start, its packed forward pass is compared with
+its own on a few tokens. A model that fails that check is run unpacked, one sample at a time.
+"""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,106 +17,73 @@ from picoverl.errors import ConfigError, first_line, notice
 from picoverl.forward import attention, cpu, recurrent
 from picoverl.forward.head import HeadOptions, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
-from picoverl.extensions.sequence_parallel import UlyssesAttention
 from picoverl.models import wrappers
 
-from typing import Any
-
-import torch
-from torch import nn
-
-from picoverl.forward.packing import Pack
-
-
-class FlopCounter:
-    """The model's own operations on the tokens that really ran. Recomputation does not count."""
-
-    def __init__(self, model: Any) -> None:
-        config, head = model.config.get_text_config(), model.get_output_embeddings()
-        experts = getattr(config, "num_experts_per_tok", None)
-        self.per_token = sum(
-            2 * (weight[0].numel() * experts if experts and weight.dim() == 3 else weight.numel())
-            for module in model.base_model.modules()
-            if not isinstance(module, nn.Embedding)
-            for weight in module.parameters(recurse=False)
-        )
-        self.per_target = 0 if head is None else 2 * head.weight.numel()
-        self.per_pair = 4 * config.num_hidden_layers * config.hidden_size  # of query and key
-        self.in_training = 3 if all(each.requires_grad for each in model.parameters()) else 2
-        self.total = 0.0
-
-    def add(self, pack: Pack, ranks: int = 1) -> None:
-        """`ranks` share the work on these tokens."""
-        pairs = float(pack.row.positions().sum() + pack.input_ids.numel() * pack.parts / 2)
-        forward = self.per_token * pack.input_ids.numel() + self.per_target * len(pack.targets)
-        forward += self.per_pair * pairs / pack.parts
-        self.total += forward / ranks * (self.in_training if torch.is_grad_enabled() else 1)
-
-
+PROBE_TOLERANCE = 1e-4  # of the start-up checks, relative to the largest output
 
 
 class TokenModel(nn.Module):
-    """A transformers model on packed rows. The head is inside, so that FSDP gathers it too.
+    """A transformers model that runs on packed rows. The head is inside, so FSDP gathers it too.
 
-    A model that the packed pass cannot serve has `is_packed` false, and must get one sample at a
-    time: a pack of one is simply the sequence.
+    If `is_packed` is false, each pack must hold one sample, and is then simply that sequence.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.tensor_parallel_size = 1  # until it is sharded
-        with _stand_in_weights(model), recurrent.reference_kernels(model):
-            obstacle = _why_not_packable(model)
-            has_other_head = bool(obstacle) and _has_other_head(model)
-        self.is_packed = not any(distributed.gather_lists([obstacle]))
-        self.has_chunked_head = not any(distributed.gather_lists([has_other_head]))
-        attention.choose(model, attention.NAME if self.is_packed else unpacked_attention(model))
-        self.has_towers = bool(wrappers.towers_of(model))
-        if self.has_towers and not self.is_packed:
-            raise ConfigError(f"model.path: media need the packed pass, but {obstacle}.")
+        self.tensor_parallel_size = 1  # sharding may raise it
+
+        with _random_weights(model), recurrent.reference_kernels(model):
+            reason = _why_not_packable(model)
+            has_unknown_head = bool(reason) and _has_unknown_head(model)
+        # All ranks must take the same path, even if rounding lets only some pass a check.
+        self.is_packed = not any(distributed.gather_lists([reason]))
+        self.has_chunked_head = not any(distributed.gather_lists([has_unknown_head]))
+        self.has_towers = bool(wrappers.towers_of(model))  # the encoders of images and audio
+
+        if self.is_packed:
+            attention.choose(model, attention.NAME)
+        elif self.has_towers:
+            raise ConfigError(f"model.path: media need the packed forward pass, but {reason}.")
+        else:
+            attention.choose(model, unpacked_attention(model))
+            notice(
+                f"note: {type(model).__name__} takes the unpacked forward pass, one sample at a "
+                f"time, which is slower: {reason}."
+            )
         cpu.use_onednn(model)
         self.flops = FlopCounter(model)
-        if not self.is_packed:
-            notice(
-                f"note: {type(model).__name__} takes the plain forward pass, one sample at a "
-                f"time, which is slower: {obstacle}."
-            )
 
     def hidden(self, pack: Pack) -> Tensor:
+        """Return [response tokens, width]: the last hidden state that predicts each token."""
         if not self.is_packed:
-            return _eager_pass(self.model.base_model, pack)
-        media = _media_inputs(self.model, pack) if self.has_towers else None
-        layout: attention.Layout = attention.PackedLayout(pack.segments, media and media.pictures)
-        layout = UlyssesAttention(layout, pack.parts, pack.mesh) if pack.parts > 1 else layout
-        if media is None:
-            return _packed_hidden(self.model, pack, layout)
-        output = self.model.get_decoder()(**media.arguments, use_cache=False, layout=layout)
-        hidden: Tensor = output.last_hidden_state[0].index_select(0, pack.response_index)
-        # FSDP reduces only the gradients that there are, and another rank may have a picture.
-        towers = (x for tower in wrappers.towers_of(self.model) for x in tower.parameters())
-        is_shared = torch.is_grad_enabled() and distributed.size() > 1
-        return hidden + 0 * sum(x.mean() for x in towers if is_shared and x.requires_grad)
+            return _unpacked_forward(self.model.base_model, pack)
+        if self.has_towers:
+            return _packed_forward_with_media(self.model, pack)
+        return _packed_forward(self.model, pack, _layout_of(pack))
 
 
 class PolicyModel(TokenModel):
+    """A language model that returns log-probabilities and the like: see `head.HeadOptions`."""
+
     def __init__(
         self, model: Any, temperature: float, top_k: int = 0, top_among: int | None = None
     ) -> None:
         super().__init__(model)
-        self.wanted = HeadOptions((), temperature, top_k, top_among)
+        self.head_options = HeadOptions((), temperature, top_k, top_among)
 
     def forward(self, pack: Pack, names: Collection[str]) -> dict[str, Tensor]:
-        wanted = replace(self.wanted, names=names)
+        options = replace(self.head_options, names=names)
         if self.has_chunked_head:
-            outputs = chunked_statistics(self.model, self.hidden(pack), pack.targets, wanted)
+            outputs = chunked_statistics(self.model, self.hidden(pack), pack.targets, options)
         else:
-            outputs = token_statistics(_eager_pass(self.model, pack).float(), pack.targets, wanted)
+            logits = _unpacked_forward(self.model, pack).float()
+            outputs = token_statistics(logits, pack.targets, options)
         return {name: outputs[name] for name in names}
 
 
 class ValueModel(TokenModel):
-    """The value at token t is that of the state before it, so it cannot depend on token t."""
+    """A critic. The value at token t is that of the state before it, so it cannot see token t."""
 
     def __init__(self, backbone: Any, head: nn.Linear) -> None:
         super().__init__(backbone)
@@ -124,75 +95,68 @@ class ValueModel(TokenModel):
         return {"values": values[:, 0].clone()}  # FSDP's backward hook can miss a view
 
 
-def _media_inputs(model: Any, pack: Pack) -> Any:
-    from picoverl.extensions.media import inputs
-
-    sequences = (inputs.Sequence(torch.cat([p, r[:-1]]), places) for p, r, places in pack.samples())
-    size = pack.input_ids.numel()
-    own = slice(pack.part * size, (pack.part + 1) * size)
-    return inputs.for_row(model, pack.row.ids(), pack.row.positions(), sequences, own)
+# The forward passes
 
 
-def _packed_hidden(model: Any, pack: Pack, layout: attention.Layout) -> Tensor:
+def _layout_of(pack: Pack, image_numbers: Tensor | None = None) -> attention.Layout:
+    """Return the object that the attention layers call, which knows what each token may see."""
+    layout = attention.PackedLayout(pack.segments, image_numbers)
+    if pack.sp_size > 1:
+        from picoverl.extensions.sequence_parallel import UlyssesAttention
+
+        return UlyssesAttention(layout, pack.mesh)
+    return layout
+
+
+def _packed_forward(model: Any, pack: Pack, layout: attention.Layout) -> Tensor:
     output = model.base_model(
         input_ids=pack.input_ids, position_ids=pack.position_ids, use_cache=False, layout=layout
     )
-    hidden: Tensor = output.last_hidden_state[0].index_select(0, pack.response_index)
+    return output.last_hidden_state[0].index_select(0, pack.response_index)
+
+
+def _packed_forward_with_media(model: Any, pack: Pack) -> Tensor:
+    from picoverl.extensions.media import inputs
+
+    sequences = []
+    for prompt, response, places in pack.samples():
+        sequences.append(inputs.Sequence(torch.cat([prompt, response[:-1]]), places))
+    row = pack.row
+    arguments, image_numbers = inputs.for_row(
+        model, row.ids(), row.positions(), sequences, pack.local_slice
+    )
+    layout = _layout_of(pack, image_numbers)
+    output = model.get_decoder()(**arguments, use_cache=False, layout=layout)
+    hidden = output.last_hidden_state[0].index_select(0, pack.response_index)
+
+    # FSDP reduces only the gradients that exist, and another rank may have an image when this one
+    # has none. So every parameter of the towers gets a gradient, if only of 0.
+    if torch.is_grad_enabled() and distributed.size() > 1:
+        towers = nn.ModuleList(wrappers.towers_of(model))
+        means = [weight.mean() for weight in towers.parameters() if weight.requires_grad]
+        hidden = hidden + 0 * sum(means)
     return hidden
 
 
-def _eager_pass(model: Any, pack: Pack) -> Tensor:
-    """A language model's logits, or a backbone's hidden states, for a pack of one sample."""
-    output: Tensor = model(input_ids=pack.input_ids, use_cache=False)[0][0]
-    return output.index_select(0, pack.response_index)
-
-
-@contextmanager
-def _stand_in_weights(model: Any) -> Iterator[None]:
-    """Random numbers for a model that is not loaded yet: all its tensors share one buffer."""
-    empty = {name: each for name, each in model.named_parameters() if each.is_meta}
-    size = max((each.numel() for each in empty.values()), default=0) + 64 * len(empty)
-    noise = torch.randn(size, generator=distributed.generator("stand-ins"))
-    noise *= model.config.get_text_config().hidden_size ** -0.5
-    swapped = []
-    for index, (name, parameter) in enumerate(empty.items()):
-        values = noise[64 * index :][: parameter.numel()].view(parameter.shape)
-        is_gain = parameter.dim() == 1 and not name.endswith("bias")
-        swapped.append((parameter, nn.Parameter(values + 1 if is_gain else values)))
-    for pair in swapped:
-        torch.utils.swap_tensors(*pair)
-    try:
-        yield
-    finally:
-        for pair in swapped:
-            torch.utils.swap_tensors(*pair)
+def _unpacked_forward(model: Any, pack: Pack) -> Tensor:
+    """Return a language model's logits, or a backbone's hidden states, for a pack of one sample."""
+    output = model(input_ids=pack.input_ids, use_cache=False)[0]
+    return output[0].index_select(0, pack.response_index)
 
 
 def unpacked_attention(model: Any) -> str:
-    """For the plain pass. SDPA keeps no scores, but it would leave a soft cap out."""
-    has_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return "sdpa" if model._supports_sdpa and not has_cap else "eager"
+    """Return SDPA, which stores no scores, unless the model lacks it or has a cap that it skips."""
+    has_soft_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    if model._supports_sdpa and not has_soft_cap:
+        return "sdpa"
+    return "eager"
 
 
-@torch.no_grad()
-def _has_other_head(model: Any) -> bool:
-    """Whether it makes its logits in a way that the chunked head does not know."""
-    if model is model.base_model:
-        return model.get_output_embeddings() is not None
-    ids = torch.randint(
-        model.config.get_text_config().vocab_size, (5,), generator=distributed.generator("probe")
-    )
-    pack = Pack([0], [ids[:2]], [ids[2:]], torch.device("cpu"))
-    model.set_attn_implementation("eager")
-    expected = _eager_pass(model, pack)
-    with suppress(Exception):  # whatever an unknown architecture makes of our arguments
-        actual = head_logits(model, _eager_pass(model.base_model, pack))
-        return not (actual - expected).abs().max() < 1e-4 * expected.abs().max()
-    return True
+# The checks at the start
 
 
 def known_reason_not_to_pack(model: Any) -> str:
-    """To the packed pass, from the config alone. These would not show on a few tokens."""
+    """Return a reason that the config shows and a few tokens would not, or else ""."""
     config = model.config.get_text_config()
     adapted = {getattr(layer, "layer_idx", None) for layer in recurrent.adapt(model)}
     for index, kind in enumerate(getattr(config, "layer_types", None) or []):
@@ -207,33 +171,133 @@ def known_reason_not_to_pack(model: Any) -> str:
 
 @torch.no_grad()
 def _why_not_packable(model: Any) -> str:
-    """Compare the packed pass with the model's own on a few tokens. Empty if they agree."""
-    if obstacle := known_reason_not_to_pack(model):
-        return obstacle
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or [])
-    ids = torch.randint(config.vocab_size, (26,), generator=distributed.generator("probe"))
-    preamble, first, second, *responses = ids.split([8, 5, 3, 4, 3, 3])
-    first, second = torch.cat([preamble, first]), torch.cat([preamble, second])
-    samples = [(0, first, responses[0]), (0, first, responses[1]), (1, second, responses[2])]
+    """Compare the packed pass with the model's own on a few tokens. Return "" if they agree."""
+    reason = known_reason_not_to_pack(model)
+    if reason:
+        return reason
+
+    # Three samples: two have the same prompt, and all share its start.
+    preamble, first, second, *responses = _probe_ids(model, 26).split([8, 5, 3, 4, 3, 3])
+    prompts = [torch.cat([preamble, question]) for question in (first, first, second)]
     host = torch.device("cpu")
     model.set_attn_implementation("eager")
-    expected = torch.cat([_eager_pass(model, Pack([g], [p], [r], host)) for g, p, r in samples])
+    separate_outputs = []
+    for prompt, response in zip(prompts, responses, strict=True):
+        separate_outputs.append(_unpacked_forward(model, Pack([prompt], [response], host)))
 
-    groups, prompts, responses = map(list, zip(*samples, strict=True))
-    pack = Pack(groups, prompts, responses, host)
+    pack = Pack(prompts, responses, host)
     layout = attention.PackedLayout(pack.segments)
     try:
         model.set_attn_implementation(attention.NAME)
-        actual = _packed_hidden(model, pack, layout)
+        packed_output = _packed_forward(model, pack, layout)
         if model is not model.base_model:
-            actual = head_logits(model, actual)
-        error = float((actual - expected).abs().max() / expected.abs().max())
-    except Exception as failure:  # whatever an unknown architecture makes of our arguments
+            packed_output = head_logits(model, packed_output)
+        error = _relative_error(packed_output, torch.cat(separate_outputs))
+    except Exception as failure:  # an unknown architecture may raise anything at our arguments
         return f"the packed pass fails on it ({first_line(failure)})"
-    if not (layout.options_seen or recurrent.adapt(model)):
+
+    if not layout.options_seen and not recurrent.adapt(model):
         return "it does not use transformers' attention interface"
-    has_window = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if has_window and not any(each.window for each in layout.options_seen):
+    if _has_sliding_window(model) and not any(options.window for options in layout.options_seen):
         return "it does not pass its sliding window to the attention function"
-    return "" if error < 1e-4 else f"the packed pass differs from its own by {error:.1e}"
+    if error < PROBE_TOLERANCE:
+        return ""
+    return f"the packed pass differs from its own by {error:.1e}"
+
+
+@torch.no_grad()
+def _has_unknown_head(model: Any) -> bool:
+    """Return whether the model makes its logits in a way that the chunked head cannot copy."""
+    if model is model.base_model:
+        return model.get_output_embeddings() is not None
+    prompt, response = _probe_ids(model, 5).split([2, 3])
+    pack = Pack([prompt], [response], torch.device("cpu"))
+    model.set_attn_implementation("eager")
+    expected = _unpacked_forward(model, pack)
+    try:
+        logits = head_logits(model, _unpacked_forward(model.base_model, pack))
+        agrees = _relative_error(logits, expected) < PROBE_TOLERANCE
+    except Exception:  # an unknown architecture may raise anything
+        agrees = False
+    return not agrees
+
+
+def _has_sliding_window(model: Any) -> bool:
+    config = model.config.get_text_config()
+    if getattr(config, "layer_types", None):
+        return "sliding_attention" in config.layer_types
+    return bool(getattr(config, "sliding_window", None))
+
+
+def _probe_ids(model: Any, count: int) -> Tensor:
+    vocab_size = model.config.get_text_config().vocab_size
+    return torch.randint(vocab_size, (count,), generator=distributed.generator("probe"))
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).abs().max() / expected.abs().max())
+
+
+@contextmanager
+def _random_weights(model: Any) -> Iterator[None]:
+    """Lend random weights to a model that is on the meta device, so that it can be checked.
+
+    They are overlapping views of one buffer, and so take only the memory of the largest.
+    """
+    stride = 64  # between the starts of two views
+    on_meta = [(name, weight) for name, weight in model.named_parameters() if weight.is_meta]
+    largest = max((weight.numel() for _, weight in on_meta), default=0)
+    generator = distributed.generator("stand-ins")
+    noise = torch.randn(largest + stride * len(on_meta), generator=generator)
+    noise *= model.config.get_text_config().hidden_size ** -0.5
+
+    pairs = []
+    for index, (name, weight) in enumerate(on_meta):
+        start = stride * index
+        values = noise[start : start + weight.numel()].view(weight.shape)
+        if weight.dim() == 1 and not name.endswith("bias"):  # a norm's gain is near 1
+            values = values + 1
+        pairs.append((weight, nn.Parameter(values)))
+    for weight, stand_in in pairs:
+        torch.utils.swap_tensors(weight, stand_in)
+    try:
+        yield
+    finally:
+        for weight, stand_in in pairs:
+            torch.utils.swap_tensors(weight, stand_in)
+
+
+class FlopCounter:
+    """Counts the operations on the tokens that really ran, for the MFU. It omits recomputation."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        active_experts = getattr(config, "num_experts_per_tok", None)
+        self.per_token = 0
+        for module in model.base_model.modules():
+            if isinstance(module, nn.Embedding):
+                continue
+            for weight in module.parameters(recurse=False):
+                if active_experts and weight.dim() == 3:  # [experts, ...]
+                    self.per_token += 2 * weight[0].numel() * active_experts
+                else:
+                    self.per_token += 2 * weight.numel()
+
+        head = model.get_output_embeddings()
+        self.per_target = 0 if head is None else 2 * head.weight.numel()
+        self.per_pair = 4 * config.num_hidden_layers * config.hidden_size  # of a query and a key
+        # A backward pass costs two forward passes, or one if the weights are frozen, as in LoRA.
+        is_all_trained = all(weight.requires_grad for weight in model.parameters())
+        self.training_factor = 3 if is_all_trained else 2
+        self.total = 0.0
+
+    def add(self, pack: Pack, tensor_parallel_size: int = 1) -> None:
+        """Count this rank's share of one pass over the pack."""
+        tokens = pack.input_ids.numel()
+        # A token attends to all those before it, and half of the diagonal is counted.
+        pairs = float(pack.row.positions().sum()) / pack.sp_size + tokens / 2
+        flops = self.per_token * tokens + self.per_target * len(pack.targets)
+        flops += self.per_pair * pairs
+        if torch.is_grad_enabled():
+            flops *= self.training_factor
+        self.total += flops / tensor_parallel_size

@@ -1,30 +1,129 @@
-"""Asks a loss what it depends on, so that no shortcut of the update rests on an assumption."""
+"""Check, with autograd, the assumptions that the update makes about a loss.
+
+The update takes two shortcuts. Each micro-batch backpropagates its own part of the loss, which is
+right only if the loss is a sum over samples. And samples that should have no gradient get no
+backward pass. A fork may add any term to the loss, so both are tested on the loss itself.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from picoverl import distributed
-from picoverl.forward import micro_batches, pieces
-from typing import TYPE_CHECKING
+from picoverl.forward import packing
 
 if TYPE_CHECKING:
+    from algos import Tensors
     from data import Batch
+    from workers import MicroLoss, Objective
 
-B = TypeVar("B", bound=Batch)
-Tensors = dict[str, Tensor]
-Objective = Callable[[B, Tensors], tuple[Tensor, Tensors]]  # a loss and its metrics
-MicroLoss = Callable[[list[int], Tensors], Tensor]  # of some rows, and their outputs
+MIN_CHUNKS = 4  # a batch with fewer is measured all at once
 
 
-def output_gradients(
-    objective: Objective[B], batch: B, outputs: Tensors
+def is_sum_over_samples(
+    objective: Objective, batch: Batch, rows: Tensor, names: Collection[str], top_k: int
+) -> bool:
+    """Return whether a few samples have the same gradient together as in two halves.
+
+    The samples are mostly among `rows`, and their outputs are made up. A loss that subtracts a
+    mean over the batch, for example, fails this test.
+    """
+    with_gradient = rows.nonzero()[:, 0].tolist()
+    if not with_gradient or len(batch) == 1:
+        return True
+    probe = batch.select(sorted({0, *with_gradient[:2], *with_gradient[-2:], len(batch) - 1}))
+    outputs = _made_up_outputs(probe, names, top_k)
+    together, _ = _output_gradients(objective, probe, outputs)
+
+    for start in (0, 1):
+        half = list(range(start, len(probe), 2))
+        apart, _ = _output_gradients(objective, probe.select(half), _select(outputs, half))
+        for name, gradient in apart.items():
+            expected = together.get(name, torch.zeros_like(outputs[name]))[half]
+            if not torch.allclose(gradient, expected, rtol=1e-4, atol=1e-10, equal_nan=True):
+                return False
+    return True
+
+
+def _made_up_outputs(batch: Batch, names: Collection[str], top_k: int) -> Tensors:
+    generator = distributed.generator("probe")
+    outputs = {}
+    for name in names:
+        noise = packing.zero_output(name, batch, top_k).uniform_(0.1, 0.2, generator=generator)
+        if name == "log_probs":  # near the engine's, so that no clip hides the gradient
+            outputs[name] = batch.rollout_log_probs - noise / 1000
+        elif name in packing.TOP_K_OUTPUTS:
+            outputs[name] = (noise / top_k).log()
+        else:
+            outputs[name] = noise
+    return outputs
+
+
+class Review(NamedTuple):
+    metrics: Tensors
+    missed_rows: Tensor  # [B]; true where a sample has a gradient but has had no backward pass
+    # For a loss that may be no sum over samples: a micro-batch loss with the same gradient.
+    chain_rule: MicroLoss | None
+
+
+def review(
+    objective: Objective,
+    batch: Batch,
+    outputs: Tensors,
+    done_rows: Tensor,
+    reductions: Mapping[str, str],
+) -> Review:
+    """Evaluate the loss on the outputs of a whole mini-batch, and find the rows that were missed.
+
+    `done_rows` is true where a sample has been backpropagated. All ranks call this together.
+    """
+    if done_rows.any():  # then the loss is a sum over samples, and can be taken in chunks
+
+        def measure(chunk: Batch, chunk_outputs: Tensors) -> Tensors:
+            _, metrics = objective(chunk, chunk_outputs)
+            return metrics
+
+        metrics = metrics_in_chunks(measure, batch, outputs, reductions)
+        missed_rows = _search_for_gradients(objective, batch, outputs, among=~done_rows)
+        return Review(metrics, missed_rows, chain_rule=None)
+
+    gradients, metrics = _output_gradients(objective, batch, outputs)
+
+    def chain_rule(rows: list[int], micro_outputs: Tensors) -> Tensor:
+        """Return the sum of each output times the full loss's gradient at that output."""
+        terms = []
+        for name, gradient in gradients.items():
+            terms.append((micro_outputs[name] * gradient[rows].to(distributed.device())).sum())
+        return torch.stack(terms).sum()
+
+    return Review(metrics, _has_gradient(gradients, batch), chain_rule)
+
+
+def _search_for_gradients(
+    objective: Objective, batch: Batch, outputs: Tensors, among: Tensor
+) -> Tensor:
+    """Return [B]: true where a row of `among` has a gradient. The ranks share the work."""
+    if not among.any():
+        return among
+    rows_per_chunk = distributed.row_chunks(batch.mask)[0].stop
+    chunks = among.nonzero()[:, 0].split(rows_per_chunk)
+    found = torch.zeros(len(batch), dtype=torch.int64)
+    for index in distributed.share(len(chunks)):
+        rows = chunks[index].tolist()
+        chunk = batch.select(rows)
+        gradients, _ = _output_gradients(objective, chunk, _select(outputs, rows))
+        found[rows] = _has_gradient(gradients, chunk).long()
+    return distributed.total(found).bool()
+
+
+def _output_gradients(
+    objective: Objective, batch: Batch, outputs: Tensors
 ) -> tuple[Tensors, Tensors]:
-    """The loss's gradient at each of the model's outputs that it reads, and its metrics."""
+    """Return the loss's gradient at each model output that it reads, and the loss's metrics."""
     leaves = {name: output.detach().requires_grad_() for name, output in outputs.items()}
     loss, metrics = objective(batch, leaves)
     if loss.requires_grad:
@@ -33,70 +132,63 @@ def output_gradients(
     return gradients, {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
 
 
-def rows_with_gradient(gradients: Tensors, batch: Batch) -> Tensor:
-    rows, is_token = torch.zeros(len(batch), dtype=torch.bool), batch.is_token()
+def _has_gradient(gradients: Tensors, batch: Batch) -> Tensor:
+    """Return [B]: true where any token of the sample has a gradient other than 0."""
+    is_token = batch.is_token()
+    rows = torch.zeros(len(batch), dtype=torch.bool)
     for gradient in gradients.values():
-        rows |= ((gradient != 0).view(*is_token.shape, -1).any(-1) & is_token).any(-1)
+        is_nonzero = (gradient != 0).view(*is_token.shape, -1).any(-1)
+        rows |= (is_nonzero & is_token).any(-1)
     return rows
 
 
-def review(
-    objective: Objective[B], batch: B, outputs: Tensors, done: Tensor
-) -> tuple[Tensors, Tensor, MicroLoss | None]:
-    """The loss's metrics, and the rows that have a gradient and are not `done`.
+def _select(outputs: Tensors, rows: list[int]) -> Tensors:
+    return {name: output[rows] for name, output in outputs.items()}
 
-    If any row is done, the loss is a sum over samples. Otherwise it may not be, and the third
-    result stands for some rows' part of it, by the chain rule.
+
+def metrics_in_chunks(
+    measure: Callable[[Batch, Tensors], Tensors],
+    batch: Batch,
+    outputs: Tensors,
+    reductions: Mapping[str, str],
+) -> Tensors:
+    """Return `measure(batch, outputs)`, computed a few rows at a time. All ranks call it together.
+
+    On a whole large batch, the temporaries would take more memory than the batch does, and every
+    rank would repeat the work. `reductions` says how each metric's chunks combine: by "sum", "max",
+    or "mean" over the tokens in the mask. If one is not listed, the whole batch is measured.
     """
-    if done.any():
-        metrics = pieces.metrics(lambda some, own: objective(some, own)[1], batch, outputs)
-        return metrics, _with_gradient_among(~done, objective, batch, outputs), None
-    gradients, metrics = output_gradients(objective, batch, outputs)
+    chunks = distributed.row_chunks(batch.mask)
+    if len(chunks) < MIN_CHUNKS:
+        return measure(batch, outputs)
 
-    def chain_rule(rows: list[int], own: Tensors) -> Tensor:
-        terms = [own[name] * x[rows].to(distributed.device()) for name, x in gradients.items()]
-        return torch.stack([term.sum() for term in terms]).sum()
+    device = distributed.device()
+    local_results = []
+    for index in distributed.share(len(chunks)):
+        rows = list(range(len(batch))[chunks[index]])
+        on_device = {name: output[rows].to(device) for name, output in outputs.items()}
+        metrics = measure(batch.select(rows).to(device), on_device)
+        local_results.append({name: float(value) for name, value in metrics.items()})
+        if not metrics.keys() <= reductions.keys():
+            break
+    results = distributed.gather_lists(local_results)
+    names = results[0].keys()
+    if not names <= reductions.keys() or any(result.keys() != names for result in results):
+        return measure(batch, outputs)
 
-    return metrics, rows_with_gradient(gradients, batch), chain_rule
-
-
-def _with_gradient_among(
-    rows: Tensor, objective: Objective[B], batch: B, outputs: Tensors
-) -> Tensor:
-    found, size = (
-        torch.zeros(len(batch), dtype=torch.int64),
-        distributed.row_chunks(batch.mask)[0].stop,
-    )
-    cuts = rows.nonzero()[:, 0].split(size) if rows.any() else ()
-    for some in (cuts[index].tolist() for index in distributed.share(len(cuts))):
-        part, own = batch.select(some), {name: x[some] for name, x in outputs.items()}
-        found[some] = rows_with_gradient(output_gradients(objective, part, own)[0], part).long()
-    return distributed.total(found).bool()
-
-
-def is_sum_over_samples(
-    objective: Objective[B], batch: B, rows: Tensor, names: Collection[str], top_k: int
-) -> bool:
-    """Whether splitting a few of `rows` leaves the gradient as it is, at made-up outputs.
-
-    Only then may each micro-batch take the loss by itself. A mean over the batch is no such sum.
-    """
-    live = rows.nonzero()[:, 0].tolist()
-    if not live or len(batch) == 1:
-        return True
-    some = batch.select(sorted({*live[:2], *live[-2:], 0, len(batch) - 1}))
-    generator, outputs = distributed.generator("probe"), {}
+    tokens = torch.stack([batch.mask[chunk].count_nonzero() for chunk in chunks])
+    combined = {}
     for name in names:
-        noise = micro_batches.zeros(name, some, top_k).uniform_(0.1, 0.2, generator=generator)
-        if name == "log_probs":  # near the engine's, where no clip hides the gradient
-            outputs[name] = some.rollout_log_probs - noise / 1000
+        values = torch.tensor([result[name] for result in results], dtype=torch.float64)
+        if reductions[name] == "sum":
+            combined[name] = values.sum()
+        elif reductions[name] == "max":
+            combined[name] = values.max()
+        elif reductions[name] == "mean":
+            combined[name] = (values * tokens).sum() / tokens.sum().clamp(min=1)
         else:
-            outputs[name] = (noise / top_k).log() if name in micro_batches.ABOUT_THE_TOP else noise
-    whole, _ = output_gradients(objective, some, outputs)
-    for half in (list(range(start, len(some), 2)) for start in (0, 1)):
-        own = {name: output[half] for name, output in outputs.items()}
-        for name, part in output_gradients(objective, some.select(half), own)[0].items():
-            expected = whole.get(name, 0 * outputs[name])[half]
-            if not torch.allclose(part, expected, rtol=1e-4, atol=1e-10, equal_nan=True):
-                return False
-    return True
+            raise ValueError(
+                f"algos.METRIC_REDUCTIONS has {reductions[name]!r} for {name}. "
+                "Use 'sum', 'max' or 'mean'."
+            )
+    return combined
