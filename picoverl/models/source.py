@@ -1,4 +1,4 @@
-"""A Hugging Face model: its config and tokenizer, its empty modules, and saving it."""
+"""A Hugging Face model: reading its config and tokenizer, building it empty, and saving it."""
 
 import copy
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -28,18 +28,21 @@ from transformers.initialization import no_init_weights
 
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import overrides, weight_files, wrappers
-from picoverl.extensions.lora import Adapter
 from picoverl.models.weight_files import Weights
 
-WITH_TOWERS = "with_towers"  # an empty file in a checkpoint's model/, after a run on media
-_UNREADABLE = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
+if TYPE_CHECKING:
+    from picoverl.extensions.lora import Adapter
+
+WITH_TOWERS = "with_towers"  # an empty file that marks a checkpoint's model/ after a run on media
+_READ_ERRORS = (OSError, ValueError, SafetensorError, StrictDataclassError, pickle.UnpicklingError)
 
 
 @contextmanager
 def reading(key: str, path: str) -> Iterator[None]:
+    """Turn a failure to read a model's files into a ConfigError that names the setting."""
     try:
         yield
-    except _UNREADABLE as error:
+    except _READ_ERRORS as error:
         fix = "Name a Hugging Face folder, or an id that this machine can download."
         if "trust_remote_code" in str(error):
             fix = "It needs Python code of its own. If you trust that, set trust_remote_code."
@@ -48,26 +51,26 @@ def reading(key: str, path: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Media:
-    """Of a run whose data has some. Its models then keep their towers."""
+    """The images, video and audio that a run's prompts contain."""
 
-    counts: dict[str, int]  # the most of each kind in a prompt
-    options: dict[str, Any]  # for the processor
+    counts: dict[str, int]  # the largest number of each kind in one prompt
+    options: dict[str, Any]  # arguments for the model's processor
     freezes_vision: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """All of a model but its weights, and the way to those."""
+    """A model's config and tokenizer, and the path from which its weights are read on demand."""
 
-    key: str  # the setting that names it
+    key: str  # the setting that names the model
     path: str
     config: transformers.PreTrainedConfig
-    tokenizer: Any  # None for a folder without one, where that is allowed
+    tokenizer: Any  # None if it was not needed and the folder has none
     generation_config: transformers.GenerationConfig
     trust_remote_code: bool = False
-    adapter: Adapter | None = None
-    config_is_as_stored: bool = True  # whether `config` is that of its config.json
-    media: Media | None = None
+    adapter: "Adapter | None" = None
+    config_is_as_stored: bool = True  # whether `config` equals the folder's config.json
+    media: Media | None = None  # without it, a model's vision and audio towers are removed
 
     @classmethod
     def read(
@@ -79,35 +82,35 @@ class ModelSource:
         override_config: dict[str, Any] | None = None,
         trust_remote_code: bool = False,
     ) -> "ModelSource":
-        path, section = str(Path(path).expanduser()), key.rpartition(".")[0]
-        is_local = path.startswith(("/", ".")) or path.count("/") > 1 or Path(path).exists()
-        if is_local and not (Path(path) / "config.json").is_file():
-            raise ConfigError(
-                f"{key}: there is no model at {path}. Name a folder that holds a config.json, "
-                "or a Hugging Face model id."
-            )
-        with reading(key, path):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        """Read a local folder or a model on the hub. `key` is the setting that names it."""
+        path = str(Path(path).expanduser())
+        section = key.rpartition(".")[0]
+        config = _read_config(key, path, trust_remote_code)
         if override_config:
             config = overrides.applied(config, path, override_config, f"{section}.override_config")
         if wrappers.is_wrapper(config):
             with suppress(OSError):  # a checkpoint's copy of the config has no weights beside it
-                wrappers.settle_tie(config, path)
-        if quantization := getattr(config, "quantization_config", None):
-            if quantization.get("quant_method") != "mxfp4":  # which is unpacked as it is read
+                wrappers.resolve_tied_head(config, path)
+        quantization = getattr(config, "quantization_config", None)
+        if quantization:
+            if quantization.get("quant_method") != "mxfp4":  # MXFP4 is unpacked as it is read
                 raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
             del config.quantization_config
+
         tokenizer = None
-        words = str(Path(tokenizer_path).expanduser()) if tokenizer_path else path
         try:
-            with reading(f"{section}.tokenizer_path" if tokenizer_path else key, words):
-                tokenizer = _read_tokenizer(words, trust_remote_code)
+            if tokenizer_path:
+                tokenizer_key = f"{section}.tokenizer_path"
+                tokenizer = _read_tokenizer(tokenizer_key, tokenizer_path, trust_remote_code)
+            else:
+                tokenizer = _read_tokenizer(key, path, trust_remote_code)
         except ConfigError:
             if needs_tokenizer:
                 raise
         if tokenizer and not tokenizer.chat_template and wrappers.is_wrapper(config):
             with reading(key, path):
-                tokenizer.chat_template = wrappers.processors_template(path)
+                tokenizer.chat_template = wrappers.processor_chat_template(path)
+
         try:
             generation_config = transformers.GenerationConfig.from_pretrained(path)
         except OSError:
@@ -115,51 +118,100 @@ class ModelSource:
         source = cls(key, path, config, tokenizer, generation_config, trust_remote_code)
         return replace(source, config_is_as_stored=not (override_config or quantization))
 
+    # Facts from the config
+
     @property
     def text_config(self) -> transformers.PreTrainedConfig:
         return self.config.get_text_config()
 
     @property
     def is_wrapped(self) -> bool:
+        """Return whether the language model is inside a wrapper for images, video or audio."""
         return wrappers.is_wrapper(self.config)
 
     @property
     def stop_ids(self) -> list[int]:
-        """Chat models often name their end-of-turn token in only one of these two places."""
+        """Return the ids that end a response."""
+        # Chat models often name their end-of-turn token in only one of these two places.
         listed = self.generation_config.eos_token_id
-        own = self.tokenizer and self.tokenizer.eos_token_id
-        ids = [*(listed if isinstance(listed, list) else [listed]), own]
-        return [each for each in dict.fromkeys(ids) if each is not None]
+        ids = list(listed) if isinstance(listed, list) else [listed]
+        if self.tokenizer is not None:
+            ids.append(self.tokenizer.eos_token_id)
+        return [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
 
     @property
     def head_kind(self) -> str:
+        """Return "CausalLM", "SequenceClassification" or "TokenClassification"."""
         architecture = "".join(self.config.architectures or [])
-        kinds = ("SequenceClassification", "TokenClassification")
-        return next((kind for kind in kinds if kind in architecture), "CausalLM")
+        for kind in ("SequenceClassification", "TokenClassification"):
+            if kind in architecture:
+                return kind
+        return "CausalLM"
 
     @property
     def auto_class(self) -> Any:
+        """Return the transformers class that builds the model with its stored head."""
         return getattr(transformers, f"AutoModelFor{self.head_kind}")
 
+    @functools.cached_property
+    def parameter_count(self) -> int:
+        return int(self.empty(self.auto_class).num_parameters())
+
+    @property
+    def cache_elements_per_token(self) -> int:
+        """Return the numbers that one token adds to the KV cache, over all layers."""
+        config = self.text_config
+        heads = getattr(config, "num_attention_heads", 1)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return int(2 * config.num_hidden_layers * kv_heads * head_size)
+
+    def min_cache_elements(self, tokens: int) -> int:
+        """Return one sequence's KV cache size, in an engine that keeps only each layer's window."""
+        config = self.text_config
+        window = min(tokens, getattr(config, "sliding_window", None) or tokens)
+        layer_types = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
+        cached_tokens = 0
+        for layer_type in layer_types:
+            if layer_type == "full_attention":
+                cached_tokens += tokens
+            elif layer_type != "linear_attention":
+                cached_tokens += window
+        per_token = getattr(config, "kv_lora_rank", None)  # latent attention caches this instead
+        if not per_token:
+            per_token = self.cache_elements_per_token // config.num_hidden_layers
+        return int(cached_tokens * per_token)
+
+    # Empty models, and the weights that fill them
+
     def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
-        """The model with its weights on the meta device, real buffers, and dropout off."""
-        has_own_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        is_whole = auto_class is AutoModelForCausalLM and bool(self.media or not has_own_class)
-        model = self.whole(dtype) if is_whole else self._built(auto_class, dtype)
-        if self.is_wrapped:
-            wrappers.keep_towers(model) if self.media else wrappers.remove_towers(model)
+        """Build the model with its weights on the meta device, real buffers, and dropout off."""
+        has_text_only_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if auto_class is AutoModelForCausalLM and (self.media or not has_text_only_class):
+            model = self.whole(dtype)
+        else:
+            model = self._build(auto_class, dtype)
+        if self.is_wrapped and self.media:
+            wrappers.mark_towers(model)
+        elif self.is_wrapped:
+            wrappers.remove_towers(model)
         return model
 
     def whole(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The empty language model, in its wrapper if it has one."""
-        auto_class = AutoModelForImageTextToText if self.is_wrapped else AutoModelForCausalLM
-        auto_class = AutoModelForMultimodalLM if wrappers.is_for_audio(self.config) else auto_class
-        return self._built(auto_class, dtype)
+        """Build the empty language model, with its wrapper and towers if it has them."""
+        if wrappers.is_for_audio(self.config):
+            return self._build(AutoModelForMultimodalLM, dtype)
+        if self.is_wrapped:
+            return self._build(AutoModelForImageTextToText, dtype)
+        return self._build(AutoModelForCausalLM, dtype)
 
-    def _built(self, auto_class: Any, dtype: torch.dtype) -> Any:
-        def to_meta(_module: nn.Module, _name: str, new: nn.Parameter) -> Any:
-            return new if new.is_meta else nn.Parameter(new.to("meta"), new.requires_grad)
+    def _build(self, auto_class: Any, dtype: torch.dtype) -> Any:
+        def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+            if parameter.is_meta:
+                return parameter
+            return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
+        # `with torch.device("meta")` would also lose the buffers' values, which are in no file.
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
         with hook, reading(self.key, self.path), no_init_weights():
             model = auto_class.from_config(
@@ -169,83 +221,64 @@ class ModelSource:
         return model.eval()
 
     def weights(self, auto_class: Any) -> Weights:
-        """The stored tensors, one at a time and in their stored type."""
+        """Yield the stored tensors of `empty(auto_class)`, one at a time, in their stored type."""
         with reading(self.key, self.path):
             yield from weight_files.read(self.path, self.empty(auto_class))
 
     def empty_policy(self) -> Any:
+        """Build the empty language model, with any adapter added and any frozen part frozen."""
         model = self.empty(AutoModelForCausalLM)
         if self.adapter:
-            try:
-                self.adapter.add_to(model)
-            except ValueError as error:
-                key = "model.lora_adapter_path" if self.adapter.path else "model.target_modules"
-                raise ConfigError(f"{key}: {first_line(error)} Change it.") from None
-        for tower in wrappers.towers_of(model) if self.media and self.media.freezes_vision else ():
-            if tower.tower_name.startswith("vis"):
-                tower.requires_grad_(False)
+            self.adapter.add_to(model)
+        if self.media and self.media.freezes_vision:
+            for tower in wrappers.towers_of(model):
+                if tower.tower_name.startswith("vis"):  # "visual" or "vision_tower"
+                    tower.requires_grad_(False)
         return model
 
     def policy_weights(self, seed: int) -> Weights:
-        """For `empty_policy`. The seed is for a new adapter."""
+        """Yield the tensors that fill `empty_policy`. The seed initialises a new adapter."""
         weights = self.weights(AutoModelForCausalLM)
         if self.adapter:
-            weights = self.adapter.with_first_values(self.empty_policy(), weights, seed)
-        with reading("model.lora_adapter_path", str(self.adapter and self.adapter.path)):
-            yield from weights
+            return self.adapter.with_initial_values(self.empty_policy(), weights, seed)
+        return weights
 
     def critic(self, generator: torch.Generator) -> tuple[Any, nn.Linear, Weights]:
-        """An empty backbone and value head, and their weights under `model.` and `head.`.
+        """Return an empty backbone and value head, and their weights under `model.` and `head.`.
 
-        The head is the checkpoint's own if that is a classifier, else new.
+        A classifier keeps its own head. A language model gets a new one.
         """
         if self.head_kind == "CausalLM":
             backbone = self.empty(AutoModel)
             width = backbone.get_input_embeddings().embedding_dim
-            # Small, so that the first values lie near 0 and do not drown the first rewards.
+            # The head starts small, so that the first values do not drown the first rewards.
             weight = torch.randn(1, width, generator=generator) / (width + 1)
-            new = {"head.weight": weight, "head.bias": torch.zeros(1)}
-            weights = itertools.chain(prefixed("model.", self.weights(AutoModel)), new.items())
+            head = {"head.weight": weight, "head.bias": torch.zeros(1)}
+            weights = itertools.chain(prefixed("model.", self.weights(AutoModel)), head.items())
             return backbone, nn.Linear(width, 1, device="meta"), weights
+
         model = self.empty(self.auto_class)
         heads = [child for child in model.children() if isinstance(child, nn.Linear)]
         if len(heads) != 1:
             raise ConfigError(f"{self.key}: {self.path} has no single linear head to keep.")
 
-        def renamed(name: str) -> str:
-            owner, _, rest = name.partition(".")
-            return f"model.{rest}" if owner == model.base_model_prefix else f"head.{rest}"
+        def renamed_weights() -> Weights:
+            for name, tensor in self.weights(self.auto_class):
+                module, _, rest = name.partition(".")
+                if module == model.base_model_prefix:
+                    yield f"model.{rest}", tensor
+                else:
+                    yield f"head.{rest}", tensor
 
-        kept = ((renamed(name), tensor) for name, tensor in self.weights(self.auto_class))
-        return model.base_model, heads[0], kept
+        return model.base_model, heads[0], renamed_weights()
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
-        """The language model on the meta device, for an engine. That is sent its whole state."""
+        """Build the language model for an engine, which is sent its whole `state_dict`."""
         model = self.empty(AutoModelForCausalLM, dtype)
         drop_weights(model)
         return model.requires_grad_(False)
 
-    @property
-    def cache_elements_per_token(self) -> int:
-        """Keys and values, over all layers."""
-        config = self.text_config
-        heads = getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return int(2 * config.num_hidden_layers * kv_heads * head_size)
-
-    def min_cache_elements(self, tokens: int) -> int:
-        """For one sequence, in an engine that drops what has left a layer's window."""
-        config = self.text_config
-        kinds = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
-        window = min(tokens, getattr(config, "sliding_window", None) or tokens)
-        kept = sum({"linear_attention": 0, "full_attention": tokens}.get(x, window) for x in kinds)
-        latent = getattr(config, "kv_lora_rank", None)
-        return int(kept * (latent or self.cache_elements_per_token // config.num_hidden_layers))
-
-    @functools.cached_property
-    def parameter_count(self) -> int:
-        return int(self.empty(self.auto_class).num_parameters())
+    # Saving
 
     def save(
         self,
@@ -256,13 +289,14 @@ class ModelSource:
     ) -> None:
         """Write a Hugging Face folder, with or without weights."""
         model = self.whole(dtype)
-        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
-        if not type(model).__module__.startswith("transformers."):
+        model.config.architectures = [type(model).__name__]
+        model.config.dtype = dtype
+        if not type(model).__module__.startswith("transformers."):  # it came with its own code
             folder.mkdir(parents=True, exist_ok=True)
             custom_object_save(model, folder, config=model.config)
         model.config.save_pretrained(folder)
         if weights is not None:
-            weight_files.write(folder, self._for_files(weights))
+            weight_files.write(folder, self._tensors_to_save(weights))
         if self.is_wrapped:
             wrappers.copy_processor(self.path, folder)
         if self.media and weights is None:
@@ -270,62 +304,88 @@ class ModelSource:
         if self.adapter:
             self.adapter.save(folder / "adapter", self.path, adapter)
         self.tokenizer.save_pretrained(folder)
+
         generation_config = copy.deepcopy(self.generation_config)
         if len(self.stop_ids) > 1 or generation_config.eos_token_id is None:
             generation_config.eos_token_id = self.stop_ids or None
-        generation_config._from_model_config = False  # else it is rebuilt from config.json
+        generation_config._from_model_config = False  # or it would be rebuilt from config.json
         generation_config.to_json_file(folder / "generation_config.json")
 
-    def processor_files(self) -> list[bytes]:
-        with reading(self.key, self.path):
-            found = (weight_files.find(self.path, name) for name in wrappers.PROCESSOR_FILES)
-            return [file.read_bytes() for file in found if file]
+    def _tensors_to_save(self, weights: Weights) -> Weights:
+        """Give the weights their stored names, and add the original's untrained tensors.
+
+        Those are parts that a run never loads, such as a vision tower or an `mtp.*` head.
+        """
+        original = self.original()
+        if original is None:
+            model = self.whole()
+            return weight_files.as_stored(_without_tied_copies(weights, model), model)
+        model = self.empty(AutoModelForCausalLM)
+        return weight_files.replace_stored(
+            stored=weight_files.stored_at(self.path),
+            stored_model=original.empty(AutoModelForCausalLM),
+            weights=_without_tied_copies(weights, model),
+            model=model,
+        )
 
     def original(self) -> "ModelSource | None":
-        """The model as it is stored, if that is still there and of this architecture."""
+        """Return the model as it is stored, if it is still there and has this architecture."""
         try:
-            stored = self.read(self.key, self.path, False, trust_remote_code=self.trust_remote_code)
+            stored = self.read(
+                self.key, self.path, needs_tokenizer=False, trust_remote_code=self.trust_remote_code
+            )
             weight_files.stored_at(self.path)
-        except (ConfigError, *_UNREADABLE):
+        except (ConfigError, *_READ_ERRORS):
             return None
-        is_alike = stored.config.model_type == self.config.model_type
-        stored = replace(stored, media=self.media)
-        return stored if is_alike and stored.head_kind == "CausalLM" else None
+        if stored.config.model_type != self.config.model_type or stored.head_kind != "CausalLM":
+            return None
+        return replace(stored, media=self.media)
 
-    def _for_files(self, weights: Weights) -> Weights:
-        """With the original's tensors that are not trained, such as a vision tower or mtp.*."""
-        if (original := self.original()) is None:
-            model = self.whole()
-            return weight_files.as_stored(_once(weights, model), model)
-        model, before = self.empty(AutoModelForCausalLM), original.empty(AutoModelForCausalLM)
-        stored = weight_files.stored_at(self.path)
-        return weight_files.in_place_of(stored, before, _once(weights, model), model)
+    def processor_files(self) -> list[bytes]:
+        """Return the contents of the files that configure the model's media processor."""
+        with reading(self.key, self.path):
+            return [file.read_bytes() for file in wrappers.processor_files(self.path).values()]
 
 
 def prefixed(prefix: str, weights: Weights) -> Weights:
-    return ((prefix + name, tensor) for name, tensor in weights)
+    for name, tensor in weights:
+        yield prefix + name, tensor
 
 
-def _once(weights: Weights, model: Any) -> Weights:
-    """Each tensor of the model, and a tied one under its first name alone."""
-    missing = dict(model.named_parameters()).keys() | set()
-    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - missing
+def drop_weights(model: nn.Module) -> None:
+    """Free every tensor of the model's `state_dict`, by moving it to the meta device."""
+    empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    model.load_state_dict(empty, assign=True)
+
+
+def _without_tied_copies(weights: Weights, model: Any) -> Weights:
+    """Yield a tied tensor under its first name alone, and raise if a parameter is missing."""
+    missing = set(dict(model.named_parameters()))
+    later_names = set(dict(model.named_parameters(remove_duplicate=False))) - missing
     for name, tensor in weights:
         missing.discard(name)
-        if name not in repeats:
+        if name not in later_names:
             yield name, tensor
     if missing:
         raise RuntimeError(f"The weights to export lack {sorted(missing)}.")
 
 
-def drop_weights(model: nn.Module) -> None:
-    empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
-    model.load_state_dict(empty, assign=True)
+def _read_config(key: str, path: str, trust_remote_code: bool) -> transformers.PreTrainedConfig:
+    is_local = path.startswith(("/", ".")) or path.count("/") > 1 or Path(path).exists()
+    if is_local and not (Path(path) / "config.json").is_file():
+        raise ConfigError(
+            f"{key}: there is no model at {path}. Name a folder that holds a config.json, "
+            "or a Hugging Face model id."
+        )
+    with reading(key, path):
+        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
 
 
-def _read_tokenizer(path: str, trust_remote_code: bool) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-    # Given no files, transformers can make up a tokenizer of special tokens alone.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise ValueError("It has no tokenizer files.")
+def _read_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:
+    path = str(Path(path).expanduser())
+    with reading(key, path):
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+        # Given no files, transformers can make up a tokenizer of special tokens alone.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+            raise ValueError("It has no tokenizer files.")
     return tokenizer

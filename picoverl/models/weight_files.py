@@ -1,7 +1,8 @@
-"""Reads and writes a Hugging Face folder's weights a few tensors at a time.
+"""Reads and writes a Hugging Face folder's weights, a few tensors at a time.
 
-Files and models do not always agree on names and shapes: a model may hold all its experts in one
-tensor, and its files one tensor for each. transformers has the rules, and these functions use them.
+Files and models do not always agree on names and shapes. A model may hold all its experts in one
+tensor, while its files have one tensor per expert. transformers has the rules for converting
+between the two, and these functions apply them without loading the whole model.
 """
 
 import copy
@@ -22,208 +23,245 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import cached_file
 
 Weights = Iterator[tuple[str, Tensor]]
-Readers = dict[str, Callable[[], Tensor]]
+Readers = dict[str, Callable[[], Tensor]]  # a function that reads each tensor, by its stored key
 
-FILE_BYTES = 2 * 10**9  # about the most that an export holds in memory
+FILE_BYTES = 2 * 10**9  # the size of an exported file, and so of the memory that an export takes
+
+
+# Finding the stored tensors
 
 
 def find(path: str, name: str) -> Path | None:
-    """A file of a local folder or of a model on the hub."""
+    """Return a file of a local folder or of a model on the hub, if it exists."""
     found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None
 
 
+def stored_at(path: str) -> Readers:
+    """Return a model's tensors. Any in MXFP4, such as gpt-oss's experts, are read unpacked."""
+    stored = readers(path, ("model.safetensors", "pytorch_model.bin"))
+    for key in list(stored):
+        name = key.removesuffix("_blocks")
+        if key.endswith("_blocks") and f"{name}_scales" in stored:
+            blocks, scales = stored.pop(key), stored.pop(f"{name}_scales")
+            stored[name] = functools.partial(_unpack_mxfp4, blocks, scales)
+    return stored
+
+
 def readers(path: str, names: tuple[str, ...]) -> Readers:
-    """A function for each tensor in the first of these files, or sets of files, that exists."""
+    """Return the tensors of the first of these files that exists, whole or split with an index."""
     for name in names:
-        if file := find(path, name):
-            return _readers_of(file)
-        if index := find(path, f"{name}.index.json"):
-            found: Readers = {}
-            for part in sorted(set(json.loads(index.read_text())["weight_map"].values())):
-                if (file := find(path, part)) is None:
-                    raise OSError(f"It has no {part}.")
-                found |= _readers_of(file)
-            return found
+        file = find(path, name)
+        if file:
+            return _file_readers(file)
+        index = find(path, f"{name}.index.json")
+        if index is None:
+            continue
+        found: Readers = {}
+        for part in sorted(set(json.loads(index.read_text())["weight_map"].values())):
+            file = find(path, part)
+            if file is None:
+                raise OSError(f"It has no {part}.")
+            found |= _file_readers(file)
+        return found
     raise OSError(f"It has no {names[0]}.")
 
 
-def _readers_of(file: Path) -> Readers:
-    """Tensors are mapped from the file, so only the parts that are used are ever read."""
+def _file_readers(file: Path) -> Readers:
+    """Map the file into memory, so that a rank reads only the parts of a tensor that it uses."""
     if file.suffix == ".bin":
         state = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
         return {key: functools.partial(state.__getitem__, key) for key in state}
 
-    def read(key: str) -> Tensor:
+    def read_tensor(key: str) -> Tensor:
         with safe_open(file, "pt") as handle:
-            tensor: Tensor = handle.get_tensor(key)
-        return tensor
+            return handle.get_tensor(key)
 
-    return {key: functools.partial(read, key) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
-
-
-def read(path: str, model: Any) -> Weights:
-    """The weights at `path` under the names of `model`, which may be empty. Tied ones come once."""
-    wanted = model.state_dict(keep_vars=True)
-    first_copy: dict[int, Tensor] = {}
-    tied = {id(p) for name, p in wanted.items() if name in model.all_tied_weights_keys}
-    missing = {id(parameter): name for name, parameter in model.named_parameters()}
-    for name, tensor in _as_the_model_has_them(path, model):
-        if tensor.shape != wanted[name].shape:
-            shapes = f"{list(tensor.shape)}, and its config asks for {list(wanted[name].shape)}"
-            raise ValueError(f"Its {name} has the shape {shapes}.")
-        identity = id(wanted[name])
-        if identity in first_copy:
-            if not torch.equal(first_copy[identity], tensor):
-                raise ValueError(f"Its config ties {name} to another tensor, but they differ.")
-            continue
-        if identity in tied:
-            first_copy[identity] = tensor
-        missing.pop(identity, None)
-        yield name, tensor
-    if missing:  # these would be random numbers
-        raise ValueError(f"Its weights lack {', '.join(sorted(missing.values())[:3])}.")
+    keys = safe_open(file, "pt").keys()
+    return {key: functools.partial(read_tensor, key) for key in keys}
 
 
-def stored_at(path: str) -> Readers:
-    """A model's tensors. Those in MXFP4, as gpt-oss's experts are, come unpacked."""
-    stored = readers(path, ("model.safetensors", "pytorch_model.bin"))
-    for name in [key.removesuffix("_blocks") for key in stored if key.endswith("_blocks")]:
-        if f"{name}_scales" in stored:
-            parts = (stored.pop(f"{name}_{part}") for part in ("blocks", "scales"))
-            stored[name] = functools.partial(_unpacked, *parts)
-    return stored
-
-
-def _unpacked(blocks: Callable[[], Tensor], scales: Callable[[], Tensor]) -> Tensor:
+def _unpack_mxfp4(blocks: Callable[[], Tensor], scales: Callable[[], Tensor]) -> Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     return convert_moe_packed_tensors(blocks(), scales())
 
 
-class _Names:
-    """transformers' rules for the stored names of a model's tensors."""
+# From stored tensors to a model's
+
+
+def read(path: str, model: Any) -> Weights:
+    """Yield the weights at `path` under the names of `model`, and a tied tensor only once."""
+    expected = model.state_dict(keep_vars=True)
+    tied = {id(tensor) for name, tensor in expected.items() if name in model.all_tied_weights_keys}
+    first_copies: dict[int, Tensor] = {}  # of the tied tensors, by the parameter's identity
+    missing = {id(parameter): name for name, parameter in model.named_parameters()}
+    for name, tensor in _converted(path, model):
+        if tensor.shape != expected[name].shape:
+            raise ValueError(
+                f"Its {name} has the shape {list(tensor.shape)}, and its config asks for "
+                f"{list(expected[name].shape)}."
+            )
+        identity = id(expected[name])
+        if identity in first_copies:
+            if not torch.equal(first_copies[identity], tensor):
+                raise ValueError(f"Its config ties {name} to another tensor, but they differ.")
+            continue
+        if identity in tied:
+            first_copies[identity] = tensor
+        missing.pop(identity, None)
+        yield name, tensor
+    if missing:  # transformers would fill these with random numbers
+        raise ValueError(f"Its weights lack {', '.join(sorted(missing.values())[:3])}.")
+
+
+class _NameRules:
+    """transformers' rules that map stored keys to the names of a model's tensors."""
 
     def __init__(self, model: Any) -> None:
-        rules = get_model_conversion_mapping(model)
-        self.renamings = [rule for rule in rules if isinstance(rule, conversion.WeightRenaming)]
-        self.converters = [rule for rule in rules if isinstance(rule, conversion.WeightConverter)]
-        self.prefix, self.wanted = model.base_model_prefix, model.state_dict(keep_vars=True)
+        self.renamings = []
+        self.converters = []  # these also merge or split tensors
+        for rule in get_model_conversion_mapping(model):
+            if isinstance(rule, conversion.WeightRenaming):
+                self.renamings.append(rule)
+            elif isinstance(rule, conversion.WeightConverter):
+                self.converters.append(rule)
+        self.prefix = model.base_model_prefix
+        self.state = model.state_dict(keep_vars=True)
 
     def in_model(self, key: str) -> tuple[str | None, str | None]:
-        """The model's name for it, if any, and a converter's pattern if it needs converting."""
-        for rules in ((self.renamings, self.converters), ([], [])):
-            name, pattern = conversion.rename_source_key(key, *rules, self.prefix, self.wanted)
-            if name in self.wanted:
+        """Return the model's name for a stored key, and the pattern of any converter it needs."""
+        # The second try is for a key that is stored under the model's own name.
+        for renamings, converters in ((self.renamings, self.converters), ([], [])):
+            name, pattern = conversion.rename_source_key(
+                key, renamings, converters, self.prefix, self.state
+            )
+            if name in self.state:
                 return name, pattern
         return None, None
 
     def renamed(self, key: str) -> str:
-        return conversion.rename_source_key(key, self.renamings, [])[0].removeprefix(
-            f"{self.prefix}."
-        )
+        """Return a form of the key that is the same for all its spellings."""
+        name, _ = conversion.rename_source_key(key, self.renamings, [])
+        return name.removeprefix(f"{self.prefix}.")
+
+    def new_converter(self, pattern: str) -> Any:
+        """Return a copy of the converter for this pattern, since a converter collects tensors."""
+        rule = next(rule for rule in self.converters if pattern in rule.source_patterns)
+        return copy.deepcopy(rule)
 
 
-def _as_the_model_has_them(path: str, model: Any) -> Weights:
-    names, stored = _Names(model), stored_at(path)
-    pending: dict[str, Any] = {}  # tensors that are made of several stored ones
+def _converted(path: str, model: Any) -> Weights:
+    """Yield the stored tensors that the model has, with its names and shapes."""
+    rules, stored = _NameRules(model), stored_at(path)
+    converters: dict[str, Any] = {}  # for the tensors that are made of several stored ones
     for key in sorted(stored, key=conversion.dot_natural_key):  # expert 2 before expert 10
-        name, pattern = names.in_model(key)
-        if name is None:
-            continue  # a tower or a head that this model does not have
+        name, pattern = rules.in_model(key)
+        if name is None:  # it belongs to a tower or a head that this model does not have
+            continue
         if pattern is None:
             yield name, stored[key]()
             continue
-        if name not in pending:
-            rule = next(each for each in names.converters if pattern in each.source_patterns)
-            pending[name] = copy.deepcopy(rule)
-        pending[name].add_tensor(name, key, pattern, stored[key])
-    for name, rule in pending.items():
-        for target, made in rule.convert(name, model=model, config=model.config).items():
-            yield target, made[0] if isinstance(made, list) else made
+        if name not in converters:
+            converters[name] = rules.new_converter(pattern)
+        converters[name].add_tensor(name, key, pattern, stored[key])
+    for name, converter in converters.items():
+        for target, tensor in converter.convert(name, model=model, config=model.config).items():
+            yield target, tensor[0] if isinstance(tensor, list) else tensor
+
+
+# From a model's tensors to stored ones
 
 
 def block_of(name: str) -> str:
+    """Return a tensor's name up to its layer number, or all of it if it has none."""
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered[0] if numbered else name
 
 
+def _by_block(weights: Iterable[tuple[str, Tensor]]) -> Iterator[Weights]:
+    for _, block in itertools.groupby(weights, key=lambda item: block_of(item[0])):
+        yield block
+
+
 def as_stored(weights: Iterable[tuple[str, Tensor]], model: Any) -> Weights:
-    """The inverse of `read`, a block at a time. vLLM expects the stored names, as files do."""
+    """Undo `read`, a block at a time. vLLM expects the stored names and shapes, as files do."""
     if not get_model_conversion_mapping(model, add_legacy=False):
         yield from weights
         return
-    for _, block in itertools.groupby(weights, key=lambda pair: block_of(pair[0])):
+    for block in _by_block(weights):
         yield from conversion.revert_weight_conversion(model, dict(block)).items()
 
 
-def in_place_of(stored: Readers, original: Any, weights: Weights, model: Any) -> Weights:
-    """The `stored` tensors, with the `weights` of `model` in the place of those of `original`.
+def replace_stored(stored: Readers, stored_model: Any, weights: Weights, model: Any) -> Weights:
+    """Yield the `stored` tensors, with the `weights` of `model` in place of `stored_model`'s.
 
-    Each gets the name or names that it was stored under. What neither model has stays as it is.
+    Each weight gets the key or keys that it was stored under. A stored tensor that neither model
+    has is passed on unchanged.
     """
-    names, own = _Names(original), model.state_dict(keep_vars=True)
-    keys_of: dict[int, list[str]] = {}  # by a tensor's identity, as a tied one has several names
-    converted, untouched = {}, []
+    rules = _NameRules(stored_model)
+    state = model.state_dict(keep_vars=True)
+    untouched_keys = []
+    converted_keys = {}  # by their `renamed` form
+    plain_keys: dict[int, list[str]] = {}  # by the tensor's identity, as a tied one has several
     for key in stored:
-        name, pattern = names.in_model(key)
+        name, pattern = rules.in_model(key)
         if name is None:
-            untouched.append(key)
+            untouched_keys.append(key)
         elif pattern:
-            converted[names.renamed(key)] = key
-        elif name in own:
-            keys_of.setdefault(id(own[name]), []).append(key)
-    for _, block in itertools.groupby(weights, key=lambda pair: block_of(pair[0])):
-        others = []
+            converted_keys[rules.renamed(key)] = key
+        elif name in state:
+            plain_keys.setdefault(id(state[name]), []).append(key)
+
+    for block in _by_block(weights):
+        to_convert = []
         for name, tensor in block:
-            if name in own and id(own[name]) in keys_of:
-                yield from ((key, tensor) for key in keys_of.pop(id(own[name])))
-            elif name in own:
-                others.append((name, tensor))
-        for name, tensor in as_stored(others, model):
-            yield converted.get(names.renamed(name), name), tensor
-    for key in itertools.chain(untouched, *keys_of.values()):  # the latter are buffers
+            if name not in state:
+                continue
+            keys = plain_keys.pop(id(state[name]), [])
+            for key in keys:
+                yield key, tensor
+            if not keys:
+                to_convert.append((name, tensor))
+        for name, tensor in as_stored(to_convert, model):
+            yield converted_keys.get(rules.renamed(name), name), tensor
+
+    for keys in plain_keys.values():  # `weights` had no values for these, so they are buffers
+        untouched_keys += keys
+    for key in untouched_keys:
         yield key, stored[key]()
 
 
-def exactly_those_of(model: Any, weights: Weights) -> Weights:
-    """For an engine. vLLM only warns of a tensor that was left out, and keeps the old one."""
-    missing = set(model.state_dict())
-    for name, tensor in weights:
-        if name not in missing:
-            raise RuntimeError(f"The engine was sent an unknown tensor, {name}.")
-        missing.remove(name)
-        yield name, tensor
-    if missing:
-        raise RuntimeError(f"The engine was not sent {sorted(missing)}.")
-
-
 def write(folder: Path, weights: Weights) -> None:
-    """One model.safetensors, or several numbered files and their index."""
-    held: dict[str, Tensor] = {}
+    """Write one model.safetensors, or several numbered files and their index."""
+    pending: dict[str, Tensor] = {}
+    pending_bytes = total_bytes = 0
     names_by_file: list[list[str]] = []
-    held_bytes = total_bytes = 0
 
     def flush() -> None:
-        save_file(held, folder / f"{len(names_by_file)}.part", metadata={"format": "pt"})
-        names_by_file.append(list(held))
-        held.clear()
+        # A file's final name holds the number of files, which is not known yet.
+        save_file(pending, folder / f"{len(names_by_file)}.part", metadata={"format": "pt"})
+        names_by_file.append(list(pending))
+        pending.clear()
 
     for name, tensor in weights:
-        if held and held_bytes + tensor.nbytes > FILE_BYTES:
+        if pending and pending_bytes + tensor.nbytes > FILE_BYTES:
             flush()
-            held_bytes = 0
-        # A copy, since safetensors refuses tensors that share their memory.
-        held[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        held_bytes += tensor.nbytes
+            pending_bytes = 0
+        # Always copy, since safetensors refuses tensors that share memory.
+        pending[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        pending_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     flush()
 
-    count, file_of = len(names_by_file), dict[str, str]()
-    for index, names in enumerate(names_by_file):
-        file = f"model-{index + 1:05}-of-{count:05}" if count > 1 else "model"
-        (folder / f"{index}.part").rename(folder / f"{file}.safetensors")
-        file_of |= dict.fromkeys(names, f"{file}.safetensors")
-    if count > 1:
-        listing = {"metadata": {"total_size": total_bytes}, "weight_map": file_of}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
+    count = len(names_by_file)
+    if count == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(names_by_file):
+        file = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))

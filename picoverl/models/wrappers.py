@@ -1,4 +1,7 @@
-"""A language model in a wrapper for media. A run on text holds the language model alone."""
+"""Multimodal models, which wrap a language model together with towers for images or audio.
+
+A run on text removes the towers, and holds the language model alone.
+"""
 
 import copy
 import json
@@ -21,8 +24,9 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "chat_template.json",
 )
-# On text, all three axes of their position encoding are equal, which makes them these models.
+# On text, the three axes of these models' position encoding are equal, so each is a plain model.
 _SAME_ON_TEXT = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+# Modules beside the language model that a wrapper runs even on text.
 _NEEDED_FOR_TEXT = {"gemma3n": ("embed_vision", "embed_audio")}
 
 
@@ -31,30 +35,30 @@ def is_for_audio(config: PreTrainedConfig) -> bool:
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
-    is_known = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or is_for_audio(config)
-    return is_known and config.get_text_config() is not config and not config.is_encoder_decoder
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or is_for_audio(config)
+    has_text_config = config.get_text_config() is not config
+    return is_multimodal and has_text_config and not config.is_encoder_decoder
 
 
-def settle_tie(config: PreTrainedConfig, path: str) -> None:
-    """Where the two configs disagree on a tied head, the files decide."""
-    both = (config, config.get_text_config())
-    if len({getattr(each, "tie_word_embeddings", None) for each in both} - {None}) < 2:
+def resolve_tied_head(config: PreTrainedConfig, path: str) -> None:
+    """Let the files decide whether the head is tied, if the wrapper and its text config differ."""
+    text_config = config.get_text_config()
+    outer = getattr(config, "tie_word_embeddings", None)
+    inner = getattr(text_config, "tie_word_embeddings", None)
+    if outer is None or inner is None or outer == inner:
         return
-    index = weight_files.find(path, "model.safetensors.index.json")  # which spares a download
-    names = json.loads(index.read_text())["weight_map"] if index else weight_files.stored_at(path)
-    for each in both:
-        each.tie_word_embeddings = not any("lm_head" in name for name in names)
-
-
-def decoder_prefix(model: Any) -> str:
-    """What the names of the language model's tensors start with, but for the head's."""
-    decoder = model.get_decoder()
-    name = next(name for name, module in model.named_modules() if module is decoder)
-    return f"{name}." if name else ""
+    index = weight_files.find(path, "model.safetensors.index.json")
+    if index:  # it lists the names, which saves downloading the weights
+        names = json.loads(index.read_text())["weight_map"]
+    else:
+        names = weight_files.stored_at(path)
+    is_tied = not any("lm_head" in name for name in names)
+    config.tie_word_embeddings = is_tied
+    text_config.tie_word_embeddings = is_tied
 
 
 def _tower_names(model: Any) -> list[str]:
-    """All that stands beside the language model in the wrapper's backbone."""
+    """Return the names of everything beside the language model in the wrapper's backbone."""
     backbone, decoder = model.base_model, model.get_decoder()
     if decoder not in backbone.children():
         return []
@@ -68,36 +72,64 @@ def remove_towers(model: Any) -> None:
         setattr(model.base_model, name, None)
 
 
-def keep_towers(model: Any) -> None:
+def mark_towers(model: Any) -> None:
+    """Give each tower a `tower_name`, by which `towers_of` finds it."""
     for name in _tower_names(model):
         getattr(model.base_model, name).tower_name = name
 
 
 def towers_of(model: Any) -> list[Any]:
-    """With their projectors. There are none in a run on text."""
-    return [each for each in model.modules() if hasattr(each, "tower_name")]
+    """Return the towers and their projectors. A run on text has none."""
+    return [module for module in model.modules() if hasattr(module, "tower_name")]
+
+
+def decoder_prefix(model: Any) -> str:
+    """Return the prefix of the names of the language model's tensors, other than its head."""
+    decoder = model.get_decoder()
+    for name, module in model.named_modules():
+        if module is decoder and name:
+            return f"{name}."
+    return ""
 
 
 def language_config(model: Any) -> PreTrainedConfig | None:
-    """Of a model that is the wrapper's language model and no more, if transformers has one."""
-    text = copy.deepcopy(model.config.get_text_config())
+    """Return a config for the language model alone, if transformers has a class for that."""
+    config = copy.deepcopy(model.config.get_text_config())
+    # The wrapper's config decides the tie, so it is read off the model.
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    text.tie_word_embeddings = head.weight is embeddings.weight  # the wrapper's config decides
-    if kind := _SAME_ON_TEXT.get(text.model_type):
-        fields = {name: x for name, x in text.to_dict().items() if name != "model_type"}
-        rope = fields["rope_parameters"]
-        fields["rope_parameters"] = {k: rope[k] for k in rope if "mrope" not in k and k != "type"}
-        text = AutoConfig.for_model(kind, **fields)
-    return text if type(text) in MODEL_FOR_CAUSAL_LM_MAPPING else None
+    config.tie_word_embeddings = head.weight is embeddings.weight
+    if config.model_type in _SAME_ON_TEXT:
+        fields = config.to_dict()
+        model_type = _SAME_ON_TEXT[fields.pop("model_type")]
+        rope = {}
+        for name, value in fields["rope_parameters"].items():
+            if "mrope" not in name and name != "type":
+                rope[name] = value
+        fields["rope_parameters"] = rope
+        config = AutoConfig.for_model(model_type, **fields)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    return config
+
+
+def processor_files(path: str) -> dict[str, Path]:
+    """Return the processor's files that the model has, by name."""
+    files = {}
+    for name in PROCESSOR_FILES:
+        file = weight_files.find(path, name)
+        if file:
+            files[name] = file
+    return files
 
 
 def copy_processor(path: str, folder: Path) -> None:
-    for name in PROCESSOR_FILES:
-        if file := weight_files.find(path, name):
-            shutil.copyfile(file, folder / name)
+    for name, file in processor_files(path).items():
+        shutil.copyfile(file, folder / name)
 
 
-def processors_template(path: str) -> str | None:
-    """Some models have a chat template only for their processor."""
+def processor_chat_template(path: str) -> str | None:
+    """Return the processor's chat template. Some models have none in their tokenizer."""
     file = weight_files.find(path, "chat_template.json")
-    return json.loads(file.read_text()).get("chat_template") if file else None
+    if file is None:
+        return None
+    return json.loads(file.read_text()).get("chat_template")
