@@ -76,7 +76,9 @@ def device_mesh(shards: int, inner: int = 1) -> DeviceMesh:
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(sizes))
 
 
-def shard(model: Any, weights: Weights, config: Config, fsdp: FsdpConfig, role: str = "") -> Offload:
+def shard(
+    model: Any, weights: Weights, config: Config, fsdp: FsdpConfig, role: str = ""
+) -> Offload:
     """Shard a model that is on the meta device, and fill each rank's shards from `weights`.
 
     No rank ever holds the full model. Use it inside the `on_device()` of the result.
@@ -98,7 +100,9 @@ def shard(model: Any, weights: Weights, config: Config, fsdp: FsdpConfig, role: 
     else:
         mesh = device_mesh(shards)
         for block in blocks:
-            fully_shard(block, mesh=mesh, reshard_after_forward=fsdp.reshard_after_forward, **options)
+            fully_shard(
+                block, mesh=mesh, reshard_after_forward=fsdp.reshard_after_forward, **options
+            )
         # The root takes the embeddings and the head, so that tied ones stay one parameter.
         fully_shard(model, mesh=mesh, **options)
     if fsdp.forward_prefetch:
@@ -259,9 +263,9 @@ class Worker:
         if not self.model.is_packed:
             budget = Budget(1, counts_tokens=False)
         ranks = self.mesh.size("dp")
-        # Every rank makes the same plan, which keeps a prompt's samples together, and takes its part.
-        everyones = packing.plan_micro_batches(packing.sizes_of(batch, rows), budget, ranks)
-        return everyones[self.mesh.rank("dp") :: ranks]
+        # Every rank makes the same plan, which keeps a prompt's samples together.
+        plan = packing.plan_micro_batches(packing.sizes_of(batch, rows), budget, ranks)
+        return plan[self.mesh.rank("dp") :: ranks]
 
     def budget(self, batch: Batch, max_tokens: int | None) -> Budget:
         """Return the size of a micro-batch, given a setting for the tokens on each rank."""

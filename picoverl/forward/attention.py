@@ -1,15 +1,15 @@
 """Attention over a packed row, plugged into unmodified transformers models.
 
-A model whose attention implementation is `NAME` is called with a `layout`, an object that knows
-which tokens may see which. Queries, keys and values are [batch, heads, tokens, head size].
+A model whose attention implementation is `NAME` is called with a `layout`: an object that knows
+which tokens may see which, and that computes the attention. `PackedLayout` is the one for training.
+Queries, keys and values are [batch, heads, tokens, head size].
 """
 
 import functools
 import inspect
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -24,12 +24,13 @@ from picoverl.forward.packing import Segment, path_to
 from picoverl.models import wrappers
 
 NAME = "picoverl"
-BLOCK = 512  # queries that attend at once where there is no varlen kernel
-SPARE_PAIRS = 2**14  # of a query and a key. Masking out so many costs less than one more call
-# The kernel always takes grouped queries. torch 2.13 must be told; 2.11 has no such keyword.
-_GROUPED_QUERIES: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
+BLOCK = 512  # the most queries in one call, where there is no variable-length kernel
+PAIRS_PER_CALL = 2**14  # a call's overhead, as the number of query-key pairs that cost as much
+
+# The kernel always takes grouped queries. torch 2.13 must be told so; 2.11 has no such keyword.
+_VARLEN_OPTIONS: dict[str, Any] = {}
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    _VARLEN_OPTIONS["enable_gqa"] = True
 
 
 class AttentionOptions(NamedTuple):
@@ -38,261 +39,386 @@ class AttentionOptions(NamedTuple):
     scale: float | None = None
     window: int | None = None  # tokens seen, the current one included
     softcap: float | None = None
-    sinks: Tensor | None = None  # [heads]; a score that takes attention, and gives no value
+    sinks: Tensor | None = None  # [heads]; an extra score in the softmax, which has no value
 
 
 class Layout(Protocol):
+    """The only part of a forward pass in which tokens see each other."""
+
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Returns [batch, tokens, heads, head size]."""
+        """Return an attention layer's output, as [batch, tokens, heads, head size]."""
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        """A recurrent layer's output. Both are [batch, tokens, width]."""
+        """Return a recurrent layer's output. It is [batch, tokens, width], as `hidden` is."""
 
 
-@torch.compiler.disable  # a layout differs with every micro-batch
-def _dispatch(
+@torch.compiler.disable  # the layout differs with every micro-batch
+def _call_layout(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, layout: Layout, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    options = AttentionOptions(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    options = AttentionOptions(
+        scale=kwargs.get("scaling"),
+        window=kwargs.get("sliding_window"),
+        softcap=kwargs.get("softcap"),
+        sinks=kwargs.get("s_aux"),
+    )
     return layout.attend(layer, q, k, v, options), None
 
 
-AttentionInterface.register(NAME, _dispatch)
+AttentionInterface.register(NAME, _call_layout)
 
 
 def choose(model: Any, name: str) -> None:
-    """For the language model. A tower for media keeps an attention of transformers' own."""
+    """Set the language model's attention implementation. Image and audio encoders use SDPA."""
     model.set_attn_implementation(name)
     for tower in wrappers.towers_of(model):
         if hasattr(tower, "set_attn_implementation"):
             tower.set_attn_implementation("sdpa")
 
 
-def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-    """An additive mask [queries, keys], for queries that are the last of the keys."""
-    positions = torch.arange(keys, device=like.device)
-    own = positions[keys - queries :, None]
-    hidden = (positions > own) | (positions <= own - (window or keys))
-    return like.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
-
-
-def scale_and_cap(scores: Tensor, head_size: int, options: AttentionOptions) -> Tensor:
-    scores = scores * (head_size**-0.5 if options.scale is None else options.scale)
-    return torch.tanh(scores / options.softcap) * options.softcap if options.softcap else scores
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
-) -> Tensor:
-    if options.sinks is not None:
-        return _attend_with_sinks(q, k, v, bias, options)
-    if options.softcap or q.is_cuda:  # CUDA's masked kernel takes no grouped queries
-        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
-    if not options.softcap:
-        # That kernel also needs a mask at an aligned address, which a slice may not be.
-        bias = bias.clone() if bias is not None and q.is_cuda else bias
-        is_grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(
-            q, k, v, bias, scale=options.scale, enable_gqa=is_grouped
-        )
-    scores = scale_and_cap(q @ k.mT, q.shape[-1], options)
-    scores = scores if bias is None else scores + bias
-    return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-
-
-def _attend_with_sinks(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
-) -> Tensor:
-    """A sink is one more key, with a value of zero. https://arxiv.org/abs/2508.10925
-
-    Its score comes from a further channel, in which each query holds its head's sink and only that
-    key is not zero. In the mask it would need a gradient, which rules the fused kernels out.
-    """
-    assert options.sinks is not None
-    size, scale = v.shape[-1], options.scale or q.shape[-1] ** -0.5
-    more = 8  # channels, as the kernels want a multiple of that
-    sinks = options.sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)
-    q = torch.cat([F.pad(q, (0, more - 1)), sinks], -1)
-    k, v = (F.pad(each, (0, more, 0, 1)) for each in (k, v))
-    k[:, :, -1, -1] = 1 / scale
-    bias = None if bias is None else F.pad(bias, (0, 1))
-    return attend(q, k, v, bias, options._replace(scale=scale, sinks=None))[..., :size]
-
-
-def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
-    if not q.is_cuda or q.dtype == torch.float32 or options.softcap or options.sinks is not None:
-        return False
-    size = q.shape[-1]
-    card = torch.cuda.get_device_capability(q.device)
-    has_little_memory = card in ((8, 6), (8, 9)) or card[0] == 12  # for these sizes' backward pass
-    fits = size <= 256 and size % 8 == 0 and not (192 < size <= 224 and has_little_memory)
-    return fits and size == v.shape[-1] and card[0] >= 8
-
-
-def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+# The packed row
 
 
 class _Call(NamedTuple):
-    """Neighbouring segments that attend together, to keys that one mask tells apart."""
+    """Neighbouring segments whose attention is computed in one call, with one mask."""
 
-    own: list[int]
-    seen: list[int]  # in order, and with those last
+    query_segments: list[int]
+    key_segments: list[int]  # in order, so the query segments come last
+
+
+class _VarlenArguments(NamedTuple):
+    key_index: Tensor  # for each segment in turn, the places in the row of the keys that it sees
+    query_starts: Tensor
+    key_starts: Tensor
+    max_keys: int
 
 
 class PackedLayout:
     """Each segment attends to the keys of its prefixes, followed by its own.
 
-    The cost is linear in the samples of a group; one mask for the whole group would be quadratic.
+    The cost is linear in the samples of a group, where one mask for the row would be quadratic.
+    `pictures` is for a model in which the tokens of an image all see each other: it numbers each
+    token's image from 1, and is 0 for text.
+
     This is no dataclass because FSDP copies those, and the layers share what it caches.
-    `pictures` numbers the tokens of each picture, from 1, in a model where those see each other.
     """
 
     def __init__(self, segments: Sequence[Segment], pictures: Tensor | None = None) -> None:
-        self.segments, self.pictures = segments, pictures
+        self.segments = segments
+        self.pictures = pictures
         self.lengths = [segment.length for segment in segments]
         self.paths = [path_to(index, segments) for index in range(len(segments))]
-        self.options_seen: set[AttentionOptions] = set()
-        self._biases: dict[int | None, Tensor] = {}  # by window
-        self._masks: dict[tuple[int, int | None], Tensor | None] = {}  # by call and window
-        self._varlen: tuple[Tensor, Tensor, Tensor, int] | None = None
+        self.options_seen: set[AttentionOptions] = set()  # for the check at the start
+        self._causal_biases: dict[int | None, Tensor] = {}  # by window
+        self._tree_biases: dict[tuple[int, int | None], Tensor | None] = {}  # by call and window
+        self._varlen_arguments: _VarlenArguments | None = None
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
         self.options_seen.add(options._replace(sinks=None))
         if has_varlen_kernel(q, v, options) and self.pictures is None:
-            return self._in_one_call(q, k, v, options)
-        # Unlike slices, the parts of a split share one cheap backward step.
-        queries = q.split([self._count(call.own) for call in self.calls], dim=2)
-        keys, values = (each.split(self.lengths, dim=2) for each in (k, v))
-        outputs: list[Tensor] = []
-        for number, (call, own_q) in enumerate(zip(self.calls, queries, strict=True)):
-            own_k, own_v = (_joined([x[i] for i in call.seen], 2) for x in (keys, values))
-            if (key := (number, options.window)) not in self._masks:
-                self._masks[key] = self._mask(call, options.window, q)
-            if self._masks[key] is None:
-                outputs += self.in_blocks(own_q, own_k, own_v, options)
-            else:
-                outputs.append(
-                    attend(own_q, own_k, own_v, self._masks[key], options).transpose(1, 2)
-                )
-        return _joined(outputs, 1)
+            return self._attend_with_varlen_kernel(q, k, v, options)
+        return self._attend_with_masks(q, k, v, options)
 
-    def _count(self, indices: Iterable[int]) -> int:
-        return sum(self.lengths[index] for index in indices)
+    # On a GPU: the whole row in one call of flash attention
+
+    def _attend_with_varlen_kernel(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Treat each segment as a sequence of its own, with a copy of its prefixes' keys.
+
+        The kernel aligns its causal mask with the end of the keys, which is what a prefix needs.
+        """
+        if self._varlen_arguments is None:
+            self._varlen_arguments = self._make_varlen_arguments(q.device)
+        key_index, query_starts, key_starts, max_keys = self._varlen_arguments
+        tokens_before = options.window - 1 if options.window else -1  # -1 is no limit
+        output = varlen_attn(
+            q[0].transpose(0, 1).contiguous(),
+            k[0].transpose(0, 1).index_select(0, key_index),
+            v[0].transpose(0, 1).index_select(0, key_index),
+            query_starts,
+            key_starts,
+            max(self.lengths),
+            max_keys,
+            scale=options.scale,
+            window_size=(tokens_before, 0),
+            **_VARLEN_OPTIONS,
+        )
+        assert isinstance(output, Tensor)
+        return output[None]
+
+    def _make_varlen_arguments(self, device: torch.device) -> _VarlenArguments:
+        def starts(lengths: list[int]) -> Tensor:
+            on_host = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+            return on_host.to(device, non_blocking=True)
+
+        places = torch.arange(sum(self.lengths)).split(self.lengths)
+        key_index = _concatenate(places, itertools.chain(*self.paths), dim=0)
+        key_lengths = [self._tokens_in(path) for path in self.paths]
+        return _VarlenArguments(
+            key_index=key_index.to(device, non_blocking=True),
+            query_starts=starts(self.lengths),
+            key_starts=starts(key_lengths),
+            max_keys=max(key_lengths),
+        )
+
+    # Everywhere else: a few segments at a time, with a mask
+
+    def _attend_with_masks(
+        self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        # Unlike slices, the parts of a split share one cheap step in the backward pass.
+        queries = q.split([self._tokens_in(call.query_segments) for call in self.calls], dim=2)
+        keys = k.split(self.lengths, dim=2)
+        values = v.split(self.lengths, dim=2)
+        outputs: list[Tensor] = []
+        for number, call in enumerate(self.calls):
+            call_q = queries[number]
+            call_k = _concatenate(keys, call.key_segments, dim=2)
+            call_v = _concatenate(values, call.key_segments, dim=2)
+            if (number, options.window) not in self._tree_biases:
+                self._tree_biases[number, options.window] = self._tree_bias(call, options.window, q)
+            bias = self._tree_biases[number, options.window]
+            if bias is None:
+                outputs += self.in_blocks(call_q, call_k, call_v, options)
+            else:
+                outputs.append(attend(call_q, call_k, call_v, bias, options).transpose(1, 2))
+        return _concatenate(outputs, range(len(outputs)), dim=1)
 
     @functools.cached_property
     def calls(self) -> list[_Call]:
-        """Short responses to a long prompt would each copy its keys, and so they share a call."""
-        calls, needed = list[_Call](), 0
+        """Return the segments in groups that share a call, where little is masked out in return.
+
+        Otherwise each short response to a long prompt would copy that prompt's keys.
+        """
+        calls: list[_Call] = []
+        useful_pairs = 0  # of a query and a key, in the last call
         for index, path in enumerate(self.paths):
-            pairs = self.lengths[index] * self._count(path)
+            pairs = self.lengths[index] * self._tokens_in(path)
             if calls:
-                both = _Call([*calls[-1].own, index], sorted({*calls[-1].seen, *path}))
-                queries, keys = map(self._count, both)
-                if queries <= BLOCK and queries * keys <= 1.25 * (needed + pairs) + SPARE_PAIRS:
-                    calls[-1], needed = both, needed + pairs
+                last = calls[-1]
+                merged = _Call([*last.query_segments, index], sorted({*last.key_segments, *path}))
+                queries = self._tokens_in(merged.query_segments)
+                merged_pairs = queries * self._tokens_in(merged.key_segments)
+                affordable_pairs = 1.25 * (useful_pairs + pairs) + PAIRS_PER_CALL
+                if queries <= BLOCK and merged_pairs <= affordable_pairs:
+                    calls[-1] = merged
+                    useful_pairs += pairs
                     continue
             calls.append(_Call([index], path))
-            needed = pairs
+            useful_pairs = pairs
         return calls
 
-    def _mask(self, call: _Call, window: int | None, like: Tensor) -> Tensor | None:
-        """None where a causal one will do."""
-        starts = [0, *itertools.accumulate(self.lengths)]
-        has_picture = (
-            self.pictures is not None
-            and self.pictures[starts[call.own[0]] : starts[call.own[-1] + 1]].any()
-        )
-        if len(call.own) == 1 and not has_picture:
-            return None
-        lengths = torch.tensor([self.lengths[index] for index in call.seen])
-        ends = (self._count(self.paths[index]) for index in call.seen)
-        positions = torch.cat([torch.arange(x - n, x) for x, n in zip(ends, lengths, strict=True)])
-        distances = positions[len(positions) - self._count(call.own) :, None] - positions
-        is_seen = (distances >= 0) & (distances < (window or len(positions) + 1))
+    def _tree_bias(self, call: _Call, window: int | None, like: Tensor) -> Tensor | None:
+        """Return the call's additive mask [queries, keys], or None if it is simply causal."""
+        queries = self._tokens_in(call.query_segments)
+        images = None
         if self.pictures is not None:
-            numbers = torch.cat([self.pictures[starts[i] : starts[i + 1]] for i in call.seen])
-            own = numbers[len(numbers) - len(distances) :, None]
-            is_seen |= (own == numbers) & (own > 0) & (distances < (window or len(positions) + 1))
-        is_above = torch.tensor([[i in self.paths[own] for i in call.seen] for own in call.own])
-        is_above = is_above.repeat_interleave(lengths[-len(call.own) :], 0)
-        is_seen &= is_above.repeat_interleave(lengths, 1)
+            images = _concatenate(self.pictures.split(self.lengths), call.key_segments, dim=0)
+            images_of_queries = images[len(images) - queries :, None]
+        has_image = images is not None and bool(images_of_queries.any())
+        if len(call.query_segments) == 1 and not has_image:
+            return None
+
+        # A query sees the keys that are at earlier positions, or in its image,
+        segment_positions = []
+        for index in call.key_segments:
+            end = self._tokens_in(self.paths[index])
+            segment_positions.append(torch.arange(end - self.lengths[index], end))
+        positions = torch.cat(segment_positions)
+        distances = positions[len(positions) - queries :, None] - positions
+        is_seen = distances >= 0
+        if has_image:
+            is_seen |= (images_of_queries == images) & (images_of_queries > 0)
+        # if they are within its window,
+        if window:
+            is_seen &= distances < window
+        # and in its own segment or a prefix of that.
+        on_path = []
+        for query_segment in call.query_segments:
+            on_path.append([index in self.paths[query_segment] for index in call.key_segments])
+        key_lengths = torch.tensor(self.lengths)[call.key_segments]
+        query_lengths = key_lengths[-len(call.query_segments) :]
+        is_on_path = torch.tensor(on_path).repeat_interleave(query_lengths, dim=0)
+        is_seen &= is_on_path.repeat_interleave(key_lengths, dim=1)
         return like.new_zeros(is_seen.shape).masked_fill_(~is_seen.to(like.device), -torch.inf)
-
-    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        return self.recur_from({}, step, hidden, kept=())[0]
-
-    def recur_from(
-        self, first: dict[int, recurrent.State], step: recurrent.Step, hidden: Tensor, kept: Any
-    ) -> tuple[Tensor, dict[int, recurrent.State]]:
-        """Level by level. Also gives the states that the segments in `kept` leave."""
-        parts, outputs, states = hidden[0].split(self.lengths), {}, dict[Any, recurrent.State]()
-        needed = {*kept, *(segment.prefix for segment in self.segments)}
-        levels = defaultdict(list)
-        for index, path in enumerate(self.paths):
-            levels[(len(path), True) if index in needed else (math.inf, False)].append(index)
-        for (_, keeps), indices in sorted(levels.items()):
-            before = [first.get(i) or states.get(self.segments[i].prefix, ()) for i in indices]
-            results = recurrent.in_batches(step, [parts[i] for i in indices], before, keeps)
-            for index, result in zip(indices, results, strict=True):
-                outputs[index], states[index] = result
-        return torch.cat([outputs[index] for index in range(len(parts))])[None], states
 
     def in_blocks(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Iterator[Tensor]:
-        """The outputs of queries that are the last of the keys. Memory is linear in the keys."""
-        end, is_long = k.shape[2] - q.shape[2], q.shape[2] > BLOCK
-        self._bias(min(BLOCK, q.shape[2]), k.shape[2], options.window, q)
-        for block in q.split(BLOCK, dim=2) if is_long else [q]:
+        """Yield causal attention for a block of queries at a time, so memory is linear in the keys.
+
+        The queries belong to the last of the keys.
+        """
+        queries, keys = q.shape[2], k.shape[2]
+        self._causal_bias(min(BLOCK, queries), keys, options.window, q)  # make the largest first
+        is_long = queries > BLOCK
+        # These cases would store the scores, or a copy of the mask, for the backward pass.
+        stores_much = bool(options.softcap) or options.sinks is not None or q.is_cuda
+
+        end = keys - queries
+        blocks = q.split(BLOCK, dim=2) if is_long else [q]
+        for block in blocks:
             start = max(0, end + 1 - options.window) if options.window else 0
             end += block.shape[2]
-            keys, values = (x if end - start == x.shape[2] else x[:, :, start:end] for x in (k, v))
-            bias = self._bias(block.shape[2], end - start, options.window, q)
-            # Those paths would keep scores, or a copy of the mask, for the backward pass.
-            keeps_much = options.softcap or options.sinks is not None or q.is_cuda
-            if is_long and q.requires_grad and keeps_much:
-                output = checkpoint(attend, block, keys, values, bias, options, use_reentrant=False)
+            block_k, block_v = k, v
+            if end - start < keys:  # even a slice of everything has a cost in the backward pass
+                block_k, block_v = k[:, :, start:end], v[:, :, start:end]
+            bias = self._causal_bias(block.shape[2], end - start, options.window, q)
+            arguments = (block, block_k, block_v, bias, options)
+            if is_long and stores_much and q.requires_grad:
+                output = checkpoint(attend, *arguments, use_reentrant=False)
             else:
-                output = attend(block, keys, values, bias, options)
+                output = attend(*arguments)
             yield output.transpose(1, 2)
 
-    def _bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-        """Every mask is the last corner of a larger one, so all share their memory."""
-        rows, columns = self._biases[window].shape if window in self._biases else (0, 0)
+    def _causal_bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+        """Return a causal mask as the lower right corner of the largest so far, to share memory."""
+        rows = columns = 0
+        if window in self._causal_biases:
+            rows, columns = self._causal_biases[window].shape
         if queries > rows or keys > columns:
-            self._biases[window] = causal_bias(max(queries, rows), max(keys, columns), window, like)
-        return self._biases[window][-queries:, -keys:]
+            larger = causal_bias(max(queries, rows), max(keys, columns), window, like)
+            self._causal_biases[window] = larger
+        return self._causal_biases[window][-queries:, -keys:]
 
-    def _in_one_call(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        """Flash attention aligns a causal mask with the end of the keys, as a prefix needs."""
-        if self._varlen is None:
-            places = torch.arange(q.shape[2]).split(self.lengths)
-            visible = [torch.cat([places[index] for index in path]) for path in self.paths]
-            key_lengths = [len(each) for each in visible]
-            starts = [
-                torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-                for lengths in (self.lengths, key_lengths)
-            ]
-            sent = [each.to(q.device, non_blocking=True) for each in (torch.cat(visible), *starts)]
-            self._varlen = (sent[0], sent[1], sent[2], max(key_lengths))
-        key_index, query_starts, key_starts, most_keys = self._varlen
-        q, k, v = (each[0].transpose(0, 1) for each in (q, k, v))
-        output = varlen_attn(
-            q.contiguous(),
-            k.index_select(0, key_index),
-            v.index_select(0, key_index),
-            query_starts,
-            key_starts,
-            max(self.lengths),
-            most_keys,
-            scale=options.scale,
-            window_size=(options.window - 1 if options.window else -1, 0),
-            **_GROUPED_QUERIES,
-        )
-        assert isinstance(output, Tensor)
-        return output[None]
+    def _tokens_in(self, segments: Iterable[int]) -> int:
+        return sum(self.lengths[index] for index in segments)
+
+    # Recurrent layers
+
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        output, _ = self.recur_from({}, step, hidden, kept=())
+        return output
+
+    def recur_from(
+        self,
+        first_states: dict[int, recurrent.State],
+        step: recurrent.Step,
+        hidden: Tensor,
+        kept: Collection[int | None],
+    ) -> tuple[Tensor, dict[int, recurrent.State]]:
+        """Run each segment from the state that its prefix left, or from its `first_states` entry.
+
+        Return the output, and states by segment that include the final ones of those in `kept`.
+        """
+        # Segments whose state is needed run by their depth in the tree, and then all the others.
+        needs_state = {*kept, *(segment.prefix for segment in self.segments)}
+        levels = defaultdict(list)
+        leaves = []
+        for index, path in enumerate(self.paths):
+            if index in needs_state:
+                levels[len(path)].append(index)
+            else:
+                leaves.append(index)
+
+        inputs = hidden[0].split(self.lengths)
+        outputs: list[Any] = [None] * len(inputs)
+        states: dict[Any, recurrent.State] = {}
+
+        def run(indices: list[int], keeps_states: bool) -> None:
+            parts, states_before = [], []
+            for index in indices:
+                parts.append(inputs[index])
+                from_prefix = states.get(self.segments[index].prefix, ())
+                states_before.append(first_states.get(index, from_prefix))
+            results = recurrent.in_batches(step, parts, states_before, keeps_states)
+            for index, result in zip(indices, results, strict=True):
+                outputs[index], states[index] = result
+
+        for depth in sorted(levels):
+            run(levels[depth], keeps_states=True)
+        run(leaves, keeps_states=False)
+        return torch.cat(outputs)[None], states
+
+
+def _concatenate(parts: Sequence[Tensor], indices: Iterable[int], dim: int) -> Tensor:
+    """Concatenate the parts with these indices. A single one is not copied."""
+    chosen = [parts[index] for index in indices]
+    if len(chosen) == 1:
+        return chosen[0]
+    return torch.cat(chosen, dim)
+
+
+# One call of attention
+
+
+def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
+    """Return whether torch's variable-length flash attention supports these inputs."""
+    if not q.is_cuda or q.dtype == torch.float32 or options.softcap or options.sinks is not None:
+        return False
+    head_size = q.shape[-1]
+    if head_size > 256 or head_size % 8 or head_size != v.shape[-1]:
+        return False
+    capability = torch.cuda.get_device_capability(q.device)
+    # These cards have too little shared memory for the backward pass of some head sizes.
+    if capability in ((8, 6), (8, 9)) or capability[0] == 12:
+        return not 192 < head_size <= 224
+    return capability[0] >= 8
+
+
+def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """Return an additive mask [queries, keys], for queries that belong to the last of the keys."""
+    key_positions = torch.arange(keys, device=like.device)
+    query_positions = key_positions[keys - queries :, None]
+    is_hidden = key_positions > query_positions
+    if window:
+        is_hidden |= key_positions <= query_positions - window
+    return like.new_zeros(queries, keys).masked_fill_(is_hidden, -torch.inf)
+
+
+def scale_and_cap(scores: Tensor, head_size: int, options: AttentionOptions) -> Tensor:
+    scale = head_size**-0.5 if options.scale is None else options.scale
+    scores = scores * scale
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    return scores
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """Return attention under an additive mask, as [batch, heads, tokens, head size]."""
+    if options.sinks is not None:
+        return _attend_with_sinks(q, k, v, bias, options)
+    if options.softcap or q.is_cuda:  # CUDA's masked kernel takes no grouped queries
+        queries_per_key = q.shape[1] // k.shape[1]
+        k = k.repeat_interleave(queries_per_key, dim=1)
+        v = v.repeat_interleave(queries_per_key, dim=1)
+
+    if options.softcap:  # SDPA has no cap
+        scores = scale_and_cap(q @ k.mT, q.shape[-1], options)
+        if bias is not None:
+            scores = scores + bias
+        return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+    if bias is not None and q.is_cuda:
+        bias = bias.clone()  # the kernel needs an aligned address, which a slice may not have
+    is_grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale, enable_gqa=is_grouped)
+
+
+def _attend_with_sinks(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions
+) -> Tensor:
+    """Treat the sink as one more key, whose value is zero. https://arxiv.org/abs/2508.10925
+
+    Its score comes from an extra channel, in which each query holds its head's sink and only that
+    key is not zero. In the mask, the score would need a gradient, which rules out fused kernels.
+    """
+    assert options.sinks is not None
+    head_size = v.shape[-1]
+    scale = options.scale or q.shape[-1] ** -0.5
+    extra_channels = 8  # the kernels want a multiple of that
+    sinks = options.sinks.to(q.dtype)[:, None, None].expand(*q.shape[:3], 1)
+    q = torch.cat([F.pad(q, (0, extra_channels - 1)), sinks], -1)
+    k = F.pad(k, (0, extra_channels, 0, 1))
+    v = F.pad(v, (0, extra_channels, 0, 1))
+    k[:, :, -1, -1] = 1 / scale
+    if bias is not None:
+        bias = F.pad(bias, (0, 1))
+    return attend(q, k, v, bias, options._replace(scale=scale, sinks=None))[..., :head_size]

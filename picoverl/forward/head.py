@@ -1,7 +1,7 @@
-"""The output head, a slice of the vocabulary at a time, so that the logits never exist whole.
+"""The output head, computed on a slice of the vocabulary at a time, so the full logits never exist.
 
 `token_statistics` is the definition. `chunked_statistics` gives the same values and gradients, and
-computes each slice again in the backward pass. N tokens, V vocabulary, K candidates.
+recomputes each slice in the backward pass. Shapes: N tokens, V vocabulary, K candidates.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -20,153 +20,193 @@ CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
 
 @dataclass(frozen=True)
 class HeadOptions:
-    """Which outputs the head is asked for."""
+    """What the head is asked for."""
 
-    names: Collection[str]  # besides log_probs: entropy, sum_pi_squared, top_ids, log_probs_at_top
+    names: Collection[str]  # the outputs that will be read: see `_by_name`
     temperature: float = 1.0
     top_k: int = 0
-    top_among: int | None = None  # only the first so many ids can be among the top
+    top_among: int | None = None  # only ids below this can be among the top k
 
 
-def postprocess_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """What a model's own forward method does after its output layer."""
-    logits = logits.float()
-    if scale := getattr(config, "logit_scale", None):  # Cohere
-        logits = logits * scale
-    if divisor := getattr(config, "logits_scaling", None):  # Granite
-        logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma 2
-        logits = torch.tanh(logits / cap) * cap
-    return logits
-
-
-def head_logits(model: Any, hidden: Tensor) -> Tensor:
-    return postprocess_logits(model.get_output_embeddings()(hidden), model.config.get_text_config())
-
-
-def token_statistics(logits: Tensor, ids: Tensor, wanted: HeadOptions) -> dict[str, Tensor]:
-    """`ids` is [N, 1 + K]: the sampled token, and then any candidates."""
-    log_probs = (logits / wanted.temperature).log_softmax(-1)
+def token_statistics(logits: Tensor, ids: Tensor, options: HeadOptions) -> dict[str, Tensor]:
+    """Return the outputs for logits [N, V] and ids [N, 1 + K]: the sampled id, then candidates."""
+    log_probs = (logits / options.temperature).log_softmax(-1)
     entropy = -torch.linalg.vecdot(log_probs.exp(), log_probs)
-    top = log_probs[:, : wanted.top_among].topk(wanted.top_k)
-    return _named(log_probs.gather(-1, ids), entropy, (2 * log_probs).exp().sum(-1), *top)
+    sum_pi_squared = (2 * log_probs).exp().sum(-1)
+    top_log_probs, top_ids = log_probs[:, : options.top_among].topk(options.top_k)
+    return _by_name(log_probs.gather(-1, ids), entropy, sum_pi_squared, top_log_probs, top_ids)
 
 
-def _named(
-    picked: Tensor, entropy: Tensor, sum_pi_squared: Tensor, top: Tensor, top_ids: Tensor
+def _by_name(
+    at_ids: Tensor, entropy: Tensor, sum_pi_squared: Tensor, top_log_probs: Tensor, top_ids: Tensor
 ) -> dict[str, Tensor]:
     return {
-        "log_probs": picked[:, 0].clone(),  # FSDP's backward hook can miss a view
-        "log_probs_at_top": picked[:, 1:].clone(),
+        "log_probs": at_ids[:, 0].clone(),  # FSDP's backward hook can miss a view
+        "log_probs_at_top": at_ids[:, 1:].clone(),
         "entropy": entropy,
         "sum_pi_squared": sum_pi_squared,
-        "top_log_probs": top,
+        "top_log_probs": top_log_probs,
         "top_ids": top_ids,
     }
 
 
+def head_logits(model: Any, hidden: Tensor) -> Tensor:
+    """Return the full logits that the model makes of its last hidden states."""
+    return postprocess_logits(model.get_output_embeddings()(hidden), model.config.get_text_config())
+
+
+def postprocess_logits(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Do what a model's own forward method does after its output layer."""
+    logits = logits.float()
+    if getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * config.logit_scale
+    if getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / config.logits_scaling
+    if getattr(config, "final_logit_softcapping", None):  # Gemma 2
+        cap = config.final_logit_softcapping
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
 def chunked_statistics(
-    model: Any, hidden: Tensor, ids: Tensor, wanted: HeadOptions
+    model: Any, hidden: Tensor, ids: Tensor, options: HeadOptions
 ) -> dict[str, Tensor]:
-    config, layer = model.config.get_text_config(), model.get_output_embeddings()
-    weight, bias = layer.weight, getattr(layer, "bias", None)
-    if type(layer) is not nn.Linear:  # an adapter's layer: see what it makes of the unit vectors
-        width = hidden.shape[1]
-        images = layer(torch.eye(width + 1, width, dtype=hidden.dtype, device=hidden.device))
-        weight, bias = (images[:-1] - images[-1]).T.contiguous(), images[-1]
+    """Return `token_statistics(head_logits(model, hidden), ids, options)`, in little memory."""
+    config = model.config.get_text_config()
 
     def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         logits = postprocess_logits(cpu.linear(hidden, weight, bias), config)
-        return logits if wanted.temperature == 1 else logits / wanted.temperature
+        if options.temperature != 1:
+            logits = logits / options.temperature
+        return logits
 
-    parameters = [weight] if bias is None else [weight, bias]
-    return _named(*_Statistics.apply(logits_of, ids, wanted, hidden, *parameters))
+    parameters = _weight_and_bias(model.get_output_embeddings(), hidden)
+    return _by_name(*_ChunkedStatistics.apply(logits_of, ids, options, hidden, *parameters))
 
 
-def _slices(ids: Tensor, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each slice, the places of `ids` in it, and which of them lie in it at all."""
+def _weight_and_bias(layer: nn.Module, hidden: Tensor) -> list[Tensor]:
+    """Return the output layer's weight, and its bias if it has one."""
+    if type(layer) is not nn.Linear:
+        # A layer with a LoRA adapter is still affine: apply it to the unit vectors and to zero.
+        width = hidden.shape[1]
+        outputs = layer(torch.eye(width + 1, width, dtype=hidden.dtype, device=hidden.device))
+        bias = outputs[-1]
+        return [(outputs[:-1] - bias).T.contiguous(), bias]
+    if layer.bias is None:
+        return [layer.weight]
+    return [layer.weight, layer.bias]
+
+
+def _vocabulary_chunks(ids: Tensor, vocab_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield each slice of the vocabulary, the ids' columns in it, and which ids are in it."""
     size = CHUNK_LOGITS[ids.device.type] // max(1, len(ids))
-    size = 2 ** max(0, size.bit_length() - 1)  # few shapes, and ones that the hardware likes
-    for start in range(0, vocabulary, size):
-        end = min(start + size, vocabulary)
-        yield slice(start, end), ids.clamp(start, end - 1) - start, (start <= ids) & (ids < end)
+    size = 2 ** max(0, size.bit_length() - 1)  # powers of 2 are few shapes, and fast ones
+    for start in range(0, vocab_size, size):
+        end = min(start + size, vocab_size)
+        columns = ids.clamp(start, end - 1) - start
+        is_inside = (start <= ids) & (ids < end)
+        yield slice(start, end), columns, is_inside
 
 
-class _Statistics(torch.autograd.Function):
+class _ChunkedStatistics(torch.autograd.Function):
+    """An online softmax. `parameters` are the output layer's weight, and its bias if it has one."""
+
     @staticmethod
     def forward(
         context: Any,
         logits_of: Callable[..., Tensor],
         ids: Tensor,
-        wanted: HeadOptions,
+        options: HeadOptions,
         hidden: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
-        # Running sums of e = exp(logit - peak), of e * (logit - peak), and of e squared.
-        total, weighted, squares = torch.zeros(3, len(ids), device=ids.device)
-        peak = torch.full_like(total, -1e30)
-        picked = torch.zeros(ids.shape, device=ids.device)
-        top, top_ids = picked[:, :0], ids[:, :0]
-        for part, places, is_here in _slices(ids, len(parameters[0])):
-            logits = logits_of(hidden, *(each[part] for each in parameters))
-            picked = torch.where(is_here, logits.gather(-1, places), picked)
-            if wanted.top_k:
-                top, top_ids = _with_the_top_of(logits, part.start, top, top_ids, wanted)
-            old_peak, peak = peak, torch.maximum(peak, logits.amax(-1))
-            fading = (old_peak - peak).exp()
-            e = logits.sub_(peak[:, None]).exp()
-            weighted = fading * (weighted + (old_peak - peak) * total) + logits.mul_(e).sum(-1)
-            total = fading * total + e.sum(-1)
-            if "sum_pi_squared" in wanted.names:
-                squares = fading**2 * squares + e.square_().sum(-1)
+        # With z = logit - the largest logit so far: running sums of e^z, z e^z and e^2z.
+        sum_exp, sum_z_exp, sum_exp_squared = torch.zeros(3, len(ids), device=ids.device)
+        max_logit = torch.full_like(sum_exp, -1e30)
+        logits_at_ids = torch.zeros(ids.shape, device=ids.device)
+        top_logits, top_ids = logits_at_ids[:, :0], ids[:, :0]
 
-        log_total = total.log()
-        entropy, squares = log_total - weighted / total, squares / total**2
-        picked, top = (x - peak[:, None] - log_total[:, None] for x in (picked, top))
+        for chunk, columns, is_inside in _vocabulary_chunks(ids, len(parameters[0])):
+            logits = logits_of(hidden, *(parameter[chunk] for parameter in parameters))
+            logits_at_ids = torch.where(is_inside, logits.gather(-1, columns), logits_at_ids)
+            if options.top_k:
+                top_logits, top_ids = _merge_top(top_logits, top_ids, logits, chunk.start, options)
+
+            new_max = torch.maximum(max_logit, logits.amax(-1))
+            shift = max_logit - new_max  # of every z in the sums so far
+            rescale = shift.exp()
+            max_logit = new_max
+            z = logits.sub_(max_logit[:, None])
+            exp_z = z.exp()
+            sum_z_exp = rescale * (sum_z_exp + shift * sum_exp) + z.mul_(exp_z).sum(-1)
+            sum_exp = rescale * sum_exp + exp_z.sum(-1)
+            if "sum_pi_squared" in options.names:
+                sum_exp_squared = rescale**2 * sum_exp_squared + exp_z.square_().sum(-1)
+
+        log_sum = sum_exp.log()
+        entropy = log_sum - sum_z_exp / sum_exp
+        sum_pi_squared = sum_exp_squared / sum_exp**2
+        log_probs = logits_at_ids - max_logit[:, None] - log_sum[:, None]
+        top_log_probs = top_logits - max_logit[:, None] - log_sum[:, None]
+
         context.logits_of = logits_of
-        context.save_for_backward(ids, peak, log_total, entropy, squares, hidden, *parameters)
-        context.mark_non_differentiable(top, top_ids)
+        statistics = (max_logit, log_sum, entropy, sum_pi_squared)
+        context.save_for_backward(ids, *statistics, hidden, *parameters)
+        context.mark_non_differentiable(top_log_probs, top_ids)
         context.set_materialize_grads(False)
-        return picked, entropy, squares, top, top_ids
+        return log_probs, entropy, sum_pi_squared, top_log_probs, top_ids
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
-        """With p the softmax, the gradient at a logit is, of log p(id): [it is id] - p; of the
-        entropy H: -p (log p + H); and of S, the sum of squares: 2 p (p - S)."""
-        ids, peak, log_total, entropy, squares, hidden, *parameters = context.saved_tensors
-        grad_picked, grad_entropy, grad_squares = grad_outputs[:3]
-        grad_picked = (
-            torch.zeros(ids.shape, device=ids.device) if grad_picked is None else grad_picked
+        """Backpropagate each slice, from these derivatives by a logit whose probability is p.
+
+        log p(id):              1 - p at that id, and -p elsewhere
+        the entropy H:          -p (log p + H)
+        the sum of squares S:   2 p (p - S)
+        """
+        ids, max_logit, log_sum, entropy, sum_pi_squared, hidden, *parameters = (
+            context.saved_tensors
         )
-        needs = context.needs_input_grad[4:]
+        grad_log_probs, grad_entropy, grad_squares = grad_outputs[:3]
+        if grad_log_probs is None:
+            grad_log_probs = torch.zeros(ids.shape, device=ids.device)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_parameters = [
-            torch.empty_like(x) if needs[i] else None for i, x in enumerate(parameters)
-        ]
-        for part, places, is_here in _slices(ids, len(parameters[0])):
-            own_hidden = hidden.detach().requires_grad_()
-            own = [x.detach()[part].requires_grad_(needs[i]) for i, x in enumerate(parameters)]
+        grad_parameters = []
+        for parameter, is_trained in zip(parameters, context.needs_input_grad[4:], strict=True):
+            grad_parameters.append(torch.empty_like(parameter) if is_trained else None)
+
+        for chunk, columns, is_inside in _vocabulary_chunks(ids, len(parameters[0])):
+            hidden_leaf = hidden.detach().requires_grad_()
+            leaves = []
+            for parameter, grad in zip(parameters, grad_parameters, strict=True):
+                leaves.append(parameter.detach()[chunk].requires_grad_(grad is not None))
             with torch.enable_grad():
-                logits = context.logits_of(own_hidden, *own)
-            log_p = (logits - peak[:, None]).sub_(log_total[:, None])
-            p, factor = log_p.exp(), -grad_picked.sum(-1, keepdim=True)
+                logits = context.logits_of(hidden_leaf, *leaves)
+
+            log_p = (logits - max_logit[:, None]).sub_(log_sum[:, None])
+            p = log_p.exp()
+            factor = -grad_log_probs.sum(-1, keepdim=True)  # of p, in the gradient at each logit
             if grad_entropy is not None:
                 factor = factor - grad_entropy[:, None] * (log_p + entropy[:, None])
             if grad_squares is not None:
-                factor = factor + 2 * grad_squares[:, None] * (p - squares[:, None])
-            logits.backward(p.mul_(factor).scatter_add_(-1, places, grad_picked * is_here))
-            grad_hidden += own_hidden.grad
-            for whole, piece in zip(grad_parameters, own, strict=True):
-                if whole is not None:
-                    whole[part] = piece.grad
+                factor = factor + 2 * grad_squares[:, None] * (p - sum_pi_squared[:, None])
+            logits.backward(p.mul_(factor).scatter_add_(-1, columns, grad_log_probs * is_inside))
+
+            grad_hidden += hidden_leaf.grad
+            for grad, leaf in zip(grad_parameters, leaves, strict=True):
+                if grad is not None:
+                    grad[chunk] = leaf.grad
         return None, None, None, grad_hidden.to(hidden.dtype), *grad_parameters
 
 
-def _with_the_top_of(
-    logits: Tensor, first_id: int, top: Tensor, top_ids: Tensor, wanted: HeadOptions
+def _merge_top(
+    top_logits: Tensor, top_ids: Tensor, logits: Tensor, first_id: int, options: HeadOptions
 ) -> tuple[Tensor, Tensor]:
-    logits = logits[:, : max(0, wanted.top_among - first_id)] if wanted.top_among else logits
-    new, places = logits.topk(min(wanted.top_k, logits.shape[1]))
-    both, both_ids = torch.cat([top, new], -1), torch.cat([top_ids, first_id + places], -1)
-    top, order = both.topk(min(wanted.top_k, both.shape[1]))
-    return top, both_ids.gather(-1, order)
+    """Return the top k among those so far and a slice of logits that starts at `first_id`."""
+    if options.top_among:
+        logits = logits[:, : max(0, options.top_among - first_id)]
+    new_logits, columns = logits.topk(min(options.top_k, logits.shape[1]))
+    candidates = torch.cat([top_logits, new_logits], -1)
+    candidate_ids = torch.cat([top_ids, first_id + columns], -1)
+    top_logits, order = candidates.topk(min(options.top_k, candidates.shape[1]))
+    return top_logits, candidate_ids.gather(-1, order)

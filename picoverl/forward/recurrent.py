@@ -1,12 +1,13 @@
 """Recurrent layers in a packed row: each segment starts from the state that its prefix left.
 
 An adapter runs one kind of layer on [batch, tokens, width] from a given state, and returns the
-output and the next state. To add a kind, write one and put it in `ADAPTERS`. The trainer and the
-built-in engine both use it, and it is checked against the model's own pass at the start.
+output and the next state. To add a kind, write an adapter and put it in `ADAPTERS`. The trainer and
+the built-in engine both use it, and it is checked against the model's own pass at the start.
 """
 
 import functools
 import inspect
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -19,107 +20,123 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-State = tuple[Tensor, ...]  # each [batch, ...], of a size that no length changes; () at the start
-Step = Callable[[Tensor, State], tuple[Tensor, State]]
+# Each tensor is [batch, ...], and does not grow with the tokens. The state at the start is ().
+State = tuple[Tensor, ...]
+Step = Callable[[Tensor, State], tuple[Tensor, State]]  # an adapter that is bound to its layer
 
-PADDING = 64  # at most, for segments that share a call. The kernels' chunks have this size
+KERNEL_CHUNK = 64  # the kernels pad the tokens to a multiple of this, so such padding is free
+
+
+def gated_delta_net(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, State]:
+    """Run a Gated DeltaNet layer: https://arxiv.org/abs/2412.06464
+
+    Its state is the convolution's last inputs and the delta rule's matrix.
+    """
+    cache = _DeltaNetCache(layer.layer_idx, state)
+    output = type(layer).forward(layer, hidden, cache_params=cache)
+    return output, (cache.conv_inputs, cache.memory)
 
 
 class _DeltaNetCache:
-    """Stands in for transformers' cache, which writes in place where autograd cannot follow."""
+    """Stands in for transformers' cache, whose in-place writes autograd cannot follow."""
 
-    def __init__(self, index: int, state: State) -> None:
-        self.inputs: Any = state[0] if state else None
-        self.memory: Any = state[1] if state else None
-        # record_past keeps a single token away from the in-place convolution.
-        self.layers = {index: SimpleNamespace(record_past=True, recurrent_states=[self.memory])}
+    def __init__(self, layer_index: int, state: State) -> None:
+        self.conv_inputs: Any = None
+        self.memory: Any = None
+        if state:
+            self.conv_inputs, self.memory = state
+        # With record_past, even a single token avoids the in-place convolution.
+        layer_cache = SimpleNamespace(record_past=True, recurrent_states=[self.memory])
+        self.layers = {layer_index: layer_cache}
 
     def has_previous_state(self, *_: Any, **__: Any) -> bool:
         return self.memory is not None
 
     def update_conv_state(self, new: Tensor, _index: int, conv_kernel_size: int) -> Tensor:
-        kept = conv_kernel_size - 1
-        both = F.pad(new, (kept, 0)) if self.inputs is None else torch.cat([self.inputs, new], -1)
-        self.inputs = both[..., new.shape[-1] :].clone()
-        return both
+        if self.conv_inputs is None:
+            inputs = F.pad(new, (conv_kernel_size - 1, 0))
+        else:
+            inputs = torch.cat([self.conv_inputs, new], -1)
+        self.conv_inputs = inputs[..., new.shape[-1] :].clone()
+        return inputs
 
     def update_recurrent_state(self, memory: Tensor, _index: int) -> None:
         self.memory = memory
 
 
-def gated_delta_net(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-    """The state is the convolution's last inputs and the delta rule's matrix.
-
-    https://arxiv.org/abs/2412.06464
-    """
-    cache: Any = _DeltaNetCache(layer.layer_idx, state)
-    return type(layer).forward(layer, hidden, cache_params=cache), (cache.inputs, cache.memory)
-
-
-# By the end of the name of the layer's class.
+# Each key is the end of the name of a layer's class.
 ADAPTERS: dict[str, Callable[[Any, Tensor, State], tuple[Tensor, State]]] = {
     "GatedDeltaNet": gated_delta_net,
 }
 
 
 def adapt(model: nn.Module) -> list[nn.Module]:
-    """Makes the layers that have an adapter follow a `layout`, and returns them."""
+    """Make the layers that have an adapter follow a `layout` argument, and return those layers."""
     layers = []
     for layer in model.modules():
         for ending, adapter in ADAPTERS.items():
             if type(layer).__name__.endswith(ending):
-                layer.forward = functools.partial(
-                    _dispatch, layer, functools.partial(adapter, layer)
-                )
+                step = functools.partial(adapter, layer)
+                layer.forward = functools.partial(_call_layout, layer, step)
                 layers.append(layer)
     return layers
 
 
-@torch.compiler.disable  # a layout differs with every micro-batch
-def _dispatch(
-    layer: nn.Module, step: Step, hidden_states: Tensor, *args: Any, layout: Any = None, **more: Any
+@torch.compiler.disable  # the layout differs with every micro-batch
+def _call_layout(
+    layer: nn.Module,
+    step: Step,
+    hidden_states: Tensor,
+    *args: Any,
+    layout: Any = None,
+    **kwargs: Any,
 ) -> Any:
     if layout is None:
-        return type(layer).forward(layer, hidden_states, *args, **more)
+        return type(layer).forward(layer, hidden_states, *args, **kwargs)
     return layout.recur(layer, step, hidden_states)
 
 
 def in_batches(
     step: Step, parts: Sequence[Tensor], states: Sequence[State], keeps_states: bool
 ) -> list[tuple[Tensor, State]]:
-    """Each part [tokens, width] from its own state. Those of like length share a call.
+    """Run each part [tokens, width] from its state, and return its output and its next state.
 
-    Padding on the right changes no output, but it spoils the state.
+    Parts of similar length share a call. Padding on the right changes no output but spoils the
+    state, so with `keeps_states` only parts of equal length do. Without it, the states are ().
     """
     batches = defaultdict(list)
     for index, (part, state) in enumerate(zip(parts, states, strict=True)):
-        size = len(part) if keeps_states else -(-len(part) // PADDING)
+        size = len(part) if keeps_states else math.ceil(len(part) / KERNEL_CHUNK)
         batches[size, bool(state)].append(index)
-    results = {}
+
+    results: list[Any] = [None] * len(parts)
     for indices in batches.values():
         hidden = pad_sequence([parts[index] for index in indices], batch_first=True)
-        outputs, after = step(hidden, joined([states[index] for index in indices]))
-        each_state = zip(*(tensor.split(1) for tensor in after), strict=True)
-        for index, output, state in zip(indices, outputs, each_state, strict=True):
-            results[index] = (output[: len(parts[index])], state if keeps_states else ())
-    return [results[index] for index in range(len(parts))]
+        outputs, next_state = step(hidden, joined([states[index] for index in indices]))
+        next_states = zip(*(tensor.split(1) for tensor in next_state), strict=True)
+        for index, output, state in zip(indices, outputs, next_states, strict=True):
+            if not keeps_states:
+                state = ()
+            results[index] = (output[: len(parts[index])], state)
+    return results
 
 
 def joined(states: Sequence[State]) -> State:
+    """Concatenate states along the batch."""
     return tuple(map(torch.cat, zip(*states, strict=True)))
 
 
 @contextmanager
 def reference_kernels(model: nn.Module) -> Iterator[None]:
-    """For a pass on the host. transformers would call an installed GPU kernel there too."""
-    names = vars(sys.modules[type(model).__module__])
-    kernels = {
-        name: function
-        for name, function in names.items()
-        if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename
-    }
-    names.update({name: inspect.unwrap(function) for name, function in kernels.items()})
+    """Allow a pass on the host, where transformers would otherwise call an installed GPU kernel."""
+    namespace = vars(sys.modules[type(model).__module__])
+    kernels = {}
+    for name, function in namespace.items():
+        if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename:
+            kernels[name] = function
+    for name, function in kernels.items():
+        namespace[name] = inspect.unwrap(function)
     try:
         yield
     finally:
-        names.update(kernels)
+        namespace.update(kernels)
