@@ -1,8 +1,10 @@
-"""best/: the model of the earliest validation with the best value of one metric."""
+"""trainer.metric_for_best_model: keep the model with the best validation so far in best/.
+
+best/best.json holds that validation's step and value. On a tie, the earlier step wins.
+"""
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,54 +12,64 @@ from picoverl import distributed, files
 from picoverl.errors import ConfigError, did_you_mean, notice
 from picoverl.run import earlier
 from picoverl.run.folder import RunFolder
-
-KEY = "trainer.metric_for_best_model"
-Export = Callable[[str, dict[str, str]], None]  # a folder's name, and further files for it
+from train_ppo import Trainer
 
 
-class BestModel:
-    """Make it once the folder has begun, at `first_step`."""
+def export_if_best(trainer: Trainer) -> None:
+    """Export the actor if the validation that was just added to the log is the best so far.
 
-    def __init__(
-        self, metric: str, greater_is_better: bool, folder: RunFolder, first_step: int
-    ) -> None:
-        self.metric, self.sign = metric, 1 if greater_is_better else -1
-        self.best = distributed.on_first_rank(lambda: self._so_far(folder, first_step))
+    Call this before the log's report, which tells a resumed run that the validation is done.
+    """
+    cfg, metrics = trainer.config.trainer, trainer.log.metrics
+    metric = str(cfg.metric_for_best_model)
+    if metric not in metrics:
+        known = [name for name in metrics if name.startswith("val")]
+        raise ConfigError(
+            f"trainer.metric_for_best_model: the validation has no {metric}."
+            f"{did_you_mean(metric, known)} It has {', '.join(known)}."
+        )
+    step, value = trainer.progress.step, metrics[metric]
+    if not math.isfinite(value):
+        return
 
-    def _so_far(self, folder: RunFolder, first_step: int) -> dict[str, Any] | None:
-        """One from another job, or by another metric, is moved aside."""
-        path = folder.path / "best"
-        if not path.exists():
-            return None
-        try:
-            best: dict[str, Any] = json.loads((path / "best.json").read_text())
-            value = folder.lines.get(best["step"], {}).get(self.metric)
-            # A later step's is of this run too, which is about to get there again.
-            if value == best["value"] or (0 < first_step <= best["step"] and value is None):
-                return best
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
-        move_aside(path)
+    best = distributed.on_first_rank(lambda: _read_record(trainer.folder.path / "best"))
+    if best is None:
+        is_better = True
+    elif value == best["value"]:
+        is_better = step < best["step"]  # possible after resuming from an earlier checkpoint
+    elif cfg.greater_is_better:
+        is_better = value > best["value"]
+    else:
+        is_better = value < best["value"]
+    if is_better:
+        trainer.export("best", {"best.json": json.dumps({"step": step, "value": value})})
+
+
+def archive_if_from_another_job(folder: RunFolder, first_step: int) -> None:
+    """Move best/ to earlier/, unless this run chose it by this metric. Only rank 0 calls this."""
+    path = folder.path / "best"
+    if not path.exists():
+        return
+    best = _read_record(path)
+    if best:
+        metric = str(folder.config.trainer.metric_for_best_model)
+        logged_value = folder.lines.get(best["step"], {}).get(metric)
+        # A resumed run has dropped the metrics of the steps that it is about to run again.
+        will_be_run_again = logged_value is None and 0 < first_step <= best["step"]
+        if logged_value == best["value"] or will_be_run_again:
+            return
+
+    destination = earlier.archive_for(path) / path.name
+    with files.writing(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(destination)
+    notice(f"{path} is of an earlier job, and goes to {destination}.")
+
+
+def _read_record(model: Path) -> dict[str, Any] | None:
+    """Return the content of best.json, or None if that is missing or damaged."""
+    try:
+        record = json.loads((model / "best.json").read_text())
+        return {"step": int(record["step"]), "value": float(record["value"])}
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-
-    def consider(self, step: int, metrics: dict[str, float], export: Export) -> None:
-        if self.metric not in metrics:
-            known = [name for name in metrics if name.startswith("val")]
-            raise ConfigError(
-                f"{KEY}: the validation has no {self.metric}.{did_you_mean(self.metric, known)} "
-                f"It has {', '.join(known)}."
-            )
-        value = metrics[self.metric]
-        rank = (self.sign * value, -step)
-        is_better = not self.best or rank > (self.sign * self.best["value"], -self.best["step"])
-        if is_better and math.isfinite(value):
-            self.best = {"step": step, "value": value}
-            export("best", {"best.json": json.dumps(self.best)})
-
-
-def move_aside(path: Path) -> None:
-    place = earlier.place_for(path) / path.name
-    with files.writing(place):
-        place.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(place)
-    notice(f"{path} is of an earlier job, and goes to {place}.")

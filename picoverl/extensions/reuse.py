@@ -1,9 +1,10 @@
-"""skip.rollout: steps that load saved samples, to try out what comes after the engine."""
+"""skip.rollout: save a step's samples, and load them in later runs instead of generating.
 
-from __future__ import annotations
+This saves time while you work on what comes after the engine, such as a scorer or a loss.
+"""
 
-import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,109 +12,146 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from config import Config
+from data import Batch, Prompt
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, first_line
-from picoverl.metrics.validation import problem_id
-from picoverl.run.stateful import TENSORS, TREE, Snapshot
-from picoverl.schedules.seam import BuiltIn, Progress
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from data import Batch
+from picoverl.metrics.summaries import problem_id
+from picoverl.run.checkpoints import checksums
+from picoverl.run.stateful import JSON_FILE, TENSOR_FILE, Snapshot
+from train_ppo import Trainer
 
 FORMAT_VERSION = 1
 MANIFEST = "dump.json"
-SAVED = """prompts group response_ids lengths mask truncated rollout_log_probs messages turn_totals
-    tool_rewards"""
+# The fields of a batch that come from the engine. A dump holds these and the prompts.
+SAVED_FIELDS = (
+    "group",
+    "response_ids",
+    "lengths",
+    "mask",
+    "truncated",
+    "rollout_log_probs",
+    "messages",
+    "turn_totals",
+    "tool_rewards",
+)
 
 
-class _Fields:
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields = fields
+def problems(config: Config) -> Iterator[str]:
+    if config.trainer.v1.trainer_mode != "sync":
+        yield (
+            "skip.rollout.enable needs whole steps to save. Set trainer.v1.trainer_mode=sync, or "
+            "drop it."
+        )
+    if not config.skip.rollout.steps:
+        yield "skip.rollout.enable needs skip.rollout.steps, such as [1,2]."
+
+
+class ReusingTrainer(Trainer):
+    """Each of skip.rollout.steps loads its dump. If there is none, it samples and writes one."""
+
+    def collect(self, drawn: int) -> tuple[Batch, int]:
+        step = self.progress.step + 1
+        is_listed = step in self.config.skip.rollout.steps
+        dump = None
+        if is_listed:
+            dump = distributed.on_first_rank(lambda: self.find_dump(step))
+        self.log.add({"skip/loaded": dump is not None})
+
+        if dump:
+            vocab_size = self.setup.policy.text_config.vocab_size
+            batch, draws = distributed.on_first_rank(lambda: read_dump(dump, vocab_size))
+            return self.score_loaded(batch, drawn), drawn + draws
+
+        batch, drawn_after = super().collect(drawn)
+        if is_listed:
+            folder = self.dump_folder() / str(step)
+            distributed.on_first_rank(lambda: write_dump(folder, batch, drawn_after - drawn))
+        return batch, drawn_after
+
+    def dump_folder(self) -> Path:
+        """Return the folder that has a dump for each step. Its name follows verl's."""
+        config = self.config
+        experiment = f"{config.trainer.experiment_name}_{config.trainer.project_name}"
+        sizes = (
+            f"GBS{config.data.train_batch_size}_N{config.rollout.n}"
+            f"_in{config.data.max_prompt_length}_out{config.data.max_response_length}"
+        )
+        return Path(config.skip.rollout.dump_dir).expanduser() / experiment / sizes
+
+    def find_dump(self, step: int) -> Path | None:
+        """Return the step's dump. With `repeat`, fall back on an earlier one, then a later one."""
+        folder = self.dump_folder()
+        saved = [int(path.name) for path in folder.glob("*") if path.name.isdecimal()]
+        if step in saved:
+            return folder / str(step)
+        if self.config.skip.rollout.action != "repeat" or not saved:
+            return None
+        earlier = [number for number in saved if number < step]
+        return folder / str(max(earlier, default=min(saved)))
+
+    def score_loaded(self, batch: Batch, number: int) -> Batch:
+        """Score loaded samples, which take the place of the batch of prompts with this number."""
+        # The sampler is told only the scores of the prompts that it has just chosen.
+        positions = {problem_id(prompt): prompt.position for prompt in self.prompts.batch(number)}
+        placed = {}
+        for prompt in set(batch.prompts):
+            placed[prompt] = replace(prompt, position=positions.get(problem_id(prompt), -1))
+        batch = replace(
+            batch,
+            prompts=[placed[prompt] for prompt in batch.prompts],
+            policy_version=torch.full([len(batch)], -1),  # unknown weights drew them
+        )
+        batch = self.setup.scorer.score(batch, training=True, step=self.progress.step)
+        return self.after_scoring(batch, number)
+
+
+class _Fields(dict[str, Any]):
+    """A dict that a `Snapshot` can save and restore."""
 
     def state_dict(self) -> dict[str, Any]:
-        return self.fields
+        return dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.fields = state
+        self.update(state)
 
 
-class Reusing(BuiltIn):
-    def next(self, before: Progress) -> tuple[Any, int]:
-        step, drawn = before.step + 1, before.batches_drawn
-        is_listed = step in self.values["skip.rollout.steps"]
-        found = distributed.on_first_rank(lambda: self._dump_for(step)) if is_listed else None
-        self.trainer.log.add({"skip/loaded": bool(found)})
-        if found:
-            fields = distributed.on_first_rank(lambda: self._read(found))
-            draws, batch = fields.pop("draws"), self.data.Batch(**fields)
-            return self._scored(batch, drawn), drawn + draws
-        batch, after = self.trainer.collect(drawn)
-        if is_listed:
-            distributed.on_first_rank(lambda: self._write(batch, after - drawn, step))
-        return batch, after
-
-    @property
-    def folder(self) -> Path:
-        """Named as in verl."""
-        trainer, data = self.config.trainer, self.config.data
-        sizes = f"GBS{data.train_batch_size}_N{self.config.rollout.n}"
-        sizes += f"_in{data.max_prompt_length}_out{data.max_response_length}"
-        root = Path(self.values["skip.rollout.dump_dir"]).expanduser()
-        return root / f"{trainer.experiment_name}_{trainer.project_name}" / sizes
-
-    def _dump_for(self, step: int) -> Path | None:
-        steps = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
-        if self.values["skip.rollout.action"] != "repeat":
-            steps = [each for each in steps if each == step]
-        nearest = min(steps, key=lambda each: (each > step, abs(each - step)), default=None)
-        return None if nearest is None else self.folder / str(nearest)
-
-    def _scored(self, loaded: Any, number: int) -> Any:
-        """No weights of this run are known to have drawn it."""
-        batch = replace(loaded, policy_version=torch.full([len(loaded)], -1))
-        places = {problem_id(x): x.position for x in self.trainer.setup.prompts.batch(number)}
-        own = {x: replace(x, position=places.get(problem_id(x), -1)) for x in set(batch.prompts)}
-        batch = replace(batch, prompts=[own[prompt] for prompt in batch.prompts])
-        batch = self.trainer.setup.scorer.score(batch, training=True)
-        return self.trainer.after_scoring(batch, number)
-
-    def _write(self, batch: Batch, draws: int, step: int) -> None:
-        fields = {name: getattr(batch, name) for name in SAVED.split()}
-        numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(batch.prompts))}
-        fields |= {"prompts": list(numbers), "prompt_of_row": [numbers[x] for x in batch.prompts]}
-        snapshot = Snapshot({"batch": _Fields(fields | {"draws": draws})}, [self.data.Prompt])
-        with files.new_folder(self.folder / str(step)) as draft:
-            snapshot.write(draft)
-            manifest = {"format_version": FORMAT_VERSION, "sha256": _checksums(draft)}
-            (draft / MANIFEST).write_text(json.dumps(manifest))
-
-    def _read(self, folder: Path) -> dict[str, Any]:
-        box = _Fields({})
-        try:
-            manifest = json.loads((folder / MANIFEST).read_text())
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise ValueError("a later picoverl has written it")
-            if manifest["sha256"] != _checksums(folder):
-                raise ValueError("its checksums are not those that were saved")
-            Snapshot.read(folder, [self.data.Prompt]).restore({"batch": box})
-            prompts, rows = box.fields["prompts"], box.fields.pop("prompt_of_row")
-            largest = max(
-                int(x.max()) for x in (box.fields["response_ids"], *(p.ids for p in prompts))
-            )
-            if largest >= self.trainer.setup.policy.text_config.vocab_size:
-                raise ValueError("it has tokens that this model lacks")
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-            raise ConfigError(
-                f"skip.rollout.dump_dir: {folder} is damaged, or no dump for this run: "
-                f"{first_line(error)}. Delete it, and the step samples afresh."
-            ) from None
-        return box.fields | {"prompts": [prompts[number] for number in rows]}
+def write_dump(folder: Path, batch: Batch, draws: int) -> None:
+    """Save the samples, and `draws`: the number of batches of prompts that they used up."""
+    prompts = list(dict.fromkeys(batch.prompts))  # a group's samples share one prompt
+    index_of = {prompt: index for index, prompt in enumerate(prompts)}
+    fields = _Fields(prompts=prompts)
+    for name in SAVED_FIELDS:
+        fields[name] = getattr(batch, name)
+    fields["prompt_of_row"] = [index_of[prompt] for prompt in batch.prompts]
+    fields["draws"] = draws
+    with files.new_folder(folder) as draft:
+        Snapshot({"batch": fields}, [Prompt]).write(draft)
+        sums = checksums(draft, [JSON_FILE, TENSOR_FILE])
+        manifest = {"format_version": FORMAT_VERSION, "sha256": sums}
+        (draft / MANIFEST).write_text(json.dumps(manifest))
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for name in (TREE, TENSORS):
-        with (folder / name).open("rb") as file:
-            sums[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return sums
+def read_dump(folder: Path, vocab_size: int) -> tuple[Batch, int]:
+    """Return the samples and the `draws` that `write_dump` saved."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise ValueError("a later picoverl has written it")
+        if manifest["sha256"] != checksums(folder, [JSON_FILE, TENSOR_FILE]):
+            raise ValueError("its checksums are not those that were saved")
+        fields = _Fields()
+        Snapshot.read(folder, [Prompt]).restore({"batch": fields})
+
+        prompts = fields.pop("prompts")
+        all_ids = [fields["response_ids"], *(prompt.ids for prompt in prompts)]
+        if any(ids.max() >= vocab_size for ids in all_ids):
+            raise ValueError("it has tokens that this model lacks")
+        prompts_by_row = [prompts[index] for index in fields.pop("prompt_of_row")]
+        draws = fields.pop("draws")
+        return Batch(prompts=prompts_by_row, **fields), draws
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise ConfigError(
+            f"skip.rollout.dump_dir: {folder} is damaged, or no dump for this run: "
+            f"{first_line(error)}. Delete it, and the step samples afresh."
+        ) from None

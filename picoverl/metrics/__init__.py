@@ -1,1 +1,1 @@
-"""What is measured, and where it is shown."""
+"""Timings, summaries of a batch and of a validation, and the loggers that show them."""

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. One that fails is reported once and dropped."""
+"""Show metrics on the console, in TensorBoard and in Weights & Biases."""
 
 from __future__ import annotations
 
@@ -6,113 +6,145 @@ import importlib.util
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Protocol
-
-from picoverl.errors import first_line, notice
-from picoverl.metrics.validation import Record
-from picoverl.settings import schema
-
 import sys
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
-from picoverl.errors import printable, unless_closed
+from picoverl.errors import first_line, notice, printable, unless_closed
 from picoverl.metrics import validation
-from picoverl.metrics.validation import Record, Result
-from typing import TYPE_CHECKING
+from picoverl.metrics.summaries import Record
+from picoverl.settings import schema
 
 if TYPE_CHECKING:
     from config import Config
 
+
+# The console
+
+
+class Column(NamedTuple):
+    metric: str
+    heading: str
+    width: int
+    format: str
+
+
 SCORE = "critic/score/mean"
-# A metric, its heading and its format.
 COLUMNS = (
-    (SCORE, "score", "7.3f"),
-    ("train/loss", "loss", "7.3f"),
-    ("response_length/mean", "length", "7.1f"),
-    ("actor/entropy", "entropy", "7.3f"),
-    ("actor/grad_norm", "grad", "8.3f"),
-    ("critic/vf_loss", "vf loss", "8.4f"),
-    ("distillation/kl", "teacher", "7.3f"),
-    ("rollout_corr/logprob_diff_max", "gap", "8.1e"),
-    ("timing_s/step", "seconds", "7.1f"),
+    Column(SCORE, "score", 7, ".3f"),
+    Column("train/loss", "loss", 7, ".3f"),
+    Column("response_length/mean", "length", 7, ".1f"),
+    Column("actor/entropy", "entropy", 7, ".3f"),
+    Column("actor/grad_norm", "grad", 8, ".3f"),
+    Column("critic/vf_loss", "vf loss", 8, ".4f"),
+    Column("distillation/kl", "teacher", 7, ".3f"),
+    Column("rollout_corr/logprob_diff_max", "gap", 8, ".1e"),
+    Column("timing_s/step", "seconds", 7, ".1f"),
 )
-BAR = "{desc:<14} {bar} {n}/{total}, {remaining} left"
 
 
 class Console:
-    """Piped to a file, it writes the same lines without the bar."""
+    """Prints a table with a row for each step. On a terminal it also shows a progress bar."""
 
     def __init__(self, enabled: bool, first_step: int, steps: int, has_scores: bool) -> None:
-        """A run that only distils may have no scorer, and then its scores mean nothing."""
-        self.enabled, self.steps, self.has_scores = enabled, steps, has_scores
-        hidden = not (enabled and steps and sys.stderr.isatty())
+        self.enabled = enabled
+        self.steps = steps
+        self.has_scores = has_scores  # false for SFT, and for distillation without a scorer
+        self.columns: list[Column] = []  # those whose headings were printed last
         self.bar = tqdm(
-            initial=first_step, total=steps, leave=False, disable=hidden, bar_format=BAR
+            initial=first_step,
+            total=steps,
+            leave=False,
+            disable=not (enabled and steps and sys.stderr.isatty()),
+            bar_format="{desc:<14} {bar} {n}/{total}, {remaining} left",
         )
-        self.columns: list[tuple[str, str, str]] = []
 
-    def say(self, text: str, file: Any = None) -> None:
-        if self.enabled or file:  # a warning is shown in any case
-            with unless_closed(file := file or sys.stdout):
-                self.bar.write(printable(text), file=file)
+    def say(self, text: str) -> None:
+        if self.enabled:
+            with unless_closed(sys.stdout):
+                self.bar.write(printable(text), file=sys.stdout)
+
+    def warn(self, text: str) -> None:
+        """Print to standard error, even if the console logger is off."""
+        with unless_closed(sys.stderr):
+            self.bar.write(printable(text), file=sys.stderr)
 
     def show(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         label = f"step {step:{len(str(self.steps))}}/{self.steps}"
         if "timing_s/step" in metrics:
-            columns = [each for each in COLUMNS if each[0] in metrics]
-            columns = [each for each in columns if self.has_scores or each[0] != SCORE]
-            if columns != self.columns:
-                headings = (f"{name:>{form.split('.')[0]}}" for _, name, form in columns)
-                self.say("  ".join([" " * len(label), *headings]))
-                self.columns = columns
-            self.say("  ".join([label, *(f"{metrics[key]:{form}}" for key, _, form in columns)]))
+            self._show_row(label, metrics)
             self.bar.update(step - self.bar.n)
-        for result in validation.results(metrics):
-            counts = (f"{n} {name.replace('_', ' ')}" for name, n in result.counts.items() if n)
-            outcomes = f"; {', '.join(counts)}" if self.has_scores else ""
-            self.say(f"{label}  {result.source}: {self._in_words(result)}{outcomes}")
-        if "val/loss" in metrics:
-            self.say(f"{label}  validation loss: {metrics['val/loss']:.3f}")
+        if "timing_s/testing" in metrics:
+            self._show_validation(label, metrics)
         for sample in samples:
             self.say(f"  {sample['input']!r}\n    -> {sample['output']!r} ({sample['score']:.3g})")
 
-    def summarise(self, lines: list[dict[str, Any]], model: str) -> None:
-        """`lines` are those of metrics.jsonl."""
-        series: dict[str, list[str]] = {}
-        for line in lines:
-            found = [(each.source, self._in_words(each)) for each in validation.results(line)]
-            if self.has_scores and line.get(SCORE) is not None:
-                found.append(("Training score", f"{line[SCORE]:.3f}"))
-            losses = {
-                "Validation loss": line.get("val/loss"),
-                "Training loss": line.get("train/loss"),
-            }
-            found += [(name, f"{loss:.3f}") for name, loss in losses.items() if loss is not None]
-            for name, score in found:
-                series.setdefault(name, []).append(f"{score} at step {line['step']}")
-        self.say("")
-        for name, scores in series.items():
-            self.say(f"{name}: {' -> '.join(dict.fromkeys([scores[0], scores[-1]]))}")
-        self.say(f"The model is in {model}")
+    def _show_row(self, label: str, metrics: dict[str, float]) -> None:
+        columns, headings, cells = [], [" " * len(label)], [label]
+        for column in COLUMNS:
+            if column.metric in metrics and (self.has_scores or column.metric != SCORE):
+                columns.append(column)
+                headings.append(column.heading.rjust(column.width))
+                cells.append(format(metrics[column.metric], column.format).rjust(column.width))
+        if columns != self.columns:
+            self.say("  ".join(headings))
+            self.columns = columns
+        self.say("  ".join(cells))
 
-    def _in_words(self, result: Result) -> str:
-        words = []
+    def _show_validation(self, label: str, metrics: dict[str, float]) -> None:
+        for result in validation.results(metrics):
+            text = f"{label}  {result.source}: {self._describe(result)}"
+            if self.has_scores:
+                outcomes = []
+                for name, count in result.counts.items():
+                    if count:
+                        outcomes.append(f"{count} {name.replace('_', ' ')}")
+                text += "; " + ", ".join(outcomes)
+            self.say(text)
+        if "val/loss" in metrics:
+            self.say(f"{label}  validation loss: {metrics['val/loss']:.3f}")
+
+    def summarise(self, lines: list[dict[str, Any]], model_path: Path) -> None:
+        """Print the first and the last of each score, given the lines of metrics.jsonl."""
+        titles = {"val/loss": "Validation loss", "train/loss": "Training loss"}
         if self.has_scores:
-            band = " ({:.3f} to {:.3f})".format(*result.interval) if result.interval else ""
-            words.append(f"{result.mean:.3f}{band}")
+            titles = {SCORE: "Training score", **titles}
+        series = defaultdict(list)
+        for line in lines:
+            for result in validation.results(line):
+                series[result.source].append(f"{self._describe(result)} at step {line['step']}")
+            for metric, title in titles.items():
+                if line.get(metric) is not None:
+                    series[title].append(f"{line[metric]:.3f} at step {line['step']}")
+
+        self.say("")
+        for title, entries in series.items():
+            if len(entries) == 1:
+                self.say(f"{title}: {entries[0]}")
+            else:
+                self.say(f"{title}: {entries[0]} -> {entries[-1]}")
+        self.say(f"The model is in {model_path}")
+
+    def _describe(self, result: validation.Result) -> str:
+        parts = []
+        if self.has_scores and result.interval:
+            low, high = result.interval
+            parts.append(f"{result.mean:.3f} ({low:.3f} to {high:.3f})")
+        elif self.has_scores:
+            parts.append(f"{result.mean:.3f}")
         if result.teacher_kl is not None:
-            words.append(f"KL to the teacher {result.teacher_kl:.3f}")
-        return ", ".join(words)
+            parts.append(f"KL to the teacher {result.teacher_kl:.3f}")
+        return ", ".join(parts)
 
 
+# The other loggers
 
-FIELDS = ("input", "output", "score")
-
-
+SAMPLE_FIELDS = ("input", "output", "score")
 
 
 class TensorBoard:
@@ -120,16 +152,20 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         path = os.environ.get("TENSORBOARD_DIR") or str(folder / "tensorboard")
-        # It hides what an earlier attempt logged for the steps that are run again.
+        # purge_step hides what an earlier job logged for the steps that this one runs again.
         self.writer = SummaryWriter(path, purge_step=first_step + 1 if first_step else 0)
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
-        if samples:
-            text = "\n\n".join(f"{name}: {each[name]}" for each in samples for name in FIELDS)
-            as_code = "\n".join("    " + line for line in re.split("\r\n?|\n", text))  # no Markdown
-            self.writer.add_text("val/generations", as_code, step)
+        paragraphs = []
+        for sample in samples:
+            for name in SAMPLE_FIELDS:
+                paragraphs.append(f"{name}: {sample[name]}")
+        if paragraphs:
+            # Indented text is shown as code, so a response is not rendered as Markdown.
+            indented = "    " + re.sub("\r\n?|\n", "\n    ", "\n\n".join(paragraphs))
+            self.writer.add_text("val/generations", indented, step)
         self.writer.flush()
 
     def close(self) -> None:
@@ -140,8 +176,8 @@ class Wandb:
     def __init__(self, config: Config, folder: Path, first_step: int) -> None:
         import wandb
 
-        id_file = folder / "wandb_id"  # so that a resumed run stays one run
-        if not (first_step and id_file.exists()):
+        id_file = folder / "wandb_id"  # a resumed run reuses the id, and so stays one run
+        if first_step == 0 or not id_file.exists():
             id_file.write_text(secrets.token_hex(6))
         self.make_table = wandb.Table
         self.run = wandb.init(
@@ -153,19 +189,23 @@ class Wandb:
             resume="allow",
             settings=wandb.Settings(silent=True, console="off", login_timeout=30, init_timeout=60),
         )
-        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
+        # wandb's own step counter cannot go back, but a resumed run's steps do.
+        self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         entries: dict[str, Any] = {"step": step, **metrics}
-        if samples:
-            rows = [[each[name] for name in FIELDS] for each in samples]
-            entries["val/generations"] = self.make_table(columns=list(FIELDS), data=rows)
+        rows = []
+        for sample in samples:
+            rows.append([sample[name] for name in SAMPLE_FIELDS])
+        if rows:
+            entries["val/generations"] = self.make_table(columns=list(SAMPLE_FIELDS), data=rows)
         self.run.log(entries)
 
     def close(self) -> None:
         self.run.finish()
 
 
+# The classes that trainer.logger can name. To add one, give it the three methods of those above.
 KINDS: dict[str, Callable[[Config, Path, int], Any]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
@@ -173,33 +213,43 @@ KINDS: dict[str, Callable[[Config, Path, int], Any]] = {
 
 
 def problems(names: tuple[str, ...]) -> Iterator[str]:
+    """Yield a message for each chosen logger whose package is missing."""
     for name in names:
         if name in ("tensorboard", "wandb") and importlib.util.find_spec(name) is None:
             yield f"trainer.logger: {name} is not installed. Run `pip install {name}`, or drop it."
 
 
 class Loggers:
+    """The loggers that trainer.logger names. A logger that fails is reported once and dropped."""
+
     def __init__(self, config: Config, folder: Path, first_step: int) -> None:
-        for name in sorted(set(config.trainer.logger) - {"console", *KINDS}):
-            notice(f"warning: trainer.logger: {name} gets nothing, as it is not in loggers.KINDS.")
-        self.open: dict[str, Any] = {k: x for k, x in KINDS.items() if k in config.trainer.logger}
-        self.open = self._each(lambda kind: kind(config, folder, first_step))
+        self.active: dict[str, Any] = {}
+        for name in dict.fromkeys(config.trainer.logger):
+            if name in KINDS:
+                with self._dropped_on_failure(name):
+                    self.active[name] = KINDS[name](config, folder, first_step)
+            elif name != "console":
+                notice(
+                    f"warning: trainer.logger: {name} gets nothing, as it is not in loggers.KINDS."
+                )
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
-        self._each(lambda logger: logger.log(step, metrics, samples))
+        for name, logger in list(self.active.items()):
+            with self._dropped_on_failure(name):
+                logger.log(step, metrics, samples)
 
     def close(self) -> None:
-        self._each(lambda logger: logger.close())
+        for name, logger in list(self.active.items()):
+            with self._dropped_on_failure(name):
+                logger.close()
 
-    def _each(self, action: Callable[[Any], Any]) -> dict[str, Any]:
-        results = {}
-        for name, logger in list(self.open.items()):
-            try:
-                results[name] = action(logger)
-            except Exception as error:
-                del self.open[name]
-                notice(
-                    f"warning: the logger {name} failed, and is off from here on: "
-                    f"{first_line(error)}. metrics.jsonl still gets everything."
-                )
-        return results
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.active.pop(name, None)
+            notice(
+                f"warning: the logger {name} failed, and is off from here on: "
+                f"{first_line(error)}. metrics.jsonl still gets everything."
+            )

@@ -1,147 +1,198 @@
-"""A `data.Batch` for people to read: its metrics, and its samples as text."""
+"""Summarise a `data.Batch`: as metrics, and as one readable record for each sample."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from picoverl import distributed
-from picoverl.extensions.media import store
-from picoverl.metrics import validation
-from picoverl.metrics.validation import Record
-from picoverl.prompts import tokens
-from picoverl.prompts.responses import Reader
-from typing import TYPE_CHECKING
+from picoverl.prompts import media_columns, tokens
 
 if TYPE_CHECKING:
-    from data import Batch
+    from data import Batch, Prompt
+    from picoverl.prompts.responses import Reader
+
+Record = dict[str, Any]  # one sample, as `sample` returns it
+OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
+
+
+# Metrics
 
 
 def metrics(batch: Batch) -> dict[str, Tensor]:
-    """Of a batch that has its advantages, under verl's names."""
-    series = _series(batch)
-    found = {f"reward/{name}/mean": x.nanmean() for name, x in batch.score_parts.items()}
-    found["reward/timeouts"] = batch.score_parts.get("timed_out", torch.zeros(1)).nansum()
-    found["reward/errors"] = batch.score_parts.get("errors", torch.zeros(1)).nansum()
-    sources = [prompt.data_source for prompt in batch.prompts]
-    for source in dict.fromkeys(sources):
-        is_of_it = torch.tensor([each == source for each in sources])
-        found[f"critic/score/by_source/{source}"] = batch.scores[is_of_it].mean()
-    found["perf/total_num_tokens"] = series["prompt_length"].sum() + batch.lengths.sum()
+    """Return the metrics of a batch that has its advantages, under verl's names."""
+    found = _score_metrics(batch)
+
+    prompt_lengths = torch.tensor([float(len(prompt.ids)) for prompt in batch.prompts])
+    found["perf/total_num_tokens"] = prompt_lengths.sum() + batch.lengths.sum()
     found["response_length/clip_ratio"] = batch.truncated.float().mean()
-    found["critic/score/equal_groups"] = _equal_groups(batch)
-    for name, counts in batch.turn_totals.items():
-        if name not in ("reward", "num_turns"):
-            found[f"multi_turn/{name}"] = counts.sum()
-    for name, x in series.items():
-        found |= {f"{name}/mean": x.mean(), f"{name}/max": x.max(), f"{name}/min": x.min()}
-    return found | _of_tokens(batch)
-
-
-def _of_tokens(batch: Batch) -> dict[str, Tensor]:
-    count, found = int(batch.mask.count_nonzero()), dict[str, Tensor]()
-    cuts = distributed.row_chunks(batch.mask)
-
-    def reduced(values: Callable[[slice], Tensor], how: Any, elsewhere: float = 0.0) -> Tensor:
-        parts = [float(how(values(rows).where(batch.mask[rows], elsewhere))) for rows in cuts]
-        return how(torch.tensor(parts, dtype=torch.float64))
-
-    def variance(values: Callable[[slice], Tensor]) -> Tensor:
-        mean = float(reduced(values, torch.sum)) / count
-        return reduced(lambda rows: (values(rows) - mean).square(), torch.sum) / (count - 1)
-
-    for name in ("advantages", "returns", "values") if count else ():  # rejection may leave none
-        if (x := getattr(batch, name)) is not None:
-            found[f"critic/{name}/mean"] = reduced(x.__getitem__, torch.sum) / count
-            found[f"critic/{name}/max"] = reduced(x.__getitem__, torch.amax, -math.inf)
-            found[f"critic/{name}/min"] = reduced(x.__getitem__, torch.amin, math.inf)
-    if (values := batch.values) is not None and count > 1:
-        errors = variance(lambda rows: batch.returns[rows] - values[rows])
-        found["critic/vf_explained_var"] = 1 - errors / (variance(batch.returns.__getitem__) + 1e-5)
-    return found
-
-
-def _equal_groups(batch: Batch) -> Tensor:
-    """The share of the groups whose samples all earn the same. With no groups, the batch is one."""
-    token_rewards = getattr(batch, "token_rewards", None)
-    earned = batch.scores if token_rewards is None else batch.scores + token_rewards.sum(-1)
-    labels, group = batch.group.unique(return_inverse=True)
-    group = group if len(labels) < len(batch) else torch.zeros_like(group)
-    low, high = (
-        earned.new_zeros(int(group.max()) + 1).scatter_reduce(
-            0, group, earned, end, include_self=False
-        )
-        for end in ("amin", "amax")
-    )
-    return (low == high).float().mean()
-
-
-def _series(batch: Batch) -> dict[str, Tensor]:
-    """A number for each sample."""
-    series = {
+    per_sample = {
         "critic/score": batch.scores,
         "critic/rewards": batch.rewards.sum(-1),
         "response_length": batch.lengths.float(),
-        "prompt_length": torch.tensor([float(len(prompt.ids)) for prompt in batch.prompts]),
+        "prompt_length": prompt_lengths,
     }
-    if batch.turn_totals:
-        series["num_turns"] = batch.turn_totals["num_turns"]
-    return series
+    for name, counts in batch.turn_totals.items():
+        if name == "num_turns":
+            per_sample[name] = counts
+        elif name != "reward":
+            found[f"multi_turn/{name}"] = counts.sum()
+    for name, values in per_sample.items():
+        found[f"{name}/mean"] = values.mean()
+        found[f"{name}/max"] = values.max()
+        found[f"{name}/min"] = values.min()
+    return found | _token_metrics(batch)
 
 
-def sample(
-    batch: Batch, row: int, tokenizer: Any, step: int, reader: Reader | None = None
-) -> Record:
-    """A sample as text, with how it did. With a `reader`, the output is what a scorer saw."""
-    prompt, score = batch.prompts[row], float(batch.scores[row])
-    parts = {name: float(x[row]) for name, x in batch.score_parts.items() if name != "score"}
-    parts = {name: value for name, value in parts.items() if math.isfinite(value)}
-    question, answer = tokens.decode([prompt.ids, batch.response(row)], tokenizer)
-    answer = reader.texts(batch, [row])[0] if reader else answer
-    return {
-        "input": question,
-        "output": answer,
-        **({"messages": prompt.messages + batch.messages[row]} if batch.messages else {}),
+def _score_metrics(batch: Batch) -> dict[str, Tensor]:
+    found = {}
+    for name, values in batch.score_parts.items():
+        found[f"reward/{name}/mean"] = values.nanmean()
+    found["reward/timeouts"] = batch.score_parts.get("timed_out", torch.zeros(1)).nansum()
+    found["reward/errors"] = batch.score_parts.get("errors", torch.zeros(1)).nansum()
+
+    rows_by_source: dict[str, list[int]] = {}
+    for row, prompt in enumerate(batch.prompts):
+        rows_by_source.setdefault(prompt.data_source, []).append(row)
+    for source, rows in rows_by_source.items():
+        found[f"critic/score/by_source/{source}"] = batch.scores[rows].mean()
+    found["critic/score/equal_groups"] = _fraction_of_equal_groups(batch)
+    return found
+
+
+def _fraction_of_equal_groups(batch: Batch) -> Tensor:
+    """Return the fraction of groups in which every sample has the same total reward."""
+    rewards = batch.scores
+    if batch.token_rewards is not None:
+        rewards = rewards + batch.token_rewards.sum(-1)
+    labels, group = batch.group.unique(return_inverse=True)
+    if len(labels) == len(batch):  # with one sample per prompt, compare the whole batch
+        group = torch.zeros_like(group)
+    per_group = rewards.new_zeros(int(group.max()) + 1)
+    lowest = per_group.scatter_reduce(0, group, rewards, "amin", include_self=False)
+    highest = per_group.scatter_reduce(0, group, rewards, "amax", include_self=False)
+    return (lowest == highest).float().mean()
+
+
+def _token_metrics(batch: Batch) -> dict[str, Tensor]:
+    """Return statistics over the unmasked tokens.
+
+    They are computed on a chunk of rows at a time, so that a large batch is never copied whole.
+    """
+    count = int(batch.mask.count_nonzero())
+    if count == 0:  # rejection sampling may mask every token
+        return {}
+
+    def reduce(values_of: Callable[[slice], Tensor], operation: Any, neutral: float) -> Tensor:
+        results = []
+        for rows in distributed.row_chunks(batch.mask):
+            results.append(float(operation(values_of(rows).where(batch.mask[rows], neutral))))
+        return operation(torch.tensor(results, dtype=torch.float64))
+
+    def variance(values_of: Callable[[slice], Tensor]) -> Tensor:
+        mean = float(reduce(values_of, torch.sum, 0.0)) / count
+        return reduce(lambda rows: (values_of(rows) - mean).square(), torch.sum, 0.0) / (count - 1)
+
+    found = {}
+    per_token = {"advantages": batch.advantages, "returns": batch.returns, "values": batch.values}
+    for name, values in per_token.items():
+        if values is not None:
+            found[f"critic/{name}/mean"] = reduce(values.__getitem__, torch.sum, 0.0) / count
+            found[f"critic/{name}/max"] = reduce(values.__getitem__, torch.amax, -math.inf)
+            found[f"critic/{name}/min"] = reduce(values.__getitem__, torch.amin, math.inf)
+    if batch.values is not None and count > 1:
+        unexplained = variance(lambda rows: batch.returns[rows] - batch.values[rows])
+        total = variance(lambda rows: batch.returns[rows])
+        found["critic/vf_explained_var"] = 1 - unexplained / (total + 1e-5)
+    return found
+
+
+# Records of samples. docs/checkpoints.md lists their fields.
+
+
+def samples(batch: Batch, reader: Reader, step: int) -> list[Record]:
+    return [sample(batch, row, reader, step) for row in range(len(batch))]
+
+
+def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
+    """Return one sample's text and scores. Its "output" is the text that the scorer saw."""
+    prompt = batch.prompts[row]
+    score = float(batch.scores[row])
+    parts = {}
+    for name, values in batch.score_parts.items():
+        if name != "score" and math.isfinite(values[row]):
+            parts[name] = float(values[row])
+
+    record = {
+        "input": tokens.decode([prompt.ids], reader.tokenizer)[0],
+        "output": reader.texts(batch, [row])[0],
         "gts": prompt.ground_truth,
         "score": score,
         "step": step,
         "data_source": prompt.data_source,
-        "problem": validation.problem_id(prompt),
-        "outcome": validation.outcome(score, parts, bool(batch.truncated[row])),
+        "problem": problem_id(prompt),
+        "outcome": outcome(score, parts, bool(batch.truncated[row])),
         "parts": parts,
-        "info": info[row] if (info := getattr(batch, "info", None)) else {},
+        "info": batch.info[row] if batch.info else {},
         "origin": prompt.origin,
         "extra_info": prompt.extra_info,
-        **({"media": store.files_in(prompt.ids)} if store.has_media(prompt.ids) else {}),
     }
+    if batch.messages:
+        record["messages"] = prompt.messages + batch.messages[row]
+    if media_columns.has_media(prompt.ids):
+        record["media"] = media_columns.files_in(prompt.ids)
+    return record
 
 
-def samples(batch: Batch, reader: Reader, step: int) -> list[Record]:
-    return [sample(batch, row, reader.tokenizer, step, reader) for row in range(len(batch))]
+def rollout(batch: Batch, row: int, reader: Reader, step: int) -> Record:
+    """Return a line of a rollout file: the sample's record, and its values for each token."""
+    record = sample(batch, row, reader, step)
+    record["group"] = int(batch.group[row])
+    record["finish_reason"] = "length" if batch.truncated[row] else "stop"
+    record["prompt_ids"] = media_columns.with_placeholders(batch.prompts[row].ids).tolist()
+
+    length = int(batch.lengths[row])
+    record["response_ids"] = batch.response_ids[row, :length].tolist()
+    record["response_mask"] = batch.mask[row, :length].int().tolist()
+    record["rollout_log_probs"] = batch.rollout_log_probs[row, :length].tolist()
+    record["advantages"] = batch.advantages[row, :length].tolist()
+    if batch.values is not None:
+        record["values"] = batch.values[row, :length].tolist()
+    if batch.policy_versions is not None:
+        record["policy_versions"] = batch.policy_versions[row, :length].tolist()
+    elif batch.policy_version is not None:
+        record["policy_versions"] = [int(batch.policy_version[row])] * length
+    return record
 
 
-def rollout(
-    batch: Batch, row: int, tokenizer: Any, step: int, reader: Reader | None = None
-) -> Record:
-    """A line of a rollout file: the sample, and its tokens."""
-    per_token = {
-        "response_ids": batch.response_ids[row],
-        "response_mask": batch.mask[row].int(),
-        "rollout_log_probs": batch.rollout_log_probs[row],
-        "advantages": batch.advantages[row],
-        **({} if batch.values is None else {"values": batch.values[row]}),
-    }
-    if (versions := getattr(batch, "policy_versions", None)) is not None:
-        per_token["policy_versions"] = versions[row]
-    elif (versions := getattr(batch, "policy_version", None)) is not None:
-        per_token["policy_versions"] = versions[row].expand(batch.mask.shape[1])
-    return sample(batch, row, tokenizer, step, reader) | {
-        "group": int(batch.group[row]),
-        "finish_reason": "length" if batch.truncated[row] else "stop",
-        "prompt_ids": store.with_placeholders(batch.prompts[row].ids).tolist(),
-        **{name: x[: batch.lengths[row]].tolist() for name, x in per_token.items()},
-    }
+def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
+    """Return the first of `OUTCOMES` that applies to a sample."""
+    if parts.get("acc", score) > 0.5:
+        return "right"
+    if parts.get("timed_out"):
+        return "timed_out"
+    if truncated:
+        return "cut_off"
+    if parts.get("unparsable"):
+        return "unparsable"
+    return "wrong"
+
+
+def problem_id(prompt: Prompt) -> str:
+    """Return a hash of a problem's content, which is the same in every run and at any row."""
+    text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
+    if media_columns.has_media(prompt.ids):
+        text += json.dumps(media_columns.files_in(prompt.ids, "digest"))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def evenly_spaced(count: int, total: int) -> list[int]:
+    """Return up to `count` of `total` rows, evenly spaced, to show as examples."""
+    count = min(count, total)
+    return [index * total // count for index in range(count)]

@@ -1,9 +1,5 @@
-"""What a validation run says: means with intervals, pass@k, and why answers were not right."""
+"""Turn a validation's samples into metrics: means with intervals, pass@k, and outcome counts."""
 
-from __future__ import annotations
-
-import hashlib
-import json
 import math
 import re
 import statistics
@@ -11,81 +7,60 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from picoverl.extensions.media import store
-from typing import TYPE_CHECKING
+from picoverl.metrics.summaries import OUTCOMES, Record
 
-if TYPE_CHECKING:
-    from data import Prompt
+MEAN_KEY = r"val-core/(.*)/reward/mean@\d+"  # the pattern's group is the data source
+Z = 1.959964  # the normal distribution's 97.5% quantile
 
-Record = dict[str, Any]  # a sample: see `summaries.sample`
-OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
-MEAN_KEY = r"val-core/(.*)/reward/mean@\d+"  # its group is the data source
-Z = 1.959964
+Problem = list[Record]  # the samples of one problem
 
 
-def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
-    """The first of `OUTCOMES` that holds."""
-    is_right = parts.get("acc", score) > 0.5
-    holds = (is_right, parts.get("timed_out"), truncated, parts.get("unparsable"), True)
-    return next(name for name, is_so in zip(OUTCOMES, holds, strict=True) if is_so)
+def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
+    """Return each data source's metrics, given `n` samples per prompt."""
+    found: dict[str, float] = {}
+    # A problem that is in the data twice gives no independent evidence, so the interval counts it
+    # once, with twice the weight.
+    distinct_problems = by_source(records)
+    for source, problems in by_source(records, n).items():
+        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(map(mean_score, problems))
+
+        aux = f"val-aux/{source}"
+        means = [mean_score(problem) for problem in distinct_problems[source]]
+        weights = [len(problem) for problem in distinct_problems[source]]
+        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means, weights)
+
+        powers_of_two = [2**power for power in range(n.bit_length())]
+        for k in sorted({*powers_of_two, n}):
+            found[f"{aux}/pass@{k}"] = _mean_pass_at(k, problems)
+
+        counts: Counter[str] = Counter()
+        parts = defaultdict(list)
+        for problem in problems:
+            for sample in problem:
+                counts[sample["outcome"]] += 1
+                for name, value in sample["parts"].items():
+                    parts[name].append(value)
+        for name in OUTCOMES:
+            found[f"{aux}/count/{name}"] = counts[name]
+        for name in sorted(parts):
+            found[f"{aux}/{name}/mean@{n}"] = statistics.fmean(parts[name])
+    return found
 
 
-def problem_id(prompt: Prompt) -> str:
-    """The same in every run that has this problem, wherever it stands in its file."""
-    text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
-    text += json.dumps(store.files_in(prompt.ids, "digest")) if store.has_media(prompt.ids) else ""
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def by_source(records: Sequence[Record], n: int | None = None) -> dict[str, list[Problem]]:
+    """Group samples, in any order, by data source and then by problem.
 
-
-def interval(values: Sequence[float], weights: Sequence[int] | None = None) -> tuple[float, float]:
-    """95% for the mean: Wilson's if the values are all 0 or 1, else Student's."""
-    count, mean = _effective_count(weights or [1] * len(values)), statistics.fmean(values, weights)
-    if set(values) <= {0, 1}:
-        centre = (count * mean + Z**2 / 2) / (count + Z**2)
-        reach = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
-        return max(0.0, centre - reach), min(1.0, centre + reach)
-    low, high = student_interval(values, weights)
-    are_shares = len(values) > 1 and min(values) >= 0 and max(values) <= 1
-    return (max(0.0, low), min(1.0, high)) if are_shares else (low, high)
-
-
-def student_interval(
-    values: Sequence[float], weights: Sequence[int] | None = None
-) -> tuple[float, float]:
-    count, mean = _effective_count(weights or [1] * len(values)), statistics.fmean(values, weights)
-    if len(values) < 2:
-        return math.nan, math.nan
-    freedom = len(values) - 1
-    series = Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5559 / freedom**3
-    t = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, series)
-    reach = t * statistics.stdev(values) / math.sqrt(count)
-    return mean - reach, mean + reach
-
-
-def _effective_count(weights: Sequence[int]) -> float:
-    """Kish's: as many equal weights would give the mean the same variance."""
-    return sum(weights) ** 2 / sum(each**2 for each in weights)
-
-
-def pass_at(k: int, right: int, samples: int) -> float:
-    """The chance that k of the samples hold a right one. https://arxiv.org/abs/2107.03374"""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
-def by_source(records: Sequence[Record], n: int | None = None) -> dict[str, list[Sequence[Record]]]:
-    """Each data source's problems, and each problem's `n` samples, in whatever order they come.
-
-    A problem that is in the data twice is there twice. With no `n`, it is there once.
+    With `n`, a group holds at most `n` samples, so a problem that is in the data twice has two.
     """
-    sources: dict[str, list[Sequence[Record]]] = defaultdict(list)
-    unfilled: dict[tuple[str, str | None], list[Record]] = {}
+    sources: dict[str, list[Problem]] = defaultdict(list)
+    latest_group: dict[tuple[str, str], Problem] = {}
     for record in records:
-        source, problem = record["data_source"], record.get("problem")
-        samples = unfilled.get((source, problem))
-        if samples is None or len(samples) == n:
-            samples = unfilled[source, problem] = []
-            sources[source].append(samples)
-        samples.append(record)
+        source = record["data_source"]
+        key = (source, record["problem"])
+        if key not in latest_group or len(latest_group[key]) == n:
+            latest_group[key] = []
+            sources[source].append(latest_group[key])
+        latest_group[key].append(record)
     return sources
 
 
@@ -93,50 +68,89 @@ def mean_score(samples: Sequence[Record]) -> float:
     return statistics.fmean(sample["score"] for sample in samples)
 
 
-def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
-    found: dict[str, float] = {}
-    distinct = by_source(records, None if all("problem" in each for each in records) else n)
-    for source, problems in by_source(records, n).items():
-        aux, samples = f"val-aux/{source}", [sample for each in problems for sample in each]
-        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(map(mean_score, problems))
-        # A problem's samples and rows are not independent, so the interval counts problems.
-        means, sizes = zip(*((mean_score(x), len(x)) for x in distinct[source]), strict=True)
-        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means, sizes)
-        rights = [sum(sample["outcome"] == "right" for sample in each) for each in problems]
-        for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
-            found[f"{aux}/pass@{k}"] = statistics.fmean(
-                pass_at(min(k, len(each)), right, len(each))
-                for each, right in zip(problems, rights, strict=True)
-            )
-        counts = Counter(sample["outcome"] for sample in samples)
-        found |= {f"{aux}/count/{name}": counts[name] for name in OUTCOMES}
-        for name in sorted({name for sample in samples for name in sample["parts"]}):
-            values = [sample["parts"][name] for sample in samples if name in sample["parts"]]
-            found[f"{aux}/{name}/mean@{n}"] = statistics.fmean(values)
-    return found
+def _mean_pass_at(k: int, problems: list[Problem]) -> float:
+    chances = []
+    for samples in problems:
+        right = sum(sample["outcome"] == "right" for sample in samples)
+        chances.append(pass_at(min(k, len(samples)), right, len(samples)))
+    return statistics.fmean(chances)
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """Return the chance that any of k samples is right. https://arxiv.org/abs/2107.03374"""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+# Confidence intervals
+
+
+def interval(values: Sequence[float], weights: Sequence[int] | None = None) -> tuple[float, float]:
+    """Return the mean's 95% interval: Wilson's if every value is 0 or 1, and else Student's."""
+    if set(values) <= {0, 1}:
+        count = _effective_count(values, weights)
+        mean = statistics.fmean(values, weights)
+        centre = (count * mean + Z**2 / 2) / (count + Z**2)
+        half_width = Z * math.sqrt(count * mean * (1 - mean) + Z**2 / 4) / (count + Z**2)
+        return max(0.0, centre - half_width), min(1.0, centre + half_width)
+
+    low, high = student_interval(values, weights)
+    are_fractions = min(values) >= 0 and max(values) <= 1
+    if are_fractions and len(values) > 1:
+        return max(0.0, low), min(1.0, high)
+    return low, high
+
+
+def student_interval(
+    values: Sequence[float], weights: Sequence[int] | None = None
+) -> tuple[float, float]:
+    """Return Student's 95% interval for the mean. It is NaN for a single value."""
+    if len(values) < 2:
+        return math.nan, math.nan
+    standard_error = statistics.stdev(values) / math.sqrt(_effective_count(values, weights))
+    half_width = _t_quantile(len(values) - 1) * standard_error
+    mean = statistics.fmean(values, weights)
+    return mean - half_width, mean + half_width
+
+
+def _t_quantile(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t: from a table, or from its series in 1/degrees."""
+    table = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+    if degrees in table:
+        return table[degrees]
+    return Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5559 / degrees**3
+
+
+def _effective_count(values: Sequence[float], weights: Sequence[int] | None) -> float:
+    """Return Kish's effective sample size: the number of equal weights with the same variance."""
+    if not weights:
+        return len(values)
+    return sum(weights) ** 2 / sum(weight**2 for weight in weights)
+
+
+# Reading the metrics back
 
 
 class Result(NamedTuple):
-    """One data source's validation, read back from its metrics."""
+    """One data source's validation."""
 
     source: str
     mean: float
-    interval: tuple[float, float] | None  # a single problem has none
-    counts: dict[str, int]  # of `OUTCOMES`
+    interval: tuple[float, float] | None  # None if there is only one problem
+    counts: dict[str, int]  # by the names in `OUTCOMES`
     teacher_kl: float | None
 
 
 def results(line: dict[str, Any]) -> Iterator[Result]:
+    """Yield each data source's result from a line of metrics.jsonl."""
     for key, mean in line.items():
-        if match := re.fullmatch(MEAN_KEY, key, re.DOTALL):
-            aux, n = f"val-aux/{match[1]}", key.rpartition("@")[2]
-            low, high = (line.get(f"{aux}/reward/ci95_{end}") for end in ("low", "high"))
-            interval = None if low is None or high is None or math.isnan(low) else (low, high)
-            counts = {name: int(line.get(f"{aux}/count/{name}", 0)) for name in OUTCOMES}
-            yield Result(match[1], mean, interval, counts, line.get(f"{aux}/teacher_kl/mean@{n}"))
-
-
-def spread(count: int, total: int) -> list[int]:
-    """Rows to show as examples: from all over the batch, and the same every time."""
-    count = min(count, total)
-    return [index * total // count for index in range(count)]
+        match = re.fullmatch(MEAN_KEY, key, re.DOTALL)
+        if not match:
+            continue
+        source, n = match[1], key.rpartition("@")[2]
+        aux = f"val-aux/{source}"
+        low, high = line.get(f"{aux}/reward/ci95_low"), line.get(f"{aux}/reward/ci95_high")
+        bounds = None
+        if low is not None and high is not None and not math.isnan(low):
+            bounds = (low, high)
+        counts = {name: int(line.get(f"{aux}/count/{name}", 0)) for name in OUTCOMES}
+        yield Result(source, mean, bounds, counts, line.get(f"{aux}/teacher_kl/mean@{n}"))

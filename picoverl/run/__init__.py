@@ -1,1 +1,1 @@
-"""A run as a whole: its plan, its folder and its checkpoints."""
+"""What surrounds the training loop: the printed plan, the run folder, checkpoints and the log."""

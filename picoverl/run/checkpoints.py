@@ -1,8 +1,10 @@
-"""Checkpoints: sharded safetensors through torch.distributed.checkpoint, with no pickle in them.
+"""Read and write checkpoints: sharded safetensors, through torch.distributed.checkpoint.
 
-docs/checkpoints.md has the format. A checkpoint is written under another name, renamed once every
-rank has finished, and only then are older ones deleted.
+A checkpoint is written under a temporary name, and renamed once every rank has finished. Only then
+are older ones deleted. It holds no pickle. docs/checkpoints.md describes the format.
 """
+
+from __future__ import annotations
 
 import hashlib
 import itertools
@@ -13,9 +15,10 @@ import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -26,33 +29,32 @@ from torch import Tensor
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import weight_files
-from picoverl.run.stateful import Snapshot
+from picoverl.settings import schema
+
+if TYPE_CHECKING:
+    from config import Config
 
 FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+UNFINISHED = "unfinished_step_"  # names a checkpoint from the middle of a step's updates
 FILES_PER_RANK = 32
 SMALLEST_FILE_BYTES = 2**22
-MANIFEST = "checkpoint.json"
-UNFINISHED = "unfinished_step_"  # in the name of one that was saved in the midst of an update
+
+
+# Reading
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    progress: dict[str, Any]
+    progress: dict[str, Any]  # the fields of train_ppo.Progress
     settings: dict[str, Any]  # by dotted key
     roles: list[str]  # "actor", and perhaps "critic"
     launch: str  # see `launch_id`
 
     @classmethod
-    def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
-        """Check that the folder is whole, without loading it. To `verify` is to read every byte."""
-
-        def damaged(problem: str) -> ConfigError:
-            return ConfigError(
-                f"The checkpoint {path} is damaged: {problem}. Restore it, or move it away "
-                "to resume from an earlier one."
-            )
-
+    def open(cls, path: Path, verify: bool = True) -> Checkpoint:
+        """Read the manifest and check the files' sizes. With `verify`, check their checksums."""
         if not (path / MANIFEST).is_file() or path.name.startswith(files.PARTIAL):
             raise ConfigError(
                 f"{path} is no finished picoverl checkpoint, a global_step_N folder with a "
@@ -65,39 +67,26 @@ class Checkpoint:
                     f"The checkpoint {path} has format version {manifest['format_version']}, and "
                     f"this picoverl reads up to {FORMAT_VERSION}. Upgrade picoverl."
                 )
-            for name, size in manifest["files"].items():
-                if not (path / name).is_file():
-                    raise damaged(f"{name} is missing")
-                if (path / name).stat().st_size != size:
-                    raise damaged(f"{name} has {(path / name).stat().st_size} of its {size} bytes")
-                if name.endswith(".safetensors"):
-                    safe_open(path / name, "pt")
-            if verify and (sums := manifest.get("sha256")):  # the first release wrote none
-                found = _checksums(path, manifest["files"]) | _checksum_of_progress(manifest)
-                if wrong := [name for name in {*sums, *found} if found.get(name) != sums.get(name)]:
-                    raise damaged(f"the checksum of {min(wrong)} is not the one that was saved")
-            return cls(path, *(manifest[k] for k in ("progress", "settings", "roles", "launch")))
+            _check_sizes(path, manifest)
+            if verify and manifest.get("sha256"):  # the first release wrote no checksums
+                _check_checksums(path, manifest)
+            return cls(
+                path=path,
+                progress=manifest["progress"],
+                settings=manifest["settings"],
+                roles=manifest["roles"],
+                launch=manifest["launch"],
+            )
         except (ValueError, KeyError, TypeError, AttributeError, OSError, SafetensorError) as error:
-            raise damaged(f"it cannot be read ({first_line(error)})") from None
+            raise _damaged(path, f"it cannot be read ({first_line(error)})") from None
 
     def reader(self) -> dcp.HuggingFaceStorageReader:
         return dcp.HuggingFaceStorageReader(str(self.path / "state"))
 
-    def tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        """Those under `prefix`, whole, on one process and a block at a time."""
-        entries: dict[str, Any] = self.reader().read_metadata().state_dict_metadata
-        keys = sorted(key for key in entries if key.startswith(prefix))
-        for _, block in itertools.groupby(keys, key=weight_files.block_of):
-            state = {
-                k: torch.empty(entries[k].size, dtype=entries[k].properties.dtype) for k in block
-            }
-            self.load(state)
-            yield from ((key.removeprefix(prefix), tensor) for key, tensor in state.items())
-
     def load(self, state: dict[str, Tensor]) -> None:
-        """Fill these tensors in place, however they are sharded now."""
+        """Fill these tensors in place. Their sharding may differ from the checkpoint's."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # that there is only one process
+            with warnings.catch_warnings(action="ignore"):  # torch warns if there is one process
                 dcp.load(state, storage_reader=self.reader(), no_dist=not dist.is_initialized())
         except dcp.CheckpointException as error:
             raise ConfigError(
@@ -105,35 +94,57 @@ class Checkpoint:
                 f"critic.model.path, or its optimizer: {_cause(error)}"
             ) from None
 
-    def changes(self, settings: dict[str, Any]) -> dict[str, str]:
-        """How the settings have changed since, in words."""
-        return {
-            key: f"{key} was {self.settings[key]!r} and is now {value!r}"
-            for key, value in settings.items()
-            if not is_same(self.settings.get(key, value), value)
-        }
+    def tensors(self, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield the full tensors under `prefix`, loading one block at a time in one process."""
+        entries: dict[str, Any] = self.reader().read_metadata().state_dict_metadata
+        keys = sorted(key for key in entries if key.startswith(prefix))
+        for _, block_keys in itertools.groupby(keys, key=weight_files.block_of):
+            state = {}
+            for key in block_keys:
+                state[key] = torch.empty(entries[key].size, dtype=entries[key].properties.dtype)
+            self.load(state)
+            for key, tensor in state.items():
+                yield key.removeprefix(prefix), tensor
 
-    def refuse_changes(self, settings: dict[str, Any], fixed: Collection[str]) -> None:
-        if refused := [words for key, words in self.changes(settings).items() if key in fixed]:
-            raise ConfigError(
-                f"The checkpoint {self.path} is of another run: {'; '.join(refused)}. "
-                "Change that back, or start afresh in another trainer.default_local_dir."
-            )
-
-
-def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
-    """torch builds each file in memory, twice over, so a rank writes many small ones."""
-    sizes = {name: each.numel() * each.element_size() for name, each in state.items()}
-    limit = max(sum(sizes.values()) // FILES_PER_RANK, SMALLEST_FILE_BYTES)
-    numbers, number, held = {}, 1, 0
-    for name, size in sizes.items():
-        if held and held + size > limit:
-            number, held = number + 1, 0
-        numbers[name], held = number, held + size
-    return numbers
+    def changes(self, config: Config) -> dict[str, str]:
+        """Return a sentence, by key, for each setting that differs from the checkpoint's."""
+        changes = {}
+        for key, value in flat_settings(config).items():
+            if key in self.settings and not is_same(self.settings[key], value):
+                changes[key] = f"{key} was {self.settings[key]!r} and is now {value!r}"
+        return changes
 
 
-def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+def _damaged(path: Path, problem: str) -> ConfigError:
+    return ConfigError(
+        f"The checkpoint {path} is damaged: {problem}. Restore it, or move it away to resume from "
+        "an earlier one."
+    )
+
+
+def _check_sizes(path: Path, manifest: dict[str, Any]) -> None:
+    for name, size in manifest["files"].items():
+        file = path / name
+        if not file.is_file():
+            raise _damaged(path, f"{name} is missing")
+        if file.stat().st_size != size:
+            raise _damaged(path, f"{name} has {file.stat().st_size} of its {size} bytes")
+        if name.endswith(".safetensors"):
+            safe_open(file, "pt")  # it raises if the header is damaged
+
+
+def _check_checksums(path: Path, manifest: dict[str, Any]) -> None:
+    saved = manifest["sha256"]
+    found = checksums(path, manifest["files"])
+    found["progress"] = _checksum_of_json(manifest["progress"])
+    for name in sorted({*saved, *found}):
+        if found.get(name) != saved.get(name):
+            raise _damaged(path, f"the checksum of {name} is not the one that was saved")
+
+
+def checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    """Return the SHA-256 of each of these files, by name."""
+
     def checksum(name: str) -> str:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -142,152 +153,208 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
         return dict(zip(names, threads.map(checksum, names), strict=True))
 
 
-def _checksum_of_progress(manifest: dict[str, Any]) -> dict[str, str]:
-    return {"progress": hashlib.sha256(json.dumps(manifest["progress"]).encode()).hexdigest()}
+def _checksum_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    failure, _traceback = next(iter(error.failures.values()))
+    return first_line(failure)
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Return the settings by dotted key, as the JSON values that a checkpoint stores."""
+    return {key: schema.to_tree(value) for key, value in schema.values(config).items()}
 
 
 def is_same(old: Any, new: Any) -> bool:
+    """Return whether two values of a setting are equal, or are two paths to the same file."""
+    if old == new:
+        return True
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(is_same, old, new))
-    if old != new and isinstance(old, str) and isinstance(new, str):  # two names for one path
+    if isinstance(old, str) and isinstance(new, str):
         try:
             return Path(old).expanduser().samefile(Path(new).expanduser())
         except (OSError, RuntimeError, ValueError):
             return False
-    return bool(old == new)
-
-
-def _cause(error: dcp.CheckpointException) -> str:
-    failure, _ = next(iter(error.failures.values()))
-    return first_line(failure)
+    return False
 
 
 def launch_id() -> str:
-    """The same in every attempt of one torchrun launch, whose process is the ranks' parent."""
+    """Return a name that is the same after each restart by one torchrun, the ranks' parent."""
     return f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{os.getppid()}"
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """Oldest first."""
-    steps = {
-        int(match[1]): path
-        for path in folder.glob("global_step_*")
-        if (match := re.fullmatch(r"global_step_(\d+)", path.name))
-    }
-    return [steps[step] for step in sorted(steps)]
+    """Return a run folder's checkpoints, oldest first."""
+    found = []
+    for path in folder.glob("global_step_*"):
+        if re.fullmatch(r"global_step_\d+", path.name):
+            found.append(path)
+    return sorted(found, key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("global_step_"))
+
+
+# Writing
 
 
 class Writer:
-    """Saves checkpoints into one folder, one at a time, in the background if asked."""
+    """Saves checkpoints into a run folder, one at a time. All ranks make the same calls."""
 
     def __init__(
-        self,
-        folder: Path,
-        settings: dict[str, Any],
-        write_extras: Callable[[Path], None],
-        keep: int | None,
-        in_background: bool,
+        self, folder: Path, settings: dict[str, Any], keep: int | None, in_background: bool
     ) -> None:
         self.folder = folder
         self.settings = settings
-        self.write_extras = write_extras
-        self.keep = keep
+        self.keep = keep  # how many of the newest checkpoints to keep; None keeps all
         self.in_background = in_background
-        # A group of its own, as its collectives run beside those of training.
-        self.group = distributed.new_host_group() if in_background else None
+        # A background save needs its own process group, as its collectives overlap training's.
+        self.background_group = distributed.new_host_group() if in_background else None
         self.pending: tuple[Path, Future[None]] | None = None
 
     def save(
         self,
+        path: Path,
         progress: dict[str, Any],
         state: dict[str, Tensor],
-        stateful: Snapshot | None = None,
-        path: Path | None = None,
+        write_extras: Callable[[Path], None],
     ) -> None:
+        """Save `state`. Rank 0 first calls `write_extras` to add the checkpoint's other files."""
         self.wait()
-        path = path or self.folder / f"global_step_{progress['step']}"
+        draft = files.partial(path)
+        # The extras never go in the background: writing them builds a model, under torch hooks
+        # that all threads would share.
+        with self._failing_on_all_ranks(path):
+            if distributed.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)  # left by a save that was cut short
+                draft.mkdir()
+                write_extras(draft)
+
         roles = sorted({key.partition("/")[0] for key in state})
         manifest = {"format_version": FORMAT_VERSION, "progress": progress, "roles": roles}
-        # Never in the background: they build a model, under hooks that all threads would share.
-        self._settle(path, lambda: self._begin(path, stateful))
-        group = self.group if self.in_background else distributed.current_group()
-        options: dict[str, Any] = {"process_group": group}
-        options["storage_writer"] = writer = dcp.HuggingFaceStorageWriter(
-            str(files.partial(path) / "state"), _file_numbers(state), save_distributed=True
+        writer = dcp.HuggingFaceStorageWriter(
+            str(draft / "state"), _file_numbers(state), save_distributed=True
         )
         writer.per_thread_copy_ahead = 0  # or a GPU's tensors would get a pinned copy as well
 
-        def finish(write: Callable[[], Any]) -> None:
-            write()  # it returns only when every rank has written
+        if self.in_background:
+            self._save_in_background(path, manifest, state, writer)
+            return
+        group = distributed.current_group()
+        with self._failing_on_all_ranks(path):
+            dcp.save(state, storage_writer=writer, process_group=group)
             self._publish(path, manifest, group)
 
-        if not self.in_background:
-            return self._settle(path, lambda: finish(lambda: dcp.save(state, **options)))
+    def _save_in_background(
+        self, path: Path, manifest: dict[str, Any], state: dict[str, Tensor], writer: Any
+    ) -> None:
+        group = self.background_group
         # async_save returns once it has copied the state, so training can change the original.
-        writing: Any = dcp.async_save(state, **options)
-        distributed.total(torch.zeros(1))  # nobody may wait for a save that a rank never began
+        writing: Any = dcp.async_save(state, storage_writer=writer, process_group=group)
+        distributed.total(torch.zeros(1))  # a barrier: no rank may wait for a save never begun
+
+        def finish() -> None:
+            writing.result()  # it returns only when every rank has written
+            self._publish(path, manifest, group)
+
         executor = ThreadPoolExecutor(1)
-        self.pending = (path, executor.submit(finish, writing.result))
+        self.pending = (path, executor.submit(finish))
         executor.shutdown(wait=False)
 
     def wait(self) -> None:
-        if self.pending:
-            (path, future), self.pending = self.pending, None
-            self._settle(path, future.result)
+        """Wait for any background save, and raise if it failed."""
+        if self.pending is None:
+            return
+        path, future = self.pending
+        self.pending = None
+        with self._failing_on_all_ranks(path):
+            future.result()
 
-    def _settle(self, path: Path, finish: Callable[[], None]) -> None:
-        """All ranks learn of a failure on any, and what was written of it is removed."""
-        failures = []
+    @contextmanager
+    def _failing_on_all_ranks(self, path: Path) -> Iterator[None]:
+        """If the block fails to write on any rank, remove the draft and raise on every rank."""
+        local_failures = []
         try:
-            finish()
+            yield
         except dcp.CheckpointException as error:
-            failures.append(_cause(error))
+            local_failures.append(_cause(error))
         except (OSError, SafetensorError) as error:
-            failures.append(first_line(error))
-        if failures := distributed.gather_lists(failures):
+            local_failures.append(first_line(error))
+        failures = distributed.gather_lists(local_failures)
+        if failures:
             shutil.rmtree(files.partial(path), ignore_errors=True)
             raise ConfigError(
                 f"Cannot write the checkpoint {path}: {failures[0]}. Earlier checkpoints are "
                 "intact: free some space, and run the same command again."
             )
 
-    def _begin(self, path: Path, stateful: Snapshot | None) -> None:
-        if distributed.rank() == 0:
-            shutil.rmtree(files.partial(path), ignore_errors=True)  # of a save that was cut short
-            files.partial(path).mkdir()
-            self.write_extras(files.partial(path))
-            if stateful:
-                stateful.write(files.partial(path))
-
     def _publish(
         self, path: Path, manifest: dict[str, Any], group: dist.ProcessGroup | None
     ) -> None:
-        """All ranks help with the checksums, and rank 0 does the rest."""
+        """Write the manifest, give the draft its final name, and delete old checkpoints."""
         draft = files.partial(path)
 
-        def on_all_ranks(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-            try:
-                own: Any = work()
-            except OSError as error:
-                own = error
-            parts = distributed.gather_lists([own], group)
-            for failure in (part for part in parts if isinstance(part, OSError)):
-                raise failure
-            return dict(sorted(pair for part in parts for pair in part.items()))
-
         def file_sizes() -> dict[str, int]:
-            found = filter(Path.is_file, draft.rglob("*")) if distributed.rank() == 0 else ()
-            return {str(file.relative_to(draft)): file.stat().st_size for file in found}
+            sizes = {}
+            if distributed.rank() == 0:
+                for file in filter(Path.is_file, draft.rglob("*")):
+                    sizes[str(file.relative_to(draft))] = file.stat().st_size
+            return sizes
 
-        sizes = on_all_ranks(file_sizes)
-        share = list(sizes)[distributed.rank() :: distributed.size()]
-        sums = on_all_ranks(lambda: _checksums(draft, share)) | _checksum_of_progress(manifest)
+        # The ranks share the work of the checksums, and rank 0 does the rest.
+        sizes = _merged_over_ranks(file_sizes, group)
+        local_names = list(sizes)[distributed.rank() :: distributed.size()]
+        sums = _merged_over_ranks(lambda: checksums(draft, local_names), group)
         if distributed.rank() > 0:
             return
-        manifest = manifest | {"files": sizes, "sha256": sums, "settings": self.settings}
-        manifest["launch"] = launch_id()
+        sums["progress"] = _checksum_of_json(manifest["progress"])
+        manifest = manifest | {
+            "files": sizes,
+            "sha256": sums,
+            "settings": self.settings,
+            "launch": launch_id(),
+        }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=1))
         files.publish(path)
-        ours = [each for each in in_folder(self.folder) if (each / MANIFEST).is_file()]
-        for old in ours[: -self.keep] if self.keep else []:
-            files.delete(old)
+
+        if self.keep:
+            # A folder without a manifest is another program's, and is never deleted.
+            ours = [saved for saved in in_folder(self.folder) if (saved / MANIFEST).is_file()]
+            for old in ours[: -self.keep]:
+                files.delete(old)
+
+
+def _merged_over_ranks(
+    work: Callable[[], dict[str, Any]], group: dist.ProcessGroup | None
+) -> dict[str, Any]:
+    """Return the union of all ranks' results, sorted. An `OSError` on one is raised on all."""
+    local_result: dict[str, Any] | OSError
+    try:
+        local_result = work()
+    except OSError as error:
+        local_result = error
+    merged: dict[str, Any] = {}
+    for result in distributed.gather_lists([local_result], group):
+        if isinstance(result, OSError):
+            raise result
+        merged |= result
+    return dict(sorted(merged.items()))
+
+
+def _file_numbers(state: dict[str, Tensor]) -> dict[str, int]:
+    """Assign tensors to many small files, since torch holds two copies of a file as it writes."""
+    sizes = {name: tensor.numel() * tensor.element_size() for name, tensor in state.items()}
+    limit = max(sum(sizes.values()) // FILES_PER_RANK, SMALLEST_FILE_BYTES)
+    numbers = {}
+    number, bytes_in_file = 1, 0
+    for name, size in sizes.items():
+        if bytes_in_file > 0 and bytes_in_file + size > limit:
+            number += 1
+            bytes_in_file = 0
+        numbers[name] = number
+        bytes_in_file += size
+    return numbers

@@ -1,33 +1,32 @@
-"""A run's plan in words, with a rough estimate of its memory."""
+"""Describe a run before it starts: its data, size, models, passes and memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-
-from picoverl.extensions.media import store
-from picoverl.prompts import tokens
-from picoverl.run.memory import dtype_there, estimate, room_for_activations
-from picoverl.extensions.model_parallel import settings
-from picoverl.extensions.sft import settings
 from typing import TYPE_CHECKING
+
+from picoverl.prompts import media_columns, tokens
+from picoverl.run import memory
 
 if TYPE_CHECKING:
     from train_ppo import Setup
 
-SHOWN_CHARACTERS = 400
-Lines = Iterator[tuple[str, str]]  # each with its label
+SHOWN_CHARACTERS = 400  # of the example prompt
+
+Lines = Iterator[tuple[str, str]]  # a label and a text
 
 
 def describe(setup: Setup, engine: str) -> str:
-    lines = [*_data(setup), *_size(setup, engine), *_models(setup)]
-    lines += [
+    """Return the plan that a run prints, which is all that --check does."""
+    lines = [
+        *_data(setup),
+        ("Steps", _steps(setup)),
+        *_ranks(setup, engine),
+        *_models(setup),
         ("Passes", ", ".join(_passes(setup))),
-        ("Memory", str(need := estimate(setup, engine))),
+        *_memory(setup, engine),
     ]
-    room, model = room_for_activations(setup, need) / 1e9, setup.config.model
-    if room >= 0.1 and model.enable_gradient_checkpointing and not model.enable_activation_offload:
-        lines.append(("Spare", f"the update may fill {room:.1f} GB more, and so recompute less"))
     return "\n".join(f"{label:11}{text}" for label, text in lines)
 
 
@@ -36,67 +35,102 @@ def _data(setup: Setup) -> Lines:
         yield "Task", "the demo, two-digit arithmetic. For your own, give data.train_files."
     for label, prompts in (("Training", setup.prompts), ("Validation", setup.val_prompts)):
         yield label, prompts.summary if prompts else "none"
-    first = any_prompts(setup).take([0])[0]
-    text = setup.policy.tokenizer.decode(store.with_placeholders(first.ids))
+    first = memory.any_prompts(setup).take([0])[0]
+    text = setup.policy.tokenizer.decode(media_columns.with_placeholders(first.ids))
     if len(text) > SHOWN_CHARACTERS:
         text = " [...] ".join(tokens.truncate(text, SHOWN_CHARACTERS, "middle"))
     yield "A prompt", repr(text)
 
 
-def _size(setup: Setup, engine: str) -> Lines:
+def _steps(setup: Setup) -> str:
     config = setup.config
-    actor, prompts = config.actor, config.data.train_batch_size
-    method = f"{config.algorithm.adv_estimator}, {actor.policy_loss.loss_mode} loss"
-    method = method if config.uses_task_rewards else "distillation alone"
-    method = "SFT" if modes.is_sft(config) else method
-    count = actor.ppo_epochs * math.ceil(prompts / actor.ppo_mini_batch_size)
-    batch = f"{prompts} prompts, {prompts * config.rollout.n} samples"
-    updates = f"{count} actor update{'s' * (count > 1)}"
-    may_end_early = (
-        config.algorithm.filter_groups.enable and not config.trainer.total_training_steps
-    )
-    steps = f"{setup.steps} {'at most' if may_end_early else 'in all'}"
-    yield "Steps", f"{steps}; each has {batch} and {updates} ({method})"
+    count = f"{setup.steps} in all"
+    if config.algorithm.filter_groups.enable and not config.trainer.total_training_steps:
+        count = f"{setup.steps} at most"
 
-    ranks = f"{setup.ranks} on {'GPUs' if setup.on_gpu else 'the CPU'}"
-    dtype = str(dtype_there(setup, config.model.dtype)).removeprefix("torch.")
-    rollouts = "no rollouts" if modes.is_sft(config) else f"rollouts on {engine}"
-    if count := modes.generating_ranks(config):
-        rollouts += f", on {count} further ranks"
-    yield "Ranks", f"{ranks}; model_engine {config.model_engine}; {dtype}; {rollouts}"
-    if config.model_engine in layouts.AXES:
-        sizes = (
-            f"{axis} {size}"
-            for axis, size in layouts.of(config, "actor")._asdict().items()
-            if size > 1
-        )
-        means = f"PyTorch's DTensor and FSDP2 do the work, and not {config.model_engine} itself"
-        yield "Layout", f"{', '.join(sizes) or 'FSDP alone'}; {means}"
+    prompts = config.data.train_batch_size
+    batch = f"{prompts} prompts, {prompts * config.rollout.n} samples"
+    update_count = config.actor.ppo_epochs * math.ceil(prompts / config.actor.ppo_mini_batch_size)
+    updates = "1 actor update" if update_count == 1 else f"{update_count} actor updates"
+
+    if config.is_sft:
+        method = "SFT"
+    elif config.uses_task_rewards:
+        method = f"{config.algorithm.adv_estimator}, {config.actor.policy_loss.loss_mode} loss"
+    else:
+        method = "distillation alone"
+    return f"{count}; each has {batch} and {updates} ({method})"
+
+
+def _ranks(setup: Setup, engine: str) -> Lines:
+    config = setup.config
+    hardware = "GPUs" if setup.on_gpu else "the CPU"
+    dtype = str(memory.planned_dtype(setup, config.model.dtype)).removeprefix("torch.")
+    rollouts = f"rollouts on {engine}"
+    if config.is_sft:
+        rollouts = "no rollouts"
+    elif config.generating_ranks:
+        rollouts += f", on {config.generating_ranks} further ranks"
+    model_engine = config.model_engine
+    yield "Ranks", f"{setup.ranks} on {hardware}; model_engine {model_engine}; {dtype}; {rollouts}"
+
+    if model_engine not in ("dp", "ddp"):
+        sizes = config.layout("actor")._asdict()
+        sizes["sequence"] = config.actor.ulysses_sequence_parallel_size
+        axes = [f"{axis} {size}" for axis, size in sizes.items() if size > 1]
+        layout = ", ".join(axes or ["FSDP alone"])
+        means = f"PyTorch's DTensor and FSDP2 do the work, and not {model_engine} itself"
+        yield "Layout", f"{layout}; {means}"
 
 
 def _models(setup: Setup) -> Lines:
     plan = setup.plan
     yield "Actor", setup.policy.path
-    yield "Critic", f"{setup.critic.path}, because {plan.critic}" if setup.critic else "none"
-    yield "Reference", f"a frozen actor, because {plan.reference}" if plan.reference else "none"
+    if setup.critic:
+        yield "Critic", f"{setup.critic.path}, because {plan.critic}"
+    else:
+        yield "Critic", "none"
+    if plan.reference:
+        yield "Reference", f"a frozen actor, because {plan.reference}"
+    else:
+        yield "Reference", "none"
     for key, teacher in setup.teachers.items():
-        yield "Teacher", teacher.path + f", for {key}" * (len(setup.teachers) > 1)
-    if interaction := _compat.interaction_of(setup):
-        names = [schema["function"]["name"] for schema in interaction.schemas]
+        if len(setup.teachers) > 1:
+            yield "Teacher", f"{teacher.path}, for {key}"
+        else:
+            yield "Teacher", teacher.path
+    if setup.interaction:
+        names = [schema["function"]["name"] for schema in setup.interaction.schemas]
         environment = setup.config.rollout.multi_turn.environment.path
-        yield "Turns", "answered by " + ", ".join(filter(None, [*names, environment]))
+        if environment:
+            names.append(environment)
+        yield "Turns", "answered by " + ", ".join(names)
 
 
-def _passes(setup: Setup) -> list[str]:
+def _passes(setup: Setup) -> Iterator[str]:
     plan = setup.plan
-    passes = {
-        "generate": not modes.is_sft(setup.config),
-        f"greedy baseline ({plan.greedy_baseline})": plan.greedy_baseline,
-        "score": not modes.is_sft(setup.config),
-        f"old policy ({plan.old_policy_pass})": plan.old_policy_pass,
-        "reference": plan.reference,
-        "teacher": setup.teachers,
-        "values, update the critic": plan.critic,
-        "update the actor": setup.steps,
-    }
-    return [name for name, runs in passes.items() if runs]
+    if not setup.config.is_sft:
+        yield "generate"
+        if plan.greedy_baseline:
+            yield f"greedy baseline ({plan.greedy_baseline})"
+        yield "score"
+    if plan.old_policy_pass:
+        yield f"old policy ({plan.old_policy_pass})"
+    if plan.reference:
+        yield "reference"
+    if setup.teachers:
+        yield "teacher"
+    if plan.critic:
+        yield "values, update the critic"
+    if setup.steps:
+        yield "update the actor"
+
+
+def _memory(setup: Setup, engine: str) -> Lines:
+    estimate = memory.estimate(setup, engine)
+    yield "Memory", str(estimate)
+    model = setup.config.model
+    spare_gb = memory.room_for_activations(setup, estimate) / 1e9
+    recomputes = model.enable_gradient_checkpointing and not model.enable_activation_offload
+    if recomputes and spare_gb >= 0.1:
+        yield "Spare", f"the update may fill {spare_gb:.1f} GB more, and so recompute less"

@@ -1,4 +1,4 @@
-"""What an earlier job left in the run folder. A job that would write over it moves it aside."""
+"""Read what an earlier job left in the run folder, and move it aside before it is overwritten."""
 
 import json
 import shutil
@@ -9,64 +9,100 @@ from typing import Any
 
 from picoverl import files
 from picoverl.errors import notice
+from picoverl.run import provenance
 
-Lines = dict[int, dict[str, Any]]  # of metrics.jsonl, by step
-RECORDS = ("config.yaml", "metrics.jsonl", "samples")
+Lines = dict[int, dict[str, Any]]  # the lines of metrics.jsonl, by step
+RECORDS = ("config.yaml", "metrics.jsonl", provenance.FILE, "samples")
 
 
 def read_metrics(path: Path) -> Lines:
-    """Damaged lines are left out, and named."""
+    """Read metrics.jsonl. Damaged lines are left out, with a warning."""
+    if not path.is_file():
+        return {}
+    texts = path.read_bytes().split(b"\n")
     lines, damaged = {}, []
-    *whole, last = path.read_bytes().split(b"\n") if path.is_file() else [b""]
-    for number, text in enumerate([*whole, last], start=1):
+    for number, text in enumerate(texts, start=1):
         try:
             line = json.loads(text.decode("utf-8-sig"))
-            if not all(isinstance(x, int | float | None) for x in line.values()):
+            if not all(isinstance(value, int | float | None) for value in line.values()):
                 raise ValueError
             lines[int(line["step"])] = line
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            damaged += [number] if text.strip() and number <= len(whole) else []  # else cut short
+            # A last line without its newline is normal: the job was killed while writing it.
+            if text.strip() and number < len(texts):
+                damaged.append(number)
     if damaged:
         notice(f"warning: {path} has {len(damaged)} damaged lines, from line {damaged[0]} on.")
     return lines
 
 
-def place_for(path: Path) -> Path:
-    """Named for when it was written, so that a model that is moved later finds its records."""
-    file = path / "config.json" if (path / "config.json").exists() else path
-    written = datetime.fromtimestamp(file.stat().st_mtime)
+def archive_for(path: Path) -> Path:
+    """Return the folder earlier/<time> for a file or a model, by the time when it was written.
+
+    A model is moved later than its job's records, and finds their folder by this name.
+    """
+    dated_file = path
+    if (path / "config.json").exists():
+        dated_file = path / "config.json"
+    written = datetime.fromtimestamp(dated_file.stat().st_mtime)
     return path.parent / "earlier" / written.strftime("%Y%m%d-%H%M%S-%f")
 
 
-def keep_records(folder: Path, step: int, lines: Lines, sample_folders: Iterable[Path]) -> None:
-    """Before a run goes on from `step`. The model in hf/ stays until there is a new one.
+def archive_records(folder: Path, step: int, lines: Lines, sample_folders: Iterable[Path]) -> None:
+    """Copy an earlier job's records to earlier/, before a new job goes on from `step`.
 
-    Without such a model, the steps after a checkpoint are this job's own, and are just run again.
+    The model in hf/ stays where it is until there is a new one: see `destination_of_old_model`.
     """
     model, metrics = folder / "hf", folder / "metrics.jsonl"
-    has_model = model.exists() and not place_for(model).exists()
-    is_ahead = any(each > step for each in lines)
-    if step and not (has_model and is_ahead):
+    has_unarchived_model = model.exists() and not archive_for(model).exists()
+    has_later_steps = max(lines, default=0) > step
+    if step > 0 and not (has_unarchived_model and has_later_steps):
+        return  # this is a plain resume, which just runs the steps after its checkpoint again
+
+    archive = None
+    if has_unarchived_model:
+        archive = archive_for(model)
+    elif lines:
+        archive = archive_for(metrics)
+    if archive:
+        with files.new_folder(archive) as draft:
+            for name in RECORDS:
+                if (folder / name).is_dir():
+                    shutil.copytree(folder / name, draft / name)
+                elif (folder / name).exists():
+                    shutil.copy2(folder / name, draft / name)
+        notice(
+            f"{folder} holds an earlier job's results. What this one replaces goes to {archive}."
+        )
+    for sample_folder in sample_folders:
+        _archive_sample_files(sample_folder, step, archive)
+
+
+def _archive_sample_files(folder: Path, step: int, run_archive: Path | None) -> None:
+    """Move the <step>.jsonl files that a job from `step` would overwrite to earlier/."""
+    replaced = []
+    for path in folder.glob("*.jsonl"):
+        if path.stem.isdecimal() and (step == 0 or int(path.stem) > step):
+            replaced.append(path)
+    if not replaced:
         return
-    place = None
-    if has_model or (lines and metrics.exists()):
-        place = place_for(model if has_model else metrics)
-        with files.new_folder(place) as draft:
-            for path in filter(Path.exists, (folder / name for name in RECORDS)):
-                (shutil.copytree if path.is_dir() else shutil.copy2)(path, draft / path.name)
-        notice(f"{folder} holds an earlier job's results. What this one replaces goes to {place}.")
-    for samples in sample_folders:
-        found = [path for path in samples.glob("*.jsonl") if path.stem.isdecimal()]
-        if later := [path for path in found if step == 0 or int(path.stem) > step]:
-            aside = samples / "earlier" / (place or place_for(later[0])).name
-            with files.writing(aside):
-                aside.mkdir(parents=True, exist_ok=True)
-                for path in later:
-                    path.rename(aside / path.name)
-            notice(f"An earlier job's files in {samples} go to {aside}.")
+    name = (run_archive or archive_for(replaced[0])).name
+    archive = folder / "earlier" / name
+    with files.writing(archive):
+        archive.mkdir(parents=True, exist_ok=True)
+        for path in replaced:
+            path.rename(archive / path.name)
+    notice(f"An earlier job's files in {folder} go to {archive}.")
 
 
-def place_for_model(model: Path) -> Path | None:
-    """None if it is this job's own, from a checkpoint that the job has now gone beyond."""
-    place = place_for(model) / model.name if model.exists() else None
-    return place if place and place.parent.exists() and not place.exists() else None
+def destination_of_old_model(model: Path) -> Path | None:
+    """Return where the existing hf/ goes when a new one is written, or None to delete it.
+
+    It is kept if its job's records were archived. If not, this run has only been extended.
+    """
+    if not model.exists():
+        return None
+    destination = archive_for(model) / model.name
+    if destination.parent.exists() and not destination.exists():
+        return destination
+    return None

@@ -1,135 +1,169 @@
-"""The one way out of a run that cannot go on. It saves the last whole step.
+"""Save the last completed step when an error or a signal ends a run.
 
-Every rank holds a part of the state, so all must come here, also those that wait in a collective
-for one that has failed. A thread on each rank watches for that, and breaks its collectives off.
-The ranks then meet and save through a process group that was kept for this.
+Each rank holds a part of the state, so all of them must save, even those that are blocked in a
+collective and waiting for the rank that failed. So a thread on each rank watches for a failure, and
+aborts that rank's collectives. The ranks then meet, and save, through a spare process group.
 """
 
 from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, first_line, notice, say
-from picoverl.run.checkpoints import MANIFEST
+from picoverl.run.checkpoints import MANIFEST, UNFINISHED
 from picoverl.run.folder import KEY, RunFolder
-from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from train_ppo import Progress
+    from train_ppo import Progress, Trainer
 
 POLL_SECONDS = 0.5
-GRACE_SECONDS = 2.0  # for a rank to come by itself, as it does when all have the same error
+GRACE_SECONDS = 2.0  # before the abort; if all ranks have the same error, none is needed
 MEETING_TIMEOUT = timedelta(minutes=5)
 
 
+class _Failure(NamedTuple):
+    """How the run ended on one rank."""
 
-
-P = TypeVar("P", bound=Progress)
-
-
-class _Arrival(NamedTuple, Generic[P]):
-    place: int  # who comes first has the cause
+    order: int  # the rank that failed first has the root cause
     rank: int
-    progress: P
-    is_in_update: bool
+    step: int
+    progress: Progress
+    is_in_update: bool  # whether the next step has already changed weights
     is_aborted: bool
-    cause: interrupt.Stop | ConfigError | None  # other exceptions may not pickle
+    cause: interrupt.Stop | ConfigError | None  # other exceptions may not be picklable
 
 
 @contextmanager
-def save_on_failure(
-    folder: RunFolder, progress: Callable[[], P], save: Callable[[P], None]
-) -> Iterator[None]:
-    """Around a run. `progress()` is that of the last whole step."""
-    meeting = _Meeting(folder)
+def save_on_failure(trainer: Trainer) -> Iterator[None]:
+    """If the block raises on any rank, save a checkpoint on all ranks, and then raise."""
+    watcher = _Watcher(trainer.folder)
     try:
         yield
     except BaseException as error:
         try:
-            arrivals = meeting.attend(progress(), error)
+            failures = watcher.meet_other_ranks(trainer.progress, error)
         except RuntimeError:
             say("A rank is gone, and with it its part of the state, so nothing more is saved.")
             raise error from error.__cause__
-        with distributed.using_group(meeting.group):
-            _save(folder, arrivals, save)
-        first = arrivals[0]
+        with distributed.using_group(watcher.group):
+            _save(trainer, failures)
+
+        first = failures[0]
         if isinstance(first.cause, interrupt.Stop):
-            cause = signal.Signals(first.cause.args[0])
-            notice(f"Stopped by {cause.name} after step {first.progress.step}; see {folder.path}.")
-            raise SystemExit(128 + cause) from None
+            received = signal.Signals(first.cause.args[0])
+            folder = trainer.folder.path
+            notice(f"Stopped by {received.name} after step {first.step}; see {folder}.")
+            raise SystemExit(128 + received) from None
         if distributed.is_aborted() and first.rank != distributed.rank():
+            # This rank's own error only says that a collective was aborted.
             raise first.cause or distributed.OtherRankFailed(first.rank) from None
         raise
     finally:
-        meeting.stop_watching()
+        watcher.stop()
 
 
-def _save(folder: RunFolder, arrivals: list[_Arrival[P]], save: Callable[[P], None]) -> None:
-    progress = min((each.progress for each in arrivals), key=lambda each: each.step)
-    is_whole = not any(x.is_in_update or x.progress.step > progress.step for x in arrivals)
-    path = folder.begin_last_save(progress.step, is_whole)
+def _save(trainer: Trainer, failures: list[_Failure]) -> None:
+    """Save the last step that every rank completed, and tell the user how to go on."""
+    folder = trainer.folder
+    trainer.progress = min(failures, key=lambda failure: failure.step).progress
+    step = trainer.progress.step
+    is_mid_update = any(failure.is_in_update or failure.step > step for failure in failures)
+
+    folder.checkpoints.in_background = False
     try:
-        save(progress)
-    except Exception as error:  # it must not hide the cause
-        notice(f"warning: saving on the way out failed: {first_line(error)}")
-    if not (path / MANIFEST).is_file() or folder.config.trainer.val_only:
+        folder.checkpoints.wait()
+    except ConfigError as error:
+        notice(f"warning: {error}")
+        folder.saved_step = 0  # the background save failed, so try again
+
+    path = folder.checkpoint_path(step)
+    if is_mid_update:
+        path = distributed.on_first_rank(lambda: _unused_path(folder.path, step + 1))
+    if is_mid_update or step > folder.saved_step:
+        try:
+            trainer.save(path)
+        except Exception as error:  # it must not hide the error that ended the run
+            notice(f"warning: the last checkpoint could not be saved: {first_line(error)}")
+
+    if not (path / MANIFEST).is_file() or trainer.config.trainer.val_only:
         return
-    if is_whole:
+    if is_mid_update:
         notice(
-            f"Step {progress.step} is saved. To go on, run the same command with "
-            f"{KEY}={folder.path} and trainer.resume_mode=auto."
+            f"The run ended in the middle of the updates of step {step + 1}. Its weights are kept "
+            f"in {path}, for `picoverl export` or trainer.resume_from_path."
         )
     else:
         notice(
-            f"The run ended in the midst of the updates of step {progress.step + 1}. Its weights "
-            f"are kept in {path}, for `picoverl export` or trainer.resume_from_path."
+            f"Step {step} is saved. To go on, run the same command with {KEY}={folder.path} and "
+            "trainer.resume_mode=auto."
         )
 
 
-class _Meeting:
+def _unused_path(folder: Path, step: int) -> Path:
+    """Return a name for an unfinished step that does not overwrite an earlier attempt's."""
+    path = folder / f"{UNFINISHED}{step}"
+    attempt = 1
+    while path.exists():
+        attempt += 1
+        path = folder / f"{UNFINISHED}{step}-{attempt}"
+    return path
+
+
+class _Watcher:
+    """Polls a count of the failed ranks, and unblocks this rank once another has failed."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.group = distributed.new_host_group()
         self.store = self.group.get_group_store()
-        # A save in the background is of a whole step, and goes on.
-        self.spared = [self.group, *filter(None, [folder.checkpoints.group])]
-        self.has_left = threading.Event()
-        self.watcher = threading.Thread(target=self._watch, daemon=True)
-        self.watcher.start()
+        self.spared_groups = [self.group]
+        if folder.checkpoints.background_group:  # that save holds a completed step: let it finish
+            self.spared_groups.append(folder.checkpoints.background_group)
+        self.is_stopped = threading.Event()
+        self.thread = threading.Thread(target=self._watch, daemon=True)
+        self.thread.start()
 
-    def _arrived(self, more: int) -> int:
-        with suppress(RuntimeError):  # torchrun keeps the store, and may have been killed
-            return self.store.add("arrived", more)
-        return -1
+    def _add_to_failed_ranks(self, count: int) -> int:
+        """Return the new count, or -1 if torchrun, which holds the store, has been killed."""
+        try:
+            return self.store.add("failed", count)
+        except RuntimeError:
+            return -1
 
     def _watch(self) -> None:
-        arrived = 0
-        while not arrived and not self.has_left.wait(POLL_SECONDS):
-            arrived = self._arrived(0)
-        if arrived > 0 and not self.has_left.wait(GRACE_SECONDS):
-            distributed.abort(self.spared)
-            signal.pthread_kill(
-                threading.main_thread().ident or 0, signal.SIGTERM
-            )  # ends a rollout
+        failed_ranks = 0
+        while failed_ranks == 0 and not self.is_stopped.wait(POLL_SECONDS):
+            failed_ranks = self._add_to_failed_ranks(0)
+        if failed_ranks > 0 and not self.is_stopped.wait(GRACE_SECONDS):
+            distributed.abort(self.spared_groups)
+            # Generation can run for long without a collective. A signal cuts it short.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    def stop_watching(self) -> None:
-        self.has_left.set()
-        self.watcher.join()
+    def stop(self) -> None:
+        self.is_stopped.set()
+        self.thread.join()
 
-    def attend(self, progress: P, error: BaseException) -> list[_Arrival[P]]:
-        """All ranks' arrivals, in their order."""
-        self.stop_watching()
-        place = self._arrived(1)
+    def meet_other_ranks(self, progress: Progress, error: BaseException) -> list[_Failure]:
+        """Announce this rank's failure, wait for all ranks, and return theirs, earliest first."""
+        self.stop()
+        order = self._add_to_failed_ranks(1)
         self.group.barrier().wait(MEETING_TIMEOUT)
-        cause = error if isinstance(error, interrupt.Stop | ConfigError) else None
-        state = (progress, interrupt.is_held(), distributed.is_aborted())
-        own = _Arrival(place, distributed.rank(), *state, cause)
-        arrivals = sorted(distributed.gather_lists([own], self.group))
-        if any(each.is_aborted for each in arrivals) and not own.is_aborted:
-            distributed.abort(self.spared)  # or this rank's GPU may wait for the others'
-        return arrivals
+        local = _Failure(
+            order=order,
+            rank=distributed.rank(),
+            step=progress.step,
+            progress=progress,
+            is_in_update=interrupt.is_held(),
+            is_aborted=distributed.is_aborted(),
+            cause=error if isinstance(error, interrupt.Stop | ConfigError) else None,
+        )
+        failures = sorted(distributed.gather_lists([local], self.group))
+        if not local.is_aborted and any(failure.is_aborted for failure in failures):
+            distributed.abort(self.spared_groups)  # or this rank's GPU may wait for the others'
+        return failures

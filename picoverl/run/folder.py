@@ -1,165 +1,94 @@
-"""The run folder: who owns it, where the run resumes, and the files in it."""
+"""The run folder: choosing and locking it, finding the checkpoint to resume, and writing its files.
+
+docs/checkpoints.md lists what it holds.
+"""
 
 from __future__ import annotations
 
 import fcntl
-import itertools
 import json
 import math
 import os
 import shutil
 import tempfile
 import time
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from picoverl import distributed, files
-from picoverl.errors import ConfigError, notice
-from picoverl.metrics import summaries, validation
-from picoverl.metrics.timing import timed
-from picoverl.models.source import ModelSource
-from picoverl.models.weight_files import Weights
-from picoverl.prompts.responses import Reader
-from picoverl.run import checkpoints, earlier
-from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.stateful import Snapshot
-from picoverl.settings import schema
-from picoverl.settings.loader import to_yaml
-
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar
-
 from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
-from picoverl.errors import notice
-from picoverl.run import checkpoints
+from picoverl.errors import ConfigError, notice
+from picoverl.metrics import summaries, validation
+from picoverl.metrics.summaries import Record
+from picoverl.metrics.timing import timed
+from picoverl.run import checkpoints, earlier, provenance
+from picoverl.run.checkpoints import Checkpoint
 from picoverl.settings import schema
-from picoverl.settings.loader import Command
-from typing import TYPE_CHECKING
+from picoverl.settings.loader import Command, to_yaml
 
 if TYPE_CHECKING:
+    from config import Config, TrainerConfig
     from data import Batch
-    from config import Config
-    from config import DataConfig
-    from config import TrainerConfig
+    from picoverl.models.source import ModelSource
+    from picoverl.models.weight_files import Weights
+    from picoverl.prompts.responses import Reader
+    from picoverl.run.stateful import Snapshot
 
 KEY = "trainer.default_local_dir"
-C = TypeVar("C", bound=Config)
-EXAMPLES = 6  # responses kept for the report
+EXAMPLES = 6  # responses that are kept in samples/, for the report
 
 
-def flat_settings(config: Config) -> dict[str, Any]:
-    return {key: schema.to_tree(each.default) for key, each in schema.settings(config).items()}
-
-
-def find_checkpoint(
-    config: Config, fixed: Collection[str], has_critic: bool, steps: int
-) -> Checkpoint | None:
-    """Where this run resumes. The settings in `fixed` must be those of the checkpoint."""
-    trainer = config.trainer
-    folder = trainer.default_local_dir
-    present = checkpoints.in_folder(Path(folder).expanduser()) if folder else []
-    chosen = None
-    if present and (trainer.resume_mode == "auto" or _is_from_this_launch(present[-1])):
-        chosen = Checkpoint.open(present[-1])
-    elif trainer.resume_mode == "resume_path" and trainer.resume_from_path:
-        chosen = Checkpoint.open(Path(trainer.resume_from_path).expanduser())
-    if present and not trainer.val_only and not (chosen and _is_newest(chosen, present[-1])):
-        raise ConfigError(
-            f"{folder} holds checkpoints up to {present[-1].name}, which trainer.resume_mode="
-            f"{trainer.resume_mode} would mix with new ones. Choose another {KEY}, or use auto."
-        )
-    if chosen:
-        chosen.refuse_changes(flat_settings(config), fixed)
-    if chosen and not trainer.val_only:
-        if ("critic" in chosen.roles) != has_critic:
-            raise ConfigError(
-                f"Only one of this run and {chosen.path} has a critic. "
-                "Change critic.enable or algorithm.adv_estimator back."
-            )
-        if chosen.progress["step"] > steps:
-            raise ConfigError(
-                f"{chosen.path} lies beyond this run's {steps} steps. "
-                f"Raise trainer.total_training_steps, or choose another {KEY}."
-            )
-    return chosen
-
-
-def _is_newest(chosen: Checkpoint, last: Path) -> bool:
-    """It is the folder's last checkpoint, or an unfinished step after that one."""
-    is_later = chosen.progress["step"] >= int(last.name.rpartition("_")[2])
-    return chosen.path.samefile(last) or (is_later and chosen.path.parent.samefile(last.parent))
-
-
-def _is_from_this_launch(path: Path) -> bool:
-    """After a restart by torchrun, the run goes on from what its earlier attempts saved."""
-    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    return is_restart and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
-
-
-def fresh_folder(trainer: TrainerConfig) -> str:
-    parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
-    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
-        for folder in sorted(parent.glob("*"), reverse=True):
-            if any(map(_is_from_this_launch, checkpoints.in_folder(folder)[-1:])):
-                return str(folder)
-    return str(_new_folder_in(parent))
-
-
-def _new_folder_in(parent: Path) -> Path:
-    with files.writing(parent):
-        parent.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
-        folder.chmod(parent.stat().st_mode)
-    return parent / folder.name
-
-
-def _is_validated(line: dict[str, Any]) -> bool:
-    return any(key.startswith(("val-core/", "val/loss")) for key in line)
-
-
-class RunFolder(Generic[C]):
+class RunFolder:
     """All ranks make the same calls. Rank 0 writes everything but the checkpoints' shards."""
 
-    def __init__(self, config: C, policy: ModelSource) -> None:
+    def __init__(self, config: Config, policy: ModelSource) -> None:
         trainer = config.trainer
-        name = trainer.default_local_dir or distributed.on_first_rank(lambda: fresh_folder(trainer))
+        name = trainer.default_local_dir
+        if not name:
+            name = distributed.on_first_rank(lambda: fresh_folder(trainer))
         self.config = replace(config, trainer=replace(trainer, default_local_dir=name))
         self.path = Path(name).expanduser()
         self.policy = policy
         self.is_writer = distributed.rank() == 0
-        self.lines: dict[int, dict[str, Any]] = {}
-        self.saved_step = 0
-        self.last_save: Path | None = None
-        distributed.on_first_rank(self._claim)
+        self.lines: earlier.Lines = {}  # the content of metrics.jsonl; only rank 0 has it
+        self.jobs: list[provenance.Job] = []  # the content of code.jsonl; likewise
+        self.saved_step = 0  # the step of the newest checkpoint, or the step that was resumed
+
+        distributed.on_first_rank(self._create_and_lock)
         self.is_shared = all(distributed.gather_lists([(self.path / ".lock").exists()]))
         if trainer.save_freq > 0:
             self._require_shared()
         self.checkpoints = checkpoints.Writer(
             self.path,
-            flat_settings(self.config),
-            self._write_extras,
+            checkpoints.flat_settings(self.config),
             keep=trainer.max_actor_ckpt_to_keep,
             in_background=config.actor.checkpoint.async_save,
         )
 
-    def _claim(self) -> None:
-        """The lock goes with the process, however that ends. Forked children do not hold it."""
-        for key in (KEY, "trainer.rollout_data_dir", "trainer.validation_data_dir"):
-            if name := flat_settings(self.config)[key]:
-                try:
-                    Path(name).expanduser().mkdir(parents=True, exist_ok=True)
-                except OSError as error:
-                    raise ConfigError(
-                        f"{key}: cannot make {name}: {error.strerror}. Choose another folder."
-                    ) from None
+    def _create_and_lock(self) -> None:
+        trainer = self.config.trainer
+        folders = {
+            KEY: trainer.default_local_dir,
+            "trainer.rollout_data_dir": trainer.rollout_data_dir,
+            "trainer.validation_data_dir": trainer.validation_data_dir,
+        }
+        for key, name in folders.items():
+            if not name:
+                continue
+            try:
+                Path(name).expanduser().mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise ConfigError(
+                    f"{key}: cannot make {name}: {error.strerror}. Choose another folder."
+                ) from None
+
+        # This kind of lock is released however the process ends, and children do not inherit it.
         with files.writing(self.path):
             self.lock = (self.path / ".lock").open("w")
         try:
@@ -184,202 +113,336 @@ class RunFolder(Generic[C]):
         if self.is_writer:
             self.lock.close()
 
+    # The start of a job
+
     def begin(self, step: int) -> None:
-        """Write the settings, and drop the metrics of the steps that are to be run again."""
+        """Get the folder ready for a job that starts after `step`."""
         self.saved_step = step
         distributed.on_first_rank(lambda: self._begin(step))
 
     def _begin(self, step: int) -> None:
-        trainer, lines = self.config.trainer, earlier.read_metrics(self.path / "metrics.jsonl")
-        is_trained = any("timing_s/step" in line for line in lines.values())
+        lines = earlier.read_metrics(self.path / "metrics.jsonl")
+        has_steps = any("timing_s/step" in line for line in lines.values())
         has_model = (self.path / "hf").exists() or checkpoints.in_folder(self.path)
-        if trainer.val_only and (is_trained or has_model):
-            return self._begin_as_a_guest(step, lines)
-        own = (f"global_step_{step}", f"{checkpoints.UNFINISHED}{step + 1}")
-        # The records up to here stay. With a checkpoint from elsewhere, they are another job's.
-        start = step if any((self.path / name).exists() for name in own) else 0
-        folders = [
-            trainer.validation_data_dir,
-            None if trainer.val_only else trainer.rollout_data_dir,
-        ]
-        sample_folders = [Path(each).expanduser() for each in folders if each]
-        earlier.keep_records(self.path, start, lines, sample_folders)
-        files.write_lines(self.path / "config.yaml", [to_yaml(self.config)])
-        self.lines = {number: line for number, line in lines.items() if 0 < start >= number}
+        if self.config.trainer.val_only and (has_steps or has_model):
+            self._begin_evaluation(step, lines)
+        else:
+            self._begin_own_run(step, lines)
+
+    def _begin_own_run(self, step: int, lines: earlier.Lines) -> None:
+        """Write the settings, and drop the records of the steps that will be run again."""
+        trainer = self.config.trainer
+        # If the checkpoint came from another folder, all the records here are another job's.
+        unfinished = self.path / f"{checkpoints.UNFINISHED}{step + 1}"
+        last_kept = 0
+        if self.checkpoint_path(step).exists() or unfinished.exists():
+            last_kept = step
+
+        sample_folders = []
+        if trainer.validation_data_dir:
+            sample_folders.append(Path(trainer.validation_data_dir).expanduser())
+        if trainer.rollout_data_dir and not trainer.val_only:
+            sample_folders.append(Path(trainer.rollout_data_dir).expanduser())
+        earlier.archive_records(self.path, last_kept, lines, sample_folders)
+
+        if last_kept > 0:
+            self.lines = {number: line for number, line in lines.items() if number <= last_kept}
+            self.jobs = provenance.read(self.path)
+        self._write_settings_and_code(step)
         self._rewrite_metrics()
-        for path in self.path.glob("samples/*.json"):
-            kind, _, number = path.stem.partition("-")
-            is_later = number.isdecimal() and int(number) > start
-            if kind in ("train", "val") and (is_later or start == 0):
-                path.unlink()
-        for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
-            if trainer.resume_mode != "resume_path":
+        self._delete_examples_after(last_kept)
+
+        if trainer.metric_for_best_model and not trainer.val_only:
+            from picoverl.extensions import best_model
+
+            best_model.archive_if_from_another_job(self, step)
+        if trainer.resume_mode != "resume_path":
+            for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
                 notice(f"Starting at step {step + 1}, and not from {path}, which is no whole step.")
 
-    def _begin_as_a_guest(self, step: int, lines: earlier.Lines) -> None:
-        """trainer.val_only may fill a gap in a training run's records, but it changes none."""
-        trainer, own = self.config.trainer, self.path / f"global_step_{step}"
-        is_named = trainer.resume_mode == "resume_path" and trainer.resume_from_path
-        judged = own if step else self.config.model.path
-        judged = Path(str(trainer.resume_from_path)).expanduser() if is_named else judged
-        model, is_latest = self.path / "hf", step >= max(lines, default=0) and step > 0
-        if model.exists() and not is_latest and Path(judged).resolve() != model.resolve():
+    def _delete_examples_after(self, step: int) -> None:
+        for path in self.path.glob("samples/*.json"):
+            kind, _, number = path.stem.partition("-")
+            is_later = number.isdecimal() and int(number) > step
+            if kind in ("train", "val") and (is_later or step == 0):
+                path.unlink()
+
+    def _begin_evaluation(self, step: int, lines: earlier.Lines) -> None:
+        """Begin trainer.val_only in a training run's folder, whose records must not change.
+
+        A checkpoint's first validation is added to them. Any other goes to evaluations/.
+        """
+        trainer = self.config.trainer
+        if trainer.resume_mode == "resume_path" and trainer.resume_from_path:
+            evaluated = Path(trainer.resume_from_path).expanduser()
+        elif step > 0:
+            evaluated = self.checkpoint_path(step)
+        else:
+            evaluated = Path(self.config.model.path)
+
+        model = self.path / "hf"
+        is_last_step = step > 0 and step >= max(lines, default=0)
+        if model.exists() and not is_last_step and evaluated.resolve() != model.resolve():
             notice(
-                f"warning: trainer.val_only judges {judged}, and not the trained model in {model}. "
-                f"For that one, set model.path={model} and trainer.resume_mode=disable."
+                f"warning: trainer.val_only evaluates {evaluated}, and not the trained model in "
+                f"{model}. For that one, set model.path={model} and trainer.resume_mode=disable."
             )
-        self.lines = lines
-        if _is_validated(lines.get(step, {})) or Path(judged).resolve() != own.resolve():
-            self.path, self.lines = _new_folder_in(self.path / "evaluations"), {}
-            files.write_lines(self.path / "config.yaml", [to_yaml(self.config)])
+
+        is_this_runs_checkpoint = evaluated.resolve() == self.checkpoint_path(step).resolve()
+        if is_this_runs_checkpoint and not _has_validation(lines.get(step, {})):
+            self.lines = lines
+        else:
+            self.path = _new_folder_in(self.path / "evaluations")
+            self._write_settings_and_code(step)
             notice(f"The run's own records stay as they are. These go to {self.path}.")
         self._rewrite_metrics()
 
+    def _write_settings_and_code(self, step: int) -> None:
+        files.write_lines(self.path / "config.yaml", [to_yaml(self.config)])
+        self.jobs = provenance.with_this_job(self.jobs, step)
+        files.write_lines(self.path / provenance.FILE, _json_lines(self.jobs))
+
+    # Metrics and samples
+
     def has_validation(self, step: int) -> bool:
-        return distributed.on_first_rank(lambda: _is_validated(self.lines.get(step, {})))
+        return distributed.on_first_rank(lambda: _has_validation(self.lines.get(step, {})))
 
     def write_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        """One line a step: a second call for a step adds to its line."""
+        """Add to the step's line of metrics.jsonl. A value that is not finite becomes null."""
         if not self.is_writer:
             return
-        is_latest = all(step > each for each in self.lines)
-        finite = {key: x if math.isfinite(x) else None for key, x in metrics.items()}  # for JSON
-        self.lines[step] = self.lines.get(step, {"step": step}) | finite
-        if not is_latest:
-            return self._rewrite_metrics()
-        path = self.path / "metrics.jsonl"
-        with files.writing(path), path.open("a") as file:
-            file.writelines(_json_lines([self.lines[step]]))
+        is_new_last_line = step > max(self.lines, default=-1)
+        line = self.lines.setdefault(step, {"step": step})
+        for name, value in metrics.items():
+            line[name] = value if math.isfinite(value) else None
+        if is_new_last_line:
+            path = self.path / "metrics.jsonl"
+            with files.writing(path), path.open("a") as file:
+                file.writelines(_json_lines([line]))
+        else:
+            self._rewrite_metrics()
 
     def _rewrite_metrics(self) -> None:
-        lines = _json_lines(self.lines[step] for step in sorted(self.lines))
-        files.write_lines(self.path / "metrics.jsonl", lines)
+        in_order = [self.lines[step] for step in sorted(self.lines)]
+        files.write_lines(self.path / "metrics.jsonl", _json_lines(in_order))
 
     @timed("dump_rollout_generations")
-    def write_rollouts(
-        self, step: int, batch: Batch, reader: Reader | None = None
-    ) -> None:
+    def write_rollouts(self, step: int, batch: Batch, reader: Reader) -> None:
+        """Write a few examples for the report, and every sample to any rollout_data_dir."""
         if not self.is_writer:
             return
-        tokenizer = self.policy.tokenizer
-        records = (
-            summaries.rollout(batch, row, tokenizer, step, reader) for row in range(len(batch))
-        )
-        self._dump(self.config.trainer.rollout_data_dir, step, records)
-        rows = summaries.evenly_spaced(EXAMPLES, len(batch))
-        examples = [summaries.sample(batch, row, tokenizer, step, reader) for row in rows]
-        self._keep("train-first" if step == 1 else "train-latest", step=step, examples=examples)
-
-    def write_validation(self, step: int, records: list[validation.Record]) -> None:
-        if not self.is_writer:
-            return
-        folder = self.config.trainer.validation_data_dir
-        is_taken = folder and (Path(folder).expanduser() / f"{step}.jsonl").exists()
-        is_guest = is_taken and self.config.trainer.val_only
-        self._dump(str(self.path) if is_guest else folder, step, records)
-        scores = {
-            source: {each[0]["problem"]: validation.mean_score(each) for each in problems}
-            for source, problems in validation.by_source(records).items()
-        }
-        examples = [records[row] for row in summaries.evenly_spaced(EXAMPLES, len(records))]
-        self._keep(f"val-{step}", step=step, examples=examples, scores=scores)
-
-    def _dump(self, folder: str | None, step: int, records: Iterable[dict[str, Any]]) -> None:
+        folder = self.config.trainer.rollout_data_dir
         if folder:
+            records = (summaries.rollout(batch, row, reader, step) for row in range(len(batch)))
             files.write_lines(Path(folder).expanduser() / f"{step}.jsonl", _json_lines(records))
+        rows = summaries.evenly_spaced(EXAMPLES, len(batch))
+        examples = [summaries.sample(batch, row, reader, step) for row in rows]
+        self._write_for_report("train-first" if step == 1 else "train-latest", step, examples)
 
-    def _keep(self, name: str, **content: Any) -> None:
-        """For the report."""
-        if any("media" in each for each in content["examples"]):
-            from picoverl.extensions.media.decoders import thumbnails
+    def write_validation(self, step: int, records: list[Record]) -> None:
+        """Write examples and scores for the report, and every sample to any validation_data_dir."""
+        if not self.is_writer:
+            return
+        trainer = self.config.trainer
+        if trainer.validation_data_dir:
+            path = Path(trainer.validation_data_dir).expanduser() / f"{step}.jsonl"
+            if trainer.val_only and path.exists():  # that file is the training run's
+                path = self.path / path.name
+            files.write_lines(path, _json_lines(records))
 
-            content["examples"] = [
-                x | {"pictures": thumbnails(x.get("media", {}))} for x in content["examples"]
-            ]
+        scores: dict[str, dict[str, float]] = {}
+        for source, problems in validation.by_source(records).items():
+            scores[source] = {}
+            for samples in problems:
+                scores[source][samples[0]["problem"]] = validation.mean_score(samples)
+        examples = [records[row] for row in summaries.evenly_spaced(EXAMPLES, len(records))]
+        self._write_for_report(f"val-{step}", step, examples, scores=scores)
+
+    def _write_for_report(self, name: str, step: int, examples: list[Record], **more: Any) -> None:
+        shown = []
+        for example in examples:
+            if "media" in example:
+                from picoverl.extensions.media.decoders import thumbnails
+
+                example = example | {"pictures": thumbnails(example["media"])}
+            shown.append(example)
+        content = {"step": step, "examples": shown, **more}
         files.write_lines(self.path / "samples" / f"{name}.json", [json.dumps(content)])
 
+    # Checkpoints and models
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / f"global_step_{step}"
+
     def save_checkpoint(
-        self, progress: dict[str, Any], state: dict[str, Tensor], stateful: Snapshot | None = None
+        self, path: Path, progress: dict[str, Any], state: dict[str, Tensor], snapshot: Snapshot
     ) -> None:
+        def write_extras(draft: Path) -> None:
+            (draft / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
+            (draft / provenance.FILE).write_text("".join(_json_lines(self.jobs)))
+            self.policy.save(draft / "model")  # its config and tokenizer, for `picoverl export`
+            snapshot.write(draft)
+
         self._require_shared()
-        self.checkpoints.save(progress, state, stateful, self.last_save)
+        self.checkpoints.save(path, progress, state, write_extras)
         self.saved_step = progress["step"]
-
-    def begin_last_save(self, step: int, is_whole: bool) -> Path:
-        """Where the next checkpoint goes, at once. `step` is the last whole one."""
-        self.checkpoints.in_background = False
-        try:
-            self.checkpoints.wait()
-        except ConfigError as error:
-            notice(f"warning: {error}")
-            self.saved_step = 0
-        self.last_save = self.path / f"global_step_{step}"
-        if not is_whole:
-            stem = f"{self.path / checkpoints.UNFINISHED}{step + 1}"
-            paths = (Path(stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
-            self.last_save = distributed.on_first_rank(
-                lambda: next(path for path in paths if not path.exists())
-            )
-            self.saved_step = -1
-        return self.last_save
-
-    def _write_extras(self, checkpoint: Path) -> None:
-        (checkpoint / "config.yaml").write_text(to_yaml(self.config), encoding="utf-8")
-        self.policy.save(checkpoint / "model")  # so that an export needs nothing else
 
     def export(
         self,
+        name: str,
         weights: Weights,
         dtype: torch.dtype,
         adapter: dict[str, Tensor],
-        name: str = "hf",
-        more_files: dict[str, str] | None = None,
+        extra_files: dict[str, str],
     ) -> None:
-        """Write a model's folder. Every rank helps to gather the weights, even if that fails."""
+        """Write a Hugging Face model to the subfolder `name`, with some extra text files."""
+
+        def finish_gathering() -> None:
+            """Run the remaining all-gathers, which need every rank even if the write has failed."""
+            for _ in weights:
+                pass
 
         def write() -> None:
             try:
                 model = self.path / name
-                old_one = earlier.place_for_model(model) if name == "hf" else None
-                with files.new_folder(model, old_one) as folder:
-                    self.policy.save(folder, weights, dtype, adapter)
-                    for file, text in (more_files or {}).items():
-                        (folder / file).write_text(text)
+                keep_old_as = earlier.destination_of_old_model(model) if name == "hf" else None
+                with files.new_folder(model, keep_old_as) as draft:
+                    self.policy.save(draft, weights, dtype, adapter)
+                    for file_name, text in extra_files.items():
+                        (draft / file_name).write_text(text)
             finally:
-                deque(weights, maxlen=0)
+                finish_gathering()
 
         if not self.is_writer:
-            deque(weights, maxlen=0)
+            finish_gathering()
         distributed.on_first_rank(write)
 
 
+def _has_validation(line: dict[str, Any]) -> bool:
+    return any(key.startswith(("val-core/", "val/loss")) for key in line)
+
+
 def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
-    return (json.dumps(record) + "\n" for record in records)
+    for record in records:
+        yield json.dumps(record) + "\n"
 
 
-
-C = TypeVar("C", bound=Config)
-
-
-def settings_for(model: Path) -> dict[str, Any]:
-    """An export holds the adapter, the changed config and the tokenizer with its template."""
-    cleared = ("lora_adapter_path", "tokenizer_path", "custom_chat_template")
-    changes: dict[str, Any] = {"path": str(model), "lora_rank": 0, "override_config": {}}
-    changes |= dict.fromkeys(cleared)
-    return {f"model.{name}": value for name, value in changes.items()}
+# Choosing a folder, and a checkpoint in it
 
 
-def use_exported_model_for_val_only(command: Command[C]) -> Command[C]:
-    """trainer.val_only falls back on hf/, in a folder whose run began from the same model."""
+def fresh_folder(trainer: TrainerConfig) -> str:
+    """Make a new folder under checkpoints/. After a restart by torchrun, return the same one."""
+    parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
+    if _is_restart():
+        for folder in sorted(parent.glob("*"), reverse=True):
+            saved = checkpoints.in_folder(folder)
+            if saved and _is_from_before_restart(saved[-1]):
+                return str(folder)
+    return str(_new_folder_in(parent))
+
+
+def _new_folder_in(parent: Path) -> Path:
+    with files.writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
+        folder.chmod(parent.stat().st_mode)  # mkdtemp makes it private
+    return parent / folder.name
+
+
+def _is_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def _is_from_before_restart(path: Path) -> bool:
+    """Return whether this torchrun's ranks saved a checkpoint, and have been restarted since."""
+    return _is_restart() and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
+
+
+def find_checkpoint(
+    config: Config, fixed_keys: Collection[str], has_critic: bool, steps: int
+) -> Checkpoint | None:
+    """Return the checkpoint to resume, if any. Raise if it differs in any of the `fixed_keys`."""
+    checkpoint = _choose_checkpoint(config.trainer)
+    if checkpoint is None:
+        return None
+    refused = [change for key, change in checkpoint.changes(config).items() if key in fixed_keys]
+    if refused:
+        raise ConfigError(
+            f"The checkpoint {checkpoint.path} is of another run: {'; '.join(refused)}. "
+            f"Change that back, or start afresh in another {KEY}."
+        )
+    if config.trainer.val_only:
+        return checkpoint
+    if ("critic" in checkpoint.roles) != has_critic:
+        raise ConfigError(
+            f"Only one of this run and {checkpoint.path} has a critic. "
+            "Change critic.enable or algorithm.adv_estimator back."
+        )
+    if checkpoint.progress["step"] > steps:
+        raise ConfigError(
+            f"{checkpoint.path} lies beyond this run's {steps} steps. "
+            f"Raise trainer.total_training_steps, or choose another {KEY}."
+        )
+    return checkpoint
+
+
+def _choose_checkpoint(trainer: TrainerConfig) -> Checkpoint | None:
+    """Follow trainer.resume_mode, unless that would mix two runs' checkpoints in one folder."""
+    saved = []
+    if trainer.default_local_dir:
+        saved = checkpoints.in_folder(Path(trainer.default_local_dir).expanduser())
+    if saved and (trainer.resume_mode == "auto" or _is_from_before_restart(saved[-1])):
+        return Checkpoint.open(saved[-1])
+
+    chosen = None
+    if trainer.resume_mode == "resume_path" and trainer.resume_from_path:
+        chosen = Checkpoint.open(Path(trainer.resume_from_path).expanduser())
+    if saved and not trainer.val_only and not _continues(chosen, saved[-1]):
+        raise ConfigError(
+            f"{trainer.default_local_dir} holds checkpoints up to {saved[-1].name}, which "
+            f"trainer.resume_mode={trainer.resume_mode} would mix with new ones. "
+            f"Choose another {KEY}, or use auto."
+        )
+    return chosen
+
+
+def _continues(chosen: Checkpoint | None, newest: Path) -> bool:
+    """Return whether `chosen` is a folder's `newest` checkpoint, or an unfinished step after it."""
+    if chosen is None:
+        return False
+    if chosen.path.samefile(newest):
+        return True
+    is_in_same_folder = chosen.path.parent.samefile(newest.parent)
+    return is_in_same_folder and chosen.progress["step"] >= checkpoints.step_of(newest)
+
+
+# Evaluating a finished run that has no checkpoint
+
+
+def use_exported_model_for_val_only(command: Command) -> Command:
+    """Point trainer.val_only at the folder's hf/, if that was trained from the same model.path."""
     trainer = command.config.trainer
-    if not (trainer.val_only and trainer.resume_mode == "auto" and trainer.default_local_dir):
+    if not trainer.val_only or trainer.resume_mode != "auto" or not trainer.default_local_dir:
         return command
     folder = Path(trainer.default_local_dir).expanduser()
     is_finished = (folder / "hf").is_dir() and (folder / "config.yaml").is_file()
     if not is_finished or checkpoints.in_folder(folder):
         return command
-    began_from = plain(YamlFile(folder / "config.yaml").tree).get("model", {}).get("path")
-    if not checkpoints.is_same(began_from, command.config.model.path):
+    stored_settings = plain(YamlFile(folder / "config.yaml").tree)
+    trained_from = stored_settings.get("model", {}).get("path")
+    if not checkpoints.is_same(trained_from, command.config.model.path):
         return command
     notice(f"Validating {folder / 'hf'}, since the run has no checkpoint.")
     return replace(command, config=schema.replaced(command.config, settings_for(folder / "hf")))
+
+
+def settings_for(model: Path) -> dict[str, Any]:
+    """Return the settings that load an exported model, which has all of these changes built in."""
+    return {
+        "model.path": str(model),
+        "model.lora_rank": 0,
+        "model.lora_adapter_path": None,
+        "model.override_config": {},
+        "model.tokenizer_path": None,
+        "model.custom_chat_template": None,
+    }

@@ -1,8 +1,8 @@
-"""Objects whose state goes into checkpoints, such as a sampler or a replay buffer.
+"""Save and restore objects with a `state_dict`, such as a sampler or a replay buffer.
 
-A state is made of numbers, text, None, lists, tuples, sets, deques, dicts, tensors, NumPy arrays
-and the run's own records. It is stored as JSON and safetensors, so loading it runs no code. It
-must be the same on every rank, as whatever is worked out from the batch is.
+A state may hold numbers, text, None, lists, tuples, sets, deques, dicts, tensors, NumPy arrays,
+batches and prompts. It is stored as JSON and safetensors, so loading it runs no code. Only rank 0
+writes it, so it must be the same on every rank, as anything that is computed from the batch is.
 """
 
 import json
@@ -20,8 +20,9 @@ from torch import Tensor
 
 from picoverl.errors import ConfigError
 
-TREE, TENSORS = "stateful.json", "stateful.safetensors"
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+JSON_FILE = "stateful.json"
+TENSOR_FILE = "stateful.safetensors"
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 class Stateful(Protocol):
@@ -30,77 +31,94 @@ class Stateful(Protocol):
 
 
 class Snapshot:
-    """A copy of the objects' states. `records` are the dataclasses that those may hold."""
+    """A deep copy of some objects' states. `records` lists the dataclasses that they may hold."""
 
     def __init__(self, objects: Mapping[str, Stateful], records: Sequence[type]) -> None:
-        self.records = {each.__name__: each for each in records}
+        self.records = {record.__name__: record for record in records}
         self.tensors: dict[str, Tensor] = {}
-        self.trees = {name: self._encode(x.state_dict(), name) for name, x in objects.items()}
+        self.trees: dict[str, Any] = {}  # each object's state as JSON, which refers to `tensors`
+        for name, stateful in objects.items():
+            self.trees[name] = self._encode(stateful.state_dict(), name)
 
     @classmethod
     def read(cls, folder: Path, records: Sequence[type]) -> "Snapshot":
         snapshot = cls({}, records)
-        if (folder / TREE).exists():
-            snapshot.trees = json.loads((folder / TREE).read_text())
-        if (folder / TENSORS).exists():
-            snapshot.tensors = load_file(folder / TENSORS)
+        if (folder / JSON_FILE).exists():
+            snapshot.trees = json.loads((folder / JSON_FILE).read_text())
+        if (folder / TENSOR_FILE).exists():
+            snapshot.tensors = load_file(folder / TENSOR_FILE)
         return snapshot
 
     def write(self, folder: Path) -> None:
-        (folder / TREE).write_text(json.dumps(self.trees))
+        (folder / JSON_FILE).write_text(json.dumps(self.trees))
         if self.tensors:
-            save_file(self.tensors, folder / TENSORS)
+            save_file(self.tensors, folder / TENSOR_FILE)
 
     def restore(self, objects: Mapping[str, Stateful]) -> None:
-        """An object that has no entry starts fresh."""
-        for name, each in objects.items():
+        """Load each object's state. An object that the snapshot lacks is left as it is."""
+        for name, stateful in objects.items():
             if name in self.trees:
-                each.load_state_dict(self._decode(self.trees[name]))
+                stateful.load_state_dict(self._decode(self.trees[name]))
 
     def _encode(self, value: Any, owner: str) -> Any:
-        """A scalar is itself, and anything else a list that starts with its kind."""
-        value = value.item() if isinstance(value, np.generic) else value
-        kind = type(value).__name__
+        """Return a scalar as it is, and anything else as a list that starts with its type."""
+        if isinstance(value, np.generic):
+            value = value.item()
         if value is None or isinstance(value, int | float | str):
             return value
-        if isinstance(value, Tensor | np.ndarray):
-            key, tensor = str(len(self.tensors)), torch.as_tensor(value).detach()
-            self.tensors[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            return ["tensor" if isinstance(value, Tensor) else "array", key]
+        if isinstance(value, Tensor):
+            return ["tensor", self._add_tensor(value)]
+        if isinstance(value, np.ndarray):
+            return ["array", self._add_tensor(torch.as_tensor(value))]
         if isinstance(value, deque):
             return ["deque", self._encode(list(value), owner), value.maxlen]
+        # A defaultdict is refused, since its factory is code.
         if isinstance(value, dict) and not isinstance(value, defaultdict):
-            kind = "Counter" if isinstance(value, Counter) else "dict"
-            return [kind, self._encode([list(pair) for pair in value.items()], owner)]
-        if kind in _SEQUENCES:
-            return [kind, *(self._encode(each, owner) for each in value)]
+            pairs = self._encode(list(map(list, value.items())), owner)
+            return ["Counter" if isinstance(value, Counter) else "dict", pairs]
+
+        kind = type(value).__name__
+        if kind in _COLLECTIONS:
+            return [kind, *(self._encode(item, owner) for item in value)]
         if is_dataclass(value) and kind in self.records:
-            columns = {field.name: getattr(value, field.name) for field in fields(value)}
-            return [kind, self._encode(columns, owner)]
+            by_name = {field.name: getattr(value, field.name) for field in fields(value)}
+            return [kind, self._encode(by_name, owner)]
         raise ConfigError(
-            f"The state of {owner} holds a {kind}, which a checkpoint cannot. "
-            "Have its state_dict give plain values and tensors."
+            f"The state of {owner} holds a {kind}, which a checkpoint cannot store. "
+            "Have its state_dict return plain values and tensors."
         )
+
+    def _add_tensor(self, tensor: Tensor) -> str:
+        key = str(len(self.tensors))
+        contiguous = torch.contiguous_format
+        self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=contiguous)
+        return key
 
     def _decode(self, node: Any) -> Any:
         if not isinstance(node, list):
             return node
-        kind, *items = node
-        if kind in ("tensor", "array"):
-            return self.tensors[items[0]] if kind == "tensor" else self.tensors[items[0]].numpy()
-        items = [self._decode(each) for each in items]
-        if kind in _SEQUENCES:
-            return _SEQUENCES[kind](items)
+        kind = node[0]
+        items = [self._decode(item) for item in node[1:]]
+        if kind == "tensor":
+            return self.tensors[items[0]]
+        if kind == "array":
+            return self.tensors[items[0]].numpy()
         if kind == "deque":
-            return deque(*items)
-        if kind in ("dict", "Counter"):
-            return dict(items[0]) if kind == "dict" else Counter(dict(items[0]))
+            return deque(items[0], maxlen=items[1])
+        if kind == "dict":
+            return dict(items[0])
+        if kind == "Counter":
+            return Counter(dict(items[0]))
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](items)
         return self.records[kind](**items[0])
 
 
 @contextmanager
-def rolled_back_on_failure(objects: Mapping[str, Stateful], records: Sequence[type]) -> Iterator[None]:
-    """Around a step. If that is cut short, what gets saved is the state from before it."""
+def rolled_back_on_failure(
+    objects: Mapping[str, Stateful], records: Sequence[type]
+) -> Iterator[None]:
+    """Restore the objects' states if the block raises, so that a half-done step is not saved."""
     before = Snapshot(objects, records)
     try:
         yield

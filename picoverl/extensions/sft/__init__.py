@@ -1,1 +1,1 @@
-"""Supervised fine-tuning with the trainer that does reinforcement learning."""
+"""Supervised fine-tuning, on the same loop and workers as reinforcement learning."""

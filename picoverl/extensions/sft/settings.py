@@ -32,7 +32,6 @@ FIXED_SETTINGS: dict[str, Any] = {
 }
 
 
-
 def with_implied_settings(command: Command) -> Command:
     """Apply the fixed settings, and warn of any that the user had set otherwise."""
     config = command.config

@@ -1,61 +1,84 @@
-"""Supervised fine-tuning: the samples are the conversations in the data, and nothing is drawn."""
+"""The trainer for SFT. Its samples are the conversations in the data, so it needs no engine."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from data import Batch, Prompt, Prompts
 from picoverl import distributed
-from picoverl.metrics.timing import timed
 from picoverl.extensions.sft import encoding
+from picoverl.metrics.timing import timed
 from picoverl.prompts import tokens
-from picoverl.schedules.seam import BuiltIn, Progress
+from train_ppo import Progress, Trainer
 
-VALIDATED_AT_ONCE = 1024
+VALIDATION_BATCH_SIZE = 1024
+# These prefixes name the metrics of scores, ratios and cut-off responses, which SFT does not have.
+RL_METRICS = ("critic/", "reward/", "actor/pg_", "actor/ppo_kl", "response_length/clip_ratio")
 
 
-class Demonstrations(BuiltIn):
-    def make_engine(self, colocated: Callable[[], Any]) -> None:
+class SftTrainer(Trainer):
+    """settings.py fixes the settings under which `Trainer.step` is plain cross-entropy."""
+
+    def make_engine(self) -> Any:
         return None
 
-    def next(self, before: Progress) -> tuple[Any, int]:
-        prompts = self.trainer.setup.prompts
-        with timed("data"):
-            batch = self._batch(prompts, prompts.batch(before.batches_drawn))
-        # There is no ratio in the loss, and so no need for a pass of the old policy.
-        return replace(batch, old_log_probs=batch.rollout_log_probs), before.batches_drawn + 1
+    def step(self, before: Progress) -> Progress:
+        progress = super().step(before)
+        metrics = self.log.metrics
+        metrics["train/loss"] = metrics["actor/pg_loss"]
+        for name in list(metrics):
+            if name.startswith(RL_METRICS):
+                del metrics[name]
+        return progress
 
-    def validate(self, prompts: Any, step: int) -> None:
-        total, count, log = 0.0, 0, self.trainer.log
-        with log.phase("testing", whole=True):
-            for rows in torch.arange(len(prompts)).split(VALIDATED_AT_ONCE):
-                batch = self._batch(prompts, prompts.take(rows.tolist()))
-                total -= float(self.trainer.actor.log_probs(batch)[batch.mask].double().sum())
-                count += int(batch.mask.sum())
-        log.add({"val/loss": total / max(1, count)})
-        log.report(step)
+    @timed("data")
+    def draw(self, number: int) -> Batch:
+        batch = self.make_batch(self.prompts, self.prompts.batch(number))
+        # The loss has no ratio. Filling in this field spares the old-policy pass.
+        return replace(batch, old_log_probs=batch.rollout_log_probs)
 
-    def _batch(self, source: Any, rows: Sequence[Any]) -> Any:
-        """All before the assistant's first token is the prompt."""
-        own = [self._encoded(source, rows[row].messages) for row in distributed.share(len(rows))]
+    def validate(self, prompts: Prompts, step: int) -> None:
+        """Log the mean cross-entropy over all the assistant's tokens."""
+        loss_sum, token_count = 0.0, 0
+        with self.log.phase("testing", hide_inner=True):
+            for rows in torch.arange(len(prompts)).split(VALIDATION_BATCH_SIZE):
+                batch = self.make_batch(prompts, prompts.take(rows.tolist()))
+                loss_sum -= float(self.actor.log_probs(batch)[batch.mask].double().sum())
+                token_count += int(batch.mask.sum())
+        self.log.add({"val/loss": loss_sum / max(1, token_count)})
+
+    def make_batch(self, split: Prompts, conversations: list[Prompt]) -> Batch:
+        """Split each conversation into a prompt and a response, at the assistant's first token."""
+        local_rows = distributed.share(len(conversations))
+        encoded = [self.encode(split, conversations[row]) for row in local_rows]
+        encoded = distributed.gather_lists(encoded)
+
         prompts, responses, masks = [], [], []
-        for row, (ids, is_said) in zip(rows, distributed.gather_lists(own), strict=True):
-            first = is_said.index(True, 1) if any(is_said[1:]) else len(ids) - 1
-            prompts.append(replace(row, ids=torch.tensor(ids[:first])))
-            responses.append(ids[first:])
-            masks.append(is_said[first:])
-        scores, group = [0.0] * len(rows), range(len(rows))
-        batch = self.data.Batch.from_tokens(prompts, responses, scores, mask=masks, group=group)
+        for conversation, (ids, is_assistant) in zip(conversations, encoded, strict=True):
+            # Neither part may be empty, even if truncation has left no token of the assistant's.
+            start = len(ids) - 1
+            if any(is_assistant[1:]):
+                start = is_assistant.index(True, 1)
+            prompts.append(replace(conversation, ids=torch.tensor(ids[:start])))
+            responses.append(ids[start:])
+            masks.append(is_assistant[start:])
+        size = len(prompts)
+        batch = Batch.from_tokens(prompts, responses, [0.0] * size, mask=masks, group=range(size))
         return replace(batch, prompts=prompts)
 
-    def _encoded(self, source: Any, messages: Any) -> tuple[list[int], list[bool]]:
-        policy, limit = self.trainer.setup.policy, source.cfg.max_prompt_length
-        both = encoding.encode(
-            messages, policy.tokenizer, source.cache.options, policy.stop_ids
+    def encode(self, split: Prompts, conversation: Prompt) -> tuple[list[int], list[bool]]:
+        """Return a conversation's ids within the length limit, and which are the assistant's."""
+        policy = self.setup.policy
+        ids, is_assistant = encoding.encode(
+            conversation.messages, policy.tokenizer, split.cache.options, policy.stop_ids
         )
-        if len(both[0]) <= limit:
-            return both
-        side = source.cfg.truncation.replace("error", "right")  # an added end token may be over it
-        start, end = tokens.truncate(list(range(len(both[0]))), limit, side, len(source.bos))
-        return [both[0][i] for i in start + end], [both[1][i] for i in start + end]
+        limit = split.cfg.max_prompt_length  # under SFT, this includes max_response_length
+        if len(ids) <= limit:
+            return ids, is_assistant
+        side = split.cfg.truncation
+        if side == "error":  # the row passed that check, so only an added end token is too much
+            side = "right"
+        head, tail = tokens.truncate(list(range(len(ids))), limit, side, len(split.bos))
+        kept = head + tail
+        return [ids[index] for index in kept], [is_assistant[index] for index in kept]

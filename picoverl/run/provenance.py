@@ -1,0 +1,106 @@
+"""Record which code made a run, and say on a resume how the code has changed.
+
+code.jsonl, in the run folder and in each checkpoint, has a line for each job of the run.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import picoverl
+from picoverl.run.checkpoints import checksums
+
+FILE = "code.jsonl"
+FILES_TO_NAME = 8  # in the notice of a resume
+
+Job = dict[str, Any]  # a line of the file
+
+
+def running_code() -> Job:
+    """Return the version, folder, git commit and file digests of the code that is running."""
+    package = Path(picoverl.__file__).resolve().parent
+    folder = package.parent
+    # The library may not import the stage files, but it can see where they were loaded from.
+    loop_file = getattr(sys.modules.get("train_ppo"), "__file__", None)
+    if loop_file:
+        folder = Path(loop_file).resolve().parent
+
+    digests = checksums(folder, _python_files(folder, "*.py"))
+    for name, digest in checksums(package, _python_files(package, "**/*.py")).items():
+        if not name.startswith("stages/"):  # an installed package holds the stage files there
+            digests[f"picoverl/{name}"] = digest
+    return {
+        "version": picoverl.__version__,
+        "folder": str(folder),
+        "commit": _git_commit(folder),
+        "files": digests,
+    }
+
+
+def _python_files(folder: Path, pattern: str) -> list[str]:
+    names = []
+    for path in folder.glob(pattern):
+        if path.is_file():  # an editor's lock file may be a link to nowhere
+            names.append(str(path.relative_to(folder)))
+    return sorted(names)
+
+
+def _git_commit(folder: Path) -> str | None:
+    """Return the commit that is checked out, if the stage files are under git."""
+    try:
+        # The second argument fails unless the commit holds this folder's train_ppo.py. So an
+        # installed package is not credited to a repository that merely surrounds its environment.
+        command = ["git", "rev-parse", "HEAD", "HEAD:./train_ppo.py"]
+        result = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=10, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return result.stdout.split()[0]
+
+
+def read(folder: Path) -> list[Job]:
+    """Return the jobs in a folder's record, oldest first. Damaged lines are skipped."""
+    if not (folder / FILE).is_file():
+        return []
+    jobs = []
+    for line in (folder / FILE).read_bytes().splitlines():
+        try:
+            job = json.loads(line)
+            if isinstance(job["from_step"], int) and isinstance(job["files"], dict):
+                jobs.append(job)
+        except (ValueError, KeyError, TypeError):
+            continue
+    return jobs
+
+
+def with_this_job(jobs: list[Job], from_step: int) -> list[Job]:
+    """Add the running code to a record, and drop the jobs whose steps will all be run again."""
+    kept = [job for job in jobs if job["from_step"] < from_step]
+    return [*kept, {"from_step": from_step, **running_code()}]
+
+
+def changes_since(checkpoint: Path) -> list[str]:
+    """Return a line for each way in which the running code differs from the checkpoint's."""
+    jobs = read(checkpoint)
+    if not jobs:  # an earlier release wrote it
+        return []
+    old, new = jobs[-1], running_code()
+    changed = []
+    for name in {*old["files"], *new["files"]}:
+        if old["files"].get(name) != new["files"].get(name):
+            changed.append(name)
+    if not changed:
+        return []
+
+    lines = []
+    for field in ("version", "folder", "commit"):
+        if old.get(field) != new[field]:
+            lines.append(f"the code's {field} was {old.get(field)} and is now {new[field]}")
+    changed.sort(key=lambda name: ("/" in name, name))  # the stage files come first
+    names = ", ".join(changed[:FILES_TO_NAME])
+    if len(changed) > FILES_TO_NAME:
+        names += f" and {len(changed) - FILES_TO_NAME} more"
+    return [*lines, f"the code has changed in {names}"]
