@@ -1,4 +1,8 @@
-"""Files to prompts, and the records that the stages pass on.
+"""Turns data files into prompts, and defines the two records that the stages pass on.
+
+`read_splits` finds the files, `parse_row` turns each row into the fields of a `Prompt`, and
+`Prompts.batch` returns a step's prompts. The engine then makes a `Batch` of samples, and each later
+stage fills in more of its fields.
 
 Shapes, here and in every other file:
     B  samples in a batch: prompts times rollout.n, in prompt order and then sample order
@@ -7,31 +11,37 @@ Shapes, here and in every other file:
 Entry [b, t] is about choosing token t of response b, given the prompt and the tokens before t.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from config import Config, DataConfig
-from picoverl import user_code
-from picoverl.errors import ConfigError, Problems, did_you_mean
-from picoverl.prompts import from_tokens
-from picoverl.prompts import columns
-from picoverl.extensions import custom_sampler
-from picoverl.prompts import subsets
-from picoverl.prompts import tables
-from picoverl.prompts import tokens
+from picoverl import distributed, user_code
+from picoverl.errors import ConfigError, Problems, did_you_mean, notice
+from picoverl.prompts import from_tokens, tables, tokens
 from picoverl.prompts.cache import PromptCache
-from picoverl.extensions.media.rows import MediaRows
+from picoverl.prompts.media_columns import MediaColumns
 from picoverl.prompts.rows import as_conversation, as_messages, column, parse_nested
-from picoverl.protocols import Messages
+from picoverl.prompts.tokens import Messages
+from picoverl.settings import schema
 
-LATER: Any = None  # a later stage fills it in, if the run needs it
+if TYPE_CHECKING:
+    from picoverl.extensions.custom_sampler import CustomSampler
+    from picoverl.extensions.multi_turn.interaction import Interaction
+    from picoverl.models.roles import Models
+    from picoverl.models.source import ModelSource
+
+LATER: Any = None  # the default of a field that a later stage fills in, if the run needs it
 
 GSM8K = "openai/gsm8k"
-# The wording of verl's published run, so that the curves can be compared.
+# This is the wording of verl's published run, so that the curves can be compared.
 GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 
 
@@ -40,20 +50,26 @@ GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    ids: Tensor  # with the chat template applied; below 0 for media: see picoverl/media/store.py
+    """One row of a data file, tokenised."""
+
+    ids: Tensor  # with the chat template applied; negative ids stand for images, video and audio
     messages: Messages
-    data_source: str
+    data_source: str  # chooses the scorer
     ground_truth: Any
     extra_info: dict[str, Any]
-    origin: str  # its file and row
+    origin: str  # its file and row, for error messages
     teacher_key: str = ""  # chooses among several teachers
     position: int = -1  # among its split's prompts
-    columns: dict[str, Any] = field(default_factory=dict)  # its whole row
+    columns: dict[str, Any] = field(default_factory=dict)  # the whole row, as it was read
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A row for each sample, in host memory. Every rank holds all of it."""
+    """A table with one row per sample, in host memory. Every rank holds all of it.
+
+    A field is a tensor, array, list or tuple with one entry per row, or a dict of those. `select`,
+    `join` and `to` handle any such field that a fork adds, and keep other values as they are.
+    """
 
     # From the engine
     prompts: list[Prompt]  # [B]; the samples of a group share one object
@@ -61,9 +77,9 @@ class Batch:
     response_ids: Tensor  # [B, T]; as sampled, never decoded and encoded again
     lengths: Tensor  # [B]
     mask: Tensor  # [B, T]; the tokens to learn from: no padding, and no observations
-    truncated: Tensor  # [B]; cut off at the length limit
+    truncated: Tensor  # [B]; true if cut off at the length limit
     rollout_log_probs: Tensor  # [B, T]
-    messages: list[Messages] = LATER  # [B]; with several turns, those after the prompt
+    messages: list[Messages] = LATER  # [B]; in a multi-turn run, the messages after the prompt
     turn_totals: dict[str, Tensor] = field(default_factory=dict)  # [B] each; reward, and counts
     # From the scorer
     scores: Tensor = LATER  # [B]
@@ -72,7 +88,7 @@ class Batch:
     # From the models, before the update; all [B, T]
     old_log_probs: Tensor = LATER
     entropy: Tensor = LATER
-    sum_pi_squared: Tensor = LATER  # over the vocabulary
+    sum_pi_squared: Tensor = LATER  # the sum of squared probabilities over the vocabulary
     ref_log_probs: Tensor = LATER
     values: Tensor = LATER
     teacher_log_probs: Tensor = LATER
@@ -80,54 +96,143 @@ class Batch:
     teacher_top_log_probs: Tensor = LATER  # [B, T, K]
     # From algos.py; all [B, T]
     rewards: Tensor = LATER
-    is_weights: Tensor | None = None  # importance weights, with rollout correction
+    is_weights: Tensor | None = None  # importance-sampling weights, with rollout correction
     advantages: Tensor = LATER
     returns: Tensor = LATER
     loss_weights: Tensor = LATER  # each token's share of its mini-batch's loss
     # Optional
-    token_rewards: Tensor | None = None  # [B, T]; paid where they stand, besides the score
-    policy_version: Tensor | None = None  # [B]; the actor's `version` when it was begun
-    policy_versions: Tensor | None = None  # [B, T]; the same for each token, where those differ
-    tool_rewards: list[list[float]] | None = None  # [B]; for the scorer
-    info: list[dict[str, Any]] | None = None  # [B]; the scorer's text and lists
+    token_rewards: Tensor | None = None  # [B, T]; per-token rewards, in addition to the score
+    policy_version: Tensor | None = None  # [B]; the actor's `version` when sampling began
+    policy_versions: Tensor | None = None  # [B, T]; per token, if it changed during a response
+    tool_rewards: list[list[float]] | None = None  # [B]; the reward of each tool call
+    info: list[dict[str, Any]] | None = None  # [B]; the scorer's results that are not numbers
 
     @classmethod
-    def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **fields: Any) -> Self:
-        """A batch by hand, from lists with an entry a sample. Equal neighbours are a group."""
-        return cls(**from_tokens.batch_fields(Prompt, prompts, responses, scores, fields))
+    def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **given: Any) -> Self:
+        """Build a batch from lists with one entry per sample. Equal adjacent prompts form a group."""
+        return cls(**from_tokens.batch_fields(Prompt, prompts, responses, scores, given))
 
     def __len__(self) -> int:
         return len(self.prompts)
 
     def response(self, row: int) -> Tensor:
+        """Return one response's ids, without padding."""
         return self.response_ids[row, : self.lengths[row]]
 
     def is_token(self, rows: list[int] | slice = slice(None)) -> Tensor:
-        """False on padding alone, whereas `mask` may leave out real tokens too."""
+        """Return a mask that is false only on padding. `mask` may leave out real tokens too."""
         return torch.arange(self.mask.shape[1]) < self.lengths[rows, None]
 
-    def select(self, rows: list[int]) -> Self:
-        return columns.select(self, rows)
+    def select(self, rows: Sequence[int]) -> Self:
+        """Return a batch of these rows, in this order. A row may be repeated."""
+        index = torch.as_tensor(rows, dtype=torch.int64)
+
+        def pick(values: Any) -> Any:
+            if isinstance(values, list | tuple):
+                return type(values)(values[row] for row in rows)
+            if isinstance(values, np.ndarray):
+                return values[index.numpy()]
+            if _is_tensor_with_rows(values):
+                return values.index_select(0, index)
+            return values
+
+        return self._map(pick)
 
     def to(self, device: torch.device) -> Self:
-        return columns.map_tensors(self, lambda x: x.to(device, non_blocking=True))
+        """Return the batch with its tensors on this device."""
+
+        def move(values: Any) -> Any:
+            if isinstance(values, Tensor):
+                return values.to(device, non_blocking=True)
+            return values
+
+        return self._map(move)
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        """Apply `change` to every field, and to every entry of a field that is a dict."""
+
+        def visit(values: Any) -> Any:
+            if isinstance(values, dict):
+                return {key: visit(entry) for key, entry in values.items()}
+            return change(values)
+
+        changed = {spec.name: visit(getattr(self, spec.name)) for spec in fields(self)}
+        return replace(self, **changed)
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """One batch of several. Their groups stay apart, and a field that one lacks is dropped."""
-        parts, groups = [], 0
+        """Concatenate batches, and keep their groups apart. A field that one lacks is dropped."""
+        renumbered = []
+        groups_so_far = 0
         for batch in batches:
             labels, group = batch.group.unique(return_inverse=True)
-            parts.append(replace(batch, group=groups + group))
-            groups += len(labels)
-        return columns.join(parts, zero_where_absent=["token_rewards"])
+            renumbered.append(replace(batch, group=groups_so_far + group))
+            groups_so_far += len(labels)
+
+        sizes = [len(batch) for batch in batches]
+        joined = {}
+        for spec in fields(batches[0]):
+            parts = [getattr(batch, spec.name) for batch in renumbered]
+            if spec.name == "token_rewards":  # a batch without them has earned none
+                parts = _fill_missing(parts, sizes, 0.0)
+            joined[spec.name] = _concatenate(parts, sizes)
+        return replace(batches[0], **joined)
+
+
+def _is_tensor_with_rows(values: Any) -> bool:
+    return isinstance(values, Tensor) and values.dim() > 0
+
+
+def _first_present(parts: list[Any]) -> Any:
+    for part in parts:
+        if part is not None:
+            return part
+    return None
+
+
+def _fill_missing(parts: list[Any], sizes: list[int], value: float) -> list[Any]:
+    """Replace each None among the parts of a tensor field with rows that hold `value`."""
+    example = _first_present(parts)
+    if not _is_tensor_with_rows(example):
+        return parts
+    filled = []
+    for part, size in zip(parts, sizes, strict=True):
+        if part is None:
+            part = torch.full((size, *example.shape[1:]), value)
+        filled.append(part)
+    return filled
+
+
+def _concatenate(parts: list[Any], sizes: list[int]) -> Any:
+    """Join one field of several batches, which have `sizes` rows."""
+    example = _first_present(parts)
+    if isinstance(example, dict):  # an entry is NaN in the rows of a batch that lacks it
+        dicts = [part or {} for part in parts]
+        joined = {}
+        for key in sorted(set().union(*dicts)):
+            entries = _fill_missing([part.get(key) for part in dicts], sizes, torch.nan)
+            joined[key] = _concatenate(entries, sizes)
+        return joined
+    if any(part is None for part in parts):
+        return None
+    if isinstance(example, list | tuple):
+        return type(example)(itertools.chain(*parts))
+    if isinstance(example, np.ndarray):
+        return np.concatenate(parts)
+    if not _is_tensor_with_rows(example):
+        return example
+    if example.dim() > 1:  # pad T on the right
+        width = max(part.shape[1] for part in parts)
+        inner_dims = (0, 0) * (example.dim() - 2)
+        parts = [F.pad(part, (*inner_dims, 0, width - part.shape[1])) for part in parts]
+    return torch.cat(parts)
 
 
 # One row to one prompt
 
 
 class RowSettings(NamedTuple):
-    """All that `parse_row` may read, since the cache must know when to parse again."""
+    """The settings that `parse_row` may read. The prompt cache is rebuilt when one changes."""
 
     prompt_key: str
     answer_key: str
@@ -136,32 +241,32 @@ class RowSettings(NamedTuple):
     system_prompt: str | None
     prompt_suffix: str | None
     teacher_key: str
-    messages_key: str | None = None
+    messages_key: str | None
 
     @classmethod
     def of(cls, config: Config) -> "RowSettings":
+        """Look the fields up by name, so that a fork can add any setting of `data` to them."""
         known = vars(config.data) | {"teacher_key": config.distillation.teacher_key}
         return cls(*(known[name] for name in cls._fields))
 
 
 def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
-    """The fields of a `Prompt`, as values that JSON can hold.
+    """Return the fields of a `Prompt`, as values that JSON can hold.
 
-    The row is in verl's schema, in the user's own columns, or of GSM8K as it was published.
+    The row may follow verl's schema, have the user's own columns, or be GSM8K as published. Raise
+    ValueError for a bad row: the caller adds the file and the row's number to the message.
     """
-    prompt_key, suffix = cfg.prompt_key, cfg.prompt_suffix
+    prompt_key = cfg.prompt_key
+    suffix = cfg.prompt_suffix
     source = column(row, cfg.reward_fn_key) or cfg.default_source
     truth = column(row, cfg.answer_key)
-    solution = str(column(row, "answer"))
     extra_info = parse_nested(column(row, "extra_info"), "extra_info") or {}
-    is_gsm8k = column(row, "question") is not None and "####" in solution
-    if is_gsm8k and (prompt_key == "question" or column(row, prompt_key) is None):
-        prompt_key, source = "question", source or GSM8K
-        suffix = GSM8K_INSTRUCTION if suffix is None else suffix
-        if truth is None and (cfg.answer_key == DataConfig.answer_key or len(row) == 2):
-            truth = solution
-        if "####" in str(truth):
-            truth = str(truth).rpartition("####")[2].strip().replace(",", "")
+    if _is_published_gsm8k(row, cfg):
+        prompt_key = "question"
+        source = source or GSM8K
+        truth = _gsm8k_answer(row, cfg)
+        if suffix is None:
+            suffix = GSM8K_INSTRUCTION
 
     if column(row, prompt_key) is None and not cfg.messages_key:
         raise ValueError(
@@ -172,11 +277,15 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
-    teacher_key = source if cfg.teacher_key == "data_source" else column(row, cfg.teacher_key)
-    if cfg.messages_key:
+
+    if cfg.messages_key:  # SFT
         messages = as_conversation(row, cfg.messages_key, cfg.system_prompt)
     else:
         messages = as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix)
+    if cfg.teacher_key == "data_source":
+        teacher_key = source
+    else:
+        teacher_key = column(row, cfg.teacher_key)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
         "messages": messages,
@@ -187,43 +296,52 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     }
 
 
+def _is_published_gsm8k(row: dict[str, Any], cfg: RowSettings) -> bool:
+    """Return whether the prompt is in `question`, with a solution like "... #### 18" in `answer`."""
+    if column(row, "question") is None or "####" not in str(column(row, "answer")):
+        return False
+    return cfg.prompt_key == "question" or column(row, cfg.prompt_key) is None
+
+
+def _gsm8k_answer(row: dict[str, Any], cfg: RowSettings) -> Any:
+    truth = column(row, cfg.answer_key)
+    # A row with just GSM8K's two columns may be mixed with files for which answer_key was set.
+    if truth is None and (cfg.answer_key == DataConfig.answer_key or len(row) == 2):
+        truth = column(row, "answer")
+    if "####" in str(truth):
+        truth = str(truth).rpartition("####")[2].strip().replace(",", "")
+    return truth
+
+
 # Files to prompts
 
 
-def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Table]:
-    key, sources = f"data.{split}_files", cfg.train_files if split == "train" else cfg.val_files
-    custom = cfg.custom_cls
-    if sources and custom.path and custom.name:
-        dataset = user_code.load("data.custom_cls", custom.path, custom.name)
-        rows = dataset(data_files=list(sources), tokenizer=tokenizer, config=cfg)
-        return [tables.in_memory(f"{custom.name}({key})", rows)]
-    problems, found = Problems(), []
-    header_words = (cfg.messages_key or cfg.prompt_key, "question")
-    held_out = cfg.val_files if split == "train" else ()
-    for source in sources:
-        with problems.collect():
-            found += tables.find(key, source, split, header_words, held_out)
-    problems.raise_if_any()
-    return found
+def _order(count: int, shuffle: bool, *seed: int | str) -> NDArray[Any]:
+    """Return the numbers below `count`, shuffled by this seed or in order."""
+    if not shuffle:
+        return np.arange(count)
+    return torch.randperm(count, generator=distributed.generator(*seed)).numpy()
 
 
 class Sampler:
-    """Chooses the training prompts. This one shuffles them each epoch, by the seed alone.
+    """Chooses the training prompts. Each epoch's order depends only on the seed and the epoch.
 
-    As in verl, the prompts that do not fill a last batch sit that epoch out.
+    As in verl, the prompts that do not fill a last batch are skipped in that epoch.
     """
 
     def __init__(self, count: int, seed: int, shuffle: bool = True) -> None:
-        self.count, self.seed, self.shuffle = count, seed, shuffle
+        self.count = count
+        self.seed = seed
+        self.shuffle = shuffle
 
     def sample(self, step: int, size: int) -> Sequence[int]:
-        """The positions of the prompts in the run's batch number `step`, from 0."""
+        """Return the positions of the prompts in the run's batch number `step`, from 0."""
         epoch, batch = divmod(step, self.count // size)
-        order = subsets.order(self.count, self.shuffle, self.seed, "epoch", epoch)
+        order = _order(self.count, self.shuffle, self.seed, "epoch", epoch)
         return order[batch * size : (batch + 1) * size].tolist()
 
     def update(self, indices: list[int], scores: list[list[float]]) -> None:
-        """Hears the scores of each prompt's samples, as a curriculum needs to."""
+        """Receive each prompt's scores, for a curriculum."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -240,70 +358,199 @@ class Prompts:
         found: list[tables.Table],
         config: Config,
         split: str,
-        tokenizer: Any,
+        policy: "ModelSource",
         tools: list[Any],
-        media: MediaRows | None = None,
     ) -> None:
-        self.cfg = cfg = config.data
-        if cfg.messages_key:  # a row holds its responses too
-            both = cfg.max_prompt_length + cfg.max_response_length
-            self.cfg = cfg = replace(cfg, max_prompt_length=both)
+        cfg = config.data
+        if cfg.messages_key:  # in SFT, a row holds its responses too
+            cfg = replace(cfg, max_prompt_length=cfg.max_prompt_length + cfg.max_response_length)
+        self.cfg = cfg
+        self.split = split
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
-        self.bos = tokens.leading_ids(tokenizer)
-        options = tokens.template_options(cfg, tools)
-        settings, limit = RowSettings.of(config), cfg.max_prompt_length
-        self.cache = PromptCache(found, parse_row, settings, tokenizer, options, limit, media)
-        self.rows, self.summary = subsets.choose_rows(self.cache, cfg, split, self.seed)
-        self.sampler: Sampler | custom_sampler.CustomSampler
-        self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
-        if cfg.sampler.path and split == "train":
-            self.sampler = custom_sampler.CustomSampler(cfg.sampler, self.cache, self.rows, self.seed)
-        self.longest = min(int(self.cache.lengths[self.rows].max(initial=0)), limit)
-
-        is_refilled = config.algorithm.filter_groups.enable and cfg.gen_batch_size
-        size_key = "gen_batch_size" if is_refilled else "train_batch_size"
-        self.batch_size: int = getattr(cfg, size_key)
+        self.bos = tokens.leading_ids(policy.tokenizer)
+        self.cache = PromptCache(
+            found,
+            parse=parse_row,
+            settings=RowSettings.of(config),
+            tokenizer=policy.tokenizer,
+            options=tokens.template_options(cfg, tools),
+            max_length=cfg.max_prompt_length,
+            media=MediaColumns(config, policy),
+        )
+        self._warn_of_final_assistant_messages()
+        self.rows, self.summary = self._choose_rows()
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
-        if split == "train" and len(self) < self.batch_size and not cfg.sampler.path:
+        self.longest = min(int(self.cache.lengths[self.rows].max()), cfg.max_prompt_length)
+
+        size_key, self.batch_size = "data.train_batch_size", cfg.train_batch_size
+        if config.algorithm.filter_groups.enable and cfg.gen_batch_size:
+            size_key, self.batch_size = "data.gen_batch_size", cfg.gen_batch_size
+
+        self.sampler: Sampler | CustomSampler
+        self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
+        if split == "train" and cfg.sampler.path:
+            from picoverl.extensions import custom_sampler
+
+            self.sampler = custom_sampler.CustomSampler(cfg.sampler, self)
+        elif split == "train" and len(self) < self.batch_size:
             raise ConfigError(
-                f"data.{size_key} is {self.batch_size}, which is more prompts than "
-                f"there are: {self.summary}. Lower it."
+                f"{size_key} is {self.batch_size}, which is more prompts than there are: "
+                f"{self.summary}. Lower it."
             )
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def take(self, indices: Sequence[int]) -> list[Prompt]:
-        cfg, prompts = self.cfg, []
-        for index in indices:
-            row = self.cache.row(self.rows[index])
-            ids = row.pop("ids")
-            if len(ids) > cfg.max_prompt_length:
-                start, end = tokens.truncate(ids, cfg.max_prompt_length, cfg.truncation, len(self.bos))
-                ids = start + end
-            prompts.append(Prompt(torch.tensor(ids), position=int(index), **row))
-        return prompts
 
     @property
     def batches_per_epoch(self) -> int:
         return max(1, len(self) // self.batch_size)
 
     def batch(self, number: int) -> list[Prompt]:
-        """The run's batch with this number, from 0."""
+        """Return the run's batch of prompts with this number, from 0."""
         return self.take(self.sampler.sample(number, self.batch_size))
 
+    def take(self, indices: Sequence[int]) -> list[Prompt]:
+        """Read the prompts at these positions, and truncate any that are too long."""
+        limit = self.cfg.max_prompt_length
+        prompts = []
+        for index in indices:
+            row = self.cache.row(self.rows[index])
+            ids = row.pop("ids")
+            if len(ids) > limit:
+                start, end = tokens.truncate(ids, limit, self.cfg.truncation, keep=len(self.bos))
+                ids = start + end
+            prompts.append(Prompt(torch.tensor(ids), position=int(index), **row))
+        return prompts
+
     def update_sampler(self, batch: Batch) -> None:
+        """Pass the batch's scores to the sampler, grouped by prompt."""
         scores: dict[Prompt, list[float]] = {}
         for prompt, score in zip(batch.prompts, batch.scores.tolist(), strict=True):
-            if prompt.position >= 0:  # or it is from elsewhere
+            if prompt.position >= 0:  # a prompt that a fork made itself has no position
                 scores.setdefault(prompt, []).append(score)
         self.sampler.update([prompt.position for prompt in scores], list(scores.values()))
 
+    def _choose_rows(self) -> tuple[NDArray[Any], str]:
+        """Return the indices of the cache's rows to use, and a line that accounts for them all."""
+        cfg, lengths = self.cfg, self.cache.lengths
+        if self.split == "train":
+            max_samples, seed = cfg.train_max_samples, self.seed
+        else:  # runs with different seeds are validated on the same rows
+            max_samples, seed = cfg.val_max_samples, 0
+        rows = np.arange(len(lengths))
+        if max_samples > 0:
+            rows = np.sort(_order(len(rows), cfg.shuffle, seed, "subset")[:max_samples])
+
+        overlong = rows[lengths[rows] > cfg.max_prompt_length]
+        kept = rows
+        truncated_note = ""
+        if cfg.filter_overlong_prompts:
+            kept = np.setdiff1d(rows, overlong)
+        elif len(overlong):
+            self._check_can_truncate(overlong)
+            truncated_note = f"; {len(overlong)} of those kept are truncated"
+        summary = (
+            f"{len(lengths)} rows read, {len(kept)} kept, {len(rows) - len(kept)} dropped as "
+            f"overlong, {len(lengths) - len(rows)} beyond data.{self.split}_max_samples"
+        )
+        return kept, summary + truncated_note
+
+    # Checks
+
+    def _check_can_truncate(self, overlong: NDArray[Any]) -> None:
+        cfg, cache = self.cfg, self.cache
+        if cfg.truncation == "error":
+            length = cache.lengths[overlong[0]]
+            or_more = " or more" if length == cache.cut_length else ""
+            key = "data.max_prompt_length"
+            if cfg.messages_key:
+                key += " plus data.max_response_length"
+            raise ConfigError(
+                f"{cache.row(overlong[0])['origin']}: the prompt has {length} tokens{or_more}, and "
+                f"{key} is {cfg.max_prompt_length} ({len(overlong)} rows are over it). Raise it, "
+                "or set data.filter_overlong_prompts or data.truncation."
+            )
+        if not cache.has_media():
+            return
+        for row in map(cache.row, overlong):
+            if min(row["ids"]) < 0:
+                raise ConfigError(
+                    f"{row['origin']}: the prompt has {len(row['ids'])} tokens with its media, and "
+                    "is never cut. Raise data.max_prompt_length, set data.filter_overlong_prompts, "
+                    "or choose a smaller size in data.mm_processor_kwargs."
+                )
+
+    def _warn_of_final_assistant_messages(self) -> None:
+        cache = self.cache
+        if "continue_final_message" in cache.options or "add_generation_prompt" in cache.options:
+            return  # the user has said what should happen
+        if cache.tokenizer.chat_template and "assistant" in cache.last_roles():
+            notice(
+                f"warning: some prompts of data.{self.split}_files end with the assistant's "
+                "message, and a new turn opens after it. To have it continued, set "
+                "data.continue_final_message."
+            )
+
     def check_teachers(self, keys: Collection[str]) -> None:
-        for origin, key in self.cache.columns("origin", "teacher_key") if len(keys) > 1 else ():
+        """Check that every row names one of these teachers. A single teacher serves all rows."""
+        if len(keys) <= 1:
+            return
+        for origin, key in self.cache.columns("origin", "teacher_key"):
             if key not in keys:
                 raise ConfigError(
                     f"{origin}: the column that distillation.teacher_key names holds {key!r}, and "
                     f"the teachers' keys are {', '.join(keys)}. Add a teacher, or fix the row."
                 )
+
+
+def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Table]:
+    """Return the tables that data.train_files or data.val_files names."""
+    if split == "train":
+        key, sources, held_out = "data.train_files", cfg.train_files, cfg.val_files
+    else:
+        key, sources, held_out = "data.val_files", cfg.val_files, ()
+
+    custom = cfg.custom_cls
+    if sources and custom.path and custom.name:
+        dataset_class = user_code.load("data.custom_cls", custom.path, custom.name)
+        rows = dataset_class(data_files=list(sources), tokenizer=tokenizer, config=cfg)
+        return [tables.in_memory(f"{custom.name}({key})", rows)]
+
+    header_words = (cfg.messages_key or cfg.prompt_key, "question")
+    problems = Problems()
+    found = []
+    for source in sources:
+        with problems.collect():
+            found += tables.find(key, source, split, header_words, held_out, cfg.encoding)
+    problems.raise_if_any()
+    return found
+
+
+def read_splits(
+    config: Config, models: "Models", interaction: "Interaction | None", problems: Problems
+) -> dict[str, Prompts]:
+    """Return the prompts of each split that has files. What is wrong is added to `problems`."""
+    policy = models.policy
+    tokenizer = policy.tokenizer if policy else None
+    tools = interaction.schemas if interaction else []
+    has_valid_numbers = not schema.limit_problems(config)
+
+    splits = {}
+    for split in ("train", "val"):
+        if split == "train" and config.trainer.val_only:
+            continue
+        with problems.collect():
+            # Missing files are reported even if another problem rules out tokenising.
+            found = find_tables(config.data, split, tokenizer)
+            if found and policy and has_valid_numbers:
+                splits[split] = Prompts(found, config, split, policy, tools)
+                splits[split].check_teachers(models.teachers)
+
+    if interaction and not problems.found:  # after a problem, some columns may be unknown
+        columns: set[str] = set()
+        for prompts in splits.values():
+            columns |= prompts.cache.column_names()
+        with problems.collect():
+            interaction.check_columns(columns)
+    return splits

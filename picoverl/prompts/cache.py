@@ -1,9 +1,8 @@
-"""Prompts, each tokenised once, in an Arrow table on disk that the ranks of a machine share."""
+"""Tokenises each prompt once, into an Arrow table on disk that the ranks of a machine share."""
 
 import hashlib
 import inspect
 import json
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,31 +10,39 @@ from typing import Any
 import datasets
 
 from picoverl.errors import ConfigError
-from picoverl.extensions.media import store
 from picoverl.prompts import tables, tokens
-from picoverl.extensions.media.rows import MediaRows
+from picoverl.prompts.media_columns import KINDS, MediaColumns
+from picoverl.prompts.rows import Row
 
-Row = dict[str, Any]
-CHUNK_ROWS, CHUNK_CHARACTERS = 1000, 2**18  # tokenised at once, which takes 300 bytes a character
-WRITTEN_ROWS = 32  # held until they are written, however large
+# How much is tokenised in one call, which takes about 300 bytes of memory per character.
+CHUNK_ROWS = 1000
+CHUNK_CHARACTERS = 2**18
+WRITER_BATCH_ROWS = 32  # this many rows wait in memory to be written, however large they are
 
-# Columns of their own, for the checks that go through every row. The other fields, whatever a
-# fork makes them, share one. As JSON, since Arrow would give all rows one type.
-_AS_TEXT = ("origin", "data_source", "teacher_key")
-_AS_JSON = ("ground_truth",)
-_ABOUT = ("column_names", "last_role", "media")  # no fields
+# The fields that are checked in every row have their own columns. All other fields, including any
+# that a fork adds, share the column "others". They are JSON, as Arrow would force one type on them.
+_TEXT_FIELDS = ("origin", "data_source", "teacher_key")
+_FIELD_COLUMNS = ("ids", "ground_truth", *_TEXT_FIELDS)
 _FEATURES = datasets.Features(
     ids=datasets.List(datasets.Value("int32")),
     length=datasets.Value("int32"),
-    **{name: datasets.Value("large_string") for name in (*_AS_TEXT, *_AS_JSON, *_ABOUT, "others")},
+    origin=datasets.Value("large_string"),
+    data_source=datasets.Value("large_string"),
+    teacher_key=datasets.Value("large_string"),
+    ground_truth=datasets.Value("large_string"),  # JSON
+    others=datasets.Value("large_string"),  # JSON
+    column_names=datasets.Value("large_string"),  # JSON: the names in the user's row
+    last_role=datasets.Value("large_string"),  # the role of the prompt's last message
+    media=datasets.Value("large_string"),  # JSON, or empty: see `PromptCache._add_media`
 )
 
 
 class PromptCache:
-    """`parse(row, settings)` gives a prompt's fields. `options` go to the chat template.
+    """The tokenised rows of some tables.
 
-    The `ids` are the rendered `messages`, unless `parse` gives those too. Of a prompt far over
-    `max_length`, only the ends are kept: `cut_length` tokens in all.
+    `parse(row, settings)` returns a prompt's fields. Its messages are rendered by the chat template
+    with `options` and tokenised, unless `parse` returns the `ids` too. A prompt that is far longer
+    than `max_length` keeps only its two ends, `cut_length` tokens in all.
     """
 
     def __init__(
@@ -45,171 +52,217 @@ class PromptCache:
         settings: Any,
         tokenizer: Any,
         options: dict[str, Any],
-        max_length: int = 2**30,
-        media: MediaRows | None = None,
+        max_length: int,
+        media: MediaColumns,
     ) -> None:
+        self.parse = parse
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.options = options
         self.media = media
-        self.cut_length = 2 * max(max_length, 2**14)  # so most limits share one cache
-        self.parse, self.settings = parse, settings
-        self.tokenizer, self.options = tokenizer, options
-        self.table = datasets.concatenate_datasets([self._current(table) for table in found])
+        self.cut_length = 2 * max(max_length, 2**14)  # so that most limits share one cache
+        self.table = datasets.concatenate_datasets([self._up_to_date(table) for table in found])
         self.lengths = self.table.data["length"].to_numpy()
-        problem = next((x["problem"] for x in _media_of(self.table) if "problem" in x), None)
-        if problem and any(map(self.most_media, store.KINDS)):  # else such tags are mere text
-            raise ConfigError(problem)
+
+        if self.has_media():  # in data without any media, a tag like <image> is just text
+            for note in _media_notes(self.table):
+                if "problem" in note:
+                    raise ConfigError(note["problem"])
+
+    # Reading
 
     def row(self, index: int) -> Row:
-        """The fields of a `data.Prompt`."""
+        """Return the fields of a `data.Prompt`."""
         stored = self.table[int(index)]
         fields: Row = json.loads(stored["others"])
-        fields |= {name: stored[name] for name in ("ids", *_AS_TEXT)}
-        if number := json.loads(stored["media"] or "{}").get("number"):
-            fields["ids"] = [-number if each < 0 else each for each in fields["ids"]]
-        return fields | {name: json.loads(stored[name]) for name in _AS_JSON}
+        for name in _FIELD_COLUMNS:
+            fields[name] = stored[name]
+        fields["ground_truth"] = json.loads(stored["ground_truth"])
 
-    def most_media(self, kind: str) -> int:
-        return max((each.get(kind, 0) for each in _media_of(self.table)), default=0)
+        # The column of ids has 32 bits, too few for a media record's number, and holds -1 for it.
+        number = json.loads(stored["media"] or "{}").get("number")
+        if number:
+            fields["ids"] = [-number if token < 0 else token for token in fields["ids"]]
+        return fields
 
     def columns(self, *names: str) -> Iterator[tuple[Any, ...]]:
-        """These fields of every row."""
-        if not set(names) <= {"ids", "length", *_AS_TEXT, *_AS_JSON}:
-            rows = map(self.row, range(len(self.table)))
-            yield from (tuple(row[name] for name in names) for row in rows)
+        """Yield these fields of every row."""
+        if not set(names) <= set(_FIELD_COLUMNS):  # slower, as each row is decoded in full
+            for row in map(self.row, range(len(self.table))):
+                yield tuple(row[name] for name in names)
             return
         for batch in self.table.data.table.select(list(names)).to_batches():
             chunk = batch.to_pydict()
-            columns = [map(json.loads, chunk[n]) if n in _AS_JSON else chunk[n] for n in names]
-            yield from zip(*columns, strict=True)
+            if "ground_truth" in chunk:
+                chunk["ground_truth"] = map(json.loads, chunk["ground_truth"])
+            yield from zip(*(chunk[name] for name in names), strict=True)
 
     def column_names(self) -> set[str]:
-        """Those that any row has."""
-        kinds = self.table.data["column_names"].unique().to_pylist()
-        return {name for each in kinds for name in json.loads(each)}
+        """Return the name of every column that any of the user's rows has."""
+        names: set[str] = set()
+        for text in self.table.data["column_names"].unique().to_pylist():
+            names.update(json.loads(text))
+        return names
 
     def last_roles(self) -> set[str]:
         return set(self.table.data["last_role"].unique().to_pylist())
 
-    def _current(self, table: tables.Table) -> datasets.Dataset:
-        """The table is read again if a file that it names has changed since."""
+    def most_media(self, kind: str) -> int:
+        """Return the largest number of items of this kind in any one prompt."""
+        return max((note.get(kind, 0) for note in _media_notes(self.table)), default=0)
+
+    def has_media(self) -> bool:
+        return any(map(self.most_media, KINDS))
+
+    # Building
+
+    def _up_to_date(self, table: tables.Table) -> datasets.Dataset:
+        """Return the table's cached rows, built again if a media file has changed since."""
         changes: list[Any] = []
         while True:
-            rows = self._cached(table, hashlib.sha256(repr(changes).encode()).hexdigest())
-            stamps = (pair for each in _media_of(rows) for pair in each.get("stamps", {}).items())
-            if not (changed := [(x, now) for x, then in stamps if (now := _stamp(x)) != then]):
+            rows = self._load_or_build(table, changes)
+            changed = _changed_media_files(rows)
+            if not changed:
                 return rows
-            changes.append(changed)
+            changes.append(changed)  # this gives the next try another key
 
-    def _cached(self, table: tables.Table, changes: str) -> datasets.Dataset:
-        try:  # datasets locks its cache, so one rank does the work while the others wait
+    def _load_or_build(self, table: tables.Table, media_changes: list[Any]) -> datasets.Dataset:
+        try:  # `datasets` locks its cache, so one rank does the work while the others wait
             return datasets.Dataset.from_generator(
                 lambda: self._tokenised(table),
                 features=_FEATURES,
-                fingerprint=self._key(table, changes),
-                writer_batch_size=WRITTEN_ROWS,
+                fingerprint=self._key(table, media_changes),
+                writer_batch_size=WRITER_BATCH_ROWS,
             )
         except datasets.exceptions.DatasetGenerationError as error:
             raise (error.__cause__ or error) from None
 
-    def _key(self, table: tables.Table, changes: str) -> str:
-        """Of all that goes into the rows, and that includes the code, which a fork may change."""
+    def _key(self, table: tables.Table, media_changes: list[Any]) -> str:
+        """Hash everything that the rows depend on. That includes the code, which a fork edits."""
         tokenizer = self.tokenizer
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        code = [*_files_behind(self.parse), *sorted(Path(__file__).parent.glob("*.py"))]
+        if hasattr(tokenizer, "backend_tokenizer"):
+            vocabulary = tokenizer.backend_tokenizer.to_str()
+        else:
+            vocabulary = sorted(tokenizer.get_vocab().items())
+        code = [*_source_files(self.parse), *sorted(Path(__file__).parent.glob("*.py"))]
         inputs = (
             (table.name, table.fingerprint, self.settings, self.options, self.cut_length),
-            (self.media, changes),
+            (self.media.cache_key(), media_changes),
             [file.read_bytes() for file in code],
-            backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
-            (tokenizer.chat_template, tokenizer.special_tokens_map, tokens.leading_ids(tokenizer)),
+            (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map),
+            tokens.leading_ids(tokenizer),
         )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
     def _tokenised(self, table: tables.Table) -> Iterator[Row]:
-        folder = Path(table.name).parent
-        rows = (
-            self._rendered(x, f"{table.name}, row {number}", folder) for number, x in table.rows()
-        )
+        """Yield the table's rows as they are stored."""
         is_empty = True
-        for chunk in _chunks(rows):
+        for texts, rows in self._rendered_chunks(table):
             is_empty = False
-            # A token has a byte at the least, and a character four at the most.
-            short = [text for text, _ in chunk if 4 * len(text) < self.cut_length]
-            encoded = iter(tokens.encode(short, self.tokenizer) if short else [])
-            for text, fields in chunk:
-                if 4 * len(text) < self.cut_length:
-                    ids = next(encoded)
-                else:
-                    ids = tokens.encode_ends(text, self.tokenizer, self.cut_length // 2)
-                ids = fields.get("ids", ids)
-                yield fields | {"ids": ids, "length": len(ids)}
+            for stored, ids in zip(rows, self._encode(texts), strict=True):
+                stored.setdefault("ids", ids)
+                stored["length"] = len(stored["ids"])
+                yield stored
         if is_empty:
             raise ConfigError(f"{table.name} has no rows. Fill it, or leave it out.")
 
-    def _rendered(self, row: Row, origin: str, folder: Path) -> tuple[str, Row]:
-        try:
-            fields: Row = {"origin": origin} | self.parse(row, self.settings)
-            text = tokens.render(fields["messages"], self.tokenizer, self.options)
-            about = self._with_media(row, fields, folder)
-            stored = {name: fields.pop(name, "") for name in _AS_TEXT}
-            stored["media"] = json.dumps(about) if about else ""
-            stored |= {name: json.dumps(fields.pop(name)) for name in _AS_JSON}
-            stored["column_names"] = json.dumps(list(row))
-            stored["last_role"] = fields["messages"][-1]["role"]
-            if "ids" in fields:
-                stored["ids"] = [int(each) for each in fields.pop("ids")]
-            return text, stored | {"others": json.dumps(fields, default=_refuse)}
-        except ValueError as error:
-            raise ConfigError(f"{origin}: {error}.") from None
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        """Yield each text's ids. The short texts are tokenised in one call, which is faster."""
+        # A character is at most four bytes, and a token at least one.
+        surely_fits = self.cut_length // 4
+        short = [text for text in texts if len(text) < surely_fits]
+        short_ids = iter(tokens.encode(short, self.tokenizer))
+        for text in texts:
+            if len(text) < surely_fits:
+                yield next(short_ids)
+            else:
+                yield tokens.encode_ends(text, self.tokenizer, self.cut_length // 2)
 
-    def _with_media(self, row: Row, fields: Row, folder: Path) -> Row:
-        """Puts the ids in `fields`, and returns what the cache must know of the row's media."""
-        if self.media is None:
+    def _rendered_chunks(self, table: tables.Table) -> Iterator[tuple[list[str], list[Row]]]:
+        """Yield the prompts' texts and their stored columns, a bounded amount at a time."""
+        folder = Path(table.name).parent
+        texts, rows, characters = [], [], 0
+        for number, row in table.rows():
+            origin = f"{table.name}, row {number}"
+            try:
+                text, stored = self._render(row, origin, folder)
+            except ValueError as error:
+                raise ConfigError(f"{origin}: {error}.") from None
+            texts.append(text)
+            rows.append(stored)
+            characters += len(text) + len(stored["ground_truth"]) + len(stored["others"])
+            if len(rows) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+                yield texts, rows
+                texts, rows, characters = [], [], 0
+        if rows:
+            yield texts, rows
+
+    def _render(self, row: Row, origin: str, folder: Path) -> tuple[str, Row]:
+        """Return a row's text, with the chat template applied, and the columns to store."""
+        fields: Row = {"origin": origin} | self.parse(row, self.settings)
+        text = tokens.render(fields["messages"], self.tokenizer, self.options)
+        media_note = self._add_media(row, fields, folder)
+        stored: Row = {
+            "media": json.dumps(media_note) if media_note else "",
+            "column_names": json.dumps(list(row)),
+            "last_role": fields["messages"][-1]["role"],
+            "ground_truth": json.dumps(fields.pop("ground_truth")),
+        }
+        for name in _TEXT_FIELDS:
+            stored[name] = fields.pop(name, "")
+        if "ids" in fields:
+            stored["ids"] = list(map(int, fields.pop("ids")))
+        stored["others"] = json.dumps(fields, default=_refuse_non_json)
+        return text, stored
+
+    def _add_media(self, row: Row, fields: Row, folder: Path) -> Row:
+        """Put the ids of a row with media into `fields`, and return a note about those media.
+
+        The note has the `number` of their record, `stamps` of their files and a count for each
+        kind. A row that has a tag but no media column gets a `problem` instead.
+        """
+        values = self.media.values(row)
+        mismatch = self.media.tag_mismatch(fields["messages"], values)
+        if mismatch and (values or self.media.has_column(row)):
+            raise ValueError(mismatch)
+        if mismatch:
+            return {"problem": f"{fields['origin']}: {mismatch}."}
+        if not values:
             return {}
-        items = self.media.items(row, folder)
-        if problem := self.media.check_counts(fields["messages"], items):
-            if items or {*self.media.keys.values()} & row.keys():
-                raise ValueError(problem)
-            return {"problem": f"{fields['origin']}: {problem}."}
-        if not items:
-            return {}
-        given = (fields["messages"], items, self.tokenizer, self.options)
-        fields["ids"], number = self.media.encode(*given)
-        files = [file for own in items.values() for item in own for file in item["files"]]
-        stamps = {file: _stamp(file) for file in [*files, str(store.path_of(number))]}
-        return {"number": number, "stamps": stamps} | {kind: len(x) for kind, x in items.items()}
+        from picoverl.extensions.media import rows
+
+        fields["ids"], note = rows.encode(fields["messages"], values, folder, self.media, self.options)
+        return note
 
 
-def _media_of(rows: datasets.Dataset) -> Iterator[Row]:
-    return (json.loads(text) for text in rows.data["media"].unique().to_pylist() if text)
+def _media_notes(rows: datasets.Dataset) -> Iterator[Row]:
+    """Yield the distinct notes that `PromptCache._add_media` made for these rows."""
+    for text in rows.data["media"].unique().to_pylist():
+        if text:
+            yield json.loads(text)
 
 
-def _stamp(path: str) -> list[int] | None:
-    """In the store, a file's name stands for its content."""
-    if not os.path.exists(path):
-        return None
-    status = os.stat(path)
-    return [] if Path(path).parent == store.folder() else [status.st_size, status.st_ctime_ns]
+def _changed_media_files(rows: datasets.Dataset) -> list[Any]:
+    """Return the path and new stamp of each media file that changed after the rows were cached."""
+    changed = []
+    for note in _media_notes(rows):
+        if "stamps" in note:
+            from picoverl.extensions.media import store
+
+            changed += store.changed_since(note["stamps"])
+    return changed
 
 
-def _chunks(rows: Iterator[tuple[str, Row]]) -> Iterator[list[tuple[str, Row]]]:
-    chunk, size = [], 0
-    for text, fields in rows:
-        chunk.append((text, fields))
-        size += len(text) + len(fields["ground_truth"]) + len(fields["others"])
-        if len(chunk) == CHUNK_ROWS or size > CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _refuse(value: Any) -> None:
+def _refuse_non_json(value: Any) -> None:
     raise ValueError(f"parse_row gave a {type(value).__name__}. Give values that JSON can hold")
 
 
-def _files_behind(function: Callable[..., Any]) -> list[Path]:
-    """Its own file, and those of the modules and names that it imports from beside that file."""
-    own = Path(inspect.getfile(function))
-    used = map(inspect.getmodule, getattr(function, "__globals__", {}).values())
-    files = {Path(file) for each in used if (file := getattr(each, "__file__", None))}
-    return sorted({own, *(file for file in files if file.parent == own.parent)})
+def _source_files(function: Callable[..., Any]) -> list[Path]:
+    """Return the function's file, and the files in the same folder that it imports from."""
+    home = Path(inspect.getfile(function))
+    files = {home}
+    for value in getattr(function, "__globals__", {}).values():
+        file = getattr(inspect.getmodule(value), "__file__", None)
+        if file and Path(file).parent == home.parent:
+            files.add(Path(file))
+    return sorted(files)

@@ -11,6 +11,8 @@ from picoverl.errors import did_you_mean
 from picoverl.prompts.tables import plain
 from picoverl.prompts.tokens import Messages
 
+Row = dict[str, Any]
+
 MAX_SPELT_CHARACTERS = 2**23
 _MESSAGES = re.compile(  # how a list of them starts, in JSON or in Python
     r"""\s*\[\s*['"]?\{\s*(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""

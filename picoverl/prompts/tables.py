@@ -16,7 +16,6 @@ import datasets
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
-from picoverl.extensions.media import store
 from picoverl.prompts import formats
 from picoverl.prompts.formats import MAX_DEPTH, Rows
 from picoverl.prompts.tasks import TASKS
@@ -69,6 +68,7 @@ def find(
     split: str,
     header_words: Collection[str],
     held_out: Collection[str] = (),
+    encoding: str | None = None,
 ) -> list[Table]:
     """The tables that one entry of the setting `key` names. `split` is "train" or "val".
 

@@ -1,43 +1,48 @@
-"""Messages to token ids, and ids back to text."""
+"""Turns messages into token ids, and ids back into text."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jinja2
-from torch import Tensor
 
 from picoverl.errors import first_line
-from picoverl.extensions.media import store
-from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from config import DataConfig
 
-Cuttable = TypeVar("Cuttable", str, list[int])
+Messages = list[dict[str, Any]]
+TextOrIds = TypeVar("TextOrIds", str, list[int])
+
+DECODE_ROWS = 256  # decoded in one call; as Python lists, ids take far more memory than as tensors
 
 
 def template_options(cfg: DataConfig, tools: list[Any]) -> dict[str, Any]:
-    """For `render`. An older fork's settings lack the two that are looked up by name."""
-    options = cfg.apply_chat_template_kwargs | ({"tools": tools} if tools else {})
-    if getattr(cfg, "messages_key", None):
-        return options | {"add_generation_prompt": False}
-    continues = getattr(cfg, "continue_final_message", False)
-    return options | ({"continue_final_message": True} if continues else {})
+    """Return the chat template's arguments, for `render`."""
+    options = dict(cfg.apply_chat_template_kwargs)
+    if tools:
+        options["tools"] = tools
+    if cfg.messages_key:  # in SFT, the conversation is complete
+        options["add_generation_prompt"] = False
+    elif cfg.continue_final_message:
+        options["continue_final_message"] = True
+    return options
 
 
 def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
-    """The text that the model continues. `options` go to the chat template."""
+    """Return the text that the model continues. `options` go to the chat template."""
     if not tokenizer.chat_template:  # a base model
         return "\n\n".join(message.get("content", "") for message in messages)
     continues = bool(options.get("continue_final_message")) and messages[-1]["role"] == "assistant"
-    options = {"add_generation_prompt": not continues, **options, "tokenize": False}
+    options = {"add_generation_prompt": not continues, **options}
     options["continue_final_message"] = continues
-    if _needs_parts(tokenizer, str(tokenizer.chat_template)):
-        messages = [_in_parts(message) for message in messages]
+    options["tokenize"] = False
+    if _needs_content_parts(tokenizer, str(tokenizer.chat_template)):
+        messages = list(map(_with_content_parts, messages))
     try:
         text = str(tokenizer.apply_chat_template(messages, **options))
         text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot
@@ -48,76 +53,104 @@ def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     return text
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
-    text = message.get("content")
-    return message | (
-        {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else {}
-    )
+def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    if not isinstance(content, str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
 
 
 @functools.lru_cache(8)
-def _needs_parts(tokenizer: Any, template: str) -> bool:
-    """Some templates for pictures drop a message whose content is plain text."""
+def _needs_content_parts(tokenizer: Any, template: str) -> bool:
+    """Return whether the template drops content that is a plain string, as some for images do.
 
-    def shows(message: dict[str, Any]) -> bool:
-        with suppress(jinja2.TemplateError, TypeError, ValueError):
-            return "\ue000" in tokenizer.apply_chat_template([message], tokenize=False)
-        return False
+    `template` is only part of the cache's key, since a tokenizer's template can be replaced.
+    """
+    probe = "\ue000"  # a private-use character, which no template writes by itself
 
-    message = {"role": "user", "content": "\ue000"}
-    return not shows(message) and shows(_in_parts(message))
+    def keeps_probe(message: dict[str, Any]) -> bool:
+        try:
+            return probe in tokenizer.apply_chat_template([message], tokenize=False)
+        except (jinja2.TemplateError, TypeError, ValueError):
+            return False
+
+    message = {"role": "user", "content": probe}
+    return not keeps_probe(message) and keeps_probe(_with_content_parts(message))
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
-    """The BOS, if this tokenizer starts a text with one."""
+    """Return [BOS] if this tokenizer starts a text with one, and otherwise []."""
     bos = [tokenizer.bos_token_id]
-    return bos if tokenizer("a")["input_ids"][:1] == bos else []
+    if tokenizer("a")["input_ids"][:1] == bos:
+        return bos
+    return []
 
 
 def encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
-    """Exactly one BOS where the model uses one, whether or not its template writes it."""
+    """Tokenise, with exactly one BOS if the model uses one, whether or not the text has it."""
+    if not texts:
+        return []
     bos = leading_ids(tokenizer)
     encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
     return [ids if ids[: len(bos)] == bos else bos + ids for ids in encoded]
 
 
-def encode_enough(ids_of: Callable[[int], list[int]], limit: int, length: int) -> tuple[list[int], bool]:
-    """`ids_of` ever more of a text's `length` characters, and whether that was all of them.
+def encode_enough(
+    ids_of: Callable[[int], list[int]], limit: int, length: int
+) -> tuple[list[int], bool]:
+    """Tokenise just enough of a long text to be sure of `limit` tokens.
 
-    A cut changes the tokens near it, so this stops only at twice the `limit`.
+    `ids_of(size)` tokenises `size` of the text's `length` characters. Return the ids, and whether
+    they cover the whole text. Cutting a text changes the tokens near the cut, so the piece grows
+    until it has twice `limit` tokens.
     """
     size = 4 * limit
-    while len(ids := ids_of(size)) <= 2 * limit and size < length:
+    ids = ids_of(size)
+    while len(ids) <= 2 * limit and size < length:
         size *= 2
+        ids = ids_of(size)
     return ids, size >= length
 
 
 def encode_ends(text: str, tokenizer: Any, limit: int) -> list[int]:
-    """Of a text far over `limit` tokens, only the first and the last `limit` are worked out."""
-    head, is_whole = encode_enough(lambda size: encode([text[:size]], tokenizer)[0], limit, len(text))
+    """Return the first and last `limit` tokens, without tokenising the middle of a huge text."""
+
+    def start_ids(size: int) -> list[int]:
+        return encode([text[:size]], tokenizer)[0]
+
+    def end_ids(size: int) -> list[int]:
+        return encode([text[-size:]], tokenizer)[0]
+
+    start, is_whole = encode_enough(start_ids, limit, len(text))
+    if is_whole and len(start) < 2 * limit:
+        return start
     if is_whole:
-        return head if len(head) < 2 * limit else head[:limit] + head[-limit:]
-    tail, _ = encode_enough(lambda size: encode([text[-size:]], tokenizer)[0], limit, len(text))
-    return head[:limit] + tail[-limit:]
+        return start[:limit] + start[-limit:]
+    end, _ = encode_enough(end_ids, limit, len(text))
+    return start[:limit] + end[-limit:]
 
 
 def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -> list[str]:
-    """A model may have more ids than its tokenizer. They read as nothing, as media do."""
-    rows = [ids[ids >= 0] if store.has_media(ids) else ids for ids in rows]
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None:
-        known = (ids[ids < len(tokenizer)].tolist() for ids in rows)
-        return [tokenizer.decode(ids, skip_special_tokens=not keep_special) for ids in known]
-    chunks = (rows[start : start + 256] for start in range(0, len(rows), 256))
-    lists = ([ids.tolist() for ids in chunk] for chunk in chunks)
-    return [
-        x
-        for each in lists
-        for x in backend.decode_batch(each, skip_special_tokens=not keep_special)
-    ]
+    """Return each row's text. Media, and ids that the model has and the tokenizer lacks, vanish."""
+    skip_special = not keep_special
+    texts = []
+    if hasattr(tokenizer, "backend_tokenizer"):  # it skips unknown ids by itself
+        for start in range(0, len(rows), DECODE_ROWS):
+            chunk = [ids[ids >= 0].tolist() for ids in rows[start : start + DECODE_ROWS]]
+            texts += tokenizer.backend_tokenizer.decode_batch(chunk, skip_special_tokens=skip_special)
+    else:
+        for ids in rows:
+            known = ids[(ids >= 0) & (ids < len(tokenizer))]
+            texts.append(tokenizer.decode(known.tolist(), skip_special_tokens=skip_special))
+    return texts
 
 
-def truncate(whole: Cuttable, limit: int, side: str, keep: int = 0) -> tuple[Cuttable, Cuttable]:
-    """The `limit` items before and after a cut at that `side`. The first `keep` always stay."""
-    head = max(keep, {"left": 0, "middle": limit // 2, "right": limit}[side])
-    return whole[:head], whole[len(whole) - (limit - head) :]
+def truncate(items: TextOrIds, limit: int, side: str, keep: int = 0) -> tuple[TextOrIds, TextOrIds]:
+    """Cut at `side` to leave `limit` items, and return the parts before and after the cut.
+
+    The first `keep` items always stay.
+    """
+    before = {"left": 0, "middle": limit // 2, "right": limit}[side]
+    before = max(before, keep)
+    after = limit - before
+    return items[:before], items[len(items) - after :]
