@@ -23,8 +23,8 @@ from config import (
     DistillationLossConfig,
     KLControlConfig,
     OptimConfig,
-    RolloutCorrectionConfig,
     Plan,
+    RolloutCorrectionConfig,
     parse_bounds,
     rejection_rules,
 )
@@ -39,6 +39,8 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Method:
+    """A registered estimator or loss. A call passes it the inputs that its parameters name."""
+
     function: Callable[..., Any]
     needs: tuple[str, ...]  # its parameter names
     skippable: bool = False
@@ -51,7 +53,7 @@ class Method:
 ESTIMATORS: dict[str, Method] = {}
 LOSSES: dict[str, Method] = {}
 
-# A method may ask for any field of the batch. For a loss, the model's present outputs come first.
+# A method may ask for any field of the batch. A loss may also ask for the model's current outputs.
 MODEL_OUTPUTS = ("log_probs", "entropy", "sum_pi_squared", "log_probs_at_top")
 ESTIMATOR_INPUTS = (*(field.name for field in fields(Batch)), "cfg")
 LOSS_INPUTS = (*MODEL_OUTPUTS, *ESTIMATOR_INPUTS, "generator")
@@ -62,23 +64,25 @@ def _register(
 ) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         needs = tuple(inspect.signature(function).parameters)
-        if unknown := set(needs) - set(inputs):
+        unknown = set(needs) - set(inputs)
+        if unknown:
             raise TypeError(f"{function.__name__} asks for {unknown}; it can have any of {inputs}.")
-        registry.update(dict.fromkeys(names, Method(function, needs, **traits)))
+        for name in names:
+            registry[name] = Method(function, needs, **traits)
         return function
 
     return register
 
 
 def estimator(*names: str) -> Callable[[Any], Any]:
-    """An estimator returns advantages, [B] or [B, T], or a pair (advantages, returns)."""
+    """Register a function that returns advantages, [B] or [B, T], or (advantages, returns)."""
     return _register(ESTIMATORS, ESTIMATOR_INPUTS, names)
 
 
 def policy_loss(
     *names: str, skippable: bool = False, whole_batch: bool = False
 ) -> Callable[[Any], Any]:
-    """A loss returns each token's loss [B, T], or a pair with a dict of [B, T] metrics.
+    """Register a function that returns per-token losses [B, T], or (losses, [B, T] metrics).
 
     skippable: it has no gradient where the advantage is 0, so such samples need no backward pass.
     whole_batch: a sample's loss depends on other samples. It then sees the whole mini-batch at
@@ -91,7 +95,7 @@ def policy_loss(
 
 
 def masked(x: Tensor, mask: Tensor) -> Tensor:
-    """Unlike a product with the mask, this also clears NaN."""
+    """Set x to 0 outside the mask. Unlike a product with the mask, this also clears NaN."""
     return torch.where(mask, x, 0.0)
 
 
@@ -100,22 +104,23 @@ def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def row_mean(x: Tensor, mask: Tensor) -> Tensor:
-    """[B, 1]: the mean over each response's tokens."""
+    """Return the mean over each response's tokens, as [B, 1]."""
     return masked(x, mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
 
 
 def masked_whiten(x: Tensor, mask: Tensor) -> Tensor:
-    """Mean 0 and sample variance 1 over the tokens of the whole batch."""
-    # Taking one of the values off first makes equal values exactly 0. Else the mean's rounding
-    # error would be divided by a spread of nearly nothing.
-    x = x - x.flatten()[mask.flatten().int().argmax()]
+    """Normalise x to mean 0 and sample variance 1 over the tokens of the whole batch."""
+    # Subtracting one of the values first makes equal values exactly 0. Otherwise the mean's
+    # rounding error would be divided by a standard deviation of nearly 0.
+    first_token = mask.flatten().int().argmax()
+    x = x - x.flatten()[first_token]
     x = masked(x - masked_mean(x, mask), mask)
     variance = x.square().sum() / (mask.sum() - 1).clamp(min=1)
     return x / torch.sqrt(variance + 1e-8)
 
 
 def per_group(x: Tensor, group: Tensor, reduce: str) -> Tensor:
-    """The "sum" or "amax" over each group's rows, copied back to those rows."""
+    """Reduce each group's rows by "sum" or "amax", and copy the result back to those rows."""
     index = group.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
     totals = x.new_zeros(int(group.max()) + 1, *x.shape[1:])
     return totals.scatter_reduce(0, index, x, reduce, include_self=False)[group]
@@ -126,8 +131,9 @@ def group_size(group: Tensor) -> Tensor:
 
 
 def centred(scores: Tensor, group: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Scores less their group's mean: exactly 0 if they are equal. A lone sample keeps its own."""
-    weights = torch.ones_like(scores) if weights is None else weights
+    """Subtract each group's mean. Equal scores give exactly 0; a group of one keeps its score."""
+    if weights is None:
+        weights = torch.ones_like(scores)
     shifted = scores - per_group(scores, group, "amax")  # as in `masked_whiten`
     total_weight = per_group(weights, group, "sum").clamp(min=1)
     average = per_group(weights * shifted, group, "sum") / total_weight
@@ -135,6 +141,7 @@ def centred(scores: Tensor, group: Tensor, weights: Tensor | None = None) -> Ten
 
 
 def in_unequal_group(scores: Tensor, group: Tensor) -> Tensor:
+    """Return, for each sample, whether the scores in its group differ."""
     return per_group(centred(scores, group).abs(), group, "amax") > 0
 
 
@@ -147,16 +154,19 @@ def group_std(scores: Tensor, group: Tensor) -> Tensor:
 def lambda_returns(
     rewards: Tensor, mask: Tensor, gamma: float, lam: float = 1.0, values: Tensor | None = None
 ) -> Tensor:
-    """G_t = r_t + gamma * (lam * G_next + (1 - lam) * V_next), and 0 after the last token.
+    """Return G_t = r_t + gamma * (lam * G_next + (1 - lam) * V_next), with 0 after the end.
 
     A masked token takes no time, and its reward goes to the last unmasked token before it.
     """
-    values = torch.zeros_like(rewards) if values is None else values
+    if values is None:
+        values = torch.zeros_like(rewards)
     returns = torch.zeros_like(rewards)
-    ahead = torch.zeros_like(rewards[:, 0])
+    future = torch.zeros_like(rewards[:, 0])
     for t in reversed(range(rewards.shape[1])):
-        returns[:, t] = ahead = rewards[:, t] + ahead
-        ahead = torch.where(mask[:, t], gamma * (lam * ahead + (1 - lam) * values[:, t]), ahead)
+        current = rewards[:, t] + future
+        returns[:, t] = current
+        discounted = gamma * (lam * current + (1 - lam) * values[:, t])
+        future = torch.where(mask[:, t], discounted, current)
     return masked(returns, mask)
 
 
@@ -180,22 +190,24 @@ def grpo(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
     Without the std, Dr. GRPO: https://arxiv.org/abs/2503.20783
     """
     scores = rewards.sum(-1)
-    spread = group_std(scores, group) + 1e-6 if cfg.norm_adv_by_std_in_grpo else 1.0
-    return centred(scores, group) / spread
+    advantages = centred(scores, group)
+    if cfg.norm_adv_by_std_in_grpo:
+        advantages = advantages / (group_std(scores, group) + 1e-6)
+    return advantages
 
 
 @estimator("gdpo")
 def gdpo(score_parts: Tensors, mask: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
-    """A = whiten(sum over k of w_k * GRPO(s_k)), so that no part drowns another.
+    """A = whiten(sum over k of w_k * GRPO(s_k)), so that no reward dominates by its scale.
 
     GDPO: https://arxiv.org/abs/2601.05242
     """
     weights = cfg.gdpo_reward_weights or [1.0] * len(cfg.gdpo_reward_keys)
-    parts = [
-        weight * grpo(score_parts[key][:, None], group, cfg)
-        for key, weight in zip(cfg.gdpo_reward_keys, weights, strict=True)
-    ]
-    return masked_whiten(torch.stack(parts).sum(0)[:, None].expand_as(mask), mask)
+    parts = []
+    for key, weight in zip(cfg.gdpo_reward_keys, weights, strict=True):
+        parts.append(weight * grpo(score_parts[key][:, None], group, cfg))
+    advantages = torch.stack(parts).sum(0)
+    return masked_whiten(advantages[:, None].expand_as(mask), mask)
 
 
 @estimator("grpo_passk")
@@ -211,8 +223,10 @@ def grpo_passk(rewards: Tensor, group: Tensor, cfg: AlgorithmConfig) -> Tensor:
     is_best = scores == best
     second = per_group(scores.masked_fill(is_best, -torch.inf), group, "amax")
     is_sole_best = is_best & (per_group(is_best.long(), group, "sum") == 1)
-    spread = group_std(scores, group) + 1e-6 if cfg.norm_adv_by_std_in_grpo else 1.0
-    return masked(best - second, is_sole_best) / spread
+    advantages = masked(best - second, is_sole_best)
+    if cfg.norm_adv_by_std_in_grpo:
+        advantages = advantages / (group_std(scores, group) + 1e-6)
+    return advantages
 
 
 @estimator("rloo", "rloo_vectorized")
@@ -235,12 +249,16 @@ def gpg(rewards: Tensor, group: Tensor) -> Tensor:
     Group Policy Gradient: https://arxiv.org/abs/2504.02546
     """
     scores = rewards.sum(-1)
-    return centred(scores, group) * len(scores) / in_unequal_group(scores, group).sum().clamp(min=1)
+    useful_samples = in_unequal_group(scores, group).sum().clamp(min=1)
+    return centred(scores, group) * len(scores) / useful_samples
 
 
 @estimator("remax")
 def remax(rewards: Tensor, mask: Tensor, baseline_scores: Tensor) -> tuple[Tensor, Tensor]:
-    """A = return - the score of the prompt's greedy response. ReMax: https://arxiv.org/abs/2310.10505"""
+    """A = return - the score of the prompt's greedy response.
+
+    ReMax: https://arxiv.org/abs/2310.10505
+    """
     returns = lambda_returns(rewards, mask, gamma=1.0)
     return returns - baseline_scores[:, None], returns
 
@@ -277,12 +295,15 @@ def optimal_token_baseline(
     returns = lambda_returns(rewards, mask, gamma=1.0)
     norms = (1 - 2 * masked(old_log_probs, mask).exp() + sum_pi_squared).clamp(min=0)
     weights = masked(masked(norms * is_weights**2, mask).cumsum(-1), mask)
-    # Samples meet at their t-th unmasked token, so those are moved to the left and back.
+    # The baseline compares each sample's t-th unmasked token, so move those tokens to the left.
     order = (~mask).int().argsort(dim=-1, stable=True)
-    left_returns, left_weights, is_live = (x.gather(-1, order) for x in (returns, weights, mask))
+    left_returns = returns.gather(-1, order)
+    left_weights = weights.gather(-1, order)
+    left_mask = mask.gather(-1, order)
     weighted = per_group(left_returns * left_weights, group, "sum")
     baseline = weighted / (per_group(left_weights, group, "sum") + 1e-8)
-    baseline = masked(baseline, per_group(is_live.long(), group, "sum") > 1)  # none when alone
+    has_peers = per_group(left_mask.long(), group, "sum") > 1
+    baseline = masked(baseline, has_peers)
     return returns - baseline.scatter(-1, order, baseline), returns
 
 
@@ -290,7 +311,7 @@ def optimal_token_baseline(
 
 
 def log_ratio(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
-    """Clamped before any exponential: a clamp after it would hide an infinite gradient."""
+    """Return log r, clamped. A clamp after the exponential would leave an infinite gradient."""
     return (log_probs - old_log_probs).clamp(-20, 20)
 
 
@@ -299,22 +320,24 @@ def clip_range(cfg: ActorConfig) -> tuple[float, float]:
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, cfg: ActorConfig) -> tuple[Tensor, Tensor]:
-    """PPO's max(-A r, -A clip(r)), and where the clip is in force."""
+    """Return PPO's max(-A r, -A clip(r)), and a mask of the tokens that are clipped."""
     low, high = clip_range(cfg)
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
-    return torch.maximum(plain, clipped), clipped > plain
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
 @policy_loss("vanilla", skippable=True)
 def vanilla(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """PPO's clipped surrogate, and at most -A c where A < 0.
+    """Return PPO's clipped surrogate, capped at -A c where A < 0.
 
     PPO: https://arxiv.org/abs/1707.06347
     Dual-clip PPO: https://arxiv.org/abs/1912.09729
     """
-    loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
+    ratio = log_ratio(log_probs, old_log_probs).exp()
+    loss, is_clipped = clipped_surrogate(ratio, advantages, cfg)
     ceiling = -advantages * cfg.clip_ratio_c
     is_capped = (advantages < 0) & (loss > ceiling)
     metrics = {"pg_clipfrac": is_clipped, "pg_clipfrac_lower": is_capped}
@@ -325,9 +348,9 @@ def vanilla(
 def gspo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """PPO on the geometric mean of a response's ratios. GSPO: https://arxiv.org/abs/2507.18071"""
+    """Clip the geometric mean of a response's ratios. GSPO: https://arxiv.org/abs/2507.18071"""
     sequence_log_ratio = row_mean(log_probs - old_log_probs, mask).detach()
-    # The response's value, with each token's own gradient.
+    # This has the value of the sequence's ratio, and the gradient of the token's.
     ratio = (log_probs - log_probs.detach() + sequence_log_ratio).clamp(max=10).exp()
     loss, is_clipped = clipped_surrogate(ratio, advantages, cfg)
     return loss, {"pg_clipfrac": is_clipped}
@@ -337,7 +360,10 @@ def gspo(
 def cispo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """-sg(clip(r)) A log pi: a clipped token keeps a gradient. CISPO: https://arxiv.org/abs/2506.13585"""
+    """L = -sg(clip(r)) A log pi, so a clipped token keeps a gradient.
+
+    CISPO: https://arxiv.org/abs/2506.13585
+    """
     low, high = clip_range(cfg)
     ratio = log_ratio(log_probs, old_log_probs).detach().exp()
     weight = ratio.clamp(1 - low, 1 + high)
@@ -346,7 +372,10 @@ def cispo(
 
 @policy_loss("sapo", skippable=True)
 def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
-    """-A (4 / tau) sigmoid(tau (r - 1)): a smooth clip. SAPO: https://arxiv.org/abs/2511.20347"""
+    """L = -A (4 / tau) sigmoid(tau (r - 1)), which is a smooth clip.
+
+    SAPO: https://arxiv.org/abs/2511.20347
+    """
     ratio = log_ratio(log_probs, old_log_probs).exp()
     tau = torch.full_like(ratio, cfg.tau_neg).masked_fill(advantages > 0, cfg.tau_pos)
     return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
@@ -354,13 +383,13 @@ def sapo(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: Acto
 
 @policy_loss("gpg", skippable=True)
 def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:
-    """-A log pi. REINFORCE, as Group Policy Gradient uses it: https://arxiv.org/abs/2504.02546"""
+    """L = -A log pi. REINFORCE, as in Group Policy Gradient: https://arxiv.org/abs/2504.02546"""
     return -advantages * log_probs
 
 
 @policy_loss("sft")
 def sft(log_probs: Tensor) -> Tensor:
-    """-log pi, on demonstrations. The first stage of InstructGPT: https://arxiv.org/abs/2203.02155"""
+    """L = -log pi, on demonstrations. InstructGPT's first stage: https://arxiv.org/abs/2203.02155"""
     return -log_probs
 
 
@@ -373,7 +402,7 @@ def geo_mean(
     is_weights: Tensor,
     cfg: ActorConfig,
 ) -> tuple[Tensor, Tensors]:
-    """-A times the geometric mean of the clipped ratios. GMPO: https://arxiv.org/abs/2507.20673
+    """L = -A * the geometric mean of the clipped ratios. GMPO: https://arxiv.org/abs/2507.20673
 
     The clip is on log r. The importance weights enter by their geometric mean too.
     """
@@ -392,9 +421,10 @@ def geo_mean(
 def _dppo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, moved: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """-A sg(min(r, c)) log pi, but 0 once the policy has `moved` too far the advantage's way.
+    """L = -A sg(min(r, c)) log pi, or 0 for a token that has left the trust region.
 
-    `moved` is a divergence, with the sign of the probability's change.
+    `moved` is a divergence, with the sign of the probability's change. Only a move in the
+    direction of the advantage can leave the region.
     """
     low, high = clip_range(cfg)
     is_trusted = torch.where(advantages > 0, moved <= high, moved >= -low)
@@ -408,7 +438,7 @@ def _dppo(
 def dppo_tv(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """A trust region on the change in probability. DPPO: https://arxiv.org/abs/2602.04879"""
+    """Bound the change in each token's probability. DPPO: https://arxiv.org/abs/2602.04879"""
     moved = log_probs.detach().exp() - old_log_probs.exp()
     return _dppo(log_probs, old_log_probs, advantages, moved, cfg)
 
@@ -417,7 +447,7 @@ def dppo_tv(
 def dppo_kl(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """A trust region on the KL of "this token or another". DPPO: https://arxiv.org/abs/2602.04879"""
+    """Bound the binary KL, of "this token or another". DPPO: https://arxiv.org/abs/2602.04879"""
     new, old = log_probs.detach().exp(), old_log_probs.exp()
     others = (1 - old) * torch.log((1 - old + 1e-8) / (1 - new + 1e-8))
     kl = old * (old_log_probs - log_probs.detach()) + others
@@ -426,20 +456,24 @@ def dppo_kl(
 
 @policy_loss("dro")
 def dro(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, cfg: ActorConfig) -> Tensor:
-    """-A log pi + (beta / 2) (log r)^2. Direct Reward Optimization: https://arxiv.org/abs/2405.19107"""
-    assert cfg.policy_loss.dro_beta is not None, "config.py requires it for this loss"
-    return -advantages * log_probs + cfg.policy_loss.dro_beta / 2 * (log_probs - old_log_probs) ** 2
+    """L = -A log pi + (beta / 2) (log r)^2.
+
+    Direct Reward Optimization: https://arxiv.org/abs/2405.19107
+    """
+    beta = cfg.policy_loss.dro_beta
+    assert beta is not None, "`problems` requires it for this loss"
+    return -advantages * log_probs + beta / 2 * (log_probs - old_log_probs) ** 2
 
 
 def covariance(log_probs: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
-    """Each token's part in Cov(A, log pi), which is what drives the entropy down."""
-    return (
-        (advantages - masked_mean(advantages, mask)) * (log_probs - masked_mean(log_probs, mask))
-    ).detach()
+    """Return each token's term of Cov(A, log pi), which is what drives the entropy down."""
+    centred_advantages = advantages - masked_mean(advantages, mask)
+    centred_log_probs = log_probs - masked_mean(log_probs, mask)
+    return (centred_advantages * centred_log_probs).detach()
 
 
 def top_tokens(priority: Tensor, among: Tensor, count: float) -> Tensor:
-    """A mask of the `count` tokens, and at least one, of `among` with the highest priority."""
+    """Return a mask of the `count` tokens in `among` with the highest priority (at least one)."""
     winners = priority.argsort(descending=True, stable=True)[: max(1, int(count))]
     is_winner = torch.zeros_like(priority, dtype=torch.bool).index_fill_(0, winners, True)
     return torch.zeros_like(among).masked_scatter_(among, is_winner)
@@ -454,13 +488,17 @@ def clip_cov(
     generator: torch.Generator,
     cfg: ActorConfig,
 ) -> tuple[Tensor, Tensors]:
-    """PPO, less a few random tokens of high covariance. Clip-Cov: https://arxiv.org/abs/2505.22617"""
-    own = cfg.policy_loss
-    loss, is_clipped = clipped_surrogate(log_ratio(log_probs, old_log_probs).exp(), advantages, cfg)
+    """Return PPO's loss, with a few random tokens of high covariance dropped.
+
+    Clip-Cov: https://arxiv.org/abs/2505.22617
+    """
+    options = cfg.policy_loss
+    ratio = log_ratio(log_probs, old_log_probs).exp()
+    loss, is_clipped = clipped_surrogate(ratio, advantages, cfg)
     cov = covariance(log_probs, advantages, mask)
-    candidates = mask & ~is_clipped & (own.clip_cov_lb < cov) & (cov < own.clip_cov_ub)
-    lots = torch.rand(int(candidates.sum()), generator=generator)
-    is_dropped = top_tokens(lots, candidates, own.clip_cov_ratio * int(mask.sum()))
+    candidates = mask & ~is_clipped & (options.clip_cov_lb < cov) & (cov < options.clip_cov_ub)
+    random_keys = torch.rand(int(candidates.sum()), generator=generator)
+    is_dropped = top_tokens(random_keys, candidates, options.clip_cov_ratio * int(mask.sum()))
     return masked(loss, ~is_dropped), {"pg_clipfrac": is_dropped}
 
 
@@ -468,15 +506,15 @@ def clip_cov(
 def kl_cov(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor, cfg: ActorConfig
 ) -> tuple[Tensor, Tensors]:
-    """-A r, plus beta |log r| on the few tokens of highest covariance.
+    """L = -A r, plus beta |log r| on the few tokens of highest covariance.
 
     KL-Cov: https://arxiv.org/abs/2505.22617
     """
-    own = cfg.policy_loss
+    options = cfg.policy_loss
     change = log_ratio(log_probs, old_log_probs)
     cov = covariance(log_probs, advantages, mask)
-    is_penalised = top_tokens(cov[mask], mask, own.kl_cov_ratio * int(mask.sum()))
-    loss = -advantages * change.exp() + masked(own.ppo_kl_coef * change.abs(), is_penalised)
+    is_penalised = top_tokens(cov[mask], mask, options.kl_cov_ratio * int(mask.sum()))
+    loss = -advantages * change.exp() + masked(options.ppo_kl_coef * change.abs(), is_penalised)
     return loss, {"ppo_kl": change.abs()}
 
 
@@ -484,7 +522,7 @@ def kl_cov(
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
-    """One token's estimate of KL(policy, reference). http://joschu.net/blog/kl-approx.html
+    """Estimate, from each token, KL(policy, reference). http://joschu.net/blog/kl-approx.html
 
     As a loss only k2 has that KL's gradient: k1's is 0 on average, and k3's is the reverse
     KL's. A trailing + keeps an estimator's value and gives it k2's gradient.
@@ -500,7 +538,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
 
 
 def next_kl_coef(kl_coef: float, kl: float, samples: int, cfg: KLControlConfig) -> float:
-    """The adaptive controller of Ziegler et al.: https://arxiv.org/abs/1909.08593"""
+    """Adapt the coefficient as Ziegler et al. do: https://arxiv.org/abs/1909.08593"""
     if cfg.type == "fixed":
         return kl_coef
     error = min(max(kl / cfg.target_kl - 1, -0.2), 0.2)
@@ -510,20 +548,22 @@ def next_kl_coef(kl_coef: float, kl: float, samples: int, cfg: KLControlConfig) 
 def kl_in_reward(
     log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor, kl_coef: float, cfg: AlgorithmConfig
 ) -> tuple[Tensor, float, float]:
-    """Each token's penalty, the mean KL of a response, and the next coefficient.
+    """Return each token's penalty, the mean KL of a response, and the next coefficient.
 
     InstructGPT: https://arxiv.org/abs/2203.02155
     """
     kl = masked(kl_estimate(log_probs, ref_log_probs, cfg.kl_penalty), mask)
     has_tokens = mask.any(-1)
     mean_kl = float(masked_mean(row_mean(kl, mask)[:, 0], has_tokens))
-    return kl_coef * kl, mean_kl, next_kl_coef(kl_coef, mean_kl, int(has_tokens.sum()), cfg.kl_ctrl)
+    next_coef = next_kl_coef(kl_coef, mean_kl, int(has_tokens.sum()), cfg.kl_ctrl)
+    return kl_coef * kl, mean_kl, next_coef
 
 
 # Distillation: the KL to a teacher, on the policy's own samples
 
 
-def with_the_rest(log_probs: Tensor) -> Tensor:
+def with_other_tokens(log_probs: Tensor) -> Tensor:
+    """Append the log-probability of "any other token" to those of the top K."""
     rest = (1 - log_probs.exp().sum(-1, keepdim=True)).clamp(min=1e-6)
     return torch.cat([log_probs, rest.log()], -1)
 
@@ -531,45 +571,48 @@ def with_the_rest(log_probs: Tensor) -> Tensor:
 def teacher_kl(
     batch: Batch, outputs: Tensors, cfg: DistillationLossConfig
 ) -> tuple[Tensor, Tensors]:
-    """Each token's divergence, and per-token metrics. GKD: https://arxiv.org/abs/2306.13649
+    """Return each token's divergence, and per-token metrics. GKD: https://arxiv.org/abs/2306.13649
 
     forward_kl_topk is the sum of p log(p / pi) over the teacher's K likeliest tokens. A partial
     sum can be negative, and is then 0. reverse_kl_topk is the sum of pi log(pi / p) over those
     tokens and "any other".
     """
-    log_probs, teacher = masked(outputs["log_probs"], batch.mask), batch.teacher_log_probs
-    metrics = {"kl": log_probs - teacher}
+    log_probs = masked(outputs["log_probs"], batch.mask)
+    metrics = {"kl": log_probs - batch.teacher_log_probs}
     if cfg.loss_mode.endswith("topk"):
-        own, teacher = outputs["log_probs_at_top"], batch.teacher_top_log_probs
-        metrics |= {"student_mass": own.exp().sum(-1), "teacher_mass": teacher.exp().sum(-1)}
+        student, teacher = outputs["log_probs_at_top"], batch.teacher_top_log_probs
+        metrics["student_mass"] = student.exp().sum(-1)
+        metrics["teacher_mass"] = teacher.exp().sum(-1)
         if cfg.log_prob_min_clamp is not None:
-            own, teacher = (x.clamp(min=cfg.log_prob_min_clamp) for x in (own, teacher))
+            student = student.clamp(min=cfg.log_prob_min_clamp)
+            teacher = teacher.clamp(min=cfg.log_prob_min_clamp)
         if cfg.loss_mode == "forward_kl_topk":
-            kl = (teacher.exp() * (teacher - own)).sum(-1).clamp(min=0)
+            kl = (teacher.exp() * (teacher - student)).sum(-1).clamp(min=0)
         else:
-            own, teacher = with_the_rest(own), with_the_rest(teacher)
-            kl = (own.exp() * (own - teacher)).sum(-1)
+            student, teacher = with_other_tokens(student), with_other_tokens(teacher)
+            kl = (student.exp() * (student - teacher)).sum(-1)
     else:
-        kl = kl_estimate(log_probs, masked(teacher, batch.mask), cfg.loss_mode)
+        kl = kl_estimate(log_probs, masked(batch.teacher_log_probs, batch.mask), cfg.loss_mode)
     limit = cfg.loss_max_clamp or math.inf
     return kl.clamp(-limit, limit), metrics | {"abs_loss": kl.abs()}
 
 
 def teacher_gradient(kl: Tensor, inputs: dict[str, Any], cfg: DistillationLossConfig) -> Tensor:
-    """A policy loss, on these `inputs`, with minus the KL as each token's advantage."""
+    """Return a policy loss that uses minus the KL as each token's advantage."""
     clips: dict[str, Any] = {k: x for k, x in vars(cfg).items() if k.startswith("clip_ratio")}
-    own = {
+    changes = {
         "advantages": masked(-kl.detach(), inputs["mask"]),
         "cfg": replace(inputs["cfg"], **clips),
     }
-    return token_losses(LOSSES[cfg.policy_loss_mode], inputs | own)[0]
+    losses, _ = token_losses(LOSSES[cfg.policy_loss_mode], inputs | changes)
+    return losses
 
 
 # Rollout correction, for samples that the engine drew from a slightly different policy
 
 
 def mismatch_metrics(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
-    """The training-inference mismatch: how far the trainer's policy is from the engine's."""
+    """Measure the training-inference mismatch: how far the trainer's policy is from the engine's."""
     gap = masked(log_probs - rollout_log_probs, mask)
     return {
         "rollout_corr/logprob_diff_max": gap.abs().max(),
@@ -582,12 +625,14 @@ def mismatch_metrics(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor)
 def importance_weights(
     gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig
 ) -> tuple[Tensor, Tensors]:
-    """Truncated importance sampling. `gap` is log(trainer / engine).
+    """Return truncated importance weights, and metrics. `gap` is log(trainer / engine).
 
-    With a band, IcePop: https://arxiv.org/abs/2510.18855
+    With a lower bound too, weights outside the bounds are 0. IcePop: https://arxiv.org/abs/2510.18855
     """
     by_sequence = cfg.rollout_is == "sequence"
-    weights = (gap.sum(-1, keepdim=True) if by_sequence else gap).clamp(-20, 20).exp()
+    if by_sequence:
+        gap = gap.sum(-1, keepdim=True)
+    weights = gap.clamp(-20, 20).exp()
     low, high = parse_bounds(cfg.rollout_is_threshold, "rollout_is_threshold")
     if low is None:
         weights = masked(weights.clamp(max=high), mask)
@@ -600,15 +645,17 @@ def importance_weights(
         "rollout_corr/rollout_is_eff_sample_size": effective_share,
     }
     if cfg.rollout_is_batch_normalize:
-        average = (
-            masked_mean(row_mean(weights, mask)[:, 0], mask.any(-1)) if by_sequence else average
-        )
+        if by_sequence:
+            average = masked_mean(row_mean(weights, mask)[:, 0], mask.any(-1))
         weights = weights / torch.where(average > 1e-8, average, 1.0)
     return weights, metrics
 
 
 def rejection_mask(gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig) -> Tensor:
-    """The tokens that every rule keeps. Trust Region Masking: https://arxiv.org/abs/2512.23075"""
+    """Return a mask of the tokens that every rule keeps.
+
+    Trust Region Masking: https://arxiv.org/abs/2512.23075
+    """
     gap = gap.clamp(-20, 20)
     divergences = {"k1": -gap, "k2": gap**2 / 2, "k3": gap.expm1() - gap}
     kept = mask
@@ -627,14 +674,16 @@ def rejection_mask(gap: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig) -> T
 def rollout_correction(
     log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor, cfg: RolloutCorrectionConfig
 ) -> tuple[Tensor | None, Tensor, Tensors]:
-    """Importance weights, if they are on; the mask after rejection; and metrics."""
+    """Return the importance weights (None if they are off), the mask of kept tokens, metrics."""
     gap = masked(log_probs.detach() - rollout_log_probs, mask)
-    weights, metrics = importance_weights(gap, mask, cfg) if cfg.rollout_is else (None, {})
+    weights = None
+    metrics: Tensors = {}
+    if cfg.rollout_is:
+        weights, metrics = importance_weights(gap, mask, cfg)
     kept = rejection_mask(gap, mask, cfg)
     if cfg.rollout_rs:
-        metrics["rollout_corr/rollout_rs_masked_fraction"] = masked_mean(
-            (~kept).to(gap.dtype), mask
-        )
+        is_rejected = (~kept).to(gap.dtype)
+        metrics["rollout_corr/rollout_rs_masked_fraction"] = masked_mean(is_rejected, mask)
     return weights, kept, metrics
 
 
@@ -646,7 +695,7 @@ def with_rewards(
 ) -> tuple[Batch, float, dict[str, float]]:
     """Put each score on its response's last token, with any token rewards and KL penalty.
 
-    Also returns the next KL coefficient, and metrics.
+    Return the batch, the next KL coefficient, and metrics.
     """
     rewards = torch.zeros_like(batch.rollout_log_probs)
     rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
@@ -661,7 +710,8 @@ def with_rewards(
 
 
 def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple[Batch, Tensors]:
-    if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):  # bypass: see `_loss_inputs`
+    """Add importance weights and mask rejected tokens. In bypass mode, `_loss_inputs` does it."""
+    if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):
         return batch, {}
     old, engine = batch.old_log_probs, batch.rollout_log_probs
     weights, kept, metrics = rollout_correction(old, engine, batch.mask, cfg)
@@ -669,13 +719,15 @@ def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple
 
 
 def chosen_estimator(config: Config) -> Method:
-    """With no task rewards, advantages are 0. An unknown name is reported by `problems`."""
-    nothing = Method(lambda rewards: torch.zeros_like(rewards), ("rewards",))
-    name = config.algorithm.adv_estimator
-    return ESTIMATORS.get(name, nothing) if config.uses_task_rewards else nothing
+    """Return the run's estimator. With no task rewards, its advantages are 0."""
+    zeros = Method(lambda rewards: torch.zeros_like(rewards), ("rewards",))
+    if not config.uses_task_rewards:
+        return zeros
+    return ESTIMATORS.get(config.algorithm.adv_estimator, zeros)  # `problems` reports a typo
 
 
 def with_advantages(batch: Batch, config: Config) -> Batch:
+    """Return the batch with the chosen estimator's advantages and returns."""
     inputs = vars(batch) | {"cfg": config.algorithm}
     if batch.is_weights is None:
         inputs["is_weights"] = torch.ones_like(batch.rewards)
@@ -685,7 +737,7 @@ def with_advantages(batch: Batch, config: Config) -> Batch:
 
 
 def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Advantages and returns as [B, T], with zeros at the masked tokens."""
+    """Call an estimator. Return advantages and returns as [B, T], with 0 at masked tokens."""
     result = method(inputs)
     advantages, returns = result if isinstance(result, tuple) else (result, result)
     mask = inputs["mask"]
@@ -698,7 +750,7 @@ def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
 def loss_weights(
     mask: Tensor, mode: str, scale_factor: float | None, dtype: torch.dtype = torch.float64
 ) -> Tensor:
-    """Each token's weight in its mini-batch's loss.
+    """Return each token's weight in its mini-batch's loss.
 
     They are worked out once, for the whole mini-batch. The loss is then a plain weighted sum,
     which is the same however it is split over micro-batches and ranks.
@@ -720,48 +772,59 @@ def weighted_sum(per_token: Tensor, weights: Tensor) -> Tensor:
 
 
 def token_losses(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensors]:
-    """Each token's loss times its importance weight, unless the loss applies those itself."""
+    """Call a loss, and apply the importance weights unless it has asked for them itself."""
     result = method(inputs)
     losses, metrics = result if isinstance(result, tuple) else (result, {})
-    return losses if "is_weights" in method.needs else losses * inputs["is_weights"], metrics
+    if "is_weights" not in method.needs:
+        losses = losses * inputs["is_weights"]
+    return losses, metrics
 
 
 def chosen_loss(config: Config) -> Method:
-    """The policy loss, with the traits that it has together with the run's other terms."""
+    """Return the policy loss, with `skippable` and `whole_batch` set for all of the run's terms."""
     actor, correction = config.actor, config.algorithm.rollout_correction
-    # An unknown name is reported by `problems`.
-    method = LOSSES.get(actor.policy_loss.loss_mode, LOSSES["vanilla"])
+    method = LOSSES.get(actor.policy_loss.loss_mode, LOSSES["vanilla"])  # `problems` reports a typo
     if correction.bypass_mode:
         method = LOSSES["vanilla" if correction.loss_type == "ppo_clip" else "gpg"]
         # These change the denominators, by log-probabilities that only the update knows.
         whole_batch = bool(correction.rollout_rs or correction.rollout_is_batch_normalize)
         method = replace(method, whole_batch=whole_batch)
-    has_other_terms = actor.entropy_coeff or (actor.use_kl_loss and actor.kl_loss_coef)
-    if config.distillation.enabled:
-        has_other_terms, own = True, config.distillation.distillation_loss
-        if own.use_policy_gradient and (other := LOSSES.get(own.policy_loss_mode)):
-            method = replace(method, whole_batch=method.whole_batch or other.whole_batch)
-    return replace(method, skippable=method.skippable and not has_other_terms)
+
+    has_kl_term = actor.use_kl_loss and actor.kl_loss_coef
+    if actor.entropy_coeff or has_kl_term or config.distillation.enabled:
+        method = replace(method, skippable=False)  # these terms have a gradient where A is 0
+    for_teacher = _distillation_policy_loss(config)
+    if for_teacher and for_teacher.whole_batch:
+        method = replace(method, whole_batch=True)
+    return method
+
+
+def _distillation_policy_loss(config: Config) -> Method | None:
+    """Return the policy loss that distillation applies, if it applies one."""
+    cfg = config.distillation.distillation_loss
+    if config.distillation.enabled and cfg.use_policy_gradient:
+        return LOSSES.get(cfg.policy_loss_mode)
+    return None
 
 
 def loss_needs(config: Config) -> set[str]:
-    """What the policy loss asks for, and the one that distillation may apply."""
-    own = config.distillation.distillation_loss
-    other = (
-        config.distillation.enabled and own.use_policy_gradient and LOSSES.get(own.policy_loss_mode)
-    )
-    return {*chosen_loss(config).needs, *(other.needs if other else ())}
+    """Return the names of the inputs that the run's policy losses ask for."""
+    needs = set(chosen_loss(config).needs)
+    if for_teacher := _distillation_policy_loss(config):
+        needs.update(for_teacher.needs)
+    return needs
 
 
 def _loss_inputs(
     batch: Batch, outputs: Tensors, config: Config
 ) -> tuple[dict[str, Any], Tensor, Tensors]:
-    """What a policy loss may ask for, each token's weight in that loss, and metrics."""
+    """Return all that a policy loss may ask for, each token's weight in it, and metrics."""
     cfg, correction = config.actor, config.algorithm.rollout_correction
     log_probs = masked(outputs["log_probs"], batch.mask)
     mask, weights, is_weights = batch.mask, batch.loss_weights, batch.is_weights
-    # With one update a step the old policy is this one, and needs no pass of its own.
-    old_log_probs = log_probs.detach() if batch.old_log_probs is None else batch.old_log_probs
+    old_log_probs = batch.old_log_probs
+    if old_log_probs is None:  # with one update per step, the old policy is the current one
+        old_log_probs = log_probs.detach()
     metrics: Tensors = {}
     if correction.bypass_mode:
         old_log_probs = batch.rollout_log_probs
@@ -771,11 +834,13 @@ def _loss_inputs(
         if correction.rollout_rs:
             scale_factor = cfg.loss_scale_factor or config.data.max_response_length
             weights = loss_weights(mask & (weights > 0), cfg.loss_agg_mode, scale_factor)
+    if is_weights is None:
+        is_weights = torch.ones_like(log_probs)
     inputs = {
         "log_probs": log_probs,
         "old_log_probs": masked(old_log_probs, batch.mask),
         "advantages": masked(batch.advantages, mask),
-        "is_weights": mask.to(log_probs.dtype) if is_weights is None else masked(is_weights, mask),
+        "is_weights": masked(is_weights, mask),
         "mask": mask,
         "cfg": cfg,
     }
@@ -785,16 +850,19 @@ def _loss_inputs(
 def actor_loss(
     batch: Batch, outputs: Tensors, config: Config, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Tensors]:
-    """policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, and metrics."""
+    """Return policy loss - entropy_coeff * entropy + kl_loss_coef * KL + distillation, metrics."""
+    cfg = config.actor
     inputs, weights, metrics = _loss_inputs(batch, outputs, config)
-    cfg, log_probs, mask = config.actor, inputs["log_probs"], inputs["mask"]
     inputs["generator"] = generator
+    log_probs, mask = inputs["log_probs"], inputs["mask"]
 
-    losses, own_metrics = token_losses(chosen_loss(config), inputs)
-    loss = metrics["actor/pg_loss"] = weighted_sum(losses, weights)
-    metrics["actor/pg_clipfrac"] = metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())
-    own_metrics = {"ppo_kl": log_ratio(inputs["old_log_probs"], log_probs)} | own_metrics
-    for name, per_token in own_metrics.items():
+    losses, token_metrics = token_losses(chosen_loss(config), inputs)
+    loss = weighted_sum(losses, weights)
+    metrics["actor/pg_loss"] = loss
+    metrics["actor/pg_clipfrac"] = loss.new_zeros(())  # unless the loss reports these two
+    metrics["actor/pg_clipfrac_lower"] = loss.new_zeros(())
+    token_metrics = {"ppo_kl": log_ratio(inputs["old_log_probs"], log_probs), **token_metrics}
+    for name, per_token in token_metrics.items():
         metrics[f"actor/{name}"] = masked_mean(per_token.to(log_probs.dtype), mask)
 
     if cfg.entropy_coeff:
@@ -805,23 +873,26 @@ def actor_loss(
         metrics["actor/kl_loss"] = weighted_sum(kl, batch.loss_weights)
         loss = loss + cfg.kl_loss_coef * metrics["actor/kl_loss"]
     if config.distillation.enabled:
-        own = config.distillation.distillation_loss
-        kl, own_metrics = teacher_kl(batch, outputs, own)
-        metrics |= {f"distillation/{name}": masked_mean(x, mask) for name, x in own_metrics.items()}
-        losses = teacher_gradient(kl, inputs, own) if own.use_policy_gradient else kl
+        distillation = config.distillation.distillation_loss
+        losses, token_metrics = teacher_kl(batch, outputs, distillation)
+        for name, per_token in token_metrics.items():
+            metrics[f"distillation/{name}"] = masked_mean(per_token, mask)
+        if distillation.use_policy_gradient:
+            losses = teacher_gradient(losses, inputs, distillation)
         metrics["distillation/loss"] = weighted_sum(losses, weights)
-        coef = own.distillation_loss_coef if own.use_task_rewards else 1.0
+        coef = distillation.distillation_loss_coef if distillation.use_task_rewards else 1.0
         loss = loss + coef * metrics["distillation/loss"]
     return loss, metrics
 
 
 def critic_loss(batch: Batch, outputs: Tensors, cfg: CriticConfig) -> tuple[Tensor, Tensors]:
-    """PPO's clipped value loss: the worse of the squared errors with and without the clip."""
-    values, old, returns = (
-        masked(x, batch.mask) for x in (outputs["values"], batch.values, batch.returns)
-    )
+    """Return PPO's value loss, the larger squared error with and without the clip, and metrics."""
+    values = masked(outputs["values"], batch.mask)
+    old = masked(batch.values, batch.mask)
+    returns = masked(batch.returns, batch.mask)
     clipped = values.clamp(old - cfg.cliprange_value, old + cfg.cliprange_value)
-    error, clipped_error = (values - returns) ** 2, (clipped - returns) ** 2
+    error = (values - returns) ** 2
+    clipped_error = (clipped - returns) ** 2
     loss = weighted_sum(torch.maximum(error, clipped_error), batch.loss_weights) / 2
     return loss, {
         "critic/vf_loss": loss,
@@ -856,7 +927,10 @@ METRIC_REDUCTIONS = {
 
 
 def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
-    """A linear warm-up, then a constant, a line or a cosine: https://arxiv.org/abs/1608.03983"""
+    """Warm up linearly, then stay constant or decay along a line or a cosine.
+
+    The cosine: https://arxiv.org/abs/1608.03983
+    """
     t = steps_done if cfg.zero_indexed_step else steps_done + 1
     warmup = cfg.lr_warmup_steps
     if warmup <= 0:
@@ -866,9 +940,15 @@ def learning_rate(cfg: OptimConfig, steps_done: int, total_steps: int) -> float:
     if cfg.lr_scheduler_type == "constant":
         return cfg.lr
     progress = (t - warmup) / max(1, total_steps - warmup)
-    wave = (1 + math.cos(2 * math.pi * cfg.num_cycles * progress)) / 2
+    if cfg.lr_scheduler_type == "cosine":
+        fraction = (1 + math.cos(2 * math.pi * cfg.num_cycles * progress)) / 2
+    else:
+        fraction = 1 - progress
     floor = max(cfg.min_lr, cfg.lr * cfg.min_lr_ratio)
-    return floor + (cfg.lr - floor) * (wave if cfg.lr_scheduler_type == "cosine" else 1 - progress)
+    return floor + (cfg.lr - floor) * fraction
+
+
+# Checks of the settings
 
 
 def problems(config: Config, plan: Plan) -> Iterator[str]:
@@ -886,18 +966,16 @@ def problems(config: Config, plan: Plan) -> Iterator[str]:
             hint = did_you_mean(name, registry)
             yield f"{key}: algos.py has no {name}.{hint} Choose from: {', '.join(registry)}."
     for name in sorted(loss_needs(config).union(chosen_estimator(config).needs)):
+        reads_top_k = name.startswith(("teacher_top_", "log_probs_at_top"))
         if name.startswith("teacher_") and not config.distillation.enabled:
             yield f"The algorithm reads {name}. Set distillation.enabled, and name a teacher."
-        elif (
-            name.startswith(("teacher_top_", "log_probs_at_top")) and not config.distillation.top_k
-        ):
+        elif reads_top_k and not config.distillation.top_k:
             yield f"The algorithm reads {name}. Choose a distillation loss_mode that ends in topk."
     try:
         parse_bounds(correction.rollout_is_threshold, "rollout_is_threshold")
         rejection_rules(correction)
     except ConfigError as error:
         yield str(error)
-
 
 
 def _unmet_needs(config: Config, plan: Plan) -> Iterator[str]:

@@ -1,66 +1,81 @@
 """Responses to scores.
 
-A scorer sees the response without the prompt. Each sample is scored once, on one rank, and the
-scores are then shared, so a scorer may be random or costly. A call that fails is repeated, and one
-that runs out of time is counted: neither may pass for a wrong answer.
+`Scorer.score` is the entry point. A sample is scored by the built-in rule for its data source, or
+by the user's reward functions. A reward model and an environment may add to that score.
+
+Each sample is scored once, on one rank, and the scores are then gathered, so a scorer may be random
+or costly. Calls run in worker processes. One that fails is retried, and one that times out is
+counted, so that neither passes for a wrong answer.
 """
 
+import functools
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from config import Config, DataConfig, RewardShapingConfig
+from config import Config, DataConfig, RewardConfig, RewardShapingConfig
 from data import GSM8K, Batch, Prompts
-from picoverl import _compat, distributed, interrupt
-from picoverl.errors import ConfigError
+from picoverl import distributed, interrupt
+from picoverl.errors import ConfigError, Problems, first_line, notice
 from picoverl.metrics.timing import timed
+from picoverl.prompts import media_columns
 from picoverl.prompts.responses import Reader
+from picoverl.prompts.rows import has_plain_prompt
+from picoverl.runner.calls import Outcome, attempts
+from picoverl.runner.pool import CallError, CannotStart, Pool
 from picoverl.scoring import answers
-from picoverl.scoring import checks
-from picoverl.scoring import retries
-from picoverl.extensions import sandbox
 from picoverl.scoring.answers import as_number
-from picoverl.scoring.custom import CustomScorer
-from picoverl.scoring.functions import TrainerState
-from picoverl.scoring.results import Result, as_parts
-from picoverl.extensions.reward_model import RewardModel
-from picoverl.scoring.samples import Sample, as_fields, samples_of
-from picoverl.runner.pool import Pool
+from picoverl.scoring.functions import KEY, Call, RewardFunction, Source, TrainerState, dispatch
+from picoverl.scoring.results import BadResult, Result, Sample, as_parts, weighted_sum
 
-# Rules. Each says whether the answer is right, or gives None if it finds no answer. It is given
-# the response without its reasoning.
+if TYPE_CHECKING:
+    from picoverl.extensions.reward_model import RewardModel
+    from picoverl.extensions.sandbox import Sandbox
 
+# Built-in rules
+
+# A rule takes the response without its reasoning, the ground truth, and whether the response was
+# truncated. It returns whether the answer is right, or None if it finds no answer.
 Rule = Callable[[str, Any, bool], float | None]
 
 
 def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
-    """The number after the last #### equals the answer."""
-    # The second group makes no number of the start of something else, such as 1,23 or 2e5.
+    """Compare the number after the last #### with the ground truth, by value."""
+    # The second group keeps the start of something else, such as 1,23 or 2e5, from being a number.
     found = re.findall(rf"####\s*[$*]*\s*({answers.NUMBER})([,.:e^*/+-]\d)?", response)
-    return as_number("".join(found[-1])) == as_number(truth) if found else None
+    if not found:
+        return None
+    return as_number("".join(found[-1])) == as_number(truth)
 
 
 def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
-    """verl's rule: the same characters, within the last 300. It marks `#### 18.` wrong."""
+    """Compare as verl does: as text, in the last 300 characters. So `#### 18.` is not 18."""
     found = re.findall(r"#### (-?[0-9.,]+)", response[-300:])
-    return found[-1].replace(",", "") == str(truth) if found else None
+    if not found:
+        return None
+    return found[-1].replace(",", "") == str(truth)
 
 
 def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
-    """The demo's rule: the response ends by itself, and its last number is right."""
+    """Require that the response ends by itself, and that its last number is right."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
-    return (not truncated and as_number(numbers[-1]) == as_number(truth)) if numbers else None
+    if not numbers:
+        return None
+    return not truncated and as_number(numbers[-1]) == as_number(truth)
 
 
 def competition_maths(response: str, truth: Any, truncated: bool) -> bool | None:
-    """The final expression is equivalent to the answer."""
-    answer = answers.final(response)
-    return answers.are_equal(truth, answer) if answer else None
+    """Require that the final expression is equivalent to the ground truth."""
+    answer = answers.final_answer(response)
+    if not answer:
+        return None
+    return answers.are_equal(truth, answer)
 
 
 # A pattern for data_source, and its rule. Add yours here, or use reward.custom_reward_function.
@@ -73,11 +88,14 @@ RULES: dict[str, Rule] = {
 
 
 def rule_for(data_source: str) -> Rule | None:
-    return next((rule for name, rule in RULES.items() if re.fullmatch(name, data_source)), None)
+    for pattern, rule in RULES.items():
+        if re.fullmatch(pattern, data_source):
+            return rule
+    return None
 
 
 def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
-    """0 until the buffer before max_resp_len begins, and linear from there.
+    """Return a penalty that grows linearly over the last tokens before max_resp_len.
 
     DAPO: https://arxiv.org/abs/2503.14476
     """
@@ -90,46 +108,44 @@ def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
 
 
 class Scorer:
-    """Making one only checks the settings. `start` takes processes and memory."""
+    """Making one only checks the settings. `start` takes the processes and the memory."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.cfg = config, config.reward
-        custom, model = self.cfg.custom_reward_function, self.cfg.reward_model
-        self.uses_rules = not custom.path and (model.add_rule_reward or not model.enable)
-        turns = config.rollout.multi_turn
-        has_environment = turns.enable and bool(turns.environment.path)
-        # Then a row that no rule can score is no mistake.
-        self.rules_are_optional = has_environment or not config.uses_task_rewards
-        self.model = RewardModel(config) if model.enable and model.model_path else None
-        # Only a run that distils may have nothing to score. `check` finds the rules in use.
-        has_own_scorer = bool(custom.path or self.model or has_environment)
-        self.gives_scores = config.uses_task_rewards or has_own_scorer
-        self.custom = CustomScorer(self.cfg, config.data.prompt_key) if custom.path else None
-        self.code_sources = sandbox.SOURCES if self.cfg.sandbox_fusion.url else ()
-        self.trainer_state: Callable[[], TrainerState] = TrainerState  # the run puts its own here
+        self.config = config
+        self.cfg = cfg = config.reward
+        self.total_steps = 0  # of the run, which a TRL function may ask for
 
-    def check(self, prompts: Prompts) -> None:
-        """Refuse now the rows that could only fail later."""
-        data, needs_rules = self.config.data, self.uses_rules and not self.rules_are_optional
+        self.model: RewardModel | None = None
+        if cfg.reward_model.enable and cfg.reward_model.model_path:
+            from picoverl.extensions import reward_model
 
-        def check_for(origin: str, source: str) -> Callable[[Any], object]:
-            if self.uses_rules and source in self.code_sources:
-                return sandbox.cases_in
-            if rule := rule_for(source) if self.uses_rules else None:
-                checks.require_libraries(rule, origin, source)
-            if needs_rules:
-                checks.require_rule(rule, origin, source, data.reward_fn_key)
-            return checks.fitting(rule, for_numbers=(gsm8k, arithmetic))
+            self.model = reward_model.RewardModel(config)
+        self.custom: CustomScorer | None = None
+        if cfg.custom_reward_function.path:
+            self.custom = CustomScorer(cfg, config.data.prompt_key)
+        self.uses_rules = not self.custom
+        if cfg.reward_model.enable and not cfg.reward_model.add_rule_reward:
+            self.uses_rules = False
+        self.sandbox: Sandbox | None = None
+        if cfg.sandbox_fusion.url and self.uses_rules:
+            from picoverl.extensions import sandbox
 
-        rows = prompts.cache.columns("origin", "data_source", "ground_truth")
-        is_required = needs_rules or data.answer_key != DataConfig.answer_key
-        answered = checks.answered_sources(rows, check_for, data.answer_key, is_required)
-        self.gives_scores |= any(rule_for(x) or x in self.code_sources for x in answered)
+            self.sandbox = sandbox.Sandbox(cfg.sandbox_fusion, cfg.timeout)
 
-    def start(self, tokenizer: Any, stop_ids: Collection[int] | None = None) -> None:
-        self.tokenizer, self.reader = tokenizer, Reader(tokenizer, stop_ids)
-        size = self.cfg.num_workers if self.uses_rules else 0
-        self.pool = self.custom.start() if self.custom else Pool(self._by_rule, size)
+        multi_turn = config.rollout.multi_turn
+        has_environment = multi_turn.enable and bool(multi_turn.environment.path)
+        # With an environment or a teacher, rows need no scoring rule.
+        self.needs_rules = self.uses_rules and config.uses_task_rewards and not has_environment
+        # Only pure distillation may have no scores. `check` sets this if it finds a rule in use.
+        has_other_scorer = bool(self.custom or self.model or has_environment)
+        self.gives_scores = config.uses_task_rewards or has_other_scorer
+
+    def start(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        self.reader = Reader(tokenizer, stop_ids)  # turns responses into text
+        if self.custom:
+            self.pool = self.custom.start(self.reader)
+        else:
+            self.pool = Pool(self._apply_rule, self.cfg.num_workers if self.uses_rules else 0)
         if self.model:
             self.model.load()
 
@@ -137,68 +153,241 @@ class Scorer:
         self.pool.close()
 
     @timed("reward")
-    def score(self, batch: Batch, training: bool) -> Batch:
-        results = self._by_function(batch, "train" if training else "val")
+    def score(self, batch: Batch, training: bool, step: int = 0) -> Batch:
+        """Return the batch with its `scores` and `score_parts`, after `step` completed steps."""
+        results = self._by_function(batch, training, step)
         if self.model:
             self.model.add_to(results, batch, self.reader)
-        batch = replace(batch, **as_fields(results, batch, self.cfg.timeout))
-        parts = batch.score_parts
+        warn_of_timeouts(results, self.cfg.timeout)
+
+        parts = parts_by_name(results)
         if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
             parts["environment"] = batch.turn_totals["reward"]
             parts["score"] = parts["score"] + parts["environment"]
         scores = parts["score"]
         if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
             scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
-        batch = replace(batch, scores=scores)
+        batch = replace(
+            batch,
+            scores=scores,
+            score_parts=parts,
+            token_rewards=summed_token_rewards(batch, results),
+            info=[result.info for result in results],
+        )
         if training and self.config.algorithm.adv_estimator == "gdpo":
             for key in self.config.algorithm.gdpo_reward_keys:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
 
-    def _by_function(self, batch: Batch, split: str) -> list[Result]:
-        """Of the user's functions, or else of the rules. Each rank works out its share."""
+    def _by_function(self, batch: Batch, training: bool, step: int) -> list[Result]:
+        """Score each sample with the custom reward functions, or with its built-in rule."""
         rows = distributed.share(len(batch))
+        local_results: dict[int, Result] = {}
         with interrupt.interruptible():
             if self.custom:
-                found = self.custom.score(batch, rows, self.reader, split, self.trainer_state())
-            else:
-                found = self._by_rules(batch, rows) if self.uses_rules else []
-        found = distributed.gather_lists(found)
-        if self.custom:
-            return self.custom.combined(found, batch)
-        by_row = dict(found)
-        return [by_row.get(row, Result({"score": 0.0})) for row in range(len(batch))]
+                state = TrainerState(step, self.total_steps)
+                local_results = self.custom.score(batch, rows, training, state)
+            elif self.uses_rules:
+                local_results = self._by_rules(batch, rows)
+        results = dict(distributed.gather_lists(list(local_results.items())))
+        return [results.get(row, Result({"score": 0.0})) for row in range(len(batch))]
 
-    def _by_rules(self, batch: Batch, share: range) -> list[tuple[int, Result]]:
-        def settled(run: retries.Run, rows: list[int]) -> list[tuple[int, Result]]:
+    def _by_rules(self, batch: Batch, share: range) -> dict[int, Result]:
+        """Score this rank's share of the rows, with the rules or in the sandbox."""
+        results: dict[int, Result] = {}
+
+        def score_rows(rows: list[int], run: RunCalls) -> None:
             samples = samples_of(batch, rows, self.reader, with_answers=True)
-            results = retries.settled(run, samples, [[x.origin] for x in samples], self.cfg)
-            return list(zip(rows, results, strict=True))
+            origins = [[sample.origin] for sample in samples]
+            results.update(zip(rows, with_retries(run, samples, origins, self.cfg), strict=True))
 
-        is_code = [prompt.data_source in self.code_sources for prompt in batch.prompts]
-        # One rank sends all programs, so that the limit on open requests holds for the job.
-        programs = [row for row in range(len(batch)) if is_code[row] and 0 in share]
-        others = [row for row in share if not is_code[row]]
-        found = settled(
-            sandbox.Sandbox(self.cfg.sandbox_fusion, self.cfg.timeout).outcomes, programs
-        )
-        return found + settled(lambda some: self.pool.outcomes(some, self.cfg.timeout), others)
+        programs = self.sandbox.rows_in(batch) if self.sandbox else []
+        if self.sandbox and 0 in share:  # one rank sends all, so max_concurrent holds for the job
+            score_rows(programs, self.sandbox.outcomes)
+        other_rows = sorted(set(share) - set(programs))
+        score_rows(other_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
+        return results
 
-    def _by_rule(self, sample: Sample) -> list[Result]:
-        """Runs in a worker process."""
+    def _apply_rule(self, sample: Sample) -> list[Result]:
+        """Score one sample. This runs in a worker process."""
         rule = rule_for(sample.data_source)
         if rule is None or sample.ground_truth is None:  # `check` has allowed that
             return [Result({"score": 0.0})]
-        rule = gsm8k_strict if rule is gsm8k and self.cfg.gsm8k_method == "strict" else rule
-        mark = rule(sample.answer, sample.ground_truth, sample.truncated)
-        return [Result(as_parts(mark or 0.0) | {"unparsable": float(mark is None)})]
+        if rule is gsm8k and self.cfg.gsm8k_method == "strict":
+            rule = gsm8k_strict
+        score = rule(sample.answer, sample.ground_truth, sample.truncated)
+        return [Result(as_parts(score or 0.0) | {"unparsable": float(score is None)})]
+
+    # Checks of the data, before any weights load
+
+    def check(self, prompts: Prompts) -> None:
+        """Refuse the rows that could only fail when they are scored."""
+        key = self.config.data.answer_key
+        rules: dict[str, Rule | None] = {}  # by data source
+        answered: set[str] = set()  # the data sources in which a row has a ground truth
+        first_unanswered: dict[str, str] = {}  # a row without one, by data source
+        for origin, source, truth in prompts.cache.columns("origin", "data_source", "ground_truth"):
+            if source not in rules:
+                rules[source] = self._checked_rule(source, origin)
+            if truth is None or truth == "" or truth != truth:  # the last means NaN
+                first_unanswered.setdefault(source, origin)
+                continue
+            answered.add(source)
+            try:
+                self._check_truth(truth, source, rules[source])
+            except (ValueError, TypeError) as error:
+                raise ConfigError(
+                    f"{origin}: column {key} holds {repr(truth)[:200]}, which the scorer for "
+                    f"{source} cannot compare: {error}. Fix it."
+                ) from None
+
+        # A scorer may need no ground truth. But if other rows have one, a gap is a mistake.
+        is_required = self.needs_rules or key != DataConfig.answer_key
+        for source, origin in first_unanswered.items():
+            if is_required or source in answered:
+                raise ConfigError(
+                    f"{origin}: column {key} is missing or null. Fill it, or set data.answer_key."
+                )
+        for source in answered:
+            if rules[source] or self._is_program(source):
+                self.gives_scores = True
+
+    def _is_program(self, source: str) -> bool:
+        return self.sandbox is not None and source in self.sandbox.sources
+
+    def _checked_rule(self, source: str, origin: str) -> Rule | None:
+        """Return the rule that will score a data source. Raise if it is missing or cannot run."""
+        if not self.uses_rules or self._is_program(source):
+            return None
+        rule = rule_for(source)
+        if rule is None and self.needs_rules:
+            problem = "is missing" if source == "default" else f"is {source!r}, which has no scorer"
+            raise ConfigError(
+                f"{origin}: column {self.config.data.reward_fn_key} {problem}. Use gsm8k or math, "
+                "there or in data.default_source; or set reward.custom_reward_function.path, or "
+                "for programs reward.sandbox_fusion.url."
+            )
+        try:
+            if rule:
+                rule("1", "1", False)
+        except ImportError as error:
+            raise ConfigError(
+                f"{origin}: the scorer for {source} needs {error.name}. "
+                "Run `pip install math-verify`."
+            ) from None
+        return rule
+
+    def _check_truth(self, truth: Any, source: str, rule: Rule | None) -> None:
+        """Raise ValueError for a ground truth that the built-in scorer cannot compare."""
+        if self.sandbox and self._is_program(source):
+            self.sandbox.check(truth)
+        if rule and isinstance(truth, list | dict):
+            raise ValueError("it is no single value")
+        if rule in (gsm8k, arithmetic) and as_number(truth) is None:
+            raise ValueError("it is no number")
+
+
+def make_scorer(config: Config, splits: Mapping[str, Prompts], problems: Problems) -> Scorer | None:
+    """Return a scorer that is checked against the data, or None if `problems` says why not."""
+    scorer = None
+    with problems.collect():
+        scorer = Scorer(config)
+    if scorer is None:
+        return None
+
+    columns: set[str] = set()
+    for prompts in splits.values():
+        columns |= prompts.cache.column_names()
+        with problems.collect():
+            scorer.check(prompts)
+    if scorer.custom and not problems.found:  # after a problem, a split may be missing
+        for function in scorer.custom.functions:
+            with problems.collect():
+                function.check_columns(columns)
+    if "train" in splits:
+        steps_in_all_epochs = config.trainer.total_epochs * splits["train"].batches_per_epoch
+        scorer.total_steps = config.trainer.total_training_steps or steps_in_all_epochs
+    return scorer
+
+
+# From a batch to samples, and from results back to tensors
+
+
+def samples_of(
+    batch: Batch, rows: Sequence[int], reader: Reader, with_answers: bool = False
+) -> list[Sample]:
+    """Return these rows as text, for a scorer."""
+    samples = []
+    for row, text in zip(rows, reader.texts(batch, rows), strict=True):
+        prompt = batch.prompts[row]
+        extra_info = dict(prompt.extra_info)
+        turns = [{"role": "assistant", "content": text}]
+        if batch.messages:  # a conversation of several turns
+            turns = batch.messages[row]
+            extra_info["messages"] = prompt.messages + turns
+            extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
+        if batch.tool_rewards:
+            extra_info["tool_rewards"] = batch.tool_rewards[row]
+        sample = Sample(
+            data_source=prompt.data_source,
+            solution_str=text,
+            ground_truth=prompt.ground_truth,
+            extra_info=extra_info,
+            prompt=prompt.messages,
+            turns=turns,
+            truncated=bool(batch.truncated[row]),
+            origin=prompt.origin,
+            answer=reader.answer(batch, row, text) if with_answers else "",
+        )
+        samples.append(sample)
+    return samples
+
+
+def parts_by_name(results: Sequence[Result]) -> dict[str, Tensor]:
+    """Return a [B] tensor for each number that any result has. It is NaN where one lacks it."""
+    names = {"timed_out"}
+    for result in results:
+        names.update(result.parts)
+    parts = {}
+    for name in sorted(names):
+        default = 0.0 if name in ("timed_out", "errors") else math.nan
+        values = [result.parts.get(name, default) for result in results]
+        parts[name] = torch.tensor(values, dtype=torch.float64)
+    return parts
+
+
+def summed_token_rewards(batch: Batch, results: Sequence[Result]) -> Tensor | None:
+    """Return the batch's token rewards plus the scorer's, or None if neither has any."""
+    total = batch.token_rewards
+    rewards = None
+    for row, result in enumerate(results):
+        if result.token_rewards is None:
+            continue
+        if rewards is None:
+            rewards = torch.zeros(batch.response_ids.shape)
+        rewards[row, : len(result.token_rewards)] = torch.tensor(result.token_rewards)
+    if rewards is None:
+        return total
+    if total is None:
+        return rewards
+    return total + rewards
+
+
+def warn_of_timeouts(results: Sequence[Result], timeout: float) -> None:
+    timed_out = [result for result in results if result.parts.get("timed_out")]
+    if timed_out:
+        notice(
+            f"warning: scoring {len(timed_out)} samples took over reward.timeout ({timeout:g} s). "
+            f"They score {timed_out[0].parts['score']:g}."
+        )
 
 
 def score_part(batch: Batch, name: str, setting: str) -> Tensor:
-    """[B]: a key of the scorer's results that a setting names, which every sample must have."""
+    """Return the [B] part of the scores that a setting names. Every sample must have it."""
     if name == "reward":
         return batch.scores
-    part = batch.score_parts.get(name, batch.scores * math.nan)
+    part = batch.score_parts.get(name, torch.full_like(batch.scores, math.nan))
+    # A failed call has no parts, so its timeout score or error score stands in for them.
     has_failed = batch.score_parts["timed_out"] + batch.score_parts.get("errors", 0) > 0
     part = torch.where(has_failed, batch.score_parts["score"], part)
     if not part.isfinite().all():
@@ -210,4 +399,224 @@ def score_part(batch: Batch, name: str, setting: str) -> Tensor:
     return part
 
 
-_compat.add_old_names("rewards", globals())  # for code that was written against a release
+# Failures
+
+# Makes calls, and yields each one's index and outcome. Its value is a list of results.
+RunCalls = Callable[[list[Any]], Iterable[tuple[int, Outcome]]]
+
+
+def with_retries(
+    run: RunCalls, calls: Sequence[Any], origins: Sequence[Sequence[str]], cfg: RewardConfig
+) -> list[Result]:
+    """Make the calls, retry those that raise, and return a result for each of their samples.
+
+    `origins` has the file and row of each sample, call by call.
+    """
+    results: dict[int, list[Result]] = {}
+    errors: dict[int, BaseException] = {}
+
+    def describe_error(index: int) -> str:
+        where = origins[index][0]
+        if len(origins[index]) > 1:
+            where = f"the call that starts at {where}"
+        return f"Scoring failed on {where}:\n{errors[index]}".rstrip()
+
+    def give_score(index: int, score: float, reason: str) -> None:
+        results[index] = [Result({"score": score, reason: 1.0}) for _ in origins[index]]
+
+    pending = list(range(len(calls)))
+    for _ in attempts(cfg.max_retries):
+        for position, outcome in run([calls[index] for index in pending]):
+            index = pending[position]
+            if outcome.timed_out:
+                give_score(index, cfg.timeout_score, "timed_out")
+            elif outcome.error is None:
+                results[index] = outcome.value
+            else:
+                error = errors[index] = outcome.error
+                if isinstance(error, CallError) and error.kind == BadResult.__name__:
+                    raise RuntimeError(describe_error(index))
+        pending = [index for index in pending if index not in results]
+        if not pending:
+            break
+
+    if pending:
+        score = cfg.error_score
+        if score is None and cfg.reward_manager.name == "rate_limited":
+            score = 0.0  # as in verl
+        if score is None:
+            raise RuntimeError(
+                f"{describe_error(pending[0])}\nIt was tried {cfg.max_retries + 1} times. Raise "
+                "reward.max_retries, or set reward.error_score to go on without such a score."
+            )
+        for index in pending:
+            give_score(index, score, "errors")
+        cause = str(errors[pending[0]]).strip().rpartition("\n")[2][:200]
+        notice(f"warning: {len(pending)} calls of a scorer failed, and score {score:g}: {cause}")
+
+    in_order = []
+    for index in range(len(calls)):
+        in_order += results[index]
+    return in_order
+
+
+# The user's reward functions
+
+
+class CustomScorer:
+    """Calls the functions that reward.custom_reward_function names, and sums their scores."""
+
+    def __init__(self, cfg: RewardConfig, prompt_key: str) -> None:
+        self.cfg = cfg
+        self.prompt_key = prompt_key
+        custom, manager = cfg.custom_reward_function, cfg.reward_manager.name
+        self.path = str(custom.path)
+        self.names = [custom.name] if isinstance(custom.name, str) else list(custom.name)
+        if not self.names or len(set(self.names)) < len(self.names):
+            raise ConfigError(f"{KEY}.name must list one function or more, each once.")
+        if cfg.reward_weights and len(cfg.reward_weights) != len(self.names):
+            raise ConfigError(f"reward.reward_weights needs one weight for each of {KEY}.name.")
+
+        self.functions: list[RewardFunction] = []
+        self.judges: dict[str, Any] = {}  # for the functions that wait on a service, by name
+        for name in self.names:
+            function = RewardFunction(self.path, name, manager, custom.reward_kwargs)
+            self.functions.append(function)
+            if function.is_async or manager == "rate_limited" or cfg.max_rpm:
+                from picoverl.extensions.judges import Judge
+
+                self.judges[name] = Judge(function, cfg)
+
+    def start(self, reader: Reader) -> Pool:
+        """Start the workers, each of which imports the user's file for itself."""
+        self.reader = reader
+        targets: dict[Any, Any] = {function.name: function for function in self.functions}
+        for judge in self.judges.values():
+            targets[judge.name] = judge
+        call_target = functools.partial(dispatch, targets)
+        try:
+            self.pool = Pool(call_target, self.cfg.num_workers, user_files=[self.path])
+        except (CannotStart, PicklingError, AttributeError, TypeError) as error:
+            # A file that takes a port or a lock, say, can be imported only once.
+            notice(
+                f"warning: {KEY}: {first_line(error)} The workers are forks of the rank instead, "
+                "and so have none of the threads that the import has started."
+            )
+            self.pool = Pool(call_target, self.cfg.num_workers)
+        return self.pool
+
+    def score(
+        self, batch: Batch, share: range, training: bool, state: TrainerState
+    ) -> dict[int, Result]:
+        """Make this rank's calls, and return the results of their rows."""
+        rows_of_calls = [self._rows_of_calls(function, batch, share) for function in self.functions]
+        rows = sorted(set().union(*rows_of_calls[0]))  # every function has the same rows in all
+        samples = dict(zip(rows, samples_of(batch, rows, self.reader), strict=True))
+        per_call = {  # these inputs are never lists
+            "split": "train" if training else "val",
+            "step": state.global_step + int(training),
+            "trainer_state": state,
+            "log_extra": None,  # the worker fills in these two
+            "log_metric": None,
+        }
+
+        results: dict[int, list[Result]] = {row: [] for row in rows}  # one for each function
+        for function, call_rows in zip(self.functions, rows_of_calls, strict=True):
+            calls, origins, rows_in_order = [], [], []
+            for some_rows in call_rows:
+                calls.append(self._make_call(function, batch, some_rows, samples, per_call))
+                origins.append([samples[row].origin for row in some_rows])
+                rows_in_order += some_rows
+            run = functools.partial(self._outcomes, function)
+            function_results = with_retries(run, calls, origins, self.cfg)
+            for row, result in zip(rows_in_order, function_results, strict=True):
+                results[row].append(result)
+        return {row: self._sum(results[row], samples[row].origin) for row in rows}
+
+    def _rows_of_calls(
+        self, function: RewardFunction, batch: Batch, share: range
+    ) -> list[list[int]]:
+        """Return the rows of each call that this rank makes: those that start in its share."""
+        calls: dict[int, list[int]] = {}
+        for row, prompt in enumerate(batch.prompts):
+            call_id = {"sample": row, "group": id(prompt), "batch": 0}[function.scope]
+            calls.setdefault(call_id, []).append(row)
+        # One rank makes all calls if a judge's limits must hold for the whole job, or if the
+        # functions would otherwise score one row on different ranks.
+        scopes_differ = any(other.scope != function.scope for other in self.functions)
+        if self.judges or scopes_differ:
+            return list(calls.values()) if 0 in share else []
+        return [rows for rows in calls.values() if rows[0] in share]
+
+    def _make_call(
+        self,
+        function: RewardFunction,
+        batch: Batch,
+        rows: list[int],
+        samples: dict[int, Sample],
+        per_call: dict[str, Any],
+    ) -> Call:
+        """Collect the arguments that a function asks for, to score these rows."""
+        columns: set[str] = set()
+        for row in rows:
+            columns.update(batch.prompts[row].columns)
+        arguments = {}
+        for name, source in function.sources(columns).items():
+            if source.name in per_call and not source.is_column:
+                arguments[name] = per_call[source.name]
+                continue
+            values = [self._input(source, batch, row, samples[row]) for row in rows]
+            arguments[name] = values[0] if function.scope == "sample" else values
+        return Call(arguments, batch.lengths[rows].tolist())
+
+    def _input(self, source: Source, batch: Batch, row: int, sample: Sample) -> Any:
+        """Return one sample's value for an argument."""
+        prompt = batch.prompts[row]
+        if source.is_column:
+            return prompt.columns.get(source.name)
+        match source.name:
+            case "prompt_ids":
+                return media_columns.with_placeholders(prompt.ids).tolist()
+            case "response_ids" | "completion_ids":
+                return batch.response(row).tolist()
+            case "finish_reason":
+                return "length" if sample.truncated else "stop"
+            # TRL passes text if the row's prompt is text, and otherwise messages.
+            case "prompts" if has_plain_prompt(prompt.columns, self.prompt_key):
+                return sample.prompt[-1]["content"]
+            case "prompts":
+                return sample.prompt
+            case "completions" if has_plain_prompt(prompt.columns, self.prompt_key):
+                return sample.solution_str
+            case "completions":
+                return sample.turns
+        return getattr(sample, source.name)
+
+    def _outcomes(
+        self, function: RewardFunction, calls: list[Call]
+    ) -> Iterator[tuple[int, Outcome]]:
+        if not calls:
+            return
+        timeout = self.cfg.timeout * max(len(call.lengths) for call in calls)
+        if function.name in self.judges:
+            yield from self.judges[function.name].outcomes(self.pool, calls, timeout)
+        else:
+            yield from self.pool.outcomes([(function.name, call) for call in calls], timeout)
+
+    def _sum(self, results: list[Result], origin: str) -> Result:
+        """Combine the functions' results for one sample."""
+        for result in results:
+            if result.has_failed:
+                return result
+        total = results[0]
+        if self.cfg.reward_weights or len(results) > 1 or self.functions[0].is_trl:
+            weights = self.cfg.reward_weights or [1.0] * len(results)
+            total = weighted_sum(dict(zip(self.names, results, strict=True)), weights)
+        if len(results) > 1 and all(r.parts.get("acc") == r.parts.get("score") for r in results):
+            total.parts.pop("acc", None)  # bare numbers do not say whether the answer is right
+        if "score" not in total.parts:
+            raise RuntimeError(
+                f"Scoring failed on {origin}: {', '.join(self.names)} returned None. "
+                "Return a finite number, or a dict with a 'score'."
+            )
+        return total

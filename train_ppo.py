@@ -102,7 +102,9 @@ class Trainer:
 
         self.actor = Actor(config, setup.policy, setup.steps)
         self.critic = Critic(config, setup.critic, setup.steps) if setup.critic else None
-        self.reference = Reference(config, setup.policy, self.actor) if setup.plan.reference else None
+        self.reference = (
+            Reference(config, setup.policy, self.actor) if setup.plan.reference else None
+        )
         self.teachers = Teachers(config, setup.teachers, setup.policy) if setup.teachers else None
         memory.set_activation_budget(setup, self.actor, self.critic)
         self.engine = self.make_engine()

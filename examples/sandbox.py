@@ -6,7 +6,7 @@ SANDBOX_URL=http://localhost:8080/run_code torchrun train_ppo.py ... \\
 
 import os
 
-from picoverl.extensions.sandbox import run_code
+from picoverl.scoring.sandbox import run_code
 
 
 def python(code: str) -> str:

@@ -1,8 +1,8 @@
-"""Turns a signal or a closed output into `Stop`, raised on all ranks at one place.
+"""Turns a signal or a closed output into `Stop`, which all ranks raise at the same place.
 
-torchrun kills its ranks 30 s after it passes a signal on, and a step can take far longer. But up
-to its first optimizer step, a step has changed nothing: it is dropped, and what gets saved is the
-state after the step before. From then on the stop is held back until the step is complete.
+torchrun kills its ranks 30 s after it passes a signal on, and a step can take far longer. But a
+step changes nothing before its first optimizer step. Until then it can be dropped, and the state
+after the previous step is saved. From then on, the stop is held back until the step is complete.
 """
 
 import os
@@ -20,14 +20,14 @@ from picoverl.processes import SIGNALS
 
 
 class Stop(BaseException):
-    """Its argument is the signal's number."""
+    """The run was asked to stop. The argument is the signal's number."""
 
 
 @dataclass
 class _State:
-    received: int = 0
-    is_held: bool = False
-    may_abandon: bool = False
+    received: int = 0  # the latest signal's number, or 0
+    is_held: bool = False  # true between `hold` and `release`
+    is_interruptible: bool = False  # whether the signal handler itself may raise `Stop`
 
 
 _state = _State()
@@ -37,25 +37,29 @@ def _on_signal(number: int, _frame: object) -> None:
     if number == signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends the process at once
     if _state.is_held and not _state.received and distributed.rank() == 0:
-        with suppress(OSError):  # not print, which the signal may have come in the midst of
+        with suppress(OSError):  # print is not safe here: the signal may have interrupted one
             os.write(2, b"Stopping once this step's updates are finished and saved.\n")
     _state.received = number
-    if _state.may_abandon:
-        _state.may_abandon = False
+    if _state.is_interruptible:
+        _state.is_interruptible = False
         raise Stop(number)
 
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    _state.received, _state.is_held = 0, False
-    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = set(SIGNALS) - ({signal.SIGHUP} if is_nohup else set())
-    previous = {number: signal.signal(number, _on_signal) for number in numbers}
+    """Catch the signals that ask a run to stop, inside this block."""
+    _state.received = 0
+    _state.is_held = False
+    previous_handlers = {}
+    for number in SIGNALS:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
+            previous_handlers[number] = signal.signal(number, _on_signal)
     try:
         yield
     finally:
         output_is_closed.clear()
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
@@ -64,13 +68,17 @@ def check() -> None:
     if _state.is_held:
         return
     numbers = torch.zeros(distributed.size(), dtype=torch.int64)
-    numbers[distributed.rank()] = _state.received or signal.SIGPIPE * output_is_closed.is_set()
-    if number := int(distributed.total(numbers).max()):
+    if _state.received:
+        numbers[distributed.rank()] = _state.received
+    elif output_is_closed.is_set():
+        numbers[distributed.rank()] = signal.SIGPIPE
+    number = int(distributed.total(numbers).max())
+    if number:
         raise Stop(number)
 
 
 def check_within(group: dist.ProcessGroup) -> None:
-    """The same for one group, inside `interruptible`. The others hear of it at that block's end."""
+    """Do `check` for one group, inside `interruptible`. Other ranks stop at that block's end."""
     number = torch.tensor(0 if _state.is_held else _state.received)
     dist.all_reduce(number, dist.ReduceOp.MAX, group)
     if number:
@@ -79,19 +87,19 @@ def check_within(group: dist.ProcessGroup) -> None:
 
 @contextmanager
 def interruptible(allowed: bool = True) -> Iterator[None]:
-    """Around long work with no collective in it, which a signal may cut short anywhere."""
+    """Let a signal cut this block short anywhere. The block must then hold no collective."""
     check()
     with suppress(Stop):
-        _state.may_abandon = allowed and not _state.is_held
+        _state.is_interruptible = allowed and not _state.is_held
         try:
             yield
         finally:
-            _state.may_abandon = False
+            _state.is_interruptible = False
     check()
 
 
 def hold() -> None:
-    """Weights are about to change, so there is no consistent state until `release`."""
+    """Hold back any stop until `release`, because the weights are about to change."""
     if distributed.is_aborted():  # NCCL then returns garbage, and raises nothing
         raise distributed.OtherRankFailed
     _state.is_held = True

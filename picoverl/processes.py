@@ -1,4 +1,4 @@
-"""Sees to it that no process outlives the one that it is there for."""
+"""Makes sure that no child process outlives its rank, and no rank outlives its torchrun."""
 
 import atexit
 import os
@@ -12,34 +12,47 @@ import psutil
 from picoverl import PARENT
 
 SECONDS_TO_SAVE = 25
-_NAMES = ("SIGTERM", "SIGUSR1", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU")
-SIGNALS = tuple(signal.Signals[name] for name in _NAMES)  # those that ask a run to stop
-_inherited: list[psutil.Process] = []  # the shell's own, such as a `tee` for the output
+SIGNALS = (  # these ask a run to stop
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
+_inherited: list[psutil.Process] = []  # children that the shell started, such as a `tee`
 
 
 def descendants(pid: int | None = None) -> list[psutil.Process]:
-    """By default, those of this process."""
+    """Return all processes below one, by default this one."""
     with suppress(psutil.Error):
         return psutil.Process(pid).children(recursive=True)
     return []
 
 
-def end_descendants(pid: int | None = None, and_itself: bool = False) -> None:
-    if pid and and_itself:
-        os.kill(pid, signal.SIGSTOP)  # so that it starts no more
-    spared = {each for child in _inherited for each in (child, *descendants(child.pid))}
-    for each in set(descendants(pid)) - spared:
+def end_descendants(pid: int | None = None) -> None:
+    """Kill all processes below one, by default this one, except those that the shell started."""
+    spared = set(_inherited)
+    for child in _inherited:
+        spared.update(descendants(child.pid))
+    for process in set(descendants(pid)) - spared:
         with suppress(psutil.Error):
-            command = " ".join(each.as_dict(["cmdline"])["cmdline"] or "")
+            command = " ".join(process.as_dict(["cmdline"])["cmdline"] or [])
             # Python's own tracker ends by itself, once it has freed the others' shared memory.
             if "multiprocessing.resource_tracker" not in command:
-                each.kill()
-    if pid and and_itself:
-        os.kill(pid, signal.SIGKILL)
+                process.kill()
+
+
+def end_tree(pid: int) -> None:
+    """Kill a process and all processes below it."""
+    os.kill(pid, signal.SIGSTOP)  # so that it starts no more
+    end_descendants(pid)
+    os.kill(pid, signal.SIGKILL)
 
 
 def end_descendants_at_exit() -> None:
-    """From now on, what this process starts ends with it, and it ends with its torchrun."""
+    """Make every process that this one starts end with it, and make it end with its torchrun."""
     _inherited.extend(descendants())
     atexit.register(end_descendants)
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -47,7 +60,7 @@ def end_descendants_at_exit() -> None:
 
 
 def _watch_torchrun() -> None:
-    """If it is killed, do as it would have: ask this rank to stop, and then kill it."""
+    """If torchrun is killed, do as it would have done: ask this rank to stop, and then kill it."""
     while os.getppid() == PARENT:
         time.sleep(0.5)
     if callable(signal.getsignal(signal.SIGTERM)):  # training has begun

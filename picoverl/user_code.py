@@ -1,35 +1,27 @@
-"""Loads a function or a class from a Python file that a setting names."""
+"""Loads a function or a class that a setting names, and finds out which arguments it takes."""
 
 import hashlib
 import importlib.machinery
 import importlib.util
+import inspect
 import json
 import sys
 import traceback
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from picoverl.errors import ConfigError, did_you_mean, first_line
 
-IN_MEMORY: dict[str, Any] = {}  # what a Python program has passed in place of a file, by its "path"
-
-
-class Outcome(NamedTuple):
-    """How one call of such code ended, whether it ran in a thread or in a process."""
-
-    value: Any = None
-    error: BaseException | None = None
-    timed_out: bool = False
-
-    @classmethod
-    def late(cls, timeout: float) -> "Outcome":
-        return cls(error=TimeoutError(f"no answer within {timeout:g} s"), timed_out=True)
+# The objects that a Python program has passed in place of files, by their made-up paths.
+IN_MEMORY: dict[str, Any] = {}
+_STAGE_MODULES = ("config", "data", "rollout", "rewards", "algos", "workers")
 
 
 def load(section: str, path: str, name: str) -> Any:
-    """`section` holds the settings `path` and `name`."""
+    """Return the function or class that the settings `path` and `name` of this section name."""
     module = load_module(f"{section}.path", path)
     if not callable(getattr(module, name, None)):
         hint = did_you_mean(name, vars(module))
@@ -38,32 +30,37 @@ def load(section: str, path: str, name: str) -> Any:
 
 
 def load_module(key: str, path: str) -> ModuleType:
+    """Run a Python file, and return it as a module. `key` is the setting that names it."""
     if isinstance(IN_MEMORY.get(path), ModuleType):
         return IN_MEMORY[path]
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise ConfigError(f"{key}: there is no file {path}. Check the path.")
     if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # it may import its neighbours
-    module_name = _name_for(file)
-    loader = importlib.machinery.SourceFileLoader(module_name, str(file))
-    spec = importlib.machinery.ModuleSpec(module_name, loader, origin=str(file))
+        sys.path.append(str(file.parent))  # it may import the files beside it
+
+    name = _module_name(file)
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(file))
     spec.has_location = True
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         loader.exec_module(module)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        line = "".join([f":{f.lineno}" for f in frames if f.filename == str(file)][-1:])
+        location = path
+        for frame in traceback.extract_tb(error.__traceback__):
+            if frame.filename == str(file):
+                location = f"{path}:{frame.lineno}"
         raise ConfigError(
-            f"{key}: importing {path}{line} raised {type(error).__name__}: "
+            f"{key}: importing {location} raised {type(error).__name__}: "
             f"{first_line(error)}. Fix that file."
         ) from None
     return module
 
 
 def import_module(key: str, name: str) -> ModuleType:
-    """By its name, or by the path of its file."""
+    """Import a module by its name, or by the path of its file."""
     if name.endswith(".py") or "/" in name:
         return load_module(key, name)
     if str(Path.cwd()) not in sys.path:
@@ -77,20 +74,48 @@ def import_module(key: str, name: str) -> ModuleType:
         ) from None
 
 
-def _name_for(file: Path) -> str:
-    """Its own, by which a process that it spawns can import it. But that may well be taken."""
+def _module_name(file: Path) -> str:
+    """Return the file's own name if that is free, so that a process it spawns can import it."""
     importlib.invalidate_caches()
-    with suppress(ValueError, ImportError):
-        spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-        is_stage = file.stem in ("config", "data", "rollout", "rewards", "algos", "workers")
-        if spec and spec.origin == str(file) and not is_stage:
-            return file.stem
+    if file.stem.isidentifier() and file.stem not in _STAGE_MODULES:
+        with suppress(ValueError, ImportError):
+            spec = importlib.util.find_spec(file.stem)
+            if spec and spec.origin == str(file):
+                return file.stem
     return f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
 
 
+# A user's function says by its parameters' names which arguments it wants.
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Return a function's parameters, without *args and **kwargs."""
+    named = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            named[name] = parameter
+    return named
+
+
+def required_names(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the parameters that have no default."""
+    parameters = named_parameters(function).values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+
+def accepted_names(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    """Return those of `names` that a function takes. If it has **kwargs, it takes them all."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return list(names)
+    return [name for name in names if name in parameters]
+
+
 def as_text(value: Any) -> str:
-    """What the model is shown of a tool's or an environment's answer."""
+    """Return the text that the model is shown for a tool's or an environment's reply."""
+    if isinstance(value, str):
+        return value
     try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError):
         return str(value)

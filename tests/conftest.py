@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import os
+import shutil
 import signal
 import tempfile
 from contextlib import suppress
@@ -167,6 +168,22 @@ def play(toy, tmp_path):
     import conversations
 
     return conversations.player(toy, tmp_path)
+
+
+@pytest.fixture
+def second_release(tmp_path, monkeypatch):
+    """Work in a folder with the files that the second release's stored configs name.
+
+    Return `stored`, which holds that release's runs.
+    """
+    reference = harness.ROOT / "tests" / "reference"
+    shutil.copytree(reference / "release_v2", tmp_path / "stored")
+    shutil.copytree(reference / "checkpoint_v1" / "model", tmp_path / "model")
+    shutil.copy(reference / "checkpoint_v1" / "train.jsonl", tmp_path)
+    shutil.copy(harness.SCORERS, tmp_path)
+    shutil.copy(harness.ROOT / "tests" / "environments.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "stored"
 
 
 @pytest.fixture(scope="session")

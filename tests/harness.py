@@ -109,8 +109,8 @@ def train(arguments):
         save(gradients, f"{self.role}-gradient-{count:03}")
         return optimizer_step(self, steps_done)
 
-    def recording_run(self, progress):
-        run(self, progress)
+    def recording_run(self):
+        run(self)
         save(self.state(), "final-state")
 
     with (
@@ -209,3 +209,24 @@ def relative_error(actual, expected):
         torch.cat([each[k].flatten() for k in expected]) for each in (actual, expected)
     )
     return float((first - second).norm() / second.norm().clamp(min=1e-30))
+
+
+def assert_stored_metrics(lines, path, first_step=0):
+    """Check that these lines have every metric that a release logged, with its value."""
+    stored = [line for line in read_jsonl(path) if line["step"] >= first_step]
+    for line, expected in zip(lines, stored, strict=True):
+        assert expected.keys() <= line.keys()
+        exact = {k: x for k, x in expected.items() if not k.startswith(("timing_s/", "perf/"))}
+        assert {key: line[key] for key in exact} == pytest.approx(exact, rel=1e-3, abs=1e-4)
+
+
+def assert_as_stored(run, stored, first_step):
+    """Check that a run began at this step, and ended as the release's run in `stored` did."""
+    assert_stored_metrics(run.metrics, stored / "metrics.jsonl", first_step)
+    weights, expected = (
+        load_file(run.folder / "hf/model.safetensors"),
+        load_file(stored / "final.safetensors"),
+    )
+    first = load_file(ROOT / "tests/reference/checkpoint_v1/model/model.safetensors")
+    moves = [{key: each[key] - first[key] for key in expected} for each in (weights, expected)]
+    assert relative_error(*moves) < 2e-3

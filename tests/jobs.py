@@ -21,7 +21,6 @@ import rollout
 import workers
 from picoverl import distributed
 from picoverl.errors import ConfigError
-from picoverl.models import offload
 from picoverl.models import shards
 
 
@@ -30,10 +29,18 @@ def infinite_gradient_on_rank_one():
 
     def poisoned(self, steps_done):
         if distributed.rank() == 1 and steps_done == 1:
-            offload.local(self.parameters[0].grad).view(-1)[0] = torch.inf
+            shards.local(self.parameters[0].grad).view(-1)[0] = torch.inf
         return optimizer_step(self, steps_done)
 
     return mock.patch.object(workers.Learner, "optimizer_step", poisoned)
+
+
+@contextlib.contextmanager
+def loading_no_extension():
+    """An editable install could supply an extension that the copy under test lacks."""
+    yield
+    assert Path(distributed.__file__).parents[1] == Path(workers.__file__).parent
+    assert [name for name in sys.modules if name.startswith("picoverl.extensions")] == []
 
 
 def in_small_pieces():
@@ -69,12 +76,10 @@ def troubled(how, rank):
 
 def signalled_in_vllm():
     """Rank 1 alone, early in the second generation."""
-    from picoverl.engines import vllm_setup
+    start, count = rollout.VllmEngine.start, itertools.count()
 
-    start, count = vllm_setup.start, itertools.count()
-
-    def counting(*arguments):
-        llm = start(*arguments)
+    def counting(engine):
+        llm = start(engine)
 
         def step(own=llm.llm_engine.step):
             if (number := next(count)) == 230 and distributed.rank() == 1:
@@ -86,7 +91,7 @@ def signalled_in_vllm():
         llm.llm_engine.step = step
         return llm
 
-    return mock.patch.object(vllm_setup, "start", counting)
+    return mock.patch.object(rollout.VllmEngine, "start", counting)
 
 
 @contextlib.contextmanager
@@ -115,7 +120,7 @@ def failing(phase, rank):
     # A program would end here. The next job needs new process groups.
     torch.distributed.destroy_process_group()
     distributed._state.is_aborted = False
-    shards._mesh.cache_clear()
+    workers.device_mesh.cache_clear()
     torch.distributed.tensor.debug._clear_sharding_prop_cache()
 
 

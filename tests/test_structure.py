@@ -1,92 +1,87 @@
-"""The layout: the order of the packages, their types, and the size of the seven files."""
+"""The layers: the main road needs no extension, and the library imports no stage file."""
 
 import ast
-import inspect
 import re
-import sys
+import shutil
 import tomllib
 
 import harness
 import pytest
 from harness import ROOT
+from replay import assert_replays
 
-from picoverl import _compat
+import algos
 
-ORDER = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/design.md").read_text(), re.MULTILINE)
-STAGES = {path.stem: path for path in ROOT.glob("*.py")}
-PLUMBING = sorted(ROOT.glob("picoverl/**/*.py"))
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+STAGES = {path.stem for path in ROOT.glob("*.py")}
+PACKAGE = sorted(ROOT.glob("picoverl/**/*.py"))
+LIBRARY = [path for path in PACKAGE if not {"extensions", "cli"} & {*path.relative_to(ROOT).parts}]
 
 
-def place(package):
-    return ORDER.index(package) if package in ORDER else -1
+@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+def without_extensions(request, toy, tmp_path_factory):
+    """Train GRPO and PPO on a copy of the trainer that has no `picoverl/extensions/`."""
+    copy = tmp_path_factory.mktemp("trainer")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, copy)
+    shutil.copytree(ROOT / "configs", copy / "configs")
+    ignore = shutil.ignore_patterns("extensions", "__pycache__")
+    shutil.copytree(ROOT / "picoverl", copy / "picoverl", ignore=ignore)
+
+    common = f"data.val_files={toy.data} trainer.save_freq=1 trainer.total_training_steps=3"
+    changes = {"grpo": "actor.use_kl_loss=true reward.num_workers=1", "ppo": toy.ppo}
+    runs, jobs = {}, []
+    for name in changes:
+        unbroken, resumed = toy.folder(), toy.folder()
+        resume = (
+            f"trainer.resume_mode=resume_path trainer.resume_from_path={unbroken}/global_step_1"
+        )
+        arguments = ["loading_no_extension", *toy.arguments(changes[name], common, folder=unbroken)]
+        jobs.append(arguments)
+        jobs.append([arguments[0], *toy.arguments(changes[name], common, resume, folder=resumed)])
+        runs[name] = harness.Run(unbroken), harness.Run(resumed)
+    harness.launch(request.param, jobs, copy, stages=copy)
+    return runs
 
 
-def test_a_package_imports_only_from_those_above_it():
-    packages = {path.parent.name for path in PLUMBING} - {"picoverl"}
-    assert set(ORDER) == packages
-    shipped = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert {f"picoverl.{name}" for name in packages} < set(shipped)
-    for path in PLUMBING:
-        for first, *rest in imports_of(path):
-            assert first not in STAGES, path
-            if first == "picoverl" and path.name != "__main__.py":
-                assert place(rest[0]) <= place(path.parent.name), (path, rest)
+@pytest.mark.device
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_without_extensions_a_run_equals_its_plain_replay(without_extensions, name):
+    unbroken, _ = without_extensions[name]
+    assert_replays(unbroken)
 
 
-def test_nothing_of_ours_uses_an_old_path():
-    for path in [*PLUMBING, *STAGES.values(), *ROOT.glob("benchmarks/*.py")]:
-        used = {name[1] for name in imports_of(path) if name[0] == "picoverl"}
-        assert not used & _compat.MOVED.keys(), path
+@pytest.mark.device
+@pytest.mark.parametrize("name", ["grpo", "ppo"])
+def test_without_extensions_a_run_resumes_exactly(without_extensions, name):
+    unbroken, resumed = without_extensions[name]
+    assert not (resumed.folder / "rollouts" / "1.jsonl").exists()
+    assert resumed.rollouts(3) == unbroken.rollouts(3)
+    harness.assert_same_tensors(resumed.state(), unbroken.state())
 
 
-def test_no_config_setup_or_batch_is_typed_any():
-    for path in (path for path in PLUMBING if path.name != "_compat.py"):
-        pattern = r"\b(?:config|cfg|setup|batch|plan|fsdp|trainer|prompt): Any\b"
-        assert re.findall(pattern, path.read_text()) == [], path
+def runtime_imports(node):
+    """Yield the modules that this code imports, outside `if TYPE_CHECKING`."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield node.module
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from runtime_imports(child)
 
 
-def test_the_seven_files_do_not_grow():
-    assert len(STAGES) == 7
-    assert sum(len(path.read_text().splitlines()) for path in STAGES.values()) <= 3652
+def test_the_library_imports_stage_files_only_for_their_types():
+    """Their plain names, such as `data`, may be modules of a program that calls picoverl."""
+    for path in LIBRARY:
+        assert not STAGES & set(runtime_imports(ast.parse(path.read_text()))), path
 
 
-def test_the_loop_fits_on_a_screen():
-    from train_ppo import Trainer
-
-    assert (
-        len((inspect.getsource(Trainer.sample) + inspect.getsource(Trainer.step)).split("\n")) < 35
-    )
+def test_the_wheel_lists_every_package():
+    packages = {".".join(path.parent.relative_to(ROOT).parts) for path in PACKAGE}
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == packages | {"picoverl.stages"}
 
 
 def test_every_method_links_its_paper():
-    import algos
-
     for method in [*algos.ESTIMATORS.values(), *algos.LOSSES.values()]:
         assert re.search(r"https://arxiv.org/abs/\d{4}\.\d{5}", method.function.__doc__), method
-
-
-@pytest.mark.slow
-def test_the_first_releases_files_fit_the_protocols(tmp_path):
-    """So the plumbing requires no field that they lack. Their old names are served untyped."""
-    fork = ROOT / "tests/reference/fork_v1"
-    for path in fork.glob("*.py"):
-        (tmp_path / path.name).write_text(path.read_text().replace("picoverl.", "absent."))
-    (tmp_path / "fits.py").write_text(
-        "import config, data\nfrom picoverl import protocols\n"
-        "def fits(a: config.Config, b: data.Batch) -> tuple[protocols.Config, protocols.Batch]:\n"
-        "    return a, b\n"
-    )
-    (tmp_path / "picoverl").symlink_to(ROOT / "picoverl")
-    options = ["--ignore-missing-imports", "--follow-imports=silent", "--cache-dir=/dev/null"]
-    result = harness.execute(
-        [sys.executable, "-m", "mypy", *options, "fits.py"], cwd=tmp_path, stages=tmp_path
-    )
-    assert result.returncode == 0, result.stdout

@@ -1,80 +1,36 @@
-"""The `picoverl` command."""
+"""The `picoverl` command. Each subcommand is imported only when it runs, so --help is quick."""
 
-import functools
 import importlib.util
 import os
-import shutil
+import runpy
 import sys
-from pathlib import Path
+from collections.abc import Callable
 
 import tyro
 
+from picoverl.cli.fork import STAGES, enter_fork, fork
 from picoverl.errors import ConfigError, did_you_mean, exit_on_config_error
 
-HERE = Path(__file__).parents[1]  # the package
-# A wheel keeps the stage files in here, so that their plain names shadow nobody's modules.
-STAGES = HERE / "stages" if (HERE / "stages").is_dir() else HERE.parent
-FORKED = (
-    "train_ppo.py", "config.py", "data.py", "rollout.py", "rewards.py", "algos.py", "workers.py",
-    "configs",
-)  # fmt: skip
-QUESTIONS = ("-h", "--help", "--cfg", "--explain", "--check")
+COMMANDS = ("train", "eval", "serve", "doctor", "report", "export", "self-check", "fork")
+FLAGS_THAT_DO_NOT_TRAIN = ("-h", "--help", "--cfg", "--explain", "--check")
 USAGE = """usage: picoverl COMMAND [ARGUMENTS]
 
   train        train on every local GPU, or on one CPU rank; takes the settings of train_ppo.py
   eval         print the validation metrics of a model, a checkpoint or a run
-  serve        start `vllm serve MODEL [OPTIONS]` as rollout.server_urls needs it
+  serve        start `vllm serve MODEL [OPTIONS]` with the options that rollout.server_urls needs
   doctor       check that this machine can train, on a tiny model
   report       write an HTML page about one run or several
   export       turn a checkpoint into a Hugging Face folder
   self-check   check every registered advantage estimator and loss
-  fork         copy the stage files and configs/ to a folder, for editing
+  fork         copy the whole trainer to a folder, for editing
 
-Each has a --help."""
-
-
-def train(arguments: list[str]) -> None:
-    script = [str(STAGES / "train_ppo.py"), *arguments]
-    if not any(word.partition("=")[0] in QUESTIONS for word in arguments):
-        import torch.distributed.run
-
-        if torch.cuda.device_count() > 1:
-            # Time to finish a step and save, after a signal. An older torchrun ignores it.
-            os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
-            options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=gpu"]
-            torch.distributed.run.main([*options, "--", *script])
-            return
-    os.execv(sys.executable, [sys.executable, *script])  # one rank needs no launcher
-
-
-def self_check() -> None:
-    """Check the installed estimators and losses. In a fork, run `python algos.py`."""
-    os.execv(sys.executable, [sys.executable, str(STAGES / "algos.py")])
-
-
-def fork(folder: Path, /) -> None:
-    """Copy the stage files and configs/ to a folder, for editing.
-
-    Args:
-        folder: Where to put them. Nothing in it is overwritten.
-    """
-    folder = folder.expanduser()
-    if taken := [name for name in FORKED if os.path.lexists(folder / name)]:
-        raise ConfigError(f"{folder} already has {', '.join(taken)}. Name another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in FORKED:
-            copy = shutil.copytree if (STAGES / name).is_dir() else shutil.copyfile
-            copy(STAGES / name, folder / name)
-    except OSError as error:
-        raise ConfigError(f"Cannot write to {folder}: {error}. Name another folder.") from None
-    print(f"Copied to {folder}. There, edit a file and run: torchrun train_ppo.py")
+Each has a --help. In a fork's folder, each runs that fork."""
 
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
-    run = functools.partial(tyro.cli, args=arguments, prog=f"picoverl {name}")
     with exit_on_config_error():
+        enter_fork([name, *arguments])
         if name in ("-h", "--help"):
             print(USAGE)
         elif name == "train":
@@ -84,27 +40,55 @@ def main() -> None:
 
             evaluate(arguments)
         elif name == "serve":
-            if not importlib.util.find_spec("vllm"):
-                raise ConfigError("picoverl serve needs vLLM. Run `pip install vllm==0.32.0`.")
-            os.execv(
-                sys.executable, [sys.executable, "-m", "picoverl.cli.serve", *arguments]
-            )
-        elif name == "doctor":
-            from picoverl.cli.doctor import doctor
-
-            run(doctor)
-        elif name == "report":
-            from picoverl.cli.report import report
-
-            run(report)
-        elif name == "export":
-            from picoverl.cli.export import export
-
-            run(export)
-        elif name == "fork":
-            run(fork)
-        elif name == "self-check":
-            run(self_check)
+            serve(arguments)
         else:
-            known = ("train", "eval", "serve", "doctor", "report", "export", "self-check", "fork")
-            raise ConfigError(f"There is no command {name}.{did_you_mean(name, known)}\n{USAGE}")
+            tyro.cli(function_of(name), args=arguments, prog=f"picoverl {name}")
+
+
+def function_of(name: str) -> Callable[..., None]:
+    """Return the function whose parameters are this command's arguments."""
+    if name == "doctor":
+        from picoverl.cli.doctor import doctor
+
+        return doctor
+    if name == "report":
+        from picoverl.cli.report import report
+
+        return report
+    if name == "export":
+        from picoverl.cli.export import export
+
+        return export
+    if name == "fork":
+        return fork
+    if name == "self-check":
+        return self_check
+    raise ConfigError(f"There is no command {name}.{did_you_mean(name, COMMANDS)}\n{USAGE}")
+
+
+def train(arguments: list[str]) -> None:
+    """Run train_ppo.py, under torchrun if there are several GPUs."""
+    script = [str(STAGES / "train_ppo.py"), *arguments]
+    if not any(word.partition("=")[0] in FLAGS_THAT_DO_NOT_TRAIN for word in arguments):
+        import torch.distributed.run
+
+        if torch.cuda.device_count() > 1:
+            # Give the ranks time to save after a signal. An older torchrun ignores this.
+            os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
+            options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=gpu"]
+            torch.distributed.run.main([*options, "--", *script])
+            return
+    os.execv(sys.executable, [sys.executable, *script])  # one rank needs no launcher
+
+
+def serve(arguments: list[str]) -> None:
+    if not importlib.util.find_spec("vllm"):
+        raise ConfigError("picoverl serve needs vLLM. Run `pip install vllm==0.32.0`.")
+    # It must be the main module, because that is what vLLM's engine process imports again.
+    sys.argv[1:] = arguments
+    runpy.run_module("picoverl.cli.serve", run_name="__main__", alter_sys=True)
+
+
+def self_check() -> None:
+    """Check every estimator and loss in algos.py for the mistakes that new methods often make."""
+    os.execv(sys.executable, [sys.executable, str(STAGES / "algos.py")])

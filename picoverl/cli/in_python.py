@@ -1,4 +1,9 @@
-"""`picoverl.train`: the stage files, run inside a program that may have modules of their names."""
+"""`picoverl.train`: run the stage files inside another program.
+
+That program may have its own modules named `config` or `data`. So the stage files are in
+`sys.modules` only while they run. The extensions go in and out with them, because an extension
+keeps the classes of the stage files that it was first imported with.
+"""
 
 import importlib
 import sys
@@ -8,32 +13,48 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from picoverl.cli.commands import FORKED, STAGES
+import picoverl
+from picoverl.cli.fork import STAGE_MODULES, STAGES
 
-NAMES = [Path(name).stem for name in FORKED if name.endswith(".py")]
-_ours: dict[str, ModuleType] = {}
+EXTENSIONS = "picoverl.extensions"
+_our_modules: dict[str, ModuleType] = {}  # kept between runs, with what they have cached
+
+
+def train(settings: Mapping[str, Any]) -> Path:
+    with stage_files() as train_ppo:
+        return train_ppo.main(train_ppo.settings.from_dict(settings))
 
 
 @contextmanager
 def stage_files() -> Iterator[Any]:
-    """Gives train_ppo.py: the one that the program has imported, which may be a fork, or ours."""
+    """Yield the module train_ppo: the one that the program has imported, or else this package's."""
     if "train_ppo" in sys.modules:
         yield sys.modules["train_ppo"]
         return
-    theirs = {name: sys.modules.pop(name) for name in NAMES if name in sys.modules}
-    same = {
-        k: x for k, x in theirs.items() if getattr(x, "__file__", "") == str(STAGES / f"{k}.py")
-    }
-    sys.modules.update(_ours or same)
+
+    their_modules = swap_modules(_our_modules)
+    if not _our_modules:  # the program may have imported our algos.py, and registered a loss in it
+        for name, module in their_modules.items():
+            if getattr(module, "__file__", None) == str(STAGES / f"{name}.py"):
+                sys.modules[name] = module
     sys.path.insert(0, str(STAGES))
     try:
         yield importlib.import_module("train_ppo")
     finally:
         sys.path.remove(str(STAGES))
-        _ours.update({name: sys.modules.pop(name) for name in NAMES if name in sys.modules})
-        sys.modules.update(theirs)
+        _our_modules.update(swap_modules(their_modules))
 
 
-def train(settings: Mapping[str, Any]) -> Any:
-    with stage_files() as train_ppo:
-        return train_ppo.main(train_ppo.settings.from_dict(settings))
+def swap_modules(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+    """Replace the loaded stage files and extensions with these, and return the replaced ones."""
+    replaced = {}
+    for name in list(sys.modules):
+        if name in STAGE_MODULES or name == EXTENSIONS or name.startswith(f"{EXTENSIONS}."):
+            replaced[name] = sys.modules.pop(name)
+    sys.modules.update(modules)
+
+    # A subpackage is also an attribute of its parent.
+    vars(picoverl).pop("extensions", None)
+    if EXTENSIONS in modules:
+        vars(picoverl)["extensions"] = modules[EXTENSIONS]
+    return replaced

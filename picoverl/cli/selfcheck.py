@@ -1,10 +1,9 @@
-"""The self-check that `python algos.py` runs: the mistakes that new methods usually make.
+"""The self-check that `python algos.py` runs, for the mistakes that new methods often make.
 
-Each registered estimator and loss is run on a small batch, and again on a changed batch that
-must give the same advantages or the same gradient.
+Each registered estimator and loss runs on a small batch, and again on a changed batch that must
+give the same advantages or the same gradient. The module `algos` is an argument because it is
+`__main__` here, and importing it would give a second copy.
 """
-
-from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,21 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from config import ActorConfig, AlgorithmConfig
 from picoverl.errors import first_line
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from config import Config
 
 SCORE_PARTS = ("accuracy", "format")
 OUTPUTS = ("log_probs", "entropy", "sum_pi_squared")  # a loss has a gradient at these
 ROWS, WIDTH = 12, 9
 
-Inputs = dict[str, Any]
+Inputs = dict[str, Any]  # a method's arguments, by name
+Check = Callable[[Inputs], bool]
 
 
 def example(seed: int) -> Inputs:
-    """Three groups of ragged responses with holes, off-policy enough for the clips to act."""
+    """Return three groups of ragged responses with masked holes, off-policy enough to clip."""
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape: int) -> Tensor:
@@ -49,7 +46,7 @@ def example(seed: int) -> Inputs:
         "is_weights": (0.3 * normal()).exp(),
         "advantages": normal(ROWS, 1) + 0.3 * normal(),
     }
-    others = {
+    inputs = {
         "mask": mask,
         "group": torch.arange(ROWS) // 4,
         "baseline_scores": normal(ROWS),
@@ -62,146 +59,194 @@ def example(seed: int) -> Inputs:
     for name in ("rollout_log_probs", "ref_log_probs", "teacher_log_probs"):
         matrices[name] = (old_log_probs + 0.4 * normal()).clamp(max=-0.01)
     matrices |= {"returns": normal(), "token_rewards": normal()}
-    return {name: matrix * mask for name, matrix in matrices.items()} | others
+    for name, matrix in matrices.items():
+        inputs[name] = matrix * mask
+    return inputs
 
 
-def changed(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
-    return {
-        name: changed(x, change) if isinstance(x, dict) else change(x) for name, x in inputs.items()
-    }
+def map_tensors(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    changed: Inputs = {}
+    for name, value in inputs.items():
+        if isinstance(value, dict):
+            changed[name] = map_tensors(value, change)
+        else:
+            changed[name] = change(value)
+    return changed
 
 
-def padded(inputs: Inputs) -> Inputs:
-    return changed(inputs, lambda x: F.pad(x, (0, 5)) if x.dim() == 2 else x)
+def select_rows(inputs: Inputs, rows: Tensor) -> Inputs:
+    return map_tensors(inputs, lambda tensor: tensor[rows])
+
+
+def with_padding(inputs: Inputs) -> Inputs:
+    def pad(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 2:
+            return F.pad(tensor, (0, 5))
+        return tensor
+
+    return map_tensors(inputs, pad)
 
 
 def with_junk(inputs: Inputs) -> Inputs:
-    """Rewards are left alone: one on a masked token counts."""
+    """Fill the masked positions with junk, except in the rewards: one on a masked token counts."""
     mask = inputs["mask"]
     junk = torch.linspace(-3, -0.5, mask.numel(), dtype=torch.float64).view_as(mask)
 
-    def fill(x: Tensor) -> Tensor:
-        return torch.where(mask, x, junk) if x.dim() == 2 and x.is_floating_point() else x
+    def fill(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 2 and tensor.is_floating_point():
+            return torch.where(mask, tensor, junk)
+        return tensor
 
-    return changed(inputs, fill) | {name: inputs[name] for name in ("rewards", "token_rewards")}
+    rewards = {"rewards": inputs["rewards"], "token_rewards": inputs["token_rewards"]}
+    return map_tensors(inputs, fill) | rewards
 
 
 def extremes(inputs: Inputs) -> list[Inputs]:
-    """In float32, as in a run: huge ratios, huge and equal rewards, and hardly any tokens."""
-    inputs = changed(inputs, lambda x: x.float() if x.is_floating_point() else x)
+    """Return float32 batches with huge ratios, huge rewards, equal rewards, or a single token."""
+
+    def to_float32(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return tensor.float()
+        return tensor
+
+    inputs = map_tensors(inputs, to_float32)
     mask = inputs["mask"]
-    unlikely, certain = -100.0 * mask, torch.zeros(mask.shape)
+    unlikely = torch.where(mask, -100.0, 0.0)
+    zeros = torch.zeros(mask.shape)
     equal = F.pad(torch.full((ROWS, 1), 0.7), (0, WIDTH - 1))
     one_token = torch.zeros_like(mask)
     one_token[0, 0] = True
     return [
-        inputs | {"log_probs": unlikely, "old_log_probs": certain},
-        inputs | {"log_probs": certain, "old_log_probs": unlikely},
+        inputs | {"log_probs": unlikely, "old_log_probs": zeros},
+        inputs | {"log_probs": zeros, "old_log_probs": unlikely},
         inputs | {"advantages": inputs["advantages"] * 1e4, "rewards": inputs["rewards"] * 1e6},
-        inputs | {"advantages": certain, "rewards": equal, "values": certain},
+        inputs | {"advantages": zeros, "rewards": equal, "values": zeros},
         inputs | {"mask": one_token},
     ]
 
 
-def same(first: Tensor, second: Tensor) -> bool:
+def is_close(first: Tensor, second: Tensor) -> bool:
+    """Compare two results. The second may have extra padding."""
     return torch.allclose(first, second[:, :WIDTH], rtol=1e-6, atol=1e-9)
 
 
 class Checks(ABC):
-    SPLIT: str  # what a failure of `split` means
+    """The checks that estimators and losses share."""
 
-    def __init__(self, algos: ModuleType, method: Any, cfg: Config) -> None:
-        self.algos, self.method, self.cfg = algos, method, cfg
+    def __init__(
+        self, algos: ModuleType, method: Any, cfg: ActorConfig | AlgorithmConfig
+    ) -> None:
+        self.algos = algos
+        self.method = method
+        self.cfg = cfg
 
     @abstractmethod
-    def result(self, inputs: Inputs) -> Tensor: ...
+    def result(self, inputs: Inputs) -> Tensor:
+        """Return the matrix that the checks compare."""
 
-    @abstractmethod
-    def split(self, inputs: Inputs) -> bool: ...
-
-    def failures(self) -> list[str]:
-        checks: dict[str, Callable[[Inputs], bool]] = {
-            self.SPLIT: self.split,
+    def checks(self) -> dict[str, Check]:
+        """Return each check, under the message for its failure."""
+        return {
             "padding changes it: count tokens with the mask, not by the tensor's shape": (
-                lambda x: same(self.result(x), self.result(padded(x)))
+                self.ignores_padding
             ),
             "values at masked positions change it: use masked, masked_mean or row_mean": (
-                lambda x: same(self.result(x), self.result(with_junk(x)))
+                self.ignores_masked_values
             ),
             "it is not finite on extreme inputs: clamp before exp, and guard each division": (
-                lambda x: all(self.result(each).isfinite().all() for each in extremes(x))
+                self.stays_finite
             ),
-            **self.own_checks(),
         }
+
+    def failures(self) -> list[str]:
+        examples = [example(seed) for seed in range(3)]
+        failures = []
         try:
-            examples = [example(seed) for seed in range(3)]
-            return [problem for problem, holds in checks.items() if not all(map(holds, examples))]
+            for message, check in self.checks().items():
+                if not all(map(check, examples)):
+                    failures.append(message)
         except Exception as error:
             return [f"it raised {type(error).__name__}: {first_line(error)}"]
+        return failures
 
-    def own_checks(self) -> dict[str, Callable[[Inputs], bool]]:
-        return {}
+    def ignores_padding(self, inputs: Inputs) -> bool:
+        return is_close(self.result(inputs), self.result(with_padding(inputs)))
+
+    def ignores_masked_values(self, inputs: Inputs) -> bool:
+        return is_close(self.result(inputs), self.result(with_junk(inputs)))
+
+    def stays_finite(self, inputs: Inputs) -> bool:
+        return all(self.result(extreme).isfinite().all() for extreme in extremes(inputs))
 
 
 class EstimatorChecks(Checks):
-    # An estimator always sees the whole batch, so of a split only the rows' order could matter.
-    SPLIT = "the order of the samples changes it: find a group's rows with `group`"
-
     def result(self, inputs: Inputs) -> Tensor:
-        advantages: Tensor = self.algos.estimate(self.method, inputs | {"cfg": self.cfg})[0]
-        return advantages
+        """Return the advantages."""
+        return self.algos.estimate(self.method, inputs | {"cfg": self.cfg})[0]
 
-    def split(self, inputs: Inputs) -> bool:
+    def checks(self) -> dict[str, Check]:
+        message = "the order of the samples changes it: find a group's rows with `group`"
+        return {message: self.ignores_order, **super().checks()}
+
+    def ignores_order(self, inputs: Inputs) -> bool:
         order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(0))
-        return same(self.result(inputs)[order], self.result(changed(inputs, lambda x: x[order])))
+        return is_close(self.result(inputs)[order], self.result(select_rows(inputs, order)))
 
 
 class LossChecks(Checks):
-    SPLIT = "splitting the batch changes its gradient: register it with whole_batch=True"
-
-    def result(self, inputs: Inputs, pieces: int = 1) -> Tensor:
-        """The gradient, summed over micro-batches as the trainer would."""
+    def result(self, inputs: Inputs, micro_batches: int = 1) -> Tensor:
+        """Return the gradient, summed over micro-batches as the trainer does."""
+        if self.method.whole_batch:
+            micro_batches = 1
         outputs = {name: inputs[name].clone().requires_grad_() for name in OUTPUTS}
         dtype = inputs["log_probs"].dtype
         weights = self.algos.loss_weights(inputs["mask"], "token-mean", None).to(dtype)
         extra = {"cfg": self.cfg, "generator": torch.Generator().manual_seed(0)}
         loss = weights.new_zeros(())
-        for rows in torch.arange(ROWS).chunk(1 if self.method.whole_batch else pieces):
-            own = changed(inputs | outputs, lambda x: x[rows])  # noqa: B023
-            losses, _ = self.algos.token_losses(self.method, own | extra)
+        for rows in torch.arange(ROWS).chunk(micro_batches):
+            micro_batch = select_rows(inputs | outputs, rows)
+            losses, _ = self.algos.token_losses(self.method, micro_batch | extra)
             loss = loss + self.algos.weighted_sum(losses, weights[rows])
         gradients = torch.autograd.grad(loss, list(outputs.values()), materialize_grads=True)
         masked = [torch.where(inputs["mask"], gradient, 0.0) for gradient in gradients]
-        return torch.cat(masked) + 0 * loss.detach()  # keeps a NaN loss
+        return torch.cat(masked) + 0 * loss.detach()  # so that a NaN loss gives a NaN result
 
-    def split(self, inputs: Inputs) -> bool:
-        return all(same(self.result(inputs), self.result(inputs, pieces)) for pieces in (2, ROWS))
+    def checks(self) -> dict[str, Check]:
+        split = "splitting the batch changes its gradient: register it with whole_batch=True"
+        skip = "it has a gradient where the advantage is 0: drop skippable=True"
+        return {split: self.ignores_splitting, **super().checks(), skip: self.is_safe_to_skip}
 
-    def own_checks(self) -> dict[str, Callable[[Inputs], bool]]:
-        def may_skip(inputs: Inputs) -> bool:
-            gradient = self.result(inputs | {"advantages": 0 * inputs["advantages"]})
-            return not (self.method.skippable and gradient.any())
+    def ignores_splitting(self, inputs: Inputs) -> bool:
+        unsplit = self.result(inputs)
+        return all(is_close(unsplit, self.result(inputs, count)) for count in (2, ROWS))
 
-        return {"it has a gradient where the advantage is 0: drop skippable=True": may_skip}
+    def is_safe_to_skip(self, inputs: Inputs) -> bool:
+        gradient = self.result(inputs | {"advantages": 0 * inputs["advantages"]})
+        return not (self.method.skippable and gradient.any())
 
 
-def main(algos: ModuleType, actor_config: Config, algorithm_config: Config) -> int:
-    """Print a line for each method of the module `algos`. Returns the exit status."""
+def main(algos: ModuleType, actor_config: ActorConfig, algorithm_config: AlgorithmConfig) -> int:
+    """Print a line for each method of the module `algos`, and return the exit status."""
+    methods: list[tuple[str, str, Checks]] = []
+    for name, method in algos.ESTIMATORS.items():
+        methods.append(("estimator", name, EstimatorChecks(algos, method, algorithm_config)))
+    for name, method in algos.LOSSES.items():
+        methods.append(("loss", name, LossChecks(algos, method, actor_config)))
+
+    available = {"cfg", "generator", *example(0)}
     failed = 0
-    for kind, checks, registry, cfg in (
-        ("estimator", EstimatorChecks, algos.ESTIMATORS, algorithm_config),
-        ("loss", LossChecks, algos.LOSSES, actor_config),
-    ):
-        for name, method in registry.items():
-            if lacking := set(method.needs) - {"cfg", "generator", *example(0)}:
-                print(
-                    f"skip  {kind:9}  {name}: there is no example of {', '.join(sorted(lacking))}"
-                )
-                continue
-            failures = checks(algos, method, cfg).failures()
-            print(f"{'FAIL' if failures else 'ok':4}  {kind:9}  {name}")
-            for failure in failures:
-                print(f"        {failure}")
-            failed += bool(failures)
-    print(f"{failed} of {len(algos.ESTIMATORS) + len(algos.LOSSES)} methods have a problem.")
+    for kind, name, checks in methods:
+        missing = sorted(set(checks.method.needs) - available)
+        if missing:
+            print(f"skip  {kind:9}  {name}: there is no example of {', '.join(missing)}")
+            continue
+        failures = checks.failures()
+        if not failures:
+            print(f"ok    {kind:9}  {name}")
+            continue
+        failed += 1
+        print(f"FAIL  {kind:9}  {name}")
+        for failure in failures:
+            print(f"        {failure}")
+    print(f"{failed} of {len(methods)} methods have a problem.")
     return 1 if failed else 0

@@ -1,1 +1,1 @@
-"""What the two engines of rollout.py are built on."""
+"""Support for the engines in rollout.py: the built-in engine's decoders, and vLLM's set-up."""

@@ -1,11 +1,18 @@
-"""Next-token logits for the built-in engine: the key-value cache, and attention over it.
+"""The built-in engine's decoders, which hold the KV cache and return the next token's logits.
 
-G prompts, R live rows, H key-value heads, Q query heads for each of those, D head size.
+A decoder is made for some rows, each with a prompt, and has three methods:
+    start()          run the prompts, and return the logits of each row's first token
+    advance(tokens)  append a token to each live row, and return the logits of the next
+    keep(is_live)    drop the finished rows, and return the old index of each row that remains
+
+With a prefix cache, a decoder continues from what the cache holds, and adds its finished rows.
+
+Shapes: G distinct prompts, R live rows, H KV heads, Q query heads per KV head, D head size.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
 import torch
@@ -13,153 +20,149 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from picoverl import distributed
-from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.forward import recurrent
-from picoverl.extensions import routing_replay
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
 from picoverl.forward.packing import Row, common_length
-from picoverl.extensions.media import store
+from picoverl.prompts.media_columns import has_media
+
+if TYPE_CHECKING:
+    from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 
 PREFILL_TOKENS = 8192  # prompts are run in packs of about this many tokens
-FIRST_TOKENS = 128  # that the responses' cache has room for; it grows by half when it is full
-CACHE_SHARE = 0.7  # of the free memory; the rest is for the scores, the logits and the prompts
-_CACHE_NAMES = ("past_key_values", "cache_params")
+FIRST_TOKENS = 128  # the initial length of the responses' cache; it grows by half when it is full
+CACHE_SHARE = 0.7  # of the free memory; the rest is for attention scores, logits and the prefill
 
 
 def free_bytes() -> int:
+    """Return the memory that this rank can still allocate on its device."""
     if not torch.cuda.is_available():
-        return int(psutil.virtual_memory().available) // distributed.launched()[1]
-    unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return torch.cuda.mem_get_info()[0] + unused
+        _, ranks_on_machine = distributed.launched()
+        return int(psutil.virtual_memory().available) // ranks_on_machine
+    reserved_but_unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return torch.cuda.mem_get_info()[0] + reserved_but_unused
 
 
-def rows_that_fit(bytes_a_row: int, most: int) -> int:
-    """As many rows as still fit if all of them run to their limit."""
-    return max(1, min(most, int(CACHE_SHARE * free_bytes()) // max(1, bytes_a_row)))
+def rows_that_fit(bytes_per_row: int, limit: int) -> int:
+    """Return how many rows to decode together, so that they fit even if all reach full length."""
+    rows = int(CACHE_SHARE * free_bytes()) // max(1, bytes_per_row)
+    return max(1, min(limit, rows))
 
 
-class _Prefill(PackedLayout):
-    """Attention over the new tokens of some prompts, which keeps each layer's keys and values.
+def distinct_prompts(prompts_per_row: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Merge equal neighbours. Return the prompts that remain, and each row's index among them."""
+    prompts: list[Tensor] = []
+    prompt_of_row = []
+    for prompt in prompts_per_row:
+        if not prompts or not torch.equal(prompt, prompts[-1]):
+            prompts.append(prompt)
+        prompt_of_row.append(len(prompts) - 1)
+    return prompts, torch.tensor(prompt_of_row)
 
-    Either all of them go on from a past, or none does and they share what they start with.
-    """
 
-    def __init__(self, decoder: "SharedPromptDecoder", indices: list[int]) -> None:
-        self.decoder, self.indices = decoder, indices
-        self.past = [decoder.past[index] for index in indices]
-        self.prompts = [decoder.prompts[index] for index in indices]
-        self.has_past = bool(self.past[0][0])
-        self.row = Row([] if self.has_past else self.prompts)
-        for prompt, (known, _) in (
-            zip(self.prompts, self.past, strict=True) if self.has_past else ()
-        ):
-            self.row.last.append(self.row.add(prompt[known:], known, None))
-        super().__init__(self.row.segments)
-        self.places = [each.to(decoder.device) for each in self.row.places()]
+class Past(NamedTuple):
+    """The start of a prompt that an earlier decoder has computed."""
 
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        caches, outputs = self.decoder.prompt_cache_of(layer, k, v), list[Tensor]()
-        for index, (known, state), places in zip(self.indices, self.past, self.places, strict=True):
-            own = [cache[index, None, :, -known - len(places) :] for cache in caches]
-            for side, (cache, new) in enumerate(zip(own, (k, v), strict=True)):
-                cache[:, :, known:] = new.index_select(2, places)
-                if known:
-                    cache[0, :, :known] = state[layer][side][:, :known]
-            if known:
-                outputs += self.in_blocks(q.index_select(2, places), own[0], own[1], options)
-        return torch.cat(outputs, 1) if self.has_past else super().attend(layer, q, k, v, options)
+    length: int = 0
+    state: Any = None  # in the form that this kind of decoder stores
 
-    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        first = {i: tuple(state[layer]) for i, (known, state) in enumerate(self.past) if known}
-        output, states = self.recur_from(first, step, hidden, kept=self.row.last)
-        for index, last in zip(self.indices, self.row.last, strict=True):
-            self.decoder.prompt_states.setdefault(layer, {})[index] = states[last or 0]
-        return output
+
+def take_past(prefix_cache: "PrefixCache | None", prompt: Tensor, can_cut: bool) -> Past:
+    if prefix_cache is None:
+        return Past()
+    past = Past(*prefix_cache.take(prompt, can_cut))
+    if has_media(prompt[past.length :]):  # media can only be run from the prompt's start
+        return Past()
+    return past
 
 
 class SharedPromptDecoder:
-    """Runs each prompt once, and keeps one copy of its keys and values for all its rows.
+    """Runs each prompt once, and keeps one copy of its keys and values for all of its rows.
 
-    With a `prefixes`, it goes on from what that holds, and leaves its own finished rows there.
+    While decoding, it is the model's `attention.Layout`: the layers call `attend` and `recur`.
     """
 
     def __init__(
         self,
         model: Any,
-        prompts: Sequence[Tensor],
-        prompt_of_row: Tensor,
+        prompts_per_row: Sequence[Tensor],
         max_new_tokens: int,
-        prefixes: PrefixCache | None = None,
+        prefix_cache: "PrefixCache | None" = None,
     ) -> None:
-        self.prefixes = prefixes
-        self.past = _take_past(prefixes, prompts, can_cut=not recurrent.adapt(model))
         self.model = model
-        self.prompts = prompts
-        self.max_new_tokens = max_new_tokens
         self.device = model.device
-        self.written = 0
+        self.max_new_tokens = max_new_tokens
+        self.prefix_cache = prefix_cache
+        self.prompts, prompt_of_row = distinct_prompts(prompts_per_row)
+        self.prompt_of_row = prompt_of_row.to(self.device)
+        can_cut = not recurrent.adapt(model)
+        self.pasts = [take_past(prefix_cache, prompt, can_cut) for prompt in self.prompts]
+
+        # Each attention layer has a pair of keys and values for the prompts, and one for the rows.
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
         self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
-        self.prompt_states: dict[nn.Module, dict[int, recurrent.State]] = {}  # of each prompt
-        self.states: dict[nn.Module, recurrent.State] = {}  # of the recurrent layers; [R, ...]
+        # Each recurrent layer has a state per prompt during the prefill, and then one per row.
+        self.prompt_states: dict[nn.Module, dict[int, recurrent.State]] = {}
+        self.states: dict[nn.Module, recurrent.State] = {}  # [R, ...]
 
-        lengths = torch.tensor([len(prompt) for prompt in prompts])
+        self.written = 0  # tokens appended to each row so far
+        self.tokens = self.prompt_of_row.new_zeros(len(prompt_of_row), max_new_tokens)
+
+        lengths = torch.tensor([len(prompt) for prompt in self.prompts])
         self.width = int(lengths.max())
-        self.prompt_lengths = lengths.to(self.device)
-        self.first_positions = self.prompt_lengths.clone()  # of the responses
+        self.first_positions = lengths.to(self.device, copy=True)  # [G]; where a response starts
         is_padding = torch.arange(self.width) < self.width - lengths[:, None]
-        self.padding = torch.where(is_padding, -torch.inf, 0.0).to(self.device)[:, None, None]
-        self.shuffles: dict[int, tuple[Tensor, Tensor]] = {}  # see `_times_prompt`
-        self.prompt_of_row = prompt_of_row.to(self.device)
-        # Each row has a slot beside its prompt, so one matrix product serves a prompt's rows.
-        first_row = torch.searchsorted(prompt_of_row, prompt_of_row)
-        slots = torch.arange(len(prompt_of_row)) - first_row
-        self.slots = int(slots.max()) + 1
-        self.slot_of_row = slots.to(self.device)
-        self.tokens = self.slot_of_row.new_zeros(len(slots), max_new_tokens)  # [R, max_new_tokens]
+        self.padding_bias = torch.where(is_padding, -torch.inf, 0.0).to(self.device)[:, None, None]
 
-    def prompt_cache_of(self, layer: nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
-        if layer not in self.prompt_cache:
-            shape = (len(self.prompts), k.shape[1], self.width)
-            self.prompt_cache[layer] = [each.new_zeros(*shape, each.shape[3]) for each in (k, v)]
-        return self.prompt_cache[layer]
+        # A row's slot is its number among the rows of its prompt: see `_times_prompt`.
+        first_rows = torch.searchsorted(prompt_of_row, prompt_of_row)
+        slot_of_row = torch.arange(len(prompt_of_row)) - first_rows
+        self.slots = int(slot_of_row.max()) + 1
+        self.slot_of_row = slot_of_row.to(self.device)
+        self.slot_indices: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of heads
+
+    # The prefill
 
     def start(self) -> Tensor:
-        """The logits of each row's first token."""
         last_hidden: dict[int, Tensor] = {}
         for indices in self._packs():
-            layout = _Prefill(self, indices)
-            hidden = self._prefill(layout)[0]
+            layout = PrefillLayout(self, indices)
+            hidden = self.prefill(layout)[0]
             ends = torch.stack([places[-1] for places in layout.places])
             last_hidden.update(zip(indices, hidden[ends], strict=True))
-        self.past, order = [], range(len(self.prompts))
-        while self.prompt_states:
+        self.pasts = []  # they have been copied into the caches
+
+        order = range(len(self.prompts))
+        while self.prompt_states:  # a layer at a time, so that only one is ever held twice
             layer, states = self.prompt_states.popitem()
-            joined = recurrent.joined([states[index] for index in order])
-            self.states[layer] = tuple(x[self.prompt_of_row] for x in joined)
+            per_prompt = recurrent.joined([states[index] for index in order])
+            self.states[layer] = tuple(tensor[self.prompt_of_row] for tensor in per_prompt)
         hidden = torch.stack([last_hidden[index] for index in order])
         return head_logits(self.model, hidden)[self.prompt_of_row]
 
     def _packs(self) -> Iterator[list[int]]:
-        """The prompts that are run together."""
+        """Yield the indices of prompts to run together: all with a past, or all without."""
         for has_past in (False, True):
-            pack, tokens = list[int](), 0
-            for index, (prompt, (known, _)) in enumerate(zip(self.prompts, self.past, strict=True)):
-                if bool(known) != has_past:
+            pack: list[int] = []
+            tokens = 0
+            for index, prompt in enumerate(self.prompts):
+                skipped = self.pasts[index].length
+                if bool(skipped) != has_past:
                     continue
                 if tokens >= PREFILL_TOKENS:
                     yield pack
                     pack, tokens = [], 0
-                shared = common_length(prompt, self.prompts[pack[-1]]) if pack else 0
-                pack, tokens = [*pack, index], tokens + len(prompt) - (known or shared)
-            yield from [pack] if pack else []
+                if pack and not has_past:
+                    skipped = common_length(prompt, self.prompts[pack[-1]])
+                pack.append(index)
+                tokens += len(prompt) - skipped
+            if pack:
+                yield pack
 
-    def _prefill(self, layout: _Prefill) -> Tensor:
+    def prefill(self, layout: "PrefillLayout") -> Tensor:
+        """Run a pack of prompts, and return its last hidden states."""
         ids, positions = layout.row.ids(), layout.row.positions()
-        if not any(map(store.has_media, layout.prompts)):
+        if not any(map(has_media, layout.prompts)):
             return self._run(ids[None], positions[None], layout)
         from picoverl.extensions.media import inputs
 
@@ -170,97 +173,22 @@ class SharedPromptDecoder:
         hidden: Tensor = self.model.get_decoder()(**arguments, use_cache=False, layout=layout)[0]
         return hidden
 
+    def prompt_cache_of(self, layer: nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
+        """Return a layer's keys and values for the prompts, allocating them on first use."""
+        if layer not in self.prompt_cache:
+            shape = (len(self.prompts), k.shape[1], self.width)
+            keys, values = k.new_zeros(*shape, k.shape[3]), v.new_zeros(*shape, v.shape[3])
+            self.prompt_cache[layer] = [keys, values]
+        return self.prompt_cache[layer]
+
+    # Decoding
+
     def advance(self, tokens: Tensor) -> Tensor:
-        """Append a token to each live row, and return the logits of the next."""
         positions = self.first_positions[self.prompt_of_row] + self.written
         self.tokens[:, self.written] = tokens
         self.written += 1
-        return head_logits(self.model, self._run(tokens[:, None], positions[:, None], self)[:, 0])
-
-    def keep(self, is_live: Tensor) -> Tensor:
-        """Drop the finished rows. Returns the old index of each row that remains.
-
-        Live rows from the end fill the gaps, so that little of the cache has to move.
-        """
-        if self.prefixes is not None:
-            for row in (~is_live).nonzero()[:, 0].tolist():
-                self.prefixes.add(*self._computed(row))
-        count = int(is_live.sum())
-        gaps = (~is_live[:count]).nonzero()[:, 0]
-        movers = is_live[count:].nonzero()[:, 0] + count
-        for caches in self.own_cache.values():
-            for index, cache in enumerate(caches):
-                cache[gaps, :, : self.written] = cache[movers, :, : self.written]
-                caches[index] = cache[:count]
-        order = torch.arange(count, device=self.device)
-        order[gaps] = movers
-        self.prompt_of_row, self.slot_of_row = self.prompt_of_row[order], self.slot_of_row[order]
-        self.tokens, self.shuffles = self.tokens[order], {}
-        for layer, state in self.states.items():
-            for tensor in state:
-                tensor[gaps] = tensor[movers]
-            self.states[layer] = tuple(tensor[:count] for tensor in state)
-        return order
-
-    def _computed(self, row: int) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
-        """A row's tokens so far, and each layer's keys and values for them, or its state."""
-        index = int(self.prompt_of_row[row])
-        prompt = self.prompts[index]
-        state = {layer: [x[row, None].clone() for x in own] for layer, own in self.states.items()}
-        for layer, caches in self.prompt_cache.items():
-            state[layer] = [cache[index, :, -len(prompt) :] for cache in caches]
-            for side, own in enumerate(self.own_cache.get(layer, ())):
-                state[layer][side] = torch.cat([state[layer][side], own[row, :, : self.written]], 1)
-        return torch.cat([prompt, self.tokens[row, : self.written].cpu()]), state
-
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        rows, heads = k.shape[:2]
-        if layer not in self.own_cache:
-            shape = (rows, heads, min(FIRST_TOKENS, self.max_new_tokens))
-            self.own_cache[layer] = [each.new_empty(*shape, each.shape[3]) for each in (k, v)]
-        if (room := self.own_cache[layer][0].shape[2]) < self.written:
-            more = min(room // 2 + 1, self.max_new_tokens - room)
-            self.own_cache[layer] = [F.pad(x, (0, 0, 0, more)) for x in self.own_cache[layer]]
-        own_k, own_v = (cache[:, :, : self.written] for cache in self.own_cache[layer])
-        own_k[:, :, -1:], own_v[:, :, -1:] = k, v
-        prompt_k, prompt_v = self.prompt_cache[layer]
-
-        # In float32, as fused kernels do: a bfloat16 score is too coarse to exponentiate.
-        q = q.reshape(rows, heads, -1, q.shape[3]).float()  # [R, H, Q, D]
-        q = q * (q.shape[3] ** -0.5 if options.scale is None else options.scale)
-        scores = torch.cat([self._times_prompt(q, prompt_k.float().mT), q @ own_k.float().mT], -1)
-        if options.softcap:
-            scores = scale_and_cap(scores, q.shape[3], options._replace(scale=1.0))
-        if len(self.prompts) > 1:
-            scores[..., : self.width] += self.padding.index_select(0, self.prompt_of_row)
-        if options.window:
-            scores[..., : -options.window] = -torch.inf
-        shares = scores.softmax(-1)
-        if options.sinks is not None:  # what a sink takes, the keys lose
-            shares *= (scores.logsumexp(-1) - options.sinks.view(heads, -1)).sigmoid()[..., None]
-        on_prompt, on_own = shares.to(v.dtype).split([self.width, self.written], -1)
-        output = self._times_prompt(on_prompt, prompt_v) + on_own @ own_v
-        return output.reshape(rows, 1, -1, v.shape[3])
-
-    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        output, self.states[layer] = step(hidden, self.states[layer])
-        return output
-
-    def _times_prompt(self, left: Tensor, per_prompt: Tensor) -> Tensor:
-        """[R, H, Q, a] times each row's own [H, a, b] out of [G, H, a, b], without copying it."""
-        prompts, heads = per_prompt.shape[:2]
-        if heads not in self.shuffles:
-            own = self.prompt_of_row[:, None] * heads + torch.arange(heads, device=self.device)
-            back = (own * self.slots + self.slot_of_row[:, None]).flatten()
-            there = back.new_zeros(prompts * heads * self.slots)  # an empty slot takes any row
-            there[back] = torch.arange(len(back), device=self.device)
-            self.shuffles[heads] = (there, back)
-        there, back = self.shuffles[heads]
-        slotted = left.flatten(0, 1).index_select(0, there).view(prompts * heads, -1, left.shape[3])
-        product = torch.bmm(slotted, per_prompt.flatten(0, 1)).view(len(there), -1)
-        return product.index_select(0, back).view(*left.shape[:3], -1)
+        hidden = self._run(tokens[:, None], positions[:, None], self)
+        return head_logits(self.model, hidden[:, 0])
 
     def _run(self, ids: Tensor, positions: Tensor, layout: Any) -> Tensor:
         hidden: Tensor = self.model.base_model(
@@ -271,72 +199,203 @@ class SharedPromptDecoder:
         ).last_hidden_state
         return hidden
 
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """Attend from each row's newest token to its prompt and to its own tokens."""
+        rows, heads = k.shape[:2]
+        head_size = q.shape[3]
+        prompt_k, prompt_v = self.prompt_cache[layer]
+        own_k, own_v = self._append_to_cache(layer, k, v)
 
-class RoutedDecoder(SharedPromptDecoder):
-    """It also reports the experts that each token was sent to, for routing replay."""
+        # Scores are float32, as in fused kernels: a bfloat16 score is too coarse to exponentiate.
+        scale = head_size**-0.5 if options.scale is None else options.scale
+        q = q.reshape(rows, heads, -1, head_size).float() * scale  # [R, H, Q, D]
+        scores = torch.cat([self._times_prompt(q, prompt_k.float().mT), q @ own_k.float().mT], -1)
+        if options.softcap:
+            scores = scale_and_cap(scores, head_size, options._replace(scale=1.0))
+        if len(self.prompts) > 1:
+            scores[..., : self.width] += self.padding_bias.index_select(0, self.prompt_of_row)
+        if options.window:
+            scores[..., : -options.window] = -torch.inf
 
-    def start(self) -> Tensor:
-        if not hasattr(self.model, "chosen"):
-            self.model.chosen = chosen = list[Tensor]()
-            routing_replay.intercept(self.model, lambda _, own: chosen.append(own) or own)  # type: ignore[func-returns-value]
-        self.prompt_routes: dict[int, Tensor] = {}
-        self.routes: list[list[Tensor]] = [[] for _ in self.prompt_of_row]
-        return super().start()
+        probs = scores.softmax(-1)
+        if options.sinks is not None:  # a sink takes its share of the attention from the keys
+            left_for_keys = (scores.logsumexp(-1) - options.sinks.view(heads, -1)).sigmoid()
+            probs *= left_for_keys[..., None]
+        prompt_probs, own_probs = probs.to(v.dtype).split([self.width, self.written], -1)
+        output = self._times_prompt(prompt_probs, prompt_v) + own_probs @ own_v
+        return output.reshape(rows, 1, -1, v.shape[3])
 
-    def _chosen(self) -> Tensor:
-        chosen = torch.stack(self.model.chosen, 1).cpu()
-        self.model.chosen.clear()
-        return chosen
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        output, self.states[layer] = step(hidden, self.states[layer])
+        return output
 
-    def _prefill(self, layout: _Prefill) -> Tensor:
-        hidden, chosen = super()._prefill(layout), self._chosen()
-        self.prompt_routes.update(
-            zip(layout.indices, (chosen[x] for x in layout.row.places()), strict=True)
-        )
-        return hidden
+    def _append_to_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the newest token's key and value, and return those of all the rows' own tokens."""
+        if layer in self.own_cache:
+            keys, values = self.own_cache[layer]
+        else:
+            shape = (*k.shape[:2], min(FIRST_TOKENS, self.max_new_tokens))
+            keys, values = k.new_empty(*shape, k.shape[3]), v.new_empty(*shape, v.shape[3])
+        capacity = keys.shape[2]
+        if capacity < self.written:
+            padding = (0, 0, 0, min(capacity // 2 + 1, self.max_new_tokens - capacity))
+            keys, values = F.pad(keys, padding), F.pad(values, padding)
+        self.own_cache[layer] = [keys, values]
 
-    def advance(self, tokens: Tensor) -> Tensor:
-        logits = super().advance(tokens)
-        for own, new in zip(self.routes, self._chosen().split(1), strict=True):
-            own.append(new)
-        return logits
+        keys, values = keys[:, :, : self.written], values[:, :, : self.written]
+        keys[:, :, -1:] = k
+        values[:, :, -1:] = v
+        return keys, values
+
+    def _times_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
+        """Multiply each row of [R, H, Q, a] by its prompt's part of [G, H, a, b].
+
+        Copying a prompt's cache for each of its rows would cost more than the product. So the
+        rows are arranged as [G * H, slots * Q, a], and one batched product serves them all.
+        """
+        prompts, heads = per_prompt.shape[:2]
+        to_slots, to_rows = self._slot_indices(heads)
+        in_slots = per_row.flatten(0, 1).index_select(0, to_slots)
+        in_slots = in_slots.view(prompts * heads, -1, per_row.shape[3])
+        product = torch.bmm(in_slots, per_prompt.flatten(0, 1)).view(len(to_slots), -1)
+        return product.index_select(0, to_rows).view(*per_row.shape[:3], -1)
+
+    def _slot_indices(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Return the indices that rearrange [R * H] as [G * H * slots], and back again."""
+        if heads not in self.slot_indices:
+            matrices = self.prompt_of_row[:, None] * heads + torch.arange(heads, device=self.device)
+            to_rows = (matrices * self.slots + self.slot_of_row[:, None]).flatten()
+            # An empty slot gets the first row, and its result is not read.
+            to_slots = to_rows.new_zeros(len(self.prompts) * heads * self.slots)
+            to_slots[to_rows] = torch.arange(len(to_rows), device=self.device)
+            self.slot_indices[heads] = (to_slots, to_rows)
+        return self.slot_indices[heads]
+
+    # Dropping finished rows
 
     def keep(self, is_live: Tensor) -> Tensor:
-        for row in (~is_live).nonzero()[:, 0].tolist():
-            index, fed = int(self.prompt_of_row[row]), self.tokens[row, : self.written].cpu()
-            routes = torch.cat([self.prompt_routes[index], *self.routes[row]])
-            routing_replay.reported.update(routing_replay.entries(self.prompts[index], fed, routes))
-        order = super().keep(is_live)
-        self.routes = [self.routes[row] for row in order.tolist()]
-        return order
+        if self.prefix_cache is not None:
+            for row in (~is_live).nonzero()[:, 0].tolist():
+                self.prefix_cache.add(*self._ids_and_state(row))
+
+        # Live rows from the end fill the gaps, so that little of the cache has to move.
+        count = int(is_live.sum())
+        gaps = (~is_live[:count]).nonzero()[:, 0]
+        moved = is_live[count:].nonzero()[:, 0] + count
+        for caches in self.own_cache.values():
+            for index, cache in enumerate(caches):
+                cache[gaps, :, : self.written] = cache[moved, :, : self.written]
+                caches[index] = cache[:count]
+        for layer, state in self.states.items():
+            for tensor in state:
+                tensor[gaps] = tensor[moved]
+            self.states[layer] = tuple(tensor[:count] for tensor in state)
+
+        kept = torch.arange(count, device=self.device)
+        kept[gaps] = moved
+        self.prompt_of_row = self.prompt_of_row[kept]
+        self.slot_of_row = self.slot_of_row[kept]
+        self.tokens = self.tokens[kept]
+        self.slot_indices = {}
+        return kept
+
+    def _ids_and_state(self, row: int) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
+        """Return a row's tokens so far, and each layer's keys and values or recurrent state."""
+        index = int(self.prompt_of_row[row])
+        prompt = self.prompts[index]
+        state = {}
+        for layer, tensors in self.states.items():
+            state[layer] = [tensor[row, None].clone() for tensor in tensors]
+        for layer, (prompt_k, prompt_v) in self.prompt_cache.items():
+            keys, values = prompt_k[index, :, -len(prompt) :], prompt_v[index, :, -len(prompt) :]
+            if self.written:
+                own_k, own_v = self.own_cache[layer]
+                keys = torch.cat([keys, own_k[row, :, : self.written]], 1)
+                values = torch.cat([values, own_v[row, :, : self.written]], 1)
+            state[layer] = [keys, values]
+        return torch.cat([prompt, self.tokens[row, : self.written].cpu()]), state
+
+
+class PrefillLayout(PackedLayout):
+    """Attention over a pack of prompts, which also fills the decoder's caches.
+
+    Either every prompt continues from a past, or none does and they share their common starts.
+    """
+
+    def __init__(self, decoder: SharedPromptDecoder, indices: list[int]) -> None:
+        self.decoder = decoder
+        self.indices = indices  # among the decoder's prompts
+        self.prompts = [decoder.prompts[index] for index in indices]
+        self.pasts = [decoder.pasts[index] for index in indices]
+        self.has_past = self.pasts[0].length > 0
+        if self.has_past:
+            self.row = Row([])
+            for prompt, past in zip(self.prompts, self.pasts, strict=True):
+                segment = self.row.add(prompt[past.length :], past.length, None)
+                self.row.last.append(segment)
+        else:
+            self.row = Row(self.prompts)
+        super().__init__(self.row.segments)
+        # Where each prompt's new tokens are in the packed row.
+        self.places = [places.to(decoder.device) for places in self.row.places()]
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        all_keys, all_values = self.decoder.prompt_cache_of(layer, k, v)
+        outputs: list[Tensor] = []
+        for index, past, places in zip(self.indices, self.pasts, self.places, strict=True):
+            length = past.length + len(places)
+            keys, values = all_keys[index, None, :, -length:], all_values[index, None, :, -length:]
+            keys[:, :, past.length :] = k.index_select(2, places)
+            values[:, :, past.length :] = v.index_select(2, places)
+            if self.has_past:
+                past_keys, past_values = past.state[layer]
+                keys[0, :, : past.length] = past_keys[:, : past.length]
+                values[0, :, : past.length] = past_values[:, : past.length]
+                outputs += self.in_blocks(q.index_select(2, places), keys, values, options)
+        if self.has_past:
+            return torch.cat(outputs, 1)
+        return super().attend(layer, q, k, v, options)
+
+    def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
+        initial_states = {}
+        if self.has_past:
+            for segment, past in enumerate(self.pasts):
+                initial_states[segment] = tuple(past.state[layer])
+        output, states = self.recur_from(initial_states, step, hidden, kept=self.row.last)
+        prompt_states = self.decoder.prompt_states.setdefault(layer, {})
+        for index, last_segment in zip(self.indices, self.row.last, strict=True):
+            prompt_states[index] = states[last_segment or 0]
+        return output
+
+
+class _UnpackedRow(NamedTuple):
+    ids: Tensor
+    cache: dict[str, Any]  # the model's own cache, as its keyword argument; empty if it has none
+    logits: Any
 
 
 class UnpackedDecoder:
-    """The same for any model at all, and far slower: each row alone, on the model's own cache."""
+    """Serves any model, far more slowly: it runs each row alone, on the model's own cache."""
 
     def __init__(
         self,
         model: Any,
-        prompts: Sequence[Tensor],
-        prompt_of_row: Tensor,
+        prompts_per_row: Sequence[Tensor],
         max_new_tokens: int,
-        prefixes: PrefixCache | None = None,
+        prefix_cache: "PrefixCache | None" = None,
     ) -> None:
-        self.model, self.prefixes = model, prefixes
-        self.prompts, self.prompt_of_row = prompts, prompt_of_row.tolist()
-        self.rows: list[_Row] = []
+        self.model = model
+        self.prefix_cache = prefix_cache
+        self.prompts, self.prompt_of_row = distinct_prompts(prompts_per_row)
+        self.rows: list[_UnpackedRow] = []
 
     def start(self) -> Tensor:
-        rows = []
-        pasts = _take_past(self.prefixes, self.prompts, can_cut=False)
-        for prompt, (known, past) in zip(self.prompts, pasts, strict=True):
-            if not (known and past.cache):
-                rows.append(self._extend(_Row(prompt[:0]), prompt))
-                continue
-            rows.append(copy.deepcopy(past))
-            for token in prompt[known:, None]:  # a recurrent layer may resume only for one
-                rows[-1] = self._extend(rows[-1], token)
-        self.rows = [copy.deepcopy(rows[index]) for index in self.prompt_of_row]
+        prefilled = [self._prefill(prompt) for prompt in self.prompts]
+        self.rows = [copy.deepcopy(prefilled[index]) for index in self.prompt_of_row.tolist()]
         return torch.stack([row.logits for row in self.rows])
 
     def advance(self, tokens: Tensor) -> Tensor:
@@ -344,32 +403,30 @@ class UnpackedDecoder:
         return torch.stack([row.logits for row in self.rows])
 
     def keep(self, is_live: Tensor) -> Tensor:
-        if self.prefixes is not None:
-            for index in (~is_live).nonzero()[:, 0]:
-                self.prefixes.add(self.rows[index].ids, self.rows[index])
-        order = is_live.nonzero()[:, 0]
-        self.rows = [self.rows[index] for index in order]
-        return order
+        if self.prefix_cache is not None:
+            for index in (~is_live).nonzero()[:, 0].tolist():
+                self.prefix_cache.add(self.rows[index].ids, self.rows[index])
+        kept = is_live.nonzero()[:, 0]
+        self.rows = [self.rows[index] for index in kept.tolist()]
+        return kept
 
-    def _extend(self, row: "_Row", new: Tensor) -> "_Row":
-        """A model that gives no cache runs the row from its start."""
-        ids = torch.cat([row.ids, new])
-        given = (new if row.cache else ids)[None].to(self.model.device)
-        output = self.model(input_ids=given, use_cache=True, **row.cache or {})
-        cache = {name: x for name in _CACHE_NAMES if (x := output.get(name)) is not None}
-        return _Row(ids, cache, output.logits[0, -1].to(torch.float32, copy=True))
+    def _prefill(self, prompt: Tensor) -> _UnpackedRow:
+        past = take_past(self.prefix_cache, prompt, can_cut=False)
+        if not past.length or not past.state.cache:
+            return self._extend(_UnpackedRow(prompt[:0], {}, None), prompt)
+        row: _UnpackedRow = copy.deepcopy(past.state)
+        for token in prompt[past.length :, None]:  # some recurrent layers take only one at a time
+            row = self._extend(row, token)
+        return row
 
-
-class _Row(NamedTuple):
-    ids: Tensor
-    cache: dict[str, Any] | None = None  # as the model's keyword argument
-    logits: Any = None
-
-
-def _take_past(
-    prefixes: PrefixCache | None, prompts: Sequence[Tensor], can_cut: bool
-) -> list[tuple[int, Any]]:
-    """A past is of no use if it ends before the prompt's media do."""
-    found = [(0, None) if prefixes is None else prefixes.take(ids, can_cut) for ids in prompts]
-    pairs = zip(prompts, found, strict=True)
-    return [(0, None) if store.has_media(ids[past[0] :]) else past for ids, past in pairs]
+    def _extend(self, row: _UnpackedRow, new_ids: Tensor) -> _UnpackedRow:
+        """Return the row with more tokens. Without a cache, the model runs it from its start."""
+        ids = torch.cat([row.ids, new_ids])
+        input_ids = new_ids if row.cache else ids
+        input_ids = input_ids[None].to(self.model.device)
+        output = self.model(input_ids=input_ids, use_cache=True, **row.cache)
+        cache = {}
+        for name in ("past_key_values", "cache_params"):
+            if output.get(name) is not None:
+                cache[name] = output[name]
+        return _UnpackedRow(ids, cache, output.logits[0, -1].to(torch.float32, copy=True))

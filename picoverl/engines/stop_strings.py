@@ -1,50 +1,58 @@
-"""rollout.stop. An engine may look for the strings now and then; `cut` finds the very token."""
+"""Finds the strings of rollout.stop in sampled token ids.
+
+An engine may notice a string some tokens late. `cut` then removes the tokens after it, so the
+result is the same on every engine.
+"""
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from rollout import Response
+
 
 class StopStrings:
     def __init__(self, texts: Sequence[str], tokenizer: Any) -> None:
-        self.texts, self.tokenizer = texts, tokenizer
-        if texts:
-            self.size = len(tokenizer)
-            self.reach = 1 + max(len(text.encode()) for text in texts)  # in tokens
-            # Some tokenizers drop the space at the start of a text, so there is no start.
-            self.lead = tokenizer("a", add_special_tokens=False)["input_ids"]
-            self.lead_length = len(tokenizer.decode(self.lead))
+        self.texts = texts
+        self.tokenizer = tokenizer
+        self.vocab_size = len(tokenizer)  # a model may have more logits than this
+        self.max_span = 1 + max(len(text.encode()) for text in texts)  # in tokens
+        # Some tokenizers drop a space at the start of a text, so decode after a dummy prefix.
+        self.prefix_ids = tokenizer("a", add_special_tokens=False)["input_ids"]
+        self.prefix_length = len(tokenizer.decode(self.prefix_ids))
 
-    def _are_in(self, ids: Sequence[int]) -> bool:
-        known = [each for each in ids if each < self.size]
-        text = self.tokenizer.decode(self.lead + known)[self.lead_length :]
-        return any(each in text for each in self.texts)
+    def occur_in(self, ids: Sequence[int]) -> bool:
+        known_ids = [token for token in ids if token < self.vocab_size]
+        decoded = self.tokenizer.decode(self.prefix_ids + known_ids)[self.prefix_length :]
+        return any(text in decoded for text in self.texts)
 
-    def are_in_the_last(self, count: int, ids: Sequence[int]) -> bool:
-        return self._are_in(ids[-count - self.reach :])
+    def occur_in_last(self, count: int, ids: Sequence[int]) -> bool:
+        """Return true if a stop string ends in the last `count` tokens, or shortly before them."""
+        return self.occur_in(ids[-count - self.max_span :])
 
-    def end_each_of(self, ids: Tensor, rows: Tensor, length: int) -> Tensor | bool:
-        """For these rows of a matrix, whether the last of their `length` tokens completes one."""
-        if not self.texts:
-            return False
-        tails = ids[rows, max(0, length - self.reach) : length].tolist()
-        return torch.tensor(list(map(self._are_in, tails)), device=ids.device)
+    def end_rows(self, ids: Tensor) -> Tensor:
+        """Return, for each row of a matrix, whether its last tokens hold a stop string."""
+        tails = ids[:, -self.max_span :].tolist()
+        return torch.tensor([self.occur_in(tail) for tail in tails], device=ids.device)
 
-    def cut(self, response: Any, conversation: Any) -> Any:
-        """Up to the token that completes one, with the tokens of its turn that came before it."""
-        if not self.texts:
-            return response
-        earlier = conversation.ids[-1][-self.reach :].tolist() if conversation.begun else []
+    def cut(self, response: "Response", earlier: Tensor | None = None) -> "Response":
+        """End a response at the first token that completes a stop string, if there is one.
+
+        If the response continues a paused turn, `earlier` holds that turn's tokens so far.
+        """
+        context = [] if earlier is None else earlier[-self.max_span :].tolist()
         ids = response.ids.tolist()
 
-        def is_complete(count: int) -> bool:
-            return self._are_in(earlier + ids[:count])
+        def is_complete(length: int) -> bool:
+            return self.occur_in(context + ids[:length])
 
         if not is_complete(len(ids)):
             return response
         end = bisect.bisect(range(len(ids)), False, lo=1, key=is_complete)
-        kept = {"ids": response.ids[:end], "log_probs": response.log_probs[:end]}
-        return response._replace(**kept, truncated=False)
+        return response._replace(
+            ids=response.ids[:end], log_probs=response.log_probs[:end], truncated=False
+        )

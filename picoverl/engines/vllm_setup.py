@@ -1,10 +1,10 @@
-"""Starts vLLM inside this rank: on a GPU as it comes, and on a CPU with stand-in kernels."""
+"""Prepares vLLM for `rollout.VllmEngine`: importing it, and fitting a model and its weights to it.
 
-from __future__ import annotations
+Whatever only a CPU needs is in picoverl/extensions/vllm_cpu.
+"""
 
 import atexit
 import importlib.metadata
-import logging
 import os
 import shutil
 import tempfile
@@ -16,116 +16,155 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from picoverl import distributed
-from picoverl.extensions.vllm_cpu import kernels
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.models import wrappers
 from picoverl.models.source import ModelSource
-
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from picoverl.engines import vllm_setup
-from picoverl.models import wrappers
-from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights, as_stored
-from typing import TYPE_CHECKING
+from picoverl.prompts.media_columns import has_media
 
-if TYPE_CHECKING:
-    from config import Config
-
-CPU_CACHE_BYTES = 1 << 30
-_EXPERTS = "vllm.model_executor.layers.fused_moe"
-_MISSING_TRITON = (  # loggers that complain of it, though a CPU has no use for it
-    "torch._library.triton",
-    f"{_EXPERTS}.config",
-    f"{_EXPERTS}.oracle.mxfp4",
-    f"{_EXPERTS}.experts.gpt_oss_triton_kernels_moe",
-)
-
-# Kept until exit: an engine that is garbage-collected destroys the trainer's process group too.
-_engines: dict[str, Any] = {}  # by their options, since a later run in this process can use one
+# The installed package
 
 
 def version() -> str | None:
+    """Return the installed version of vLLM, if there is one, without importing it."""
     try:
         return importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
-def has_own_kernels(on_gpu: bool) -> bool:
+def has_real_kernels(on_gpu: bool) -> bool:
+    """Return whether vLLM is installed with compiled kernels for this kind of device."""
     installed = version()
     return installed is not None and (on_gpu or "cpu" in installed)
 
 
-def _import_vllm() -> Any:
-    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    needs_stand_ins = not has_own_kernels(torch.cuda.is_available())
-    if needs_stand_ins:
-        defaults["VLLM_TARGET_DEVICE"] = "cpu"
-        defaults["VLLM_USE_V2_MODEL_RUNNER"] = "0"  # that one is written in Triton
-        defaults["TORCH_COMPILE_DISABLE"] = "1"  # compiling the sampler takes over a minute
-        torch._dynamo.config.disable = True
-        # It would report the kernels that are being replaced as missing.
-        logging.getLogger("vllm.platforms.cpu").addFilter(lambda r: r.levelno > logging.WARNING)
-        for name in _MISSING_TRITON:
-            logging.getLogger(name).addFilter(lambda record: "Triton" not in str(record.msg))
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
-    import vllm
-
-    if needs_stand_ins:
-        kernels.install()
-    return vllm
-
-
-def prepare_to_serve() -> list[str]:
-    """In each process of `vllm serve`. Returns the options that this machine needs."""
-    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
-    _import_vllm()
-    if has_own_kernels(torch.cuda.is_available()):
-        return []
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    kernels.allow_chunked_prompts()
-    options = f"""--enforce-eager --kv-cache-memory-bytes {CPU_CACHE_BYTES} --dtype float32
-        --distributed-executor-backend uni --compilation-config {{"custom_ops":["none"]}}"""
-    return options.split()
-
-
 def problems(arguments: Collection[str]) -> Iterator[str]:
-    """`arguments` are the user's own, for vllm.LLM."""
+    """Yield a message if vLLM is missing, and one for each argument that `vllm.LLM` lacks."""
     if version() is None:
         yield (
             "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
             "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
         )
-    elif arguments:
-        try:
-            check_arguments("rollout.engine_kwargs.vllm", arguments)
-        except ConfigError as error:
-            yield from error.args
-
-
-def check_arguments(key: str, names: Collection[str]) -> None:
-    vllm = _import_vllm()
+        return
+    if not arguments:  # importing vLLM is slow
+        return
+    vllm = import_vllm()
     known = [*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__]
-    if unknown := [name for name in names if name not in known]:
-        raise ConfigError(
-            *(f"{key}.{n}: vllm.LLM has no such argument.{did_you_mean(n, known)}" for n in unknown)
-        )
+    for name in arguments:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            yield f"rollout.engine_kwargs.vllm.{name}: vllm.LLM has no such argument.{hint}"
+
+
+def import_vllm() -> Any:
+    """Import vLLM, set up to run its engine inside this process."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    if not has_real_kernels(torch.cuda.is_available()):
+        from picoverl.extensions.vllm_cpu import startup
+
+        return startup.import_with_stand_in_kernels()
+    import vllm
+
+    return vllm
+
+
+def prepare_to_serve() -> list[str]:
+    """Prepare a process of `vllm serve`, and return the options that this machine needs."""
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    import_vllm()
+    if has_real_kernels(torch.cuda.is_available()):
+        return []
+    from picoverl.extensions.vllm_cpu import startup
+
+    return startup.prepare_to_serve()
+
+
+# Starting and stopping an instance
+
+
+@contextmanager
+def imported_for(model_folder: str) -> Iterator[Any]:
+    """Yield the `vllm` module, ready to start this model inside the block."""
+    with _process_settings_restored(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        # vLLM reads this. Under separate_async it must count only the ranks that generate.
+        os.environ["RANK"] = str(distributed.rank())
+        vllm = import_vllm()
+        if not torch.cuda.is_available():
+            from picoverl.extensions.vllm_cpu import startup
+
+            startup.prepare_for_model(_read_config(model_folder))
+        yield vllm
+
+
+@contextmanager
+def _process_settings_restored() -> Iterator[None]:
+    """Undo what starting vLLM changes for the whole process. On a CPU it even patches torch."""
+    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "RANK")}
+    set_num_threads = torch.set_num_threads
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def identity(options: dict[str, Any]) -> str:
+    """Return a key that is equal for `vllm.LLM` options that would start the same engine.
+
+    vLLM reads no weights from the model's folder, so the config there stands for the folder.
+    """
+    return repr(options | {"model": _read_config(options["model"])})
+
+
+def _read_config(model_folder: str) -> dict[str, Any]:
+    config, _ = PreTrainedConfig.get_config_dict(model_folder)
+    return config
+
+
+def wake_for_shutdown(llm: Any) -> None:
+    """Wake a sleeping engine, or vLLM's shutdown would unmap its memory a second time."""
+    with suppress(RuntimeError):  # after an error, there may be no room to wake up in
+        if llm.llm_engine.is_sleeping():
+            torch.cuda.empty_cache()
+            llm.wake_up()
+
+
+def rendered_prompt(llm: Any, ids: Tensor) -> Any:
+    """Return a prompt in the form that vLLM's `add_request` takes."""
+    renderer = llm.llm_engine.renderer
+    if has_media(ids):
+        from picoverl.extensions.media import for_vllm
+
+        return for_vllm.rendered(renderer, ids)
+    (prompt,) = renderer.render_cmpl([{"prompt_token_ids": ids.tolist()}])
+    return prompt
+
+
+# The model and its weights
 
 
 def language_model(model: ModelSource) -> ModelSource:
-    """On text, vLLM runs a wrapper's language model alone, which needs no processor."""
+    """Return the model that vLLM runs.
+
+    For a multimodal model on text alone, that is its language model, which needs no processor.
+    """
     if model.media or not model.is_wrapped:
         return model
-    if (config := wrappers.language_config(model.empty_policy())) is None:
+    config = wrappers.language_config(model.empty_policy())
+    if config is None:
         raise ConfigError(
             f"rollout.name: vLLM cannot run the language model of {model.path} without its "
             "wrapper. Set rollout.name=hf."
@@ -133,141 +172,85 @@ def language_model(model: ModelSource) -> ModelSource:
     return replace(model, config=config, adapter=None, config_is_as_stored=False)
 
 
-def config_folder(model: ModelSource) -> str:
-    """Where vLLM can read the config that the trainer uses. It needs no weights there."""
-    folder = tempfile.mkdtemp(prefix="picoverl-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    language_model(model).save(Path(folder))
-    return folder
-
-
-def start(options: dict[str, Any], user_options: dict[str, Any], cache_bytes: int) -> Any:
-    """A `vllm.LLM`. `cache_bytes` is what one full-length request needs for keys and values."""
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu:
-        options = options | {"kv_cache_memory_bytes": max(CPU_CACHE_BYTES, 2 * cache_bytes)}
-    if not has_own_kernels(on_gpu):
-        options |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
-    config, _ = PreTrainedConfig.get_config_dict(options["model"])
-    key = repr([options | {"model": config}, user_options])
-    if key in _engines:
-        return _engines[key]
-    with _keeping_process_settings(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        vllm = _import_vllm()
-        if not on_gpu:
-            kernels.allow_chunked_prompts()
-            if config.get("model_type", "").startswith("qwen3_5"):
-                kernels.import_qwen3_5()
-            kernels.import_models(config.get("architectures") or ())
-        _engines[key] = vllm.LLM(**options | user_options)
-    atexit.register(_wake, _engines[key])
-    return _engines[key]
-
-
-def _wake(llm: Any) -> None:
-    """vLLM's shutdown would unmap a sleeping engine's memory a second time."""
-    with suppress(RuntimeError):  # there is no room for it, after an error
-        if llm.llm_engine.is_sleeping():
-            torch.cuda.empty_cache()
-            llm.wake_up()
-
-
-@contextmanager
-def _keeping_process_settings() -> Iterator[None]:
-    """On a CPU, vLLM overwrites these for the whole process."""
-    variables = {name: os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "LD_PRELOAD", "RANK")}
-    os.environ["RANK"] = str(distributed.rank())  # among those that generate
-    set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads = set_num_threads
-        torch.set_num_threads(threads)
-        for name, value in variables.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-
-
 class VllmModel:
-    def __init__(self, source: ModelSource) -> None:
-        is_unwrapped = source.is_wrapped and not source.media
-        self.prefix = wrappers.decoder_prefix(source.meta_model()) if is_unwrapped else "model."
-        self.source = language_model(source)
+    """The policy as vLLM sees it."""
+
+    def __init__(self, policy: ModelSource) -> None:
+        self.source = language_model(policy)
         self.meta_model = self.source.meta_model()
+        self.decoder_prefix = "model."  # what the trainer's names for the decoder start with
+        if self.source is not policy:
+            self.decoder_prefix = wrappers.decoder_prefix(policy.meta_model())
 
     def folder(self) -> str:
-        return self.source.path if self.source.config_is_as_stored else config_folder(self.source)
+        """Return a folder where vLLM can read the config that the trainer uses."""
+        if self.source.config_is_as_stored:
+            return self.source.path
+        folder = tempfile.mkdtemp(prefix="picoverl-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        self.source.save(Path(folder))
+        return folder
 
-    def start(self, config: Config, dtype: torch.dtype, seed: int) -> Any:
-        """A `vllm.LLM` with no weights yet."""
-        rollout, source = config.rollout, self.source
-        max_length = config.data.max_prompt_length + config.data.max_response_length
-        options = {
-            "model": self.folder(),
-            "trust_remote_code": source.trust_remote_code,
-            "dtype": str(dtype).removeprefix("torch."),
-            "load_format": "dummy",  # the weights come from the trainer
-            "skip_tokenizer_init": True,  # token ids in, token ids out
-            "generation_config": "vllm",  # inherit no sampling settings from the checkpoint
-            "logprobs_mode": "processed_logprobs",  # after the temperature
-            "distributed_executor_backend": "external_launcher",
-            "tensor_parallel_size": rollout.tensor_model_parallel_size,
-            "distributed_timeout_seconds": config.trainer.nccl_timeout,
-            "seed": seed,
-            "max_model_len": max_length,
-            "max_num_seqs": rollout.max_num_seqs,
-            "enable_sleep_mode": torch.cuda.is_available(),
-            "gpu_memory_utilization": rollout.gpu_memory_utilization,
-            "enforce_eager": rollout.enforce_eager,
-        }
-        if source.media:
+    def extra_options(self, dtype: torch.dtype, max_length: int) -> dict[str, Any]:
+        """Return the options of `vllm.LLM` that media or a CPU need."""
+        options = {}
+        if self.source.media:
             from picoverl.extensions.media import for_vllm
 
-            options |= for_vllm.options(source.media)
-        cache_bytes = source.cache_elements_per_token * dtype.itemsize * max_length
-        torch.cuda.empty_cache()
-        return vllm_setup.start(options, rollout.engine_kwargs.vllm, cache_bytes)
+            options |= for_vllm.options(self.source.media)
+        if not torch.cuda.is_available():
+            from picoverl.extensions.vllm_cpu import startup
 
-    def skips_head(self, llm: Any) -> bool:
-        """A tied head is sent too, as vLLM may repack it. But some of its models have none."""
-        (modules,) = llm.apply_model(lambda own: [name for name, _ in own.named_modules()])
-        has_head = any(name.endswith("lm_head") for name in modules)
-        return not has_head and self.source.text_config.tie_word_embeddings
+            request_bytes = max_length * self.source.cache_elements_per_token * dtype.itemsize
+            options |= startup.options(request_bytes, has_real_kernels(on_gpu=False))
+        return options
 
-    def weights(self, weights: Weights, llm: Any) -> Weights:
-        """For the `reload_weights` of this `vllm.LLM`."""
-        if self.skips_head(llm):
-            weights = (each for each in weights if each[0] != "lm_head.weight")
-        weights = ((name.replace(self.prefix, "model.", 1), tensor) for name, tensor in weights)
+    def with_vllm_names(self, weights: Weights, llm: Any) -> Weights:
+        """Return the trainer's weights in the names and layout that `reload_weights` expects."""
+        weights = self._renamed(weights, skip_head=self.skips_head(llm))
         weights = as_stored(weights, self.meta_model)
         if self.source.media:
             from picoverl.extensions.media import for_vllm
 
-            llm.llm_engine.reset_encoder_cache()  # or it would count on features that are dropped
+            llm.llm_engine.reset_encoder_cache()  # or vLLM would rely on features that are dropped
             llm.apply_model(for_vllm.take_the_trainers_positions)
             return for_vllm.renamed(weights)
         if self.source.config.model_type == "gpt_oss":
-            return _for_gpt_oss(weights, *llm.apply_model(lambda own: dict(own.named_parameters())))
+            (parameters,) = llm.apply_model(lambda model: dict(model.named_parameters()))
+            return _for_gpt_oss(weights, parameters)
         return weights
+
+    def skips_head(self, llm: Any) -> bool:
+        """Return whether the head is tied and vLLM's model has no module for it.
+
+        Otherwise even a tied head is sent, since vLLM may keep a repacked copy.
+        """
+        (names,) = llm.apply_model(lambda model: list(dict(model.named_modules())))
+        has_head = any(name.endswith("lm_head") for name in names)
+        return not has_head and self.source.text_config.tie_word_embeddings
+
+    def _renamed(self, weights: Weights, skip_head: bool) -> Weights:
+        for name, tensor in weights:
+            if not (skip_head and name == "lm_head.weight"):
+                yield name.replace(self.decoder_prefix, "model.", 1), tensor
 
 
 def _for_gpt_oss(weights: Weights, parameters: dict[str, Tensor]) -> Weights:
-    """vLLM's loader copies its sinks and its stacks of experts straight into the parameters.
+    """Copy the attention sinks directly, and send the experts one by one.
 
-    In a reload those are stand-ins on the meta device, so both would be lost without a word.
+    vLLM's loader copies sinks and stacked experts straight into its parameters. During a reload
+    those are placeholders on the meta device, so both would be silently lost.
     """
     from vllm.distributed import get_tensor_model_parallel_rank
 
     for name, tensor in weights:
         module, _, kind = name.rpartition(".")
         if kind == "sinks":
-            own = parameters[name.replace(".self_attn.", ".attn.")]
-            own.data.copy_(tensor.split(len(own))[get_tensor_model_parallel_rank()])
+            local_sinks = parameters[name.replace(".self_attn.", ".attn.")]
+            shards = tensor.split(len(local_sinks))
+            local_sinks.data.copy_(shards[get_tensor_model_parallel_rank()])
         elif module.endswith(".experts"):
-            yield from ((f"{module}.{index}.{kind}", each) for index, each in enumerate(tensor))
+            for index, expert in enumerate(tensor):
+                yield f"{module}.{index}.{kind}", expert
         else:
             yield name, tensor

@@ -1,1 +1,4 @@
-"""Worker processes for users' code. Nothing here imports torch, so a worker can be small."""
+"""Runs users' code in threads or in worker processes, under a time limit.
+
+Nothing here imports torch, so that a worker process can be small.
+"""

@@ -1,7 +1,8 @@
-"""A small process that forks the workers, and ends them with all that they have started.
+"""A small process that forks the workers, and ends them with everything that they have started.
 
-A worker that was forked from a grown rank would keep every page that the rank later frees. And a
-rank that is killed cannot clean up, but this process can: it adopts all orphans below it.
+The rank does not fork them itself, for two reasons. A fork of a large rank would keep every page
+that the rank later frees. And a rank that is killed cannot clean up, whereas this process can: it
+adopts all orphans below it.
 """
 
 import ctypes
@@ -29,115 +30,128 @@ from picoverl import processes
 from picoverl.runner.worker import Function, work
 
 SECONDS_TO_EXIT = 2.0  # for workers to run their exit handlers, once the pool is closed
-_NUMBER = struct.Struct("q")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_BOOT = f"""import json, sys
-sys.path[:], sys.argv[:], *given = json.loads(sys.argv[1])
+# Each request and each reply is one number. A request that carries a pipe starts a worker, and is
+# answered with its process id. Any other is the id of a worker to end, answered with its status.
+_MESSAGE = struct.Struct("q")
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_STARTUP_CODE = f"""import json, sys
+sys.path[:], sys.argv[:], *arguments = json.loads(sys.argv[1])
 from {__name__} import main
-main(*given)"""
+main(*arguments)"""
 
 
 class ForkServer:
-    """The rank's side. With `libraries`, the server is a new interpreter that imports those, and
-    each worker unpickles `function`. Without, it is a fork of this process as it is now."""
+    """The rank's handle on the server.
+
+    If `libraries` is None, the server is a fork of this process as it is now. Otherwise it is a
+    new interpreter that imports those libraries, and each worker unpickles `function`.
+    """
 
     def __init__(self, function: Function, libraries: Sequence[str] | None) -> None:
-        with suppress(ValueError, OSError):  # each worker takes a descriptor
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self.control, theirs = socket.socketpair()
+        with suppress(ValueError, OSError):  # each worker takes a file descriptor
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self.lock = threading.Lock()
-        with theirs:
+        self.control, servers_end = socket.socketpair()
+        with servers_end:
             if libraries is None:
-                self.join = _fork(theirs, function)
+                self.join = _fork(servers_end, function)
             else:
                 pickled = pickle.dumps(function)
-                self.join = _spawn(theirs, libraries)
+                self.join = _spawn(servers_end, libraries)
                 with Connection(os.dup(self.control.fileno())) as pipe:
                     pipe.send_bytes(pickled)
 
     def start_worker(self) -> tuple[int, Connection]:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            return self._ask(0, theirs.fileno()), Connection(ours.detach())
+        """Return a new worker's process id, and the pipe to it."""
+        our_end, workers_end = socket.socketpair()
+        with workers_end:
+            pid = self._request(0, workers_end.fileno())
+        return pid, Connection(our_end.detach())
 
     def end_worker(self, pid: int) -> int:
-        """Its exit status, negative for a signal."""
-        return self._ask(pid)
+        """Kill a worker and its children. Return its exit status, negative for a signal."""
+        return self._request(pid)
 
-    def _ask(self, number: int, *descriptors: int) -> int:
+    def _request(self, number: int, *descriptors: int) -> int:
         with self.lock, suppress(ConnectionError):
-            socket.send_fds(self.control, [_NUMBER.pack(number)], descriptors)
-            if reply := self.control.recv(_NUMBER.size):
-                return int(_NUMBER.unpack(reply)[0])
-        raise RuntimeError("The process that keeps the workers for your code was killed.")
+            socket.send_fds(self.control, [_MESSAGE.pack(number)], descriptors)
+            reply = self.control.recv(_MESSAGE.size)
+            if reply:
+                return int(_MESSAGE.unpack(reply)[0])
+        raise RuntimeError("The process that manages the workers for your code was killed.")
 
     def close(self) -> None:
         with self.control, suppress(OSError):
-            self.control.shutdown(socket.SHUT_RDWR)  # unlike closing, whoever else holds it
+            # Closing would not tell the server, if a fork of this process holds the socket too.
+            self.control.shutdown(socket.SHUT_RDWR)
             self.join()
 
 
 def _fork(control: socket.socket, function: Function) -> Callable[[], Any]:
+    """Start the server as a fork. Return a function that waits for it to exit."""
     parent = os.getpid()
-    if pid := os.fork():
+    pid = os.fork()
+    if pid != 0:
         return functools.partial(os.waitpid, pid, 0)
     try:
         _Server(control, parent).run(function)
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)  # never back into the rank's own code
+        os._exit(0)  # a fork must never return into the rank's code
 
 
 def _spawn(control: socket.socket, libraries: Sequence[str]) -> Callable[[], Any]:
-    given = [list(map(str, sys.path)), sys.argv, control.fileno(), os.getpid(), libraries]
-    return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, json.dumps(given)],
+    """Start the server in a new interpreter. Return a function that waits for it to exit."""
+    arguments = [list(map(str, sys.path)), sys.argv, control.fileno(), os.getpid(), libraries]
+    process = subprocess.Popen(
+        [sys.executable, "-c", _STARTUP_CODE, json.dumps(arguments)],
         stdin=subprocess.DEVNULL,
         env={"OMP_NUM_THREADS": "1", **os.environ},
         pass_fds=[control.fileno()],
-    ).wait
+    )
+    return process.wait
 
 
 def main(descriptor: int, parent: int, libraries: list[str]) -> None:
+    """Run the server in the interpreter that `_spawn` started."""
     os.set_inheritable(descriptor, False)
     server = _Server(socket.socket(fileno=descriptor), parent)
     with Connection(os.dup(descriptor)) as pipe:
-        function = pipe.recv_bytes()
+        pickled_function = pipe.recv_bytes()
     for name in libraries:
-        with suppress(ImportError):  # the worker will say so, if it matters
+        with suppress(ImportError):  # the worker will report it, if it matters
             importlib.import_module(name)
-    server.run(function)
+    server.run(pickled_function)
 
 
 class _Server:
     def __init__(self, control: socket.socket, parent: int) -> None:
-        self.control, self.parent = control, parent
-        self.pipes: dict[int, socket.socket] = {}  # of the live workers, by their process ids
-        self.statuses: dict[int, int] = {}  # of the dead ones
-        os.setsid()  # the rank decides what Ctrl-C means
+        self.control = control
+        self.parent = parent
+        self.pipes: dict[int, socket.socket] = {}  # of the live workers, by process id
+        self.exit_statuses: dict[int, int] = {}  # of the dead ones
+        os.setsid()  # leave Ctrl-C to the rank
         for number in processes.SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self, function: Function | bytes) -> None:
-        """It returns in the workers too, so that they exit as a script does."""
-        if pipe := self._serve():
+        """Serve, and then clean up. Workers return from here too, and so exit as a script does."""
+        pipe = self._serve()
+        if pipe is None:
+            self._end_all()
+        else:
             self._become_a_worker()
-            return work(Connection(pipe.detach()), function)
-        for pipe in self.pipes.values():
-            _hang_up(pipe)
-        deadline = time.monotonic() + SECONDS_TO_EXIT
-        while self._reap() and self.pipes and time.monotonic() < deadline:
-            time.sleep(0.005)
-        deadline += SECONDS_TO_EXIT
-        while self._reap() and time.monotonic() < deadline:  # again, for those started meanwhile
-            processes.end_descendants()
-            time.sleep(0.005)
+            work(Connection(pipe.detach()), function)
 
     def _serve(self) -> socket.socket | None:
-        """Until the rank closes the pool or dies. In a new worker, it returns that one's pipe."""
+        """Answer requests until the rank closes the pool or dies, and then return None.
+
+        In a newly forked worker, return its pipe.
+        """
         requests = select.poll()
         requests.register(self.control, select.POLLIN)
         with suppress(ConnectionError):
@@ -145,41 +159,60 @@ class _Server:
                 self._reap()
                 if not requests.poll(100):
                     continue
-                request, descriptors, *_ = socket.recv_fds(self.control, _NUMBER.size, 1)
+                request, descriptors, _, _ = socket.recv_fds(self.control, _MESSAGE.size, 1)
                 if not request:
                     break
-                if not descriptors:
-                    reply = self._end(_NUMBER.unpack(request)[0])
-                else:
+                if descriptors:
                     pipe = socket.socket(fileno=descriptors[0])
-                    if not (reply := os.fork()):
+                    pid = os.fork()
+                    if pid == 0:
                         pipe.set_inheritable(False)
                         return pipe
-                    self.pipes[reply] = pipe
-                self.control.sendall(_NUMBER.pack(reply))
+                    self.pipes[pid] = pipe
+                    self.control.sendall(_MESSAGE.pack(pid))
+                else:
+                    (pid,) = _MESSAGE.unpack(request)
+                    self.control.sendall(_MESSAGE.pack(self._end_worker(pid)))
         return None
 
-    def _end(self, pid: int) -> int:
+    def _end_worker(self, pid: int) -> int:
         if pid in self.pipes:
-            processes.end_descendants(pid, and_itself=True)
-            self._bury(*os.waitpid(pid, 0))
-        return self.statuses.pop(pid)
+            processes.end_tree(pid)
+            self._record_exit(*os.waitpid(pid, 0))
+        return self.exit_statuses.pop(pid)
+
+    def _end_all(self) -> None:
+        """Give the workers time to exit by themselves, and then kill whatever is left."""
+        for pipe in self.pipes.values():
+            _hang_up(pipe)
+        deadline = time.monotonic() + SECONDS_TO_EXIT
+        while self._reap() and self.pipes and time.monotonic() < deadline:
+            time.sleep(0.005)
+        deadline += SECONDS_TO_EXIT
+        while self._reap() and time.monotonic() < deadline:  # more may have started meanwhile
+            processes.end_descendants()
+            time.sleep(0.005)
 
     def _reap(self) -> bool:
-        """Returns whether any child is left."""
-        with suppress(ChildProcessError):
-            while (dead := os.waitpid(-1, os.WNOHANG))[0]:
-                self._bury(*dead)
-            return True
-        return False
+        """Collect the children that have exited. Return whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self._record_exit(pid, status)
 
-    def _bury(self, pid: int, status: int) -> None:
-        if pipe := self.pipes.pop(pid, None):
-            self.statuses[pid] = os.waitstatus_to_exitcode(status)
-            with suppress(OSError):
-                os.killpg(pid, signal.SIGKILL)
-            _hang_up(pipe)  # so the rank hears of it, though a child may hold the pipe open
-            pipe.close()
+    def _record_exit(self, pid: int, status: int) -> None:
+        if pid not in self.pipes:  # an adopted orphan
+            return
+        self.exit_statuses[pid] = os.waitstatus_to_exitcode(status)
+        with suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        pipe = self.pipes.pop(pid)
+        _hang_up(pipe)  # this tells the rank, even if the worker's child holds the pipe open
+        pipe.close()
 
     def _become_a_worker(self) -> None:
         for other in (self.control, *self.pipes.values()):
@@ -188,12 +221,13 @@ class _Server:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for number in processes.SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        # Or all workers would draw the same numbers.
-        if torch := sys.modules.get("torch"):
+        # Without new seeds, all workers would draw the same random numbers.
+        if "torch" in sys.modules:
+            torch = sys.modules["torch"]
             torch.set_num_threads(1)  # a fork has none of its parent's threads
             torch.default_generator.seed()
-        if random := sys.modules.get("numpy.random"):
-            random.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
 
 
 def _hang_up(pipe: socket.socket) -> None:

@@ -1,8 +1,8 @@
-"""Calls a function in worker processes, under a time limit that no loop in it can escape.
+"""Calls a function in worker processes, under a time limit that the function cannot escape.
 
-A thread cannot be stopped, and an alarm can be caught or replaced. A process can be killed. This is
-no library's pool, since those leave a killed worker's children running, charge a call for its wait
-for a core, and cannot keep a conversation in one worker.
+A thread cannot be stopped, and an alarm can be caught or replaced, but a process can be killed.
+The usual process pools do not serve: they leave a killed worker's children running, count a wait
+for a core as the call's time, and cannot keep a conversation in one worker.
 """
 
 import pickle
@@ -20,28 +20,33 @@ import psutil
 
 from picoverl import processes, user_code
 from picoverl.errors import printable
+from picoverl.runner.calls import Outcome, Runner
 from picoverl.runner.fork_server import ForkServer
 from picoverl.runner.worker import Caller, Failure, Function, seconds_queued
-from picoverl.user_code import Outcome
 
-LARGEST_SHARE = 64
+MAX_CHUNK = 64  # calls that a worker is sent in one message
 SECONDS_TO_IMPORT = 600
-# Large, and safe to fork once imported. Workers share them, and import all else for themselves.
+# These are large, and safe to fork once imported. So the workers share one copy of each.
 SHARED_LIBRARIES = ("numpy", "torch", "pandas", "scipy", "sympy", "transformers", "math_verify")
 
 
 class CallError(Exception):
-    """The message is the call's traceback."""
+    """A call raised an exception of this `kind`, with this `message`. It prints as a traceback."""
 
-    def __init__(self, index: int, cause: str, kind: str = "", message: str = "") -> None:
-        super().__init__(printable(cause))
-        self.index, self.kind, self.message = index, kind, message
+    def __init__(self, traceback: str, kind: str, message: str) -> None:
+        super().__init__(printable(traceback))
+        self.kind = kind
+        self.message = message
 
 
 class Crash(CallError):
-    def __init__(self, index: int, status: int) -> None:
-        how = f"exit status {status}" + (f" ({signal.strsignal(-status)})" if status < 0 else "")
-        super().__init__(index, f"Its process died, with {how}.", "Crash", how)
+    """A worker died during a call."""
+
+    def __init__(self, status: int) -> None:
+        message = f"exit status {status}"
+        if status < 0:
+            message += f" ({signal.strsignal(-status)})"
+        super().__init__(f"Its process died, with {message}.", "Crash", message)
 
 
 class CannotStart(RuntimeError):
@@ -52,44 +57,48 @@ class CannotStart(RuntimeError):
 class _Worker:
     pid: int
     pipe: Connection
-    share: list[int] = field(default_factory=list)  # the calls that it still owes
-    began: float = 0.0  # the first of those
-    queued: float = 0.0  # `seconds_queued` at that time
+    pending: list[int] = field(default_factory=list)  # indices of its calls; the first is running
+    started: float = 0.0  # when the running call began
+    queued_before: float = 0.0  # `seconds_queued` at that time
     deadline: float = 0.0
 
-    def begin(self, timeout: float) -> None:
-        self.began = time.monotonic()
-        self.deadline = self.began + timeout
+    def start_clock(self, timeout: float) -> None:
+        self.started = time.monotonic()
+        self.deadline = self.started + timeout
 
-    def is_late(self, timeout: float) -> bool:
-        """The time that a call or its new processes have waited for a core is not its own."""
+    def has_timed_out(self, timeout: float) -> bool:
+        """Extend the deadline by the call's wait for a core, and return whether it has passed."""
         if time.monotonic() < self.deadline:
             return False
-        waits = [seconds_queued(self.pid) - self.queued]
-        call_began = time.time() - (time.monotonic() - self.began)
+        waits = [seconds_queued(self.pid) - self.queued_before]
+        started_by_wall_clock = time.time() - (time.monotonic() - self.started)
         for child in processes.descendants(self.pid):
             with suppress(psutil.Error):
-                if child.create_time() > call_began - 1:  # it is exact to a second
+                if child.create_time() > started_by_wall_clock - 1:  # it is exact to a second
                     waits.append(seconds_queued(child.pid))
-        self.deadline = self.began + timeout + max(waits)
+        self.deadline = self.started + timeout + max(waits)
         return time.monotonic() > self.deadline - 0.01 * timeout
 
 
-class Pool:
-    """With a size of 0, `function` is called in this process, with no time limit.
+class Pool(Runner):
+    """A runner with `size` worker processes, and more if keys need them.
 
-    Workers are forks of this process as it is now, so it may be a closure. But a fork has no
-    threads and shares its connections. So if `function` runs `user_files`, each worker unpickles
-    it in a new interpreter, and thereby imports them as a script would.
+    By default the workers are forks of this process as it is now, so `function` may be a closure.
+    But a fork has none of its parent's threads, and shares its connections. So if `function` runs
+    `user_files`, each worker unpickles it in a new interpreter, which imports those files as a
+    script would. With a size of 0, `function` is called in this process, with no time limit.
     """
 
     def __init__(self, function: Function, size: int, user_files: Iterable[str] = ()) -> None:
-        self.size, self.caller = size, Caller(function)
-        self.workers: dict[Hashable, _Worker] = {}
+        self.size = size
+        self.caller = Caller(function)
+        self.workers: dict[Hashable, _Worker] = {}  # by key; calls without keys use 0, 1, ...
         self.idle: list[_Worker] = []
-        self.server = ForkServer(function, _libraries_in(user_files)) if size else None
+        self.server: ForkServer | None = None
+        if size > 0:
+            self.server = ForkServer(function, _libraries_to_preload(list(user_files)))
         try:
-            self._provide(range(size))
+            self._ensure_workers(range(size))
         except BaseException:
             self.close()
             raise
@@ -97,116 +106,143 @@ class Pool:
     def outcomes(
         self, arguments: Sequence[Any], timeout: float, keys: Sequence[Hashable] | None = None
     ) -> Iterator[tuple[int, Outcome]]:
-        """Each call's index and outcome, as they finish. Read it to its end, or close the pool.
-
-        With `keys`, each key has a worker to itself until `release`, however many that takes.
-        Several threads may then call this at once, each with keys of its own.
-        """
-        # Pickled one by one, so that a call that changes its argument cannot change another's.
-        if not self.size:
+        # Arguments are pickled one by one, so that a call which changes its own changes no other.
+        if self.size == 0:
             for index, argument in enumerate(arguments):
-                yield index, as_outcome(index, self.caller.attempt(pickle.dumps(argument)))
+                yield index, as_outcome(self.caller.call(pickle.dumps(argument)))
             return
-        queues: dict[Hashable, list[int]] = {}  # for each worker's key
-        for index, key in enumerate(keys or ()):
-            queues.setdefault(key, []).append(index)
-        if keys is None:  # all take from one
-            queues = dict.fromkeys(range(self.size), list(range(len(arguments))))
+
+        queues = self._queues(len(arguments), keys)
         busy: dict[Hashable, _Worker] = {}
         while busy or any(queues.values()):
             free = [key for key, queue in queues.items() if queue and key not in busy]
-            self._provide(free)
-            for key in (key for key in free if queues[key]):
+            self._ensure_workers(free)
+            for key in free:
+                if not queues[key]:  # other workers have emptied the queue that they share
+                    continue
                 worker = busy[key] = self.workers[key]
-                worker.share = _take_share(queues[key], 1 if keys else self.size)
+                worker.pending = _take_chunk(queues[key], 1 if keys else self.size)
                 with suppress(ConnectionError):  # it has died, as reading will show
-                    worker.pipe.send([pickle.dumps(arguments[index]) for index in worker.share])
-                worker.begin(timeout)
-            patience = min(each.deadline for each in busy.values()) - time.monotonic()
-            ready = set(wait([each.pipe for each in busy.values()], min(max(0.0, patience), 60)))
+                    worker.pipe.send([pickle.dumps(arguments[index]) for index in worker.pending])
+                worker.start_clock(timeout)
+
+            ready = _wait_for_a_reply_or_deadline(list(busy.values()))
             for key, worker in list(busy.items()):
-                if worker.pipe in ready or (worker.is_late(timeout) and not worker.pipe.poll()):
-                    yield self._next_outcome(key, timeout)
-                    if key not in self.workers:  # its successor makes the other calls
-                        queues[key] += worker.share
-                    if key not in self.workers or not worker.share:
-                        del busy[key]
+                if worker.pipe not in ready and not worker.has_timed_out(timeout):
+                    continue
+                yield self._finish_call(key, timeout)
+                if key not in self.workers:  # it has ended, and a new worker makes its other calls
+                    queues[key] += worker.pending
+                    del busy[key]
+                elif not worker.pending:
+                    del busy[key]
 
-    def _next_outcome(self, key: Hashable, timeout: float) -> tuple[int, Outcome]:
+    def _queues(self, count: int, keys: Sequence[Hashable] | None) -> dict[Hashable, list[int]]:
+        """Return the indices of the calls that each worker may take, by its key."""
+        if keys is None:
+            shared_queue = list(range(count))
+            return dict.fromkeys(range(self.size), shared_queue)
+        queues: dict[Hashable, list[int]] = {}
+        for index, key in enumerate(keys):
+            queues.setdefault(key, []).append(index)
+        return queues
+
+    def _finish_call(self, key: Hashable, timeout: float) -> tuple[int, Outcome]:
+        """Read a worker's reply. If there is none, the call has timed out: kill the worker."""
         worker = self.workers[key]
-        index = worker.share.pop(0)
+        index = worker.pending.pop(0)
         if not worker.pipe.poll():
-            self._end(key)
-            return index, Outcome.late(timeout)
+            self._kill(key)
+            return index, Outcome.of_timeout(timeout)
         try:
-            result, worker.queued = worker.pipe.recv()
+            result, worker.queued_before = worker.pipe.recv()
         except (EOFError, OSError):
-            return index, Outcome(error=Crash(index, self._end(key)))
-        worker.begin(timeout)
-        return index, as_outcome(index, result)
+            return index, Outcome(error=Crash(self._kill(key)))
+        worker.start_clock(timeout)
+        return index, as_outcome(result)
 
-    def _provide(self, keys: Iterable[Hashable]) -> None:
-        """A worker for each key. New ones import at the same time, and no call pays for that."""
-        new = []
-        for key in (key for key in keys if key not in self.workers):
+    def _ensure_workers(self, keys: Iterable[Hashable]) -> None:
+        """Give each key a worker. New ones import in parallel, before any call's clock starts."""
+        new_keys = []
+        for key in keys:
+            if key in self.workers:
+                continue
             assert self.server
-            try:
+            try:  # another thread may take the last idle worker at any time
                 self.workers[key] = self.idle.pop()
             except IndexError:
                 self.workers[key] = _Worker(*self.server.start_worker())
-                new.append(key)
-        for key in new:
-            worker = self.workers[key]
-            if not worker.pipe.poll(SECONDS_TO_IMPORT):
-                raise CannotStart(f"A worker's imports took over {SECONDS_TO_IMPORT} s.")
-            try:
-                failure, worker.queued = worker.pipe.recv()
-            except (EOFError, OSError):
-                raise CannotStart(
-                    f"A worker's imports failed: {Crash(0, self._end(key))}"
-                ) from None
-            if failure:
-                raise CannotStart(f"A worker's imports failed: {failure.message}")
+                new_keys.append(key)
+        for key in new_keys:
+            self._wait_until_ready(key)
 
-    def release(self, key: Hashable) -> None:
-        """Its worker may serve another key."""
-        if key in self.workers:
-            self.idle.append(self.workers.pop(key))
+    def _wait_until_ready(self, key: Hashable) -> None:
+        worker = self.workers[key]
+        if not worker.pipe.poll(SECONDS_TO_IMPORT):
+            raise CannotStart(f"A worker's imports took over {SECONDS_TO_IMPORT} s.")
+        try:
+            failure, worker.queued_before = worker.pipe.recv()
+        except (EOFError, OSError):
+            crash = Crash(self._kill(key))
+            raise CannotStart(f"A worker's imports failed: {crash}") from None
+        if failure:
+            raise CannotStart(f"A worker's imports failed: {failure.message}")
 
-    def _end(self, key: Hashable) -> int:
+    def _kill(self, key: Hashable) -> int:
+        """End a worker with its children, and return its exit status."""
         assert self.server
         worker = self.workers.pop(key)
         with worker.pipe:
             return self.server.end_worker(worker.pid)
+
+    def keys(self) -> list[Any]:
+        return list(self.workers)
+
+    def release(self, key: Hashable) -> None:
+        if key in self.workers:
+            self.idle.append(self.workers.pop(key))
 
     def close(self) -> None:
         if self.server:
             self.server.close()
         for worker in [*self.workers.values(), *self.idle]:
             worker.pipe.close()
-        self.server, self.workers, self.idle = None, {}, []
+        self.server = None
+        self.workers = {}
+        self.idle = []
 
 
-def _take_share(waiting: list[int], workers: int) -> list[int]:
-    """Many calls to a message, and fewer towards the end, so that all workers end together.
-
-    Neighbours go to different workers, as the samples of one prompt tend to be slow together.
-    """
-    places = slice(0, min(len(waiting) // 4, LARGEST_SHARE * workers) + 1, workers)
-    share = waiting[places]
-    del waiting[places]
-    return share
-
-
-def _libraries_in(files: Iterable[str]) -> list[str] | None:
-    if any(file in user_code.IN_MEMORY for file in files):  # only a fork has those
-        return None
-    sources = [Path(file).expanduser().read_bytes() for file in files]
-    imported = set(re.findall(rb"^(?:import|from) (\w+)", b"\n".join(sources), re.MULTILINE))
-    return [name for name in SHARED_LIBRARIES if name.encode() in imported] if sources else None
-
-
-def as_outcome(index: int, result: Any) -> Outcome:
+def as_outcome(result: Any) -> Outcome:
+    """Convert a worker's reply, which is a value or a `Failure`."""
     if isinstance(result, Failure):
-        return Outcome(error=CallError(index, result.traceback, result.kind, result.message))
+        return Outcome(error=CallError(result.traceback, result.kind, result.message))
     return Outcome(result)
+
+
+def _wait_for_a_reply_or_deadline(workers: list[_Worker]) -> set[Any]:
+    """Return the pipes that have a reply."""
+    seconds = min(worker.deadline for worker in workers) - time.monotonic()
+    seconds = min(max(0.0, seconds), 60)  # a deadline may be infinite
+    return set(wait([worker.pipe for worker in workers], seconds))
+
+
+def _take_chunk(queue: list[int], workers: int) -> list[int]:
+    """Remove and return calls for one message: fewer towards the end, so all workers end together.
+
+    Neighbouring calls go to different workers, as one prompt's samples tend to be slow together.
+    """
+    end = min(len(queue) // 4, MAX_CHUNK * workers) + 1
+    chunk = queue[:end:workers]
+    del queue[:end:workers]
+    return chunk
+
+
+def _libraries_to_preload(files: list[str]) -> list[str] | None:
+    """Return the shared libraries that these files import, or None if workers must be forks."""
+    if not files or any(file in user_code.IN_MEMORY for file in files):
+        return None
+    imported = set()
+    for file in files:
+        source = Path(file).expanduser().read_bytes()
+        imported.update(re.findall(rb"^(?:import|from) (\w+)", source, re.MULTILINE))
+    return [name for name in SHARED_LIBRARIES if name.encode() in imported]

@@ -1,4 +1,4 @@
-"""What a worker process does: it makes the calls that it is sent, one after another."""
+"""A worker process: it makes the calls that it is sent, one after another."""
 
 import asyncio
 import functools
@@ -17,7 +17,7 @@ Function = Callable[[Any], Any]
 
 
 class Failure(NamedTuple):
-    """An exception as text, since not every one survives the way between processes."""
+    """An exception as text, because not every exception can be pickled."""
 
     kind: str
     message: str
@@ -29,48 +29,54 @@ class Failure(NamedTuple):
 
 
 class Caller:
-    """Calls a plain or async function."""
+    """Calls a plain or an async function."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
 
     @functools.cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
-        return asyncio.new_event_loop()  # kept for its open sessions
+        """Return one event loop for all calls, since they may share open HTTP sessions."""
+        return asyncio.new_event_loop()
 
-    def attempt(self, argument: bytes) -> Any:
-        """The result, or a `Failure`."""
+    def call(self, pickled_argument: bytes) -> Any:
+        """Return the function's result, or a `Failure`."""
         try:
-            result = self.function(pickle.loads(argument))
-            return self.loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            result = self.function(pickle.loads(pickled_argument))
+            if inspect.isawaitable(result):
+                return self.loop.run_until_complete(result)
+            return result
         except (Exception, SystemExit) as error:
             return Failure.of(error)
 
 
 def seconds_queued(pid: int) -> float:
-    """How long a process has waited for a core. Only Linux tells."""
+    """Return how long a process has waited for a core. It is 0 on systems other than Linux."""
     with suppress(OSError):
-        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+        nanoseconds = Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]
+        return int(nanoseconds) / 1e9
     return 0.0
 
 
 def work(pipe: Connection, function: Function | bytes) -> None:
-    """It answers once when it is ready, and then once for each call."""
+    """Reply once when ready, and then once for each call, until the pool closes the pipe."""
     pid = os.getpid()
 
-    def answer(result: Any) -> None:
+    def reply(result: Any) -> None:
         if os.getpid() != pid:  # a call has forked, and this is its child
             os._exit(0)
         with suppress(OSError):
             sys.stdout.flush()
         pipe.send((result, seconds_queued(pid)))
 
-    with suppress(EOFError, ConnectionError):  # the pool is closed
+    with suppress(EOFError, ConnectionError):
         try:
+            # Unpickling the function imports the user's file.
             caller = Caller(pickle.loads(function) if isinstance(function, bytes) else function)
         except Exception as error:
-            return answer(Failure.of(error))
-        answer(None)
+            reply(Failure.of(error))
+            return
+        reply(None)
         while True:
             for argument in pipe.recv():
-                answer(caller.attempt(argument))
+                reply(caller.call(argument))

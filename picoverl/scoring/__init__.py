@@ -1,1 +1,1 @@
-"""Ways to run a scorer: in worker processes, from a user's file, or as a model."""
+"""Support for rewards.py: maths answers, users' reward functions, and their results."""

@@ -1,11 +1,11 @@
-"""A reward function of the user's, in verl's form or in TRL's. Its parameters say what it gets.
+"""A user's reward function, in verl's form or in TRL's. Its parameters' names say what it gets.
 
-This runs in the worker processes, and so imports no torch.
+Worker processes load this file, so it imports no torch.
 """
 
 import inspect
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from picoverl import user_code
@@ -13,117 +13,180 @@ from picoverl.errors import ConfigError, did_you_mean
 from picoverl.scoring.results import BadResult, Result, as_json, as_result
 
 KEY = "reward.custom_reward_function"
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")  # verl's
-ON_REQUEST = ("prompt", "prompt_ids", "response_ids", "finish_reason")
-OF_THE_CALL = ("split", "step")  # no lists, even where all else is
-TRL_LISTS = ("prompts", "completions", "completion_ids")
-TRL_OTHERS = ("trainer_state", "log_extra", "log_metric")
+VERL_INPUTS = ("data_source", "solution_str", "ground_truth", "extra_info")  # **kwargs gets these
+INPUTS = (*VERL_INPUTS, "prompt", "prompt_ids", "response_ids", "finish_reason", "split", "step")
+TRL_INPUTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
 
 
 class TrainerState(NamedTuple):
-    """As much of TRL's as reward functions read."""
+    """The fields of TRL's `TrainerState` that reward functions read."""
 
-    global_step: int = 0  # steps done
-    max_steps: int = 0
+    global_step: int  # steps completed
+    max_steps: int
+
+
+class Source(NamedTuple):
+    """Where an argument comes from: a column of the data, or one of the inputs above."""
+
+    name: str
+    is_column: bool
 
 
 class Call(NamedTuple):
     arguments: dict[str, Any]
-    lengths: list[int]  # of its samples' responses
+    lengths: list[int]  # of the responses that it scores
 
 
 class RewardFunction:
-    """`manager` is reward.reward_manager.name, and `extra` are the reward_kwargs."""
+    """`manager` is reward.reward_manager.name, and `fixed_arguments` are the reward_kwargs."""
 
-    def __init__(self, path: str, name: str, manager: str, extra: dict[str, Any]) -> None:
-        self.path, self.name, self.extra = path, name, extra
-        self.function = self.loaded = user_code.load(KEY, path, name)
-        parameters = inspect.signature(self.function).parameters.values()
-        named = [x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
-        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.named = [each.name for each in named if each.name not in extra]
-        self.required = [x.name for x in named if x.default is x.empty and x.name not in extra]
-        self.is_trl = "completions" in self.named or "completion_ids" in self.named
-        self.scope = manager if manager in ("group", "batch") else "sample"
-        self.scope = "group" if self.is_trl and self.scope == "sample" else self.scope
-        callables = (self.function, type(self.function).__call__)
-        self.is_async = any(map(inspect.iscoroutinefunction, callables))
-        self.columns: set[str] = set()  # of all the data, as far as it is known
+    def __init__(self, path: str, name: str, manager: str, fixed_arguments: dict[str, Any]) -> None:
+        self.path = path
+        self.name = name
+        self.fixed_arguments = fixed_arguments
+        self.function = user_code.load(KEY, path, name)
+        self.columns: set[str] = set()  # of all the data, once `check_columns` has been told
+
+        named = user_code.named_parameters(self.function)
+        self.parameters = [name for name in named if name not in fixed_arguments]
         try:
-            inspect.signature(self.function).bind(**dict.fromkeys(self.named), **extra)
+            inspect.signature(self.function).bind(
+                **dict.fromkeys(self.parameters), **fixed_arguments
+            )
         except TypeError as error:
             raise ConfigError(
                 f"{KEY}: {name} must take its inputs and its reward_kwargs by name, but: {error}."
             ) from None
 
+        callables = (self.function, type(self.function).__call__)  # it may be an object
+        self.is_async = any(map(inspect.iscoroutinefunction, callables))
+        self.is_trl = "completions" in self.parameters or "completion_ids" in self.parameters
+        # One call scores a "sample", a "group" or the "batch".
+        if manager in ("group", "batch"):
+            self.scope = manager
+        elif self.is_trl:
+            self.scope = "group"
+        else:
+            self.scope = "sample"
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not self.loaded}
+        return vars(self) | {"function": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker imports the file for itself."""
-        self.function = self.loaded = user_code.load(KEY, state["path"], state["name"])
+        """Import the file anew, in a worker."""
         vars(self).update(state)
+        self.function = user_code.load(KEY, self.path, self.name)
 
-    def _source(self, name: str, columns: Collection[str]) -> tuple[str, bool] | None:
-        """The input that a parameter stands for, and whether that is a column."""
-        own = (*ARGUMENTS, *ON_REQUEST, *OF_THE_CALL)
-        if self.is_trl and name in (*TRL_LISTS, *TRL_OTHERS):
-            return name, False
-        if name in columns and (name not in own or (self.is_trl and name != "prompt")):
-            return name, True
-        singular = name.removesuffix("s") if self.scope != "sample" and name not in own else name
-        return (singular, singular not in own) if singular in (*own, *columns) else None
-
-    def check_inputs(self) -> None:
-        known = [*ARGUMENTS, *ON_REQUEST, *OF_THE_CALL, *sorted(self.columns)]
-        for name in self.required:
-            if self._source(name, self.columns) is None:
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Note the data's columns, and refuse a required parameter that nothing supplies."""
+        self.columns.update(columns)
+        known = [*INPUTS, *sorted(self.columns)]
+        for name in user_code.required_names(self.function):
+            if name not in self.fixed_arguments and self._source(name, self.columns) is None:
                 raise ConfigError(
                     f"{KEY}: {self.name} takes {name}, which is no column and none of its "
                     f"reward_kwargs.{did_you_mean(name, known)} It may take {', '.join(known)}; "
                     "for lists, set reward.reward_manager.name to group or batch."
                 )
 
-    def sources(self, columns: Collection[str]) -> dict[str, tuple[str, bool]]:
-        """For each argument that it gets, given the columns of a call's rows."""
-        columns, names = {*self.columns, *columns}, list(self.named)
-        if self.takes_all and self.is_trl:
-            names += [*TRL_LISTS, *TRL_OTHERS, *sorted(columns - {"prompt", "completion"})]
-        elif self.takes_all:
-            names += [name + "s" * (self.scope != "sample") for name in ARGUMENTS]
-        found = {name: self._source(name, columns) for name in names if name not in self.extra}
-        return {name: source for name, source in found.items() if source}
+    def sources(self, columns: Collection[str]) -> dict[str, Source]:
+        """Return the source of each argument, for samples whose rows have these columns."""
+        columns = {*self.columns, *columns}
+        if self.is_trl:
+            for_kwargs = [*TRL_INPUTS, *sorted(columns - {"prompt", "completion"})]
+        elif self.scope == "sample":
+            for_kwargs = list(VERL_INPUTS)
+        else:
+            for_kwargs = [f"{name}s" for name in VERL_INPUTS]
+
+        sources = {}
+        for name in user_code.accepted_names(self.function, [*self.parameters, *for_kwargs]):
+            source = self._source(name, columns)
+            if source and name not in self.fixed_arguments:
+                sources[name] = source
+        return sources
+
+    def _source(self, name: str, columns: Collection[str]) -> Source | None:
+        if self.is_trl and name in TRL_INPUTS:
+            return Source(name, is_column=False)
+        if self.is_trl and name in columns and name != "prompt":  # in TRL, a column comes first
+            return Source(name, is_column=True)
+        spellings = [name]
+        if self.scope != "sample":  # a list may have a plural name
+            spellings.append(name.removesuffix("s"))
+        for spelling in spellings:
+            if spelling in INPUTS:
+                return Source(spelling, is_column=False)
+            if spelling in columns:
+                return Source(spelling, is_column=True)
+        return None
 
     def __call__(self, call: Call) -> Any:
-        """A result for each of its samples, or an awaitable for those."""
-        logged: list[dict[str, Any]] = [{} for _ in call.lengths]
+        """Return a result for each of the call's samples, or an awaitable for those."""
+        log = _TrlLog(len(call.lengths))
+        arguments = dict(call.arguments)
+        if self.is_trl and "log_extra" in arguments:
+            arguments["log_extra"] = log.log_extra
+        if self.is_trl and "log_metric" in arguments:
+            arguments["log_metric"] = log.log_metric
 
-        def log_extra(name: str, values: Sequence[Any]) -> None:
-            for own, value in zip(logged, values, strict=True):
-                own[name] = value
+        async def results_when_ready(pending: Awaitable[Any]) -> list[Result]:
+            return self._results(await pending, call, log)
 
-        def log_metric(name: str, value: float) -> None:
-            log_extra(name, [float(value)] * len(logged))
+        returned = self.function(**arguments, **self.fixed_arguments)
+        if inspect.isawaitable(returned):
+            return results_when_ready(returned)
+        return self._results(returned, call, log)
 
-        async def later(pending: Any) -> list[Result]:
-            return self._checked(await pending, call, logged)
+    def _results(self, returned: Any, call: Call, log: "_TrlLog") -> list[Result]:
+        count = len(call.lengths)
+        if self.scope == "sample":
+            values = [returned]
+        elif hasattr(returned, "__iter__") and not isinstance(returned, str | dict):
+            values = list(returned)
+        else:
+            raise BadResult(f"{self.name} gave {repr(returned)[:200]} for {count} samples.")
+        if len(values) != count:
+            raise BadResult(f"{self.name} gave {len(values)} scores for {count} samples.")
 
-        loggers = {"log_extra": log_extra, "log_metric": log_metric} if self.is_trl else {}
-        loggers = {name: each for name, each in loggers.items() if name in call.arguments}
-        value = self.function(**call.arguments | loggers, **self.extra)
-        return later(value) if inspect.isawaitable(value) else self._checked(value, call, logged)
-
-    def _checked(self, value: Any, call: Call, logged: list[dict[str, Any]]) -> list[Result]:
-        values = [value] if self.scope == "sample" else value
-        is_list = hasattr(values, "__iter__") and not isinstance(values, str | dict)
-        if not is_list or len(values := list(values)) != len(call.lengths):
-            gave = f"{len(values)} scores" if is_list else repr(value)[:200]
-            raise BadResult(f"{self.name} gave {gave} for {len(call.lengths)} samples.")
         results = []
-        for own, tokens, extras in zip(values, call.lengths, logged, strict=True):
-            is_nan = self.is_trl and isinstance(own, float) and math.isnan(own)
-            result = Result({}) if own is None or is_nan else as_result(own, tokens)
-            result.parts |= {name: x for name, x in extras.items() if isinstance(x, float)}
-            result.info |= as_json({k: x for k, x in extras.items() if not isinstance(x, float)})
+        for value, length, logged in zip(values, call.lengths, log.by_sample, strict=True):
+            is_trl_nan = self.is_trl and isinstance(value, float) and math.isnan(value)
+            if value is None or is_trl_nan:  # the function leaves this sample out
+                result = Result({})
+            else:
+                result = as_result(value, length)
+            for name, entry in logged.items():
+                if isinstance(entry, float):
+                    result.parts[name] = entry
+                else:
+                    result.info |= as_json({name: entry})
             results.append(result)
         return results
+
+
+class _TrlLog:
+    """Collects what one call of a TRL function logs."""
+
+    def __init__(self, samples: int) -> None:
+        self.by_sample: list[dict[str, Any]] = [{} for _ in range(samples)]
+
+    def log_extra(self, name: str, values: Sequence[Any]) -> None:
+        for logged, value in zip(self.by_sample, values, strict=True):
+            logged[name] = value
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.log_extra(name, [float(value)] * len(self.by_sample))
+
+
+def dispatch(targets: Mapping[Any, Callable[[Any], Any]], message: tuple[Any, Any]) -> Any:
+    """Pass a worker's message to the function that it names. One pool serves all functions."""
+    name, argument = message
+    return targets[name](argument)

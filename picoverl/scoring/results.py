@@ -1,77 +1,118 @@
-"""What a scorer returns for one sample, checked; and the sum of several scorers' results."""
+"""What a scorer is shown of one sample, and what it returns.
+
+Worker processes load this file, so it imports no torch.
+"""
 
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-Parts = dict[str, float]  # "score", and whatever else the scorer reports
+from typing import Any, NamedTuple
 
 
-class BadResult(ValueError):
-    """It ends the run. Another try would only hide the mistake."""
+class Sample(NamedTuple):
+    # These have the names of a custom function's arguments.
+    data_source: str
+    solution_str: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+    prompt: list[dict[str, Any]]  # messages
+
+    turns: list[dict[str, Any]]  # the messages after the prompt
+    truncated: bool
+    origin: str  # the prompt's file and row
+    answer: str  # the response without its reasoning; filled only for the built-in scorers
 
 
 @dataclass
 class Result:
-    parts: Parts  # without "score" if its scorer has left the sample out
-    info: dict[str, Any] = field(default_factory=dict)  # text and lists, for the sample's line
+    parts: dict[str, float]  # "score", unless the scorer returned None, and any other numbers
+    info: dict[str, Any] = field(default_factory=dict)  # text and lists, for the rollout files
     token_rewards: list[float] | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.parts.get("errors") or self.parts.get("timed_out"))
 
-def _is_number(value: Any) -> bool:
-    is_scalar = not isinstance(value, str) and not getattr(value, "ndim", 0)
-    return hasattr(value, "__float__") and is_scalar
+
+class BadResult(ValueError):
+    """A scorer returned something unusable. It is not retried, which would hide the mistake."""
 
 
-def as_parts(result: Any) -> Parts:
-    """A scorer's result, checked. Keys whose values are not numbers are left out."""
-    entries = result if isinstance(result, Mapping) else {"score": result, "acc": result}
-    parts = {str(key): float(value) for key, value in entries.items() if _is_number(value)}
+def as_parts(value: Any) -> dict[str, float]:
+    """Return the numbers in what a scorer returned. A bare number is both "score" and "acc"."""
+    if isinstance(value, Mapping):
+        parts = {str(key): float(entry) for key, entry in value.items() if _is_number(entry)}
+    elif _is_number(value):
+        parts = {"score": float(value), "acc": float(value)}
+    else:
+        parts = {}
     if not math.isfinite(parts.get("score", math.nan)):
         raise BadResult(
-            f"The scorer returned {result!r}. Return a finite number, or a dict with a 'score'."
+            f"The scorer returned {value!r}. Return a finite number, or a dict with a 'score'."
         )
     return parts
 
 
-def as_result(value: Any, tokens: int) -> Result:
-    """For a response of so many tokens."""
-    others = dict(value) if isinstance(value, Mapping) else {}
-    rewards = others.pop("token_rewards", None)
-    if rewards is not None:
-        rewards = rewards.tolist() if hasattr(rewards, "tolist") else rewards
-        fits = isinstance(rewards, list | tuple) and len(rewards) == tokens
-        if not (fits and all(_is_number(x) and math.isfinite(x) for x in rewards)):
-            raise BadResult(
-                f"The scorer's token_rewards must be {tokens} finite numbers, one for each of "
-                f"response_ids, and not {repr(rewards)[:200]}."
-            )
-        rewards = list(map(float, rewards))
-    info = {str(key): x for key, x in others.items() if x is not None and not _is_number(x)}
-    return Result(as_parts(value), as_json(info), rewards)
+def as_result(value: Any, length: int) -> Result:
+    """Check and convert what a scorer returned for a response of `length` tokens."""
+    if not isinstance(value, Mapping):
+        return Result(as_parts(value))
+    info = {}
+    token_rewards = None
+    for key, entry in value.items():
+        if entry is None:
+            continue
+        if key == "token_rewards":
+            token_rewards = _as_token_rewards(entry, length)
+        elif not _is_number(entry):
+            info[str(key)] = entry
+    return Result(as_parts(value), as_json(info), token_rewards)
+
+
+def _as_token_rewards(rewards: Any, length: int) -> list[float]:
+    if hasattr(rewards, "tolist"):
+        rewards = rewards.tolist()
+    has_length = isinstance(rewards, list | tuple) and len(rewards) == length
+    if not has_length or not all(map(_is_number, rewards)) or not all(map(math.isfinite, rewards)):
+        raise BadResult(
+            f"The scorer's token_rewards must be {length} finite numbers, one for each of "
+            f"response_ids, and not {repr(rewards)[:200]}."
+        )
+    return list(map(float, rewards))
+
+
+def _is_number(value: Any) -> bool:
+    is_scalar = not isinstance(value, str) and not getattr(value, "ndim", 0)
+    return is_scalar and hasattr(value, "__float__")
 
 
 def as_json(info: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+    """Return a copy that JSON can hold: arrays become lists, NaN None, and other objects text."""
 
-    text = json.dumps(info, default=plain, skipkeys=True)
-    return dict(json.loads(text, parse_constant=lambda _: None))  # JSON has no NaN
+    def convert(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return str(value)
+
+    text = json.dumps(info, default=convert, skipkeys=True)
+    return dict(json.loads(text, parse_constant=lambda _: None))
 
 
 def weighted_sum(results: Mapping[str, Result], weights: Sequence[float]) -> Result:
-    """Of one sample's results, by their scorers' names."""
+    """Add up one sample's results. Each function's own score is kept, under the function's name."""
     total = Result({})
     for (name, result), weight in zip(results.items(), weights, strict=True):
         parts = dict(result.parts)
-        if (score := parts.pop("score", None)) is not None:
-            parts |= {name: score, "score": total.parts.get("score", 0.0) + weight * score}
+        if "score" in parts:
+            score = parts["score"]
+            parts[name] = score
+            parts["score"] = total.parts.get("score", 0.0) + weight * score
         total.parts |= parts
         total.info |= result.info
         if result.token_rewards is not None:
-            so_far = total.token_rewards or [0.0] * len(result.token_rewards)
-            pairs = zip(so_far, result.token_rewards, strict=True)
-            total.token_rewards = [old + weight * new for old, new in pairs]
+            if total.token_rewards is None:
+                total.token_rewards = [0.0] * len(result.token_rewards)
+            for position, reward in enumerate(result.token_rewards):
+                total.token_rewards[position] += weight * reward
     return total

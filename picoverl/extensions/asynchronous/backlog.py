@@ -1,129 +1,172 @@
-"""The groups that have been sent and not yet trained on, and how they are brought to an end.
+"""The groups that have been launched and not yet trained on, and the loop that generates for them.
 
-They advance in rounds of a fixed number of tokens. Only counts decide when there are enough, never
-the clock, so a run repeats exactly. Partial rollouts: https://arxiv.org/abs/2501.12599
+They advance in rounds of a fixed number of tokens. Only counts decide when enough have finished,
+never the clock, so a run repeats exactly. Partial rollouts: https://arxiv.org/abs/2501.12599
 """
 
-from __future__ import annotations
-
-import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from data import Prompt
 from picoverl import distributed
+from picoverl.extensions.multi_turn import turn_loop
+from picoverl.extensions.multi_turn.turn_loop import Conversation
 from picoverl.models.weight_files import Weights
-from typing import TYPE_CHECKING
+from rollout import Engine, Sampling
 
-if TYPE_CHECKING:
-    from data import Prompt
-
-ROUNDS = 16  # for the longest response
-SHORTEST_ROUND = 4  # tokens
+ROUNDS_PER_RESPONSE = 16  # a response of the greatest length takes this many rounds
+MIN_TOKENS_PER_ROUND = 4
 
 
 @dataclass
 class Group:
-    serial: int  # in the order of sending
+    """A prompt and its samples. The fields' names are the keys under which checkpoints store it."""
+
+    serial: int  # the number of groups that were launched before it
     epoch: int
-    sent_at: int  # the step
+    sent_at: int  # the step that launched it
     prompt: Prompt
-    samples: list[Any]  # of `rollout.Conversation`
-    # For each sample: a version of the weights, and the sample's length once those were done.
+    samples: list[Conversation]
+    # For each sample, pairs of a version of the weights and the length that it reached under them.
     marks: list[list[tuple[int, int]]]
 
     @property
     def is_finished(self) -> bool:
-        return all(map(is_over, self.samples))
+        return all(sample.is_finished for sample in self.samples)
 
-    def versions(self) -> Iterator[Tensor]:
-        """For each token of each sample."""
+    def token_versions(self) -> list[Tensor]:
+        """Return, for each sample, the version of the weights that produced each of its tokens."""
+        result = []
         for marks in self.marks:
             versions, ends = torch.tensor(marks).T
-            yield versions.int().repeat_interleave(ends.diff(prepend=ends[:1] * 0))
+            counts = ends.diff(prepend=ends.new_zeros(1))
+            result.append(versions.int().repeat_interleave(counts))
+        return result
 
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"samples": [sample.state_dict() for sample in self.samples]}
 
-def is_over(conversation: Any) -> bool:
-    """It ends on a whole turn of the model's, which nothing has answered."""
-    return len(conversation.ids) % 2 == 1 and not conversation.begun
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        prompt = state["prompt"]
+        samples = [Conversation.from_state_dict(sample, prompt) for sample in state["samples"]]
+        return cls(**(state | {"samples": samples}))
 
 
 @dataclass
 class Backlog:
-    size: int  # groups that are taken at a time
-    oldest_age: int | None  # this step, less the one that sent it, plus 1
-    waits: bool  # for a group at that age; or else one beyond it is dropped
-    groups: list[Group] = field(default_factory=list)
+    batch_size: int  # the number of groups that a step takes
+    max_age: int | None  # the most steps from a group's launch to its training, counting both
+    waits: bool  # whether a step waits for a group of that age. If not, older ones are dropped
+    groups: list[Group] = field(default_factory=list)  # oldest first
 
-    def is_too_old(self, group: Group, step: int) -> bool:
-        is_over_age = self.oldest_age is not None and step - group.sent_at + 1 > self.oldest_age
-        return is_over_age and not self.waits
+    def is_expired(self, group: Group, step: int) -> bool:
+        if self.max_age is None or self.waits:
+            return False
+        return step - group.sent_at + 1 > self.max_age
 
-    def ready(self, step: int, is_finished: Callable[[Group], bool] | None = None) -> list[Group]:
-        """The oldest finished groups, up to `size`. None passes one that must be waited for."""
-        groups = [each for each in self.groups if not self.is_too_old(each, step)]
-        chosen, last_epoch, due = list[Group](), None, self._due(step)
+    def remove(self, groups: list[Group]) -> None:
+        serials = {group.serial for group in groups}
+        self.groups = [group for group in self.groups if group.serial not in serials]
+
+    def unfinished(self) -> set[int]:
+        """Return the serial numbers of the groups that are still being generated."""
+        return {group.serial for group in self.groups if not group.is_finished}
+
+    def ready(self, step: int, unfinished: Collection[int]) -> list[Group]:
+        """Return the oldest finished groups that this step may take, up to a batch of them."""
+        groups = [group for group in self.groups if not self.is_expired(group, step)]
+        due = self._count_due(step)
+        last_epoch = math.inf
+        chosen = []
         for place, group in enumerate(groups):
-            if last_epoch is not None and group.epoch > last_epoch:  # it may repeat a prompt
+            if group.epoch > last_epoch:  # it may repeat the prompt of an unfinished group
                 break
-            if is_finished(group) if is_finished else group.is_finished:
+            if group.serial not in unfinished:
                 chosen.append(group)
             elif place < due:
                 break
             else:
                 last_epoch = group.epoch
-        return chosen[: self.size]
+        return chosen[: self.batch_size]
 
-    def _due(self, step: int) -> int:
-        """How many of the oldest must go now, if no later step is to have more than it can take."""
-        if not (self.waits and self.oldest_age):
+    def _count_due(self, step: int) -> int:
+        """Return how many of the oldest groups this step must take, so that none gets too old."""
+        if not self.waits or not self.max_age:
             return 0
-        steps_left = (each.sent_at + self.oldest_age - 1 - step for each in self.groups)
-        return max((i + 1 - left * self.size for i, left in enumerate(steps_left)), default=0)
+        due = 0
+        for count, group in enumerate(self.groups, start=1):
+            later_steps = group.sent_at + self.max_age - 1 - step  # that could still take it
+            due = max(due, count - later_steps * self.batch_size)
+        return due
 
     def advance(
-        self, engine: Any, weights: Weights, sampling: Any, step: int, version: int
+        self, engine: Engine, weights: Weights, sampling: Sampling, step: int, version: int
     ) -> None:
-        """Until `step` can take its groups, or all are finished. All ranks call it together."""
-        groups = [each for each in self.groups if not self.is_too_old(each, step)]
-        places = [(group, index) for group in groups for index in range(len(group.samples))]
+        """Generate until `step` has a full batch, or until every group has finished.
+
+        All ranks must call this together, and they all end up with the same samples.
+        """
+        places = []  # a group and an index in it, for each row
+        for group in self.groups:
+            if not self.is_expired(group, step):
+                places += [(group, index) for index in range(len(group.samples))]
         samples = [group.samples[index] for group, index in places]
-        replicas, is_reporter = engine.mesh.size("dp"), engine.mesh.rank("tp") == 0
-        # A sample keeps its rank, which holds its environment. A group shares one if it can.
-        spread = -(-replicas // self.size)
-        owners = [(x.serial * spread + index % spread) % replicas for x, index in places]
-        own = [row for row, owner in enumerate(owners) if owner == engine.mesh.rank("dp")]
-        if engine.interaction:
-            engine.interaction.close_all_but([samples[row].dialogue.key for row in own])
-        open_rows = torch.tensor([not is_over(each) for each in samples], dtype=torch.int64)
-        tokens = max(SHORTEST_ROUND, engine.config.data.max_response_length // ROUNDS)
-        touched = set()
+        serials = torch.tensor([group.serial for group, _ in places], dtype=torch.int64)
+        is_running = torch.tensor([not sample.is_finished for sample in samples], dtype=torch.bool)
+
+        local_rows = self._local_rows(places, engine.mesh)
+        if engine.interaction:  # close the environments of groups that were taken or dropped
+            engine.interaction.close_all_but([samples[row].dialogue.key for row in local_rows])
+        reports = engine.mesh.rank("tp") == 0  # the engine's other ranks hold the same samples
+        round_tokens = engine.config.data.max_response_length // ROUNDS_PER_RESPONSE
+        round_tokens = max(round_tokens, MIN_TOKENS_PER_ROUND)
+        advanced_rows = set()
+
         with engine.awake(weights):
-            while open_rows.any():
-                waiting = {x.serial for x, _ in itertools.compress(places, open_rows.tolist())}
-                if len(self.ready(step, lambda x: x.serial not in waiting)) == self.size:  # noqa: B023
+            while is_running.any():
+                unfinished = set(serials[is_running].tolist())
+                if len(self.ready(step, unfinished)) == self.batch_size:
                     break
-                active = [row for row in own if open_rows[row]][
-                    : engine.config.rollout.max_num_seqs
-                ]
-                for row in active:
-                    samples[row].allowance = tokens
-                engine.advance([samples[row] for row in active], sampling)
-                touched.update(active)
-                ended = torch.zeros_like(open_rows)
-                ended[[row for row in active if is_over(samples[row]) and is_reporter]] = 1
-                open_rows -= distributed.total(ended)
-        changed = [(row, _compact(samples[row])) for row in sorted(touched) if is_reporter]
-        for row, sample in distributed.gather_lists(changed):
+                rows = [row for row in local_rows if is_running[row]]
+                rows = rows[: engine.config.rollout.max_num_seqs]
+                for row in rows:
+                    samples[row].token_budget = round_tokens
+                turn_loop.advance(engine, [samples[row] for row in rows], sampling)
+                advanced_rows.update(rows)
+
+                has_ended = torch.zeros(len(samples), dtype=torch.int64)
+                if reports:
+                    for row in rows:
+                        has_ended[row] = samples[row].is_finished
+                is_running &= distributed.total(has_ended) == 0
+
+        advanced = []
+        if reports:
+            for row in sorted(advanced_rows):
+                samples[row].compact()
+                advanced.append((row, samples[row]))
+        for row, sample in distributed.gather_lists(advanced):
             group, index = places[row]
             group.samples[index] = sample
-            group.marks[index].append((version, sum(map(len, sample.ids))))
+            group.marks[index].append((version, sample.length))
 
+    def _local_rows(self, places: list[tuple[Group, int]], mesh: distributed.Mesh) -> list[int]:
+        """Return the rows that this rank's engine generates.
 
-def _compact(sample: Any) -> Any:
-    """A view would travel with all that it is a view of."""
-    sample.ids, sample.log_probs = ([x.clone() for x in y] for y in (sample.ids, sample.log_probs))
-    return sample
+        A sample stays on one engine for life, because its environment is there. A group shares one
+        engine, and so its prompt's cache, unless there are more engines than groups in a batch.
+        """
+        engines = mesh.size("dp")
+        engines_per_group = math.ceil(engines / self.batch_size)
+        rows = []
+        for row, (group, index) in enumerate(places):
+            owner = (group.serial * engines_per_group + index % engines_per_group) % engines
+            if owner == mesh.rank("dp"):
+                rows.append(row)
+        return rows

@@ -1,13 +1,13 @@
-"""Splits the ranks into those that train and those that generate, and carries things between them.
+"""Splits the ranks into those that train and those that generate, and connects the two sides.
 
-Each side gets a default process group of its own, so FSDP, vLLM and all else see only that side.
-Weights and samples travel by collectives. The store only says when there is something to fetch.
+Each side gets its own default process group, so FSDP, vLLM and the rest see only that side.
+Weights and samples travel by collectives. Flags in torch's store say when to start a collective,
+so that neither side is blocked in one while the other works.
 """
 
 import functools
 import pickle
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,68 +17,87 @@ from picoverl import distributed, interrupt
 from picoverl.models.weight_files import Weights
 
 POLL_SECONDS = 0.005
+# The members of the bridge are the first training rank and then all the generating ranks.
+TRAINER, FIRST_GENERATOR = 0, 1
 
 
 class Bridge:
-    """Its members are the first training rank, and then all the generating ones."""
-
     def __init__(self, generators: int) -> None:
-        trainers, rank = distributed.size() - generators, distributed.rank()
-        store = dist.PrefixStore("sides", dist.distributed_c10d._get_default_store())
-        self.store = dist.PrefixStore("news", store)
+        rank = distributed.rank()
+        trainers = distributed.size() - generators
         self.is_generator = rank >= trainers
-        self.is_member, self.jobs = self.is_generator or rank == 0, 0
-        place = rank - trainers if self.is_generator else rank
-        side = dist.PrefixStore(f"side {self.is_generator}", store)
-        distributed.restart_with(side, place, generators if self.is_generator else trainers)
-        if self.is_member:
-            members = (place + 1 if self.is_generator else 0, generators + 1)
-            self.host = distributed.standalone_group(dist.PrefixStore("host", store), *members, "cpu")
-            kind = distributed.device().type
-            self.device = distributed.standalone_group(dist.PrefixStore("device", store), *members, kind)
+        self.is_member = self.is_generator or rank == 0
+        self.job_number = 0  # both sides count the jobs, and name their flags by the count
 
-    def share(self, value: Any, source: int) -> Any:
-        """From one member to all. The others give None."""
+        store = dist.PrefixStore("bridge", dist.distributed_c10d._get_default_store())
+        self.flags = dist.PrefixStore("flags", store)
+        if self.is_generator:
+            side_store = dist.PrefixStore("generators", store)
+            distributed.restart_with(side_store, rank - trainers, generators)
+            member = FIRST_GENERATOR + rank - trainers
+        else:
+            distributed.restart_with(dist.PrefixStore("trainers", store), rank, trainers)
+            member = TRAINER
+
+        if self.is_member:
+            members = 1 + generators
+            host_store = dist.PrefixStore("host", store)
+            self.host_group = distributed.standalone_group(host_store, member, members, "cpu")
+            self.device_group = distributed.standalone_group(
+                dist.PrefixStore("device", store), member, members, distributed.device().type
+            )
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        """Return the source member's value on every member."""
+        is_source = self.host_group.rank() == source
         data = bytearray(pickle.dumps(value))
         size = torch.tensor([len(data)])
-        self.host.broadcast(size, source).wait()
-        data = data if self.host.rank() == source else bytearray(int(size))
-        self.host.broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
-        return value if self.host.rank() == source else pickle.loads(data)
+        self.host_group.broadcast(size, source).wait()
+        if not is_source:
+            data = bytearray(int(size))
+        self.host_group.broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
+        if is_source:
+            return value
+        return pickle.loads(data)
 
     def send_weights(self, weights: Weights) -> None:
-        """All training ranks call it, since each helps to gather them."""
+        """Send the weights. All training ranks must call this, since they gather them together."""
         for name, tensor in weights:
             if self.is_member:
-                self.share((name, tensor.shape, tensor.dtype), 0)
-                self.device.broadcast(tensor.to(distributed.device()).contiguous(), 0).wait()
+                self.broadcast((name, tensor.shape, tensor.dtype), TRAINER)
+                tensor = tensor.to(distributed.device()).contiguous()
+                self.device_group.broadcast(tensor, TRAINER).wait()
         if self.is_member:
-            self.share(None, 0)
+            self.broadcast(None, TRAINER)
 
-    def receive_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        while header := self.share(None, 0):
+    def receive_weights(self) -> Weights:
+        while True:
+            header = self.broadcast(None, TRAINER)
+            if header is None:
+                return
             name, shape, dtype = header
             tensor = torch.empty(shape, dtype=dtype, device=distributed.device())
-            self.device.broadcast(tensor, 0).wait()
+            self.device_group.broadcast(tensor, TRAINER).wait()
             yield name, tensor
 
-    def announce(self, news: str) -> None:
+    def set_flag(self, flag: str) -> None:
         if distributed.rank() == 0:
-            self.store.set(news, "")
+            self.flags.set(flag, "")
 
-    def wait_for(self, *news: str) -> str:
-        """The first that is there. A signal ends the wait."""
+    def has_flag(self, flag: str) -> bool:
+        return self.flags.check([flag])
 
-        def look() -> str | None:
-            return next((each for each in news if self.store.check([each])), None)
-
-        while not (found := distributed.on_first_rank(look)):
+    def wait_for(self, *flags: str) -> str:
+        """Wait until one of these flags is set, and return it. A signal ends the wait."""
+        while True:
+            found = distributed.on_first_rank(lambda: list(filter(self.has_flag, flags)))
+            if found:
+                return found[0]
             interrupt.check()
             time.sleep(POLL_SECONDS)
-        return found
 
 
 @functools.cache
-def bridge(generators: int) -> Bridge:
-    """The ranks stay split, for the next run of a sweep."""
+def connect(generators: int) -> Bridge:
+    """Split the ranks, once. They stay split for the later runs of a sweep."""
     return Bridge(generators)

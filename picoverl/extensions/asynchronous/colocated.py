@@ -1,137 +1,151 @@
 """colocate_async: more prompts are in flight than a step needs, and it takes the first to finish.
 
-The others go on under the next weights. No step then waits for the few longest responses.
+The others carry on under the next step's weights, so no step waits for the few longest responses.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from data import Batch, Prompt
 from picoverl import distributed
-from picoverl.metrics.timing import timed
-from picoverl.extensions.multi_turn.interaction import Dialogue
 from picoverl.extensions.asynchronous.backlog import Backlog, Group
-from picoverl.schedules.seam import BuiltIn, Progress, Trainer
-from typing import TYPE_CHECKING
+from picoverl.extensions.asynchronous.settings import warmup_batches
+from picoverl.extensions.multi_turn import turn_loop
+from picoverl.metrics.timing import timed
+from picoverl.run.folder import RunFolder
+from rollout import Sampling
+from train_ppo import Setup, Trainer
 
-if TYPE_CHECKING:
-    from data import Prompt
-
-PREFIX = "training/off_policy"
+METRIC_PREFIX = "training/off_policy"
 
 
-class Colocated(BuiltIn):
-    def __init__(self, trainer: Trainer, data: ModuleType, rollout: ModuleType) -> None:
-        super().__init__(trainer, data, rollout)
-        values, size = self.values, trainer.setup.prompts.batch_size
-        mode, sampler = values["trainer.v1.trainer_mode"], "trainer.v1.sampler.max_off_policy"
-        self.in_flight = size + round(size * values[f"trainer.v1.{mode}.num_warmup_batches"])
-        waits = values[f"{sampler}_strategy"] == "wait"
-        self.backlog = Backlog(size, values[f"{sampler}_threshold"], waits)
-        self.sampling = rollout.Sampling(self.config.rollout.n, self.config.rollout.temperature)
-        self.unsent: list[tuple[int, int, Any]] = []  # a batch's number, a slot in it, its prompt
-        self.next_number: int | None = None
-        self.sent = 0
+class AsyncTrainer(Trainer):
+    """Draws each batch from a backlog of groups that are in flight."""
 
-    def next(self, before: Progress) -> tuple[Any, int]:
-        self.step, self.dropped = before.step + 1, list[int]()
-        if self.next_number is None:  # a synchronous run may have come this far
-            self.next_number = before.batches_drawn
-        batch, drawn = self.trainer.collect(before.batches_drawn, self._draw)
-        self.trainer.log.add(self._metrics(batch))
+    def __init__(self, setup: Setup, folder: RunFolder) -> None:
+        super().__init__(setup, folder)
+        config = self.config
+        staleness = config.trainer.v1.sampler
+        batch_size = self.prompts.batch_size
+        self.sampling = Sampling(config.rollout.n, config.rollout.temperature)
+        self.groups_in_flight = batch_size + round(batch_size * warmup_batches(config))
+        self.backlog = Backlog(
+            batch_size,
+            max_age=staleness.max_off_policy_threshold,
+            waits=staleness.max_off_policy_strategy == "wait",
+        )
+        self.groups_launched = 0
+        # Prompts that are drawn and not yet launched: a batch's number, a slot in it, the prompt.
+        self.waiting_prompts: list[tuple[int, int, Prompt]] = []
+        self.next_batch_number: int | None = None  # None until the first asynchronous step
+        self.dropped_staleness: list[int] = []  # for each group that this step has dropped
+        self.stateful["schedule"] = self
+
+    @property
+    def current_step(self) -> int:
+        """Return the number of the step that is under way."""
+        return self.progress.step + 1
+
+    def collect(self, drawn: int) -> tuple[Batch, int]:
+        if self.next_batch_number is None:  # the run may have been synchronous up to here
+            self.next_batch_number = drawn
+        self.dropped_staleness = []
+        batch, drawn = super().collect(drawn)
+        self.log.add(self.staleness_metrics(batch))
         return batch, drawn
 
-    def advance(self) -> None:
-        engine, actor = self.trainer.engine, self.trainer.actor
-        weights = actor.weights(engine.dtype)
-        self.backlog.advance(engine, weights, self.sampling, self.step, actor.version)
+    def draw(self, number: int) -> Batch:
+        """Top up the backlog, generate until a batch of groups has finished, and score those."""
+        step = self.current_step
+        expired = [group for group in self.backlog.groups if self.backlog.is_expired(group, step)]
+        self.dropped_staleness += [step - group.sent_at for group in expired]
+        self.backlog.remove(expired)
 
-    def _draw(self, number: int) -> Any:
-        old = [each for each in self.backlog.groups if self.backlog.is_too_old(each, self.step)]
-        self.dropped += [self.step - each.sent_at for each in old]
-        self._remove(old)
         with timed("data"):
-            while len(self.backlog.groups) < self.in_flight:
-                self._send()
+            while len(self.backlog.groups) < self.groups_in_flight:
+                self.launch_group()
         with timed("gen"):
-            if len(self.backlog.ready(self.step)) < self.backlog.size:
-                self.advance()
-            self._remove(groups := self.backlog.ready(self.step))
-            batch = self._as_batch(groups)
-        return self.trainer.after_scoring(self.trainer.setup.scorer.score(batch, True), number)
+            if len(self.backlog.ready(step, self.backlog.unfinished())) < self.backlog.batch_size:
+                self.advance_backlog()
+            groups = self.backlog.ready(step, self.backlog.unfinished())
+            self.backlog.remove(groups)
+            batch = self.as_batch(groups)
+        batch = self.setup.scorer.score(batch, training=True, step=self.progress.step)
+        return self.after_scoring(batch, number)
 
-    def _remove(self, groups: list[Group]) -> None:
-        gone = {each.serial for each in groups}
-        self.backlog.groups = [each for each in self.backlog.groups if each.serial not in gone]
+    def advance_backlog(self) -> None:
+        """Generate with the current weights until this step has its groups."""
+        weights = self.actor.weights(self.engine.dtype)
+        version = self.actor.version
+        self.backlog.advance(self.engine, weights, self.sampling, self.current_step, version)
 
-    def _send(self) -> None:
-        """With the seeds that a synchronous run would give it."""
-        prompts, n = self.trainer.setup.prompts, self.sampling.n
-        if not self.unsent:
-            number = self.next_number or 0
-            self.unsent = [(number, *each) for each in enumerate(prompts.batch(number))]
-            self.next_number = number + 1
-        number, slot, prompt = self.unsent.pop(0)
+    def launch_group(self) -> None:
+        """Add the next prompt to the backlog, with the seeds that a synchronous run would use."""
+        if not self.waiting_prompts:
+            number = self.next_batch_number or 0
+            for slot, prompt in enumerate(self.prompts.batch(number)):
+                self.waiting_prompts.append((number, slot, prompt))
+            self.next_batch_number = number + 1
+        number, slot, prompt = self.waiting_prompts.pop(0)
+
         seed = distributed.derive_seed(self.config.trainer.seed, "train", number)
-        samples = [
-            self.rollout.Conversation.of(prompt, seed, slot, i, self.config) for i in range(n)
-        ]
-        for index, sample in enumerate(samples):
-            sample.dialogue.key = f"{self.sent}-{index}"  # the same on all ranks
-        epoch, marks = number // prompts.batches_per_epoch, [list[Any]() for _ in samples]
-        self.backlog.groups.append(Group(self.sent, epoch, self.step, prompt, samples, marks))
-        self.sent += 1
+        max_tokens = self.config.data.max_response_length
+        epoch = number // self.prompts.batches_per_epoch
+        group = Group(self.groups_launched, epoch, self.current_step, prompt, samples=[], marks=[])
+        for index in range(self.sampling.n):
+            sample = turn_loop.Conversation.start(prompt, seed, slot, index, max_tokens)
+            sample.dialogue.key = f"{group.serial}-{index}"  # the same on all ranks
+            group.samples.append(sample)
+            group.marks.append([])
+        self.backlog.groups.append(group)
+        self.groups_launched += 1
 
-    def _as_batch(self, groups: list[Group]) -> Any:
-        samples = [sample for group in groups for sample in group.samples]
-        own = {row: samples[row] for row in distributed.share(len(samples))}
-        prompts = [group.prompt for group in groups]
-        batch = self.rollout.as_batch(prompts, self.sampling.n, own, self.config)
-        versions = pad_sequence([x for group in groups for x in group.versions()], batch_first=True)
+    def as_batch(self, groups: list[Group]) -> Batch:
+        prompts, samples, token_versions = [], [], []
+        for group in groups:
+            prompts.append(group.prompt)
+            samples += group.samples
+            token_versions += group.token_versions()
+        # Every rank has every sample, but the gather expects each row from one rank.
+        local = {row: samples[row] for row in distributed.share(len(samples))}
+        batch = turn_loop.gather_batch(prompts, self.sampling.n, local, self.config)
+        versions = pad_sequence(token_versions, batch_first=True)
         return replace(batch, policy_versions=versions, policy_version=versions[:, 0].long())
 
-    def _metrics(self, samples: Any) -> dict[str, Any]:
-        oldest, now = samples.policy_version, self.trainer.actor.version
-        newest = samples.policy_versions[torch.arange(len(samples)), samples.lengths - 1]
+    def staleness_metrics(self, batch: Batch) -> dict[str, Any]:
+        oldest = batch.policy_version
+        newest = batch.policy_versions[torch.arange(len(batch)), batch.lengths - 1]
         series = {
             "trajectory_spans": newest - oldest + 1,
-            "trajectory_staleness": now - newest,
-            "trajectory_staleness_worst": now - oldest,
-            "evicted_samples_staleness": torch.tensor(self.dropped),
+            "trajectory_staleness": self.actor.version - newest,
+            "trajectory_staleness_worst": self.actor.version - oldest,
         }
-        found = {f"{PREFIX}/evicted_samples": torch.tensor(len(self.dropped))}
-        for name, x in ((name, x.float()) for name, x in series.items() if len(x)):
-            found |= {f"{PREFIX}/{name}/{how}": getattr(x, how)() for how in ("mean", "max", "min")}
-        return found
+        if self.dropped_staleness:
+            series["evicted_samples_staleness"] = torch.tensor(self.dropped_staleness)
+
+        metrics = {f"{METRIC_PREFIX}/evicted_samples": torch.tensor(len(self.dropped_staleness))}
+        for name, values in series.items():
+            values = values.float()
+            metrics[f"{METRIC_PREFIX}/{name}/mean"] = values.mean()
+            metrics[f"{METRIC_PREFIX}/{name}/max"] = values.max()
+            metrics[f"{METRIC_PREFIX}/{name}/min"] = values.min()
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        def plain(sample: Any) -> dict[str, Any]:
-            prompt = sample.dialogue.prompt if sample.dialogue.opening else None  # else the group's
-            return vars(sample) | {"dialogue": vars(sample.dialogue) | {"prompt": prompt}}
-
-        groups = [
-            vars(group) | {"samples": [plain(each) for each in group.samples]}
-            for group in self.backlog.groups
-        ]
-        counts = {"next_number": self.next_number, "sent": self.sent}
-        return {"groups": groups, "unsent": self.unsent, **counts}
+        """Return what is in flight. The keys belong to the checkpoint format."""
+        return {
+            "groups": [group.state_dict() for group in self.backlog.groups],
+            "unsent": self.waiting_prompts,
+            "next_number": self.next_batch_number,
+            "sent": self.groups_launched,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        def sample(fields: dict[str, Any], prompt: Prompt) -> Any:
-            dialogue = Dialogue(
-                **fields["dialogue"] | {"prompt": fields["dialogue"]["prompt"] or prompt}
-            )
-            made = self.rollout.Conversation(dialogue, fields["seed"], fields["room"])
-            vars(made).update(fields, dialogue=dialogue)
-            return made
-
-        self.backlog.groups = [
-            Group(**each | {"samples": [sample(x, each["prompt"]) for x in each["samples"]]})
-            for each in state.pop("groups", [])
-        ]
-        super().load_state_dict(state)
+        """Restore what was in flight. A checkpoint of another mode has none of these keys."""
+        self.backlog.groups = [Group.from_state_dict(group) for group in state.get("groups", [])]
+        self.waiting_prompts = state.get("unsent", [])
+        self.next_batch_number = state.get("next_number")
+        self.groups_launched = state.get("sent", 0)

@@ -1,94 +1,197 @@
-"""What the generating ranks of separate_async do: one job after another, each with new weights.
+"""The generating ranks of separate_async, and `RemoteEngine`, by which the trainer uses them.
 
-They hold nothing that a checkpoint needs. So one that cannot go on says why and leaves with status
-0, lest torchrun end the training ranks before those have saved. The failure is theirs to report.
+They run one job after another, each with newly sent weights, and hold nothing that a checkpoint
+needs. One that fails records why and exits with status 0, because otherwise torchrun would end the
+training ranks before they have saved. The training ranks then report the failure.
 """
-
-from __future__ import annotations
 
 import json
 import signal
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
-from types import ModuleType
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
+import rollout
+from config import Config
+from data import Batch, Prompt
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, first_line, say_traceback
+from picoverl.extensions.asynchronous.backlog import Backlog
+from picoverl.extensions.asynchronous.bridge import FIRST_GENERATOR, TRAINER, Bridge, connect
 from picoverl.forward.model import PolicyModel
-from picoverl.extensions.asynchronous.bridge import Bridge, bridge
-from picoverl.extensions.sft import settings
-from typing import TYPE_CHECKING
+from picoverl.metrics.timing import timed
+from picoverl.models.weight_files import Weights
+from rollout import Engine, Sampling
+from train_ppo import Setup
 
-if TYPE_CHECKING:
-    from train_ppo import Setup
-
-FAILURE, ABANDONED = "failure", "abandoned"
+GENERATOR_FAILED = "generator failed"  # this flag's value describes the first failure
+TRAINER_FAILED = "trainer failed"
 
 
-def serve(setup: Setup, rollout: ModuleType) -> bool:
-    """All ranks call it. The training ranks return False at once."""
-    link = bridge(modes.generating_ranks(setup.config))
-    if not link.is_generator:
+@dataclass(frozen=True)
+class AdvanceJob:
+    """Generate until `step` can take a batch from the backlog."""
+
+    backlog: Backlog
+    sampling: Sampling
+    step: int
+    version: int  # of the weights that come with the job
+
+    def run(self, engine: Engine, weights: Weights) -> Backlog:
+        self.backlog.advance(engine, weights, self.sampling, self.step, self.version)
+        return self.backlog
+
+
+@dataclass(frozen=True)
+class GenerateJob:
+    """Sample these prompts to the end, as for validation."""
+
+    prompts: Sequence[Prompt]
+    sampling: Sampling
+    seed: int
+
+    def run(self, engine: Engine, weights: Weights) -> Batch:
+        return engine.generate(self.prompts, self.sampling, self.seed, weights)
+
+
+# On the training ranks
+
+
+class RemoteEngine:
+    """Sends jobs to the generating ranks, one at a time. All training ranks call it together."""
+
+    def __init__(self, config: Config) -> None:
+        self.bridge = connect(config.generating_ranks)
+        self.dtype = distributed.dtype_of(config.rollout.dtype)
+        self.is_busy = False
+
+    @timed("gen")
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
+    ) -> Batch:
+        self.start(GenerateJob(prompts, sampling, seed), weights)
+        batch, _ = self.wait()
+        return batch
+
+    def start(self, job: AdvanceJob | GenerateJob, weights: Weights) -> None:
+        with self._reporting_generator_failure():
+            self._send(job)
+            self.bridge.send_weights(weights)
+        self.is_busy = True
+
+    def wait(self) -> tuple[Any, float]:
+        """Return the running job's result, and the seconds that it took."""
+        bridge = self.bridge
+        if bridge.wait_for(GENERATOR_FAILED, f"result {bridge.job_number}") == GENERATOR_FAILED:
+            raise self._generator_failure()
+        bridge.set_flag(f"fetching {bridge.job_number}")
+        with self._reporting_generator_failure():
+            outcome = distributed.on_first_rank(lambda: bridge.broadcast(None, FIRST_GENERATOR))
+        self.is_busy = False
+        return outcome
+
+    def close(self) -> None:
+        """Tell the generating ranks that the run is over."""
+        if self.is_busy:
+            self.wait()
+        with self._reporting_generator_failure():
+            self._send(None)
+
+    def abandon(self) -> None:
+        """Make the generating ranks stop, without waiting for them."""
+        with suppress(RuntimeError):  # the store is torchrun's, which may have exited
+            self.bridge.flags.set(TRAINER_FAILED, "")
+
+    def _send(self, job: AdvanceJob | GenerateJob | None) -> None:
+        self.bridge.job_number += 1
+        self.bridge.set_flag(f"job {self.bridge.job_number}")
+        if self.bridge.is_member:
+            self.bridge.broadcast(job, TRAINER)
+
+    @contextmanager
+    def _reporting_generator_failure(self) -> Iterator[None]:
+        """Raise the real cause where a collective says only that its connection has closed."""
+        try:
+            yield
+        except RuntimeError:
+            if self.bridge.has_flag(GENERATOR_FAILED):
+                raise self._generator_failure() from None
+            raise
+
+    def _generator_failure(self) -> BaseException:
+        kind, details, rank = json.loads(self.bridge.flags.get(GENERATOR_FAILED))
+        if kind == "signal":
+            return interrupt.Stop(details)
+        if kind == "config":
+            return ConfigError(details)
+        return RuntimeError(f"Generating rank {rank} has failed, with {details}")
+
+
+# On the generating ranks
+
+
+def serve(setup: Setup) -> bool:
+    """Split the ranks. Return False on a training rank, and True after the run on the others."""
+    bridge = connect(setup.config.generating_ranks)
+    if not bridge.is_generator:
         return False
     try:
-        with ExitStack() as stack:
-            stack.enter_context(interrupt.handling_signals())
+        with ExitStack() as cleanup:
+            cleanup.enter_context(interrupt.handling_signals())
             if setup.interaction:
-                stack.enter_context(closing(setup.interaction))
+                cleanup.callback(setup.interaction.close)
             is_done = threading.Event()
-            stack.callback(is_done.set)
-            threading.Thread(target=_watch, args=[link, is_done], daemon=True).start()
+            cleanup.callback(is_done.set)
+            threading.Thread(target=_watch_trainer, args=[bridge, is_done], daemon=True).start()
+
             is_packed = PolicyModel(setup.policy.empty_policy(), 1.0).is_packed
-            _work(
-                link, rollout.make_engine(setup.config, setup.policy, is_packed, setup.interaction)
-            )
+            engine = rollout.make_engine(setup.config, setup.policy, is_packed, setup.interaction)
+            _run_jobs(bridge, engine)
     except BaseException as error:
-        _leave(link, error)
+        _record_failure(bridge, error)
+        distributed.exit_immediately(0)
     return True
 
 
-def _work(link: Bridge, engine: Any) -> None:
+def _run_jobs(bridge: Bridge, engine: Engine) -> None:
     while True:
-        link.jobs += 1
-        link.wait_for(f"job {link.jobs}")
-        if (job := link.share(None, 0)) is None:
+        bridge.job_number += 1
+        bridge.wait_for(f"job {bridge.job_number}")
+        job = bridge.broadcast(None, TRAINER)
+        if job is None:
             return
-        start, (backlog, arguments) = time.perf_counter(), job
-        if backlog:
-            result = backlog.advance(engine, link.receive_weights(), *arguments) or backlog
-        else:
-            result = engine.generate(*arguments, link.receive_weights())
+        start = time.perf_counter()
+        result = job.run(engine, bridge.receive_weights())
         seconds = time.perf_counter() - start
-        link.announce(f"result {link.jobs}")
-        link.wait_for(f"fetching {link.jobs}")
-        link.share((result, seconds) if distributed.rank() == 0 else None, 1)
+
+        bridge.set_flag(f"result {bridge.job_number}")
+        bridge.wait_for(f"fetching {bridge.job_number}")
+        outcome = (result, seconds) if distributed.rank() == 0 else None
+        bridge.broadcast(outcome, FIRST_GENERATOR)
 
 
-def _watch(link: Bridge, is_done: threading.Event) -> None:
-    """The training ranks may be on another machine, whose torchrun will not end these."""
-    with suppress(RuntimeError):  # torchrun keeps the store, and may be gone
-        while not link.store.check([ABANDONED]):
+def _watch_trainer(bridge: Bridge, is_done: threading.Event) -> None:
+    """Stop this rank if the training ranks fail. Their torchrun may be on another machine."""
+    with suppress(RuntimeError):  # the store is torchrun's, which may have exited
+        while not bridge.has_flag(TRAINER_FAILED):
             if is_done.wait(0.5):
                 return
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _leave(link: Bridge, error: BaseException) -> None:
-    kind = type(error).__name__ if isinstance(error, interrupt.Stop | ConfigError) else "error"
-    words = f"{type(error).__name__}: {first_line(error)}" if kind == "error" else error.args[0]
-    news = json.dumps([kind, words, distributed.rank()])
+def _record_failure(bridge: Bridge, error: BaseException) -> None:
+    """Leave the error for the training ranks, unless another generating rank has left one."""
+    if isinstance(error, interrupt.Stop):
+        kind, details = "signal", error.args[0]
+    elif isinstance(error, ConfigError):
+        kind, details = "config", error.args[0]
+    else:
+        kind, details = "error", f"{type(error).__name__}: {first_line(error)}"
+    record = json.dumps([kind, details, distributed.rank()])
     with suppress(RuntimeError):
-        is_first = link.store.compare_set(FAILURE, "", news).decode() == news
-        if is_first and kind == "error" and not link.store.check([ABANDONED]):
+        is_first = bridge.flags.compare_set(GENERATOR_FAILED, "", record).decode() == record
+        if is_first and kind == "error" and not bridge.has_flag(TRAINER_FAILED):
             say_traceback(error)
-    distributed.exit_immediately(0)
-
-
-def failure(link: Bridge) -> BaseException:
-    """For the training ranks to raise."""
-    kind, words, rank = json.loads(link.store.get(FAILURE))
-    if kind == "error":
-        return RuntimeError(f"Generating rank {rank} has failed, with {words}")
-    return interrupt.Stop(words) if kind == "Stop" else ConfigError(words)

@@ -15,6 +15,7 @@ def warmup_batches(config: Config) -> float:
 
 
 def problems(config: Config) -> Iterator[str]:
+    """Yield a message for each setting that the chosen asynchronous mode cannot use."""
     v1 = config.trainer.v1
     is_separate = v1.trainer_mode == "separate_async"
     age = 1 + math.ceil(warmup_batches(config))
@@ -25,7 +26,7 @@ def problems(config: Config) -> Iterator[str]:
         yield (
             f"trainer.v1.sampler.max_off_policy_threshold is {threshold}, but with "
             f"trainer.v1.{v1.trainer_mode}.num_warmup_batches={warmup_batches(config):g} groups "
-            f"reach an age of {age}. Raise the one or lower the other."
+            f"reach an age of {age}. Raise the threshold, or lower num_warmup_batches."
         )
     if not is_separate:
         return

@@ -1,57 +1,389 @@
-"""The turns that wait for a tool or an environment, while the engine goes on with the others."""
+"""The turn loop: the model samples a turn, a tool or the environment answers, and so on.
 
+`generate` takes the place of `Engine.generate` in a multi-turn run. The asynchronous modes call
+`advance` themselves, with a token budget, so that a sample can pause and go on under newer weights.
+"""
+
+import itertools
+import math
 import time
-from multiprocessing.pool import AsyncResult
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
 
-from picoverl.distributed import Mesh, device
-from picoverl.extensions.multi_turn.interaction import Interaction, Turn
+import torch
+from torch import Tensor
 
-PATIENCE = 0.25  # seconds. Answers that come this quickly stay together, and so in one batch
+import rollout
+from config import Config
+from data import Batch, Prompt
+from picoverl import distributed, interrupt
+from picoverl.extensions.multi_turn.interaction import Dialogue, Turn
+from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
+from picoverl.models.weight_files import Weights
+from rollout import BuiltinEngine, Engine, Request, Response, Sampling, StreamingEngine
 
-Answer = list[int] | None  # the ids that follow a turn, or None where the conversation is over
+SLICE_TOKENS = 128  # the built-in engine decodes this many before the loop looks for answers
+PATIENCE = 0.25  # seconds to wait for further answers, so that their next turns share a batch
+
+Observation = list[int] | None  # the token ids that follow a turn; None ends the conversation
 
 
-class Answers:
-    """For some `rollout.Conversation`s. A tensor-parallel group's first rank makes the calls."""
+class Conversation:
+    """One sample, as token ids. What the model sampled is never decoded and encoded again."""
 
-    def __init__(
-        self, interaction: Interaction | None, mesh: Mesh, conversations: list[Any]
-    ) -> None:
-        self.interaction, self.mesh = interaction, mesh
-        self.awaited: dict[int, Any] = {}  # by the order of asking
-        self.calls: dict[int, AsyncResult[Answer]] = {}
-        self.asked, self.deadline = 0, 0.0
-        if interaction and interaction.opens_conversations:
-            new = [each.dialogue for each in conversations if not each.ids]
-            openings = mesh.on_first_rank("tp", lambda: interaction.open(new))
-            for dialogue, opening in zip(new, openings, strict=True):
-                interaction.add_opening(dialogue, opening)
+    def __init__(self, dialogue: Dialogue, seed: int, max_tokens: int) -> None:
+        self.dialogue = dialogue  # the same sample as text
+        self.seed = seed
+        # The pieces after the prompt: the model's turns, with an observation between each two.
+        self.ids: list[Tensor] = []
+        self.log_probs: list[Tensor] = []
+        self.turns = 0  # the model's finished turns
+        self.paused_at = 0  # the length of the last turn if that is unfinished, and otherwise 0
+        self.truncated = False
+        self.remaining_tokens = max_tokens  # of data.max_response_length
+        self.turn_limit = max_tokens  # the most tokens that the current turn may still take
+        self.token_budget = math.inf  # the conversation pauses once it has sampled this many more
 
-    def ask(self, conversation: Any) -> None:
-        self.asked += 1
-        self.awaited[self.asked] = conversation
+    @classmethod
+    def start(cls, prompt: Prompt, seed: int, slot: int, index: int, max_tokens: int) -> Self:
+        """Return sample number `index` of the prompt at this slot of a batch."""
+        dialogue = Dialogue(prompt, distributed.derive_seed(seed, slot))
+        return cls(dialogue, distributed.derive_seed(seed, slot, index), max_tokens)
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.ids))
+
+    @property
+    def is_finished(self) -> bool:
+        """Return whether it ends on a finished turn. Between calls of `advance`, it is then over."""
+        return len(self.ids) % 2 == 1 and not self.paused_at
+
+    def all_ids(self) -> Tensor:
+        return torch.cat([self.dialogue.prompt.ids, *self.ids])
+
+    def next_request(self, max_turn_length: int | None) -> Request:
+        """Return the request for the next turn, or for the rest of a paused one."""
+        if self.paused_at:
+            seed = distributed.derive_seed(self.seed, self.turns, self.paused_at)
+        elif self.turns:
+            seed = distributed.derive_seed(self.seed, self.turns)
+        else:
+            seed = self.seed  # as in a single-turn run
+        self.turn_limit = self.remaining_tokens
+        if max_turn_length:
+            self.turn_limit = min(self.turn_limit, max_turn_length - self.paused_at)
+        return Request(self.all_ids(), int(min(self.turn_limit, self.token_budget)), seed)
+
+    def add_response(self, response: Response) -> None:
+        count = len(response.ids)
+        if self.paused_at:
+            self.ids[-1] = torch.cat([self.ids[-1], response.ids])
+            self.log_probs[-1] = torch.cat([self.log_probs[-1], response.log_probs])
+        else:
+            self.ids.append(response.ids)
+            self.log_probs.append(response.log_probs)
+        self.remaining_tokens -= count
+        self.token_budget -= count
+        self.truncated = response.truncated
+
+        if response.truncated and self.token_budget == 0 and count < self.turn_limit:
+            self.paused_at = len(self.ids[-1])
+        else:
+            self.paused_at = 0
+            self.turns += 1
+
+    def add_observation(self, observation: Observation) -> None:
+        """Add the answer to the last turn. With none, or one that does not fit, this is the end."""
+        if observation is None:
+            if self.dialogue.environment and self.remaining_tokens > 0:
+                self.truncated = False  # to an environment, a turn of max_turn_length is complete
+            return
+        # A sample must end on a sampled token, so there must be room for one more.
+        self.truncated = len(observation) >= self.remaining_tokens
+        if not self.truncated:
+            self.ids.append(torch.tensor(observation, dtype=torch.int64))
+            self.log_probs.append(torch.zeros(len(observation)))
+            self.remaining_tokens -= len(observation)
+
+    def compact(self) -> None:
+        """Copy the pieces. They may be views of a whole batch, which pickling would include."""
+        self.ids = [piece.clone() for piece in self.ids]
+        self.log_probs = [piece.clone() for piece in self.log_probs]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the conversation as a checkpoint stores it. The keys belong to that format."""
+        dialogue = dict(vars(self.dialogue))
+        if not self.dialogue.opening:
+            dialogue["prompt"] = None  # it is the group's, which is stored once
+        return {
+            "dialogue": dialogue,
+            "seed": self.seed,
+            "room": self.remaining_tokens,
+            "allowance": self.token_budget,
+            "turns": self.turns,
+            "begun": self.paused_at,
+            "truncated": self.truncated,
+            "ids": self.ids,
+            "log_probs": self.log_probs,
+            "limit": self.turn_limit,
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any], group_prompt: Prompt) -> Self:
+        dialogue = Dialogue(**state["dialogue"])
+        dialogue.prompt = dialogue.prompt or group_prompt
+        conversation = cls(dialogue, state["seed"], state["room"])
+        conversation.token_budget = state["allowance"]
+        conversation.turns = state["turns"]
+        conversation.paused_at = state["begun"]
+        conversation.truncated = state["truncated"]
+        conversation.ids = state["ids"]
+        conversation.log_probs = state["log_probs"]
+        conversation.turn_limit = state.get("limit", state["room"])
+        return conversation
+
+
+# The loop
+
+
+def generate(
+    engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
+) -> Batch:
+    """Hold `sampling.n` conversations for each prompt. Every rank returns the whole batch."""
+    max_tokens = engine.config.data.max_response_length
+    local = {}
+    for row in distributed.share(len(prompts) * sampling.n, engine.tp_size):
+        slot, index = divmod(row, sampling.n)
+        local[row] = Conversation.start(prompts[slot], seed, slot, index, max_tokens)
+    with engine.awake(weights):
+        advance(engine, list(local.values()), sampling)
+    if engine.mesh.rank("tp") > 0:  # the group's first rank has the same conversations
+        local = {}
+    return gather_batch(prompts, sampling.n, local, engine.config)
+
+
+def advance(engine: Engine, conversations: list[Conversation], sampling: Sampling) -> None:
+    """Generate until each conversation ends or uses up its token budget.
+
+    All ranks must call this together, with the engine awake.
+    """
+    with interrupt.interruptible(engine.tp_size == 1):
+        if not isinstance(engine, BuiltinEngine):
+            _take_turns(engine, conversations, sampling)
+            return
+        if engine.prefix_cache is None:
+            engine.prefix_cache = PrefixCache()
+        # A conversation keeps its keys and values until it ends, so only so many fit at once.
+        for start in range(0, len(conversations), engine.max_rows):
+            chunk = conversations[start : start + engine.max_rows]
+            engine.prefix_cache.keep_for(conversation.all_ids() for conversation in chunk)
+            _take_turns(engine, chunk, sampling)
+
+
+def _take_turns(engine: Engine, conversations: list[Conversation], sampling: Sampling) -> None:
+    """Run the loop. Each conversation goes on as soon as it has been answered."""
+    max_turn_length = None
+    if engine.interaction:
+        max_turn_length = engine.config.rollout.multi_turn.max_turn_length
+        _reset_environments(engine, conversations)
+    stream = engine if isinstance(engine, StreamingEngine) else _BatchStream(engine, sampling)
+    answers = _Answers(engine)
+    ready = conversations  # these wait for the model's next turn
+    running: dict[str, Conversation] = {}  # these are being sampled, by request id
+
+    while ready or running or answers.awaited:
+        for conversation in ready:
+            request_id = stream.submit(conversation.next_request(max_turn_length), sampling)
+            running[request_id] = conversation
+
+        responses = stream.poll() if running else {}
+        for request_id in list(running):  # in an order that all ranks of an engine agree on
+            if request_id not in responses:
+                continue
+            conversation, response = running.pop(request_id), responses[request_id]
+            if engine.stop_strings:
+                earlier = conversation.ids[-1] if conversation.paused_at else None
+                response = engine.stop_strings.cut(response, earlier)
+            conversation.add_response(response)
+            if not conversation.paused_at:
+                answers.ask(conversation)
+
+        ready = []
+        for conversation, observation in answers.collect(wait=not running):
+            conversation.add_observation(observation)
+            if not conversation.is_finished and conversation.token_budget > 0:
+                ready.append(conversation)
+
+
+def _reset_environments(engine: Engine, conversations: list[Conversation]) -> None:
+    """Add the text that the environment's `reset` returns to each new conversation's prompt."""
+    interaction = engine.interaction
+    if interaction is None or not interaction.calls_reset:
+        return
+    dialogues = [conversation.dialogue for conversation in conversations if not conversation.ids]
+    openings = engine.mesh.on_first_rank("tp", lambda: interaction.open(dialogues))
+    for dialogue, opening in zip(dialogues, openings, strict=True):
+        interaction.add_opening(dialogue, opening)
+
+
+class _BatchStream:
+    """Gives `submit` and `poll` to an engine that has only `complete`.
+
+    The built-in engine decodes a slice of each response per poll. Otherwise a conversation whose
+    tool has answered would wait for the longest response of the others.
+    """
+
+    def __init__(self, engine: Engine, sampling: Sampling) -> None:
+        self.engine = engine
+        self.sampling = sampling
+        self.is_sliced = isinstance(engine, BuiltinEngine) and engine.interaction is not None
+        self.numbers = itertools.count()
+        self.requests: dict[str, Request] = {}  # what is left of each unfinished request
+        self.slices: dict[str, list[Response]] = {}  # what has been sampled for it
+
+    def submit(self, request: Request, sampling: Sampling) -> str:
+        request_id = str(next(self.numbers))
+        self.requests[request_id] = request
+        self.slices[request_id] = []
+        return request_id
+
+    def poll(self) -> dict[str, Response]:
+        requests, self.requests = self.requests, {}
+        batch = []
+        for request in requests.values():
+            if self.is_sliced:
+                request = request._replace(max_tokens=min(request.max_tokens, SLICE_TOKENS))
+            batch.append(request)
+        responses = self.engine.complete(batch, self.sampling)
+
+        finished = {}
+        for (request_id, request), response in zip(requests.items(), responses, strict=True):
+            self.slices[request_id].append(response)
+            count = len(response.ids)
+            fills_slice = self.is_sliced and response.truncated and count == SLICE_TOKENS
+            if fills_slice and count < request.max_tokens:
+                # The offset continues the seed's random numbers, so slices change no sample.
+                self.requests[request_id] = Request(
+                    prompt_ids=torch.cat([request.prompt_ids, response.ids]),
+                    max_tokens=request.max_tokens - count,
+                    seed=request.seed,
+                    offset=request.offset + count,
+                )
+            else:
+                ids, log_probs, _ = zip(*self.slices.pop(request_id), strict=True)
+                whole = Response(torch.cat(ids), torch.cat(log_probs), response.truncated)
+                finished[request_id] = whole
+        return finished
+
+
+class _Answers:
+    """The turns that wait for a tool or the environment, while the engine works on the others.
+
+    In a tensor-parallel engine, the first rank makes the calls and tells the others the results.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.interaction = engine.interaction
+        self.mesh = engine.mesh
+        self.numbers = itertools.count()
+        self.awaited: dict[int, Conversation] = {}
+        self.calls: dict[int, Any] = {}  # an `AsyncResult` for each, on the first rank
+        self.deadline = 0.0
+
+    def ask(self, conversation: Conversation) -> None:
+        """Start to answer a conversation's last turn."""
+        number = next(self.numbers)
+        self.awaited[number] = conversation
         if self.interaction and self.mesh.rank("tp") == 0:
-            is_last = conversation.turns >= self.interaction.max_turns
             turn = Turn(
-                conversation.dialogue, conversation.ids[-1].tolist(), is_last, conversation.room
+                dialogue=conversation.dialogue,
+                ids=conversation.ids[-1].tolist(),
+                is_last=conversation.turns >= self.interaction.max_turns,
+                remaining_tokens=conversation.remaining_tokens,
             )
-            self.calls[self.asked] = self.interaction.start(turn)
+            self.calls[number] = self.interaction.start(turn)
             self.deadline = time.monotonic() + PATIENCE
 
-    def ready(self, wait: bool) -> list[tuple[Any, Answer]]:
-        """Conversations with their answers: at least one if the engine has nothing else to do."""
-        found: dict[int, Answer] = dict.fromkeys(self.awaited)
+    def collect(self, wait: bool) -> list[tuple[Conversation, Observation]]:
+        """Return the conversations that have their answers. With `wait`, wait for at least one."""
+        observations: dict[int, Observation]
         if self.interaction and self.awaited:
-            found = self.mesh.on_first_rank("tp", lambda: self._ready(wait))
-        return [(self.awaited.pop(number), answer) for number, answer in found.items()]
+            observations = self.mesh.on_first_rank("tp", lambda: self._finished_calls(wait))
+        else:
+            observations = dict.fromkeys(self.awaited)  # nothing answers, so they all end
+        return [(self.awaited.pop(number), ids) for number, ids in observations.items()]
 
-    def _ready(self, wait: bool) -> dict[int, Answer]:
+    def _finished_calls(self, wait: bool) -> dict[int, Observation]:
         while wait and not any(call.ready() for call in self.calls.values()):
             time.sleep(0.002)
             self.deadline = time.monotonic() + PATIENCE
-        is_patient = wait or device().type == "cpu"  # a GPU with work to do must not idle
-        for call in self.calls.values() if is_patient else ():
-            call.wait(max(0.0, self.deadline - time.monotonic()))
-        done = [number for number, call in self.calls.items() if call.ready()]
-        return {number: self.calls.pop(number).get() for number in done}
+        if wait or distributed.device().type == "cpu":  # a GPU with work to do must not idle
+            for call in self.calls.values():
+                call.wait(max(0.0, self.deadline - time.monotonic()))
+        observations = {}
+        for number in list(self.calls):
+            if self.calls[number].ready():
+                observations[number] = self.calls.pop(number).get()
+        return observations
+
+
+# From conversations to a batch
+
+
+def gather_batch(
+    prompts: Sequence[Prompt], n: int, local: dict[int, Conversation], config: Config
+) -> Batch:
+    """Gather every rank's conversations, given by row, into one batch of `n` per prompt."""
+    responses = {}
+    for row, conversation in local.items():
+        ids, log_probs = torch.cat(conversation.ids), torch.cat(conversation.log_probs)
+        responses[row] = Response(ids, log_probs, conversation.truncated)
+    batch = rollout.gather_batch(prompts, n, responses)
+    if not config.rollout.multi_turn.enable:
+        return batch
+
+    is_sampled = torch.zeros(batch.mask.shape, dtype=torch.uint8)
+    for row, conversation in local.items():
+        start = 0
+        for index, piece in enumerate(conversation.ids):
+            if index % 2 == 0:  # the odd pieces are observations
+                is_sampled[row, start : start + len(piece)] = 1
+            start += len(piece)
+    batch = replace(batch, mask=distributed.gather_tokens(is_sampled, batch.is_token()).bool())
+    return _with_dialogues(batch, [conversation.dialogue for conversation in local.values()])
+
+
+def _with_dialogues(batch: Batch, local: list[Dialogue]) -> Batch:
+    """Add the messages, rewards and counts of every rank's dialogues to the batch."""
+    records = []
+    for dialogue in local:
+        changed_prompt = dialogue.prompt if dialogue.opening else None
+        results = (dialogue.messages, dialogue.totals(), dialogue.tool_rewards)
+        records.append((*results, dialogue.opening, changed_prompt))
+    records = distributed.gather_lists(records)
+    messages, totals, tool_rewards, openings, changed_prompts = zip(*records, strict=True)
+
+    turn_totals = {}
+    for name in totals[0]:
+        turn_totals[name] = torch.tensor([row[name] for row in totals], dtype=torch.float64)
+
+    # The samples of a group share one prompt object: that of the group's first row.
+    prompts = []
+    first_rows: dict[Prompt, int] = {}
+    for row, prompt in enumerate(batch.prompts):
+        first = first_rows.setdefault(prompt, row)
+        if openings[row] != openings[first]:
+            raise RuntimeError(
+                f"rollout.multi_turn.environment: on {prompt.origin}, reset gave the samples of "
+                "one group different texts. Draw its random numbers from `seed`."
+            )
+        prompts.append(changed_prompts[first] or prompt)
+    return replace(
+        batch,
+        prompts=prompts,
+        messages=list(messages),
+        turn_totals=turn_totals,
+        tool_rewards=list(tool_rewards),
+    )

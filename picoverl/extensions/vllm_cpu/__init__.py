@@ -1,1 +1,1 @@
-"""What vLLM needs to run on a machine without a GPU."""
+"""Runs vLLM on a machine without a GPU, so that its code path can be tried and tested there."""

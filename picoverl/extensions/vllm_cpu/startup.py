@@ -1,0 +1,119 @@
+"""The settings and patches that vLLM needs in order to start on a CPU."""
+
+import importlib
+import importlib.util
+import logging
+import os
+import sys
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+
+from picoverl.extensions.vllm_cpu import kernels
+
+KV_CACHE_BYTES = 1 << 30
+_MOE = "vllm.model_executor.layers.fused_moe"
+_LOGGERS_THAT_MISS_TRITON = (
+    "torch._library.triton",
+    f"{_MOE}.config",
+    f"{_MOE}.oracle.mxfp4",
+    f"{_MOE}.experts.gpt_oss_triton_kernels_moe",
+)
+
+
+def import_with_stand_in_kernels() -> Any:
+    """Import vLLM's GPU wheel for use on a CPU, and return the module."""
+    os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # that runner is written in Triton
+    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # compiling the sampler takes a minute
+    torch._dynamo.config.disable = True
+
+    # Silence the warnings about the kernels that are being replaced, and about Triton.
+    platform_logger = logging.getLogger("vllm.platforms.cpu")
+    platform_logger.addFilter(lambda record: record.levelno > logging.WARNING)
+    for name in _LOGGERS_THAT_MISS_TRITON:
+        logging.getLogger(name).addFilter(lambda record: "Triton" not in str(record.msg))
+
+    import vllm
+
+    kernels.install()
+    return vllm
+
+
+def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
+    """Return options for `vllm.LLM`. `request_bytes` is the KV cache of a full-length request."""
+    result: dict[str, Any] = {"kv_cache_memory_bytes": max(KV_CACHE_BYTES, 2 * request_bytes)}
+    if not has_real_kernels:
+        result["enforce_eager"] = True
+        result["compilation_config"] = {"custom_ops": ["none"]}
+    return result
+
+
+def prepare_to_serve() -> list[str]:
+    """Prepare a process of `vllm serve` for the stand-in kernels, and return its options."""
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    _allow_chunked_prefill()
+    return [
+        "--enforce-eager",
+        *("--kv-cache-memory-bytes", str(KV_CACHE_BYTES)),
+        *("--dtype", "float32"),
+        *("--distributed-executor-backend", "uni"),
+        *("--compilation-config", '{"custom_ops":["none"]}'),
+    ]
+
+
+def prepare_for_model(config: dict[str, Any]) -> None:
+    """Prepare the imported vLLM to start a model, given the contents of its config.json."""
+    from vllm import ModelRegistry
+
+    _allow_chunked_prefill()
+    if config.get("model_type", "").startswith("qwen3_5"):
+        _register_qwen3_5()
+    # vLLM inspects a class that is not imported yet in a new process. That is slow, and the
+    # process would lack the stand-in kernels.
+    for name in config.get("architectures") or ():
+        if name in ModelRegistry.models:
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def _allow_chunked_prefill() -> None:
+    """Keep a request from using its random generator until its whole prompt has been run.
+
+    vLLM samples after each chunk of a prompt and then rewinds the request's generator, which only
+    a GPU's generator allows.
+    """
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    def sample_tokens(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        generators = runner.input_batch.generators
+        is_in_prefill = runner.discard_request_mask.np
+        withheld = {}
+        for row in list(generators):
+            if is_in_prefill[row]:
+                withheld[row] = generators.pop(row)
+        try:
+            return super(CPUModelRunner, runner).sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(withheld)
+
+    CPUModelRunner.sample_tokens = sample_tokens
+
+
+def _register_qwen3_5() -> None:
+    """Import Qwen3.5 even without torchvision, which only the vision model in its file uses."""
+    from vllm import ModelRegistry
+
+    mocked = []
+    if importlib.util.find_spec("torchvision") is None:
+        mocked = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"]
+    for name in mocked:
+        sys.modules[name] = MagicMock()
+    try:
+        module = importlib.import_module("vllm.model_executor.models.qwen3_5")
+    finally:
+        for name in mocked:
+            del sys.modules[name]
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):
+        ModelRegistry.register_model(name, getattr(module, name))
