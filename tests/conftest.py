@@ -29,11 +29,11 @@ import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from picoverl.scoring import retries  # noqa: E402
+from picoverl.runner import calls  # noqa: E402
 
 gc.freeze()  # else each full collection goes through all that the libraries above have made
 gc.set_threshold(50_000)
-retries.FIRST_PAUSE = 0.01
+calls.FIRST_PAUSE = 0.01
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

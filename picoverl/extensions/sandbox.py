@@ -1,34 +1,53 @@
-"""Scores programs by their test cases, in a Sandbox Fusion service. Nothing is run here.
+"""Scores programs by their test cases, in a Sandbox Fusion service. Nothing is run locally.
 
 https://github.com/bytedance/SandboxFusion
 """
 
-from __future__ import annotations
-
 import json
 import re
-import urllib.request
 from collections.abc import Iterator, Sequence
-from multiprocessing.pool import ThreadPool
-from typing import Any, NamedTuple, Protocol
+from concurrent import futures
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from picoverl.scoring.results import Result
-from picoverl.scoring.samples import Sample
-from picoverl.user_code import Outcome
-from typing import TYPE_CHECKING
+from picoverl.http_client import is_url
+from picoverl.runner.calls import Outcome
+from picoverl.runner.threads import Executor
+from picoverl.scoring.results import Result, Sample
+from picoverl.scoring.sandbox import run_code
 
 if TYPE_CHECKING:
     from config import SandboxConfig
+    from data import Batch
 
-SOURCES = ("codecontests", "apps", "codeforces", "taco")
-MOST_CASES = 10
-SECONDS_TO_RUN = 10
-# Solutions in these data sets take the standard library for granted.
-_LIBRARIES = """string re datetime collections heapq bisect copy math random statistics itertools
-    functools operator io sys json builtins typing"""
-_IMPORTS = "".join(f"from {name} import *\n" for name in _LIBRARIES.split())
-_IMPORTS += f"import {', '.join(_LIBRARIES.split())}\n"
-_CALLER = """
+KEY = "reward.sandbox_fusion.url"
+MAX_CASES = 10  # as in verl
+
+# These two surround a program whose cases call a function. Solutions in these data sets take the
+# standard library's names for granted.
+_PROLOGUE = """\
+from string import *
+from re import *
+from datetime import *
+from collections import *
+from heapq import *
+from bisect import *
+from copy import *
+from math import *
+from random import *
+from statistics import *
+from itertools import *
+from functools import *
+from operator import *
+from io import *
+from sys import *
+from json import *
+from builtins import *
+from typing import *
+import string, re, datetime, collections, heapq, bisect, copy, math, random, statistics
+import itertools, functools, operator, io, sys, json, builtins, typing
+"""
+_EPILOGUE = """
 if __name__ == "__main__":
     import json, sys
     _name, _lines = {name!r}, sys.stdin.read().splitlines()
@@ -41,88 +60,93 @@ if __name__ == "__main__":
 """
 
 
-
-
 class Case(NamedTuple):
     stdin: Any
-    expected: Any  # None if ending without an error is enough
-    assertion: str
-    function: str | None
+    expected: Any  # the output, or None if it is enough to end without an error
+    assertion: str  # code that follows the program
+    function: str | None  # the function to call, with a line of stdin for each argument
 
 
 def cases_in(truth: Any) -> list[Case]:
-    """Raises ValueError for an answer that holds none."""
+    """Return the test cases in a row's ground truth. Raise ValueError if it has none."""
     tests = json.loads(truth) if isinstance(truth, str) else truth
     if not isinstance(tests, dict):
         raise ValueError("it is no object with inputs and outputs")
     assertions = tests.get("assert_case") or []
     inputs = tests.get("inputs", [""] * len(assertions))
     outputs = tests.get("outputs", [None] * len(assertions))
-    lists = [inputs, outputs, assertions or [""] * len(inputs or ())]
-    if not all(isinstance(each, list) and 0 < len(each) == len(inputs) for each in lists):
-        raise ValueError("its inputs, outputs and any assert_case must be lists of one length")
-    cases = [Case._make([*each, tests.get("fn_name")]) for each in zip(*lists, strict=True)]
-    return cases[:MOST_CASES]
+    assertions = assertions or [""] * len(inputs or ())
+    for values in (inputs, outputs, assertions):
+        if not isinstance(values, list) or not values or len(values) != len(inputs):
+            raise ValueError("its inputs, outputs and any assert_case must be lists of one length")
+
+    cases = []
+    for stdin, expected, assertion in zip(inputs[:MAX_CASES], outputs, assertions, strict=False):
+        cases.append(Case(stdin, expected, assertion, tests.get("fn_name")))
+    return cases
 
 
 def program_in(text: str) -> str | None:
-    """The last Python block, or else the first block of any kind."""
+    """Return the last Python block, or else the first block of any kind."""
     if "```python" in text:
         return text.rpartition("```python")[2].partition("```")[0]
-    blocks = text.split("```")[1:2]
-    return re.sub(r"\A *[A-Za-z]+ *\r?\n", "", blocks[0]) if blocks else None
-
-
-def run_code(
-    url: str, code: str, stdin: str | None = None, memory_mb: int = 1024, timeout: float = 60
-) -> dict[str, Any]:
-    """Gives `status`, `return_code`, `stdout` and `stderr`. Raises if the service fails."""
-    body = {"code": code, "stdin": stdin, "language": "python", "memory_limit_MB": memory_mb}
-    body |= {"compile_timeout": SECONDS_TO_RUN, "run_timeout": SECONDS_TO_RUN}
-    content = json.dumps({**body, "files": {}, "fetch_files": []}).encode()
-    request = urllib.request.Request(url, content, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=timeout) as reply:
-        answer = json.load(reply)
-    run = dict(answer.get("run_result") or {})
-    is_finished = run.get("status") == "Finished"
-    has_failed = run.get("status") == "TimeLimitExceeded" or (
-        is_finished and run.get("return_code")
-    )
-    if not {"Success": is_finished, "Failed": has_failed}.get(answer.get("status")):
-        raise RuntimeError(f"The sandbox did not run the program: {json.dumps(answer)[:300]}")
-    return run
+    if "```" not in text:
+        return None
+    block = text.split("```")[1]
+    return re.sub(r"\A *[A-Za-z]+ *\r?\n", "", block)  # without the language's name
 
 
 class Sandbox:
-    def __init__(self, cfg: SandboxConfig, timeout: float) -> None:
-        self.cfg, self.timeout = cfg, timeout
+    sources = ("codecontests", "apps", "codeforces", "taco")  # the data sources that it scores
+
+    def __init__(self, cfg: "SandboxConfig", timeout: float) -> None:
+        self.cfg = cfg
+        self.timeout = timeout
+
+    def check(self, truth: Any) -> None:
+        """Raise ValueError for a ground truth that holds no test cases."""
+        cases_in(truth)
+
+    def rows_in(self, batch: "Batch") -> list[int]:
+        """Return the rows that ask for a program."""
+        sources = [prompt.data_source for prompt in batch.prompts]
+        return [row for row, source in enumerate(sources) if source in self.sources]
 
     def outcomes(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Outcome]]:
-        """Each sample's score is the share of its cases that its program passes."""
-        with ThreadPool(self.cfg.max_concurrent) as threads:
-            started = [
-                [threads.apply_async(self._passes, (code, x)) for x in cases_in(each.ground_truth)]
-                if (code := program_in(each.answer))
-                else []
-                for each in samples
-            ]
-            for index, cases in enumerate(started):
+        """Yield each sample's index and outcome. Its score is the share of cases that it passes."""
+        with closing(Executor(self.cfg.max_concurrent)) as threads:
+            runs_by_sample = [self._start(sample, threads) for sample in samples]
+            for index, runs in enumerate(runs_by_sample):
+                futures.wait(runs)
                 try:
-                    score = sum(case.get() for case in cases) / max(1, len(cases))
+                    score = sum(run.result() for run in runs) / max(1, len(runs))
                 except Exception as error:
-                    for case in cases:
-                        case.wait()
-                    yield index, Outcome(error=RuntimeError(f"reward.sandbox_fusion.url: {error}"))
+                    yield index, Outcome(error=RuntimeError(f"{KEY}: {error}"))
                     continue
-                parts = {"score": score, "acc": float(score == 1), "unparsable": float(not cases)}
+                parts = {"score": score, "acc": float(score == 1), "unparsable": float(not runs)}
                 yield index, Outcome([Result(parts)])
+
+    def _start(self, sample: Sample, threads: Executor) -> list[futures.Future[bool]]:
+        """Start a run for each test case, or none if the response has no program."""
+        program = program_in(sample.answer)
+        if not program:
+            return []
+        cases = cases_in(sample.ground_truth)
+        return [threads.submit(self._passes, program, case) for case in cases]
 
     def _passes(self, program: str, case: Case) -> bool:
         code = f"{program}\n\n{case.assertion}"
-        code = _IMPORTS + code + _CALLER.format(name=case.function) if case.function else code
+        if case.function:
+            code = _PROLOGUE + code + _EPILOGUE.format(name=case.function)
         stdin = None if case.stdin is None else str(case.stdin)
         run = run_code(str(self.cfg.url), code, stdin, self.cfg.memory_limit_mb, self.timeout)
         if run["status"] != "Finished" or run.get("return_code"):
             return False
         printed = (run.get("stdout") or "").rstrip("\n")
         return case.expected is None or printed == str(case.expected).rstrip("\n")
+
+
+def problems(cfg: "SandboxConfig") -> Iterator[str]:
+    """Yield a message if the service's address is no URL."""
+    if cfg.url and not is_url(cfg.url):
+        yield f"{KEY} is {cfg.url!r}. Write one such as http://localhost:8080/run_code."

@@ -159,9 +159,8 @@ class RewardFunction:
         results = []
         for value, length, logged in zip(values, call.lengths, log.by_sample, strict=True):
             is_trl_nan = self.is_trl and isinstance(value, float) and math.isnan(value)
-            if value is None or is_trl_nan:  # the function leaves this sample out
-                result = Result({})
-            else:
+            result = Result({})  # without a score, the function is left out for this sample
+            if value is not None and not is_trl_nan:
                 result = as_result(value, length)
             for name, entry in logged.items():
                 if isinstance(entry, float):
