@@ -39,7 +39,9 @@ def read_teachers(config: Config, student: ModelSource) -> dict[str, ModelSource
             raise ConfigError(f"{setting} needs a model_path.")
         key = fields.get("key")
         if len(entries) > 1 and (key is None or str(key) in teachers):
-            raise ConfigError(f"{setting} needs a key of its own, since there are several teachers.")
+            raise ConfigError(
+                f"{setting} needs a key of its own, since there are several teachers."
+            )
 
         teacher = ModelSource.read(
             f"{setting}.model_path",

@@ -1,4 +1,7 @@
-"""LoRA, through peft's layers: adding an adapter, switching it off, merging it and saving it."""
+"""LoRA with peft's layers: adds an adapter, switches it off, merges it and saves it.
+
+https://arxiv.org/abs/2106.09685
+"""
 
 import copy
 import math
@@ -6,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,17 +19,24 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from picoverl import distributed
-from picoverl.errors import ConfigError
+from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
 from picoverl.models import weight_files
+from picoverl.models.source import ModelSource, reading
 from picoverl.models.weight_files import Weights
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
+    from config import ModelConfig
+
+# The names of a model's adapters.
 TRAINED = "default"
-START = "start"  # a frozen copy of an adapter that was loaded, for the reference
+INITIAL = "start"  # a frozen copy of a loaded adapter, which the reference uses
+
 FILE = "adapter_model.safetensors"
 FILE_PREFIX = "base_model.model."
+# These options of peft's change the model in ways that `merged` cannot fold into its weights.
+_UNMERGEABLE = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
 
 
 def _peft() -> Any:
@@ -37,110 +47,189 @@ def _peft() -> Any:
     return peft
 
 
+# From the settings to an adapter
+
+
+def with_adapter(policy: ModelSource, cfg: "ModelConfig") -> ModelSource:
+    """Return the policy with a loaded or a new adapter. Raise if that does not suit the model."""
+    if cfg.lora_adapter_path:
+        path = str(Path(cfg.lora_adapter_path).expanduser())
+        with reading("model.lora_adapter_path", path):
+            policy = replace(policy, adapter=Adapter.read(path))
+        policy.empty_policy()
+    else:
+        policy = replace(policy, adapter=new_adapter(policy, cfg))
+        _require_all_names_to_match(policy, cfg)
+    return policy
+
+
+def new_adapter(policy: ModelSource, cfg: "ModelConfig") -> "Adapter":
+    targets = cfg.target_modules
+    if targets == ("all-linear",):  # peft would add experts and routers, which are not layers
+        targets = _linear_names(replace(policy, adapter=None).empty_policy())
+    return Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
+
+
+def _linear_names(model: Any) -> tuple[str, ...]:
+    """Return the last part of the name of each linear layer other than the output head.
+
+    In a model with experts it is the last two parts, or peft would take the experts' up_proj too.
+    """
+    has_experts = any(".experts" in name for name, _ in model.named_modules())
+    parts = 2 if has_experts else 1
+    names = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+            names.add(".".join(name.split(".")[-parts:]))
+    return tuple(sorted(names))
+
+
+def _require_all_names_to_match(policy: ModelSource, cfg: "ModelConfig") -> None:
+    """Catch a mistyped module name. peft itself is content if any one name matches."""
+    adapted, with_towers = policy.empty_policy(), policy.whole()
+    modules = [*dict(with_towers.named_modules()), *dict(adapted.named_modules())]
+    known = {name.rpartition(".")[2] for name in _linear_names(with_towers)}
+    problems = Problems()
+    for name in _unmatched(cfg.target_modules, list(adapted_layers(adapted))):
+        hint = did_you_mean(name, known)
+        problems.add(f"model.target_modules: {name} matches no layer that is trained.{hint}")
+    for name in _unmatched(cfg.exclude_modules, modules):
+        hint = did_you_mean(name, known)
+        problems.add(f"model.exclude_modules: {name} matches no module.{hint}")
+    problems.raise_if_any()
+
+
 def _for_peft(names: tuple[str, ...]) -> str | list[str] | None:
-    """It reads a list as names, and text as a pattern."""
-    is_text = len(names) == 1 and not names[0].replace(".", "_").isidentifier()
-    return names[0] if is_text else list(names) or None
+    """Return a list of names, or a string, which peft reads as a regular expression."""
+    if len(names) == 1 and not names[0].replace(".", "_").isidentifier():
+        return names[0]
+    return list(names) or None
 
 
-def unmatched(names: tuple[str, ...], modules: list[str]) -> list[str]:
-    """Those of the names that peft finds in none of these modules' names."""
-    if isinstance(pattern := _for_peft(names), str):
-        is_found = pattern == "all-linear" or any(re.fullmatch(pattern, x) for x in modules)
-        return [] if is_found else [pattern]
-    return [name for name in names if not any(f".{x}".endswith(f".{name}") for x in modules)]
+def _unmatched(names: tuple[str, ...], modules: list[str]) -> Iterator[str]:
+    """Yield the names that match none of these modules, by peft's rules."""
+    is_pattern = isinstance(_for_peft(names), str)
+    for name in names:
+        pattern = name if is_pattern else rf"(.*\.)?{re.escape(name)}"
+        if name != "all-linear" and not any(re.fullmatch(pattern, module) for module in modules):
+            yield name
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter's config, and the folder of its initial weights if it is not a new one."""
+
     config: "LoraConfig"
-    path: str | None = None  # of the weights to start from
+    path: str | None = None
 
     @classmethod
-    def new(cls, rank: int, alpha: float, targets: Any, excluded: Any) -> "Adapter":
-        options = {"target_modules": _for_peft(targets), "exclude_modules": _for_peft(excluded)}
-        return cls(_peft().LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, **options))
+    def new(
+        cls, rank: int, alpha: float, targets: tuple[str, ...], excluded: tuple[str, ...]
+    ) -> "Adapter":
+        config = _peft().LoraConfig(
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=alpha,
+            target_modules=_for_peft(targets),
+            exclude_modules=_for_peft(excluded),
+        )
+        return cls(config)
 
     @classmethod
     def read(cls, path: str) -> "Adapter":
         config = _peft().PeftConfig.from_pretrained(path)
         is_lora = isinstance(config, _peft().LoraConfig)
-        # The other ways to start an adapter change the model's own weights too.
+        # The other ways to initialise an adapter change the model's own weights too.
         if not is_lora or config.init_lora_weights not in (True, False, "gaussian"):
-            raise ValueError("It is no plain LoRA adapter.")
+            raise ValueError("It is not a plain LoRA adapter.")
         config.inference_mode = False
         return cls(config, path)
 
     def add_to(self, model: Any) -> None:
-        """Wrap the targets of an empty model, and freeze all but the trained adapter."""
+        """Wrap the target layers of an empty model, and freeze all but the trained adapter."""
+        key, names = "model.target_modules", [TRAINED]
+        if self.path:
+            key, names = "model.lora_adapter_path", [TRAINED, INITIAL]
         head = model.get_output_embeddings()
-        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            for name in [TRAINED, START] if self.path else [TRAINED]:
-                _peft().inject_adapter_in_model(copy.deepcopy(self.config), model, name)
-        _activate(model, [TRAINED])
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+                for name in names:
+                    _peft().inject_adapter_in_model(copy.deepcopy(self.config), model, name)
+        except ValueError as error:
+            raise ConfigError(f"{key}: {first_line(error)} Change it.") from None
+        _activate(model, TRAINED)
         model.eval()
-        is_plain = all(
-            type(layer) is _peft().tuners.lora.Linear and not layer.lora_variant
-            for layer in adapted_layers(model).values()
-        )
-        extras = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
-        has_extras = self.config.bias != "none" or any(getattr(self.config, x, 0) for x in extras)
-        if not is_plain or has_extras or model.get_output_embeddings() is not head:
-            raise ValueError(
-                "Only plain LoRA, on linear layers inside the blocks, can be merged; routed "
-                "experts are none."
+        if not self._can_be_merged(model) or model.get_output_embeddings() is not head:
+            raise ConfigError(
+                f"{key}: Only plain LoRA, on linear layers inside the blocks, can be merged. "
+                "Routed experts are not such layers. Change it."
             )
 
-    def with_first_values(self, model: Any, base: Weights, seed: int) -> Weights:
-        """Everything that a model holds after `add_to`, given the weights that it had before."""
+    def _can_be_merged(self, model: Any) -> bool:
+        for layer in adapted_layers(model).values():
+            if type(layer) is not _peft().tuners.lora.Linear or layer.lora_variant:
+                return False
+        has_extras = any(getattr(self.config, option, None) for option in _UNMERGEABLE)
+        return self.config.bias == "none" and not has_extras
+
+    def with_initial_values(self, model: Any, base: Weights, seed: int) -> Weights:
+        """Yield all the tensors of a model after `add_to`, given those that it had before."""
         layers = adapted_layers(model)
-        yield from self._loaded(model) if self.path else _fresh(layers, seed)
+        if self.path:
+            with reading("model.lora_adapter_path", self.path):
+                yield from _stored_values(self.path, model)
+        else:
+            yield from _new_values(layers, seed)
         for name, tensor in base:
             module, _, kind = name.rpartition(".")
-            yield f"{module}.base_layer.{kind}" if module in layers else name, tensor
-
-    def _loaded(self, model: Any) -> Weights:
-        files = weight_files.readers(str(self.path), (FILE, "adapter_model.bin"))
-        stored = {_unwrapped(key): read for key, read in files.items()}
-        wanted = split(model.state_dict())[1]
-        keys = {_unwrapped(_file_key(name)) for name in wanted}
-        # One that was trained on text may have layers in a vision tower that never left zero.
-        spare = {key.replace("lora_A", "lora_B") for key in stored.keys() - keys}
-        used = {key for key in spare if key not in stored or stored[key]().any()}
-        if misfits := used | (keys - stored.keys()):
-            raise ValueError(f"It does not fit the model, at {min(misfits)}.")
-        for name, empty in wanted.items():
-            tensor = stored[_unwrapped(_file_key(name))]()
-            if tensor.shape != empty.shape:
-                raise ValueError(f"It does not fit the model, at {_file_key(name)}.")
+            if module in layers:
+                name = f"{module}.base_layer.{kind}"
             yield name, tensor
-            yield name.replace(f".{TRAINED}.", f".{START}."), tensor
 
     def save(self, folder: Path, base_path: str, weights: dict[str, Tensor] | None) -> None:
-        """A folder for `PeftModel.from_pretrained`, with or without its weights."""
+        """Write a folder for `PeftModel.from_pretrained`, with or without weights."""
         config = copy.deepcopy(self.config)
-        config.base_model_name_or_path, config.inference_mode = base_path, True
+        config.base_model_name_or_path = base_path
+        config.inference_mode = True
         config.save_pretrained(str(folder))
         if weights:
-            save_file({_file_key(name): x.cpu() for name, x in weights.items()}, folder / FILE)
+            tensors = {_file_key(name): tensor.cpu() for name, tensor in weights.items()}
+            save_file(tensors, folder / FILE)
 
 
-def linear_names(model: Any) -> tuple[str, ...]:
-    """The last part of the name of each linear layer but the output head.
-
-    In a model with experts it is the last two parts, or peft would take the experts' up_proj too.
-    """
-    parts = 2 if any(".experts" in name for name, _ in model.named_modules()) else 1
-    names = {
-        ".".join(name.split(".")[-parts:])
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    }
-    return tuple(sorted(names))
+def _new_values(layers: dict[str, Any], seed: int) -> Weights:
+    """Initialise as peft does, with A uniform and B zero, but alike on any number of ranks."""
+    for name, layer in layers.items():
+        a = torch.zeros(layer.lora_A[TRAINED].weight.shape)
+        b = torch.zeros(layer.lora_B[TRAINED].weight.shape)
+        bound = 1 / math.sqrt(a.shape[1])
+        a.uniform_(-bound, bound, generator=distributed.generator(seed, "lora", name))
+        yield f"{name}.lora_A.{TRAINED}.weight", a
+        yield f"{name}.lora_B.{TRAINED}.weight", b
 
 
-def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+def _stored_values(path: str, model: Any) -> Weights:
+    """Yield a stored adapter's tensors twice: to be trained, and as the frozen copy."""
+    files = weight_files.readers(path, (FILE, "adapter_model.bin"))
+    stored = {_unwrapped(key): read for key, read in files.items()}
+    _, expected = split(model.state_dict())
+    expected_keys = {_unwrapped(_file_key(name)) for name in expected}
+
+    mismatches = expected_keys - stored.keys()
+    for key in stored.keys() - expected_keys:
+        # An adapter that was trained on text may have layers in a vision tower, whose B is still 0.
+        b_key = key.replace("lora_A", "lora_B")
+        if b_key not in stored or stored[b_key]().any():
+            mismatches.add(b_key)
+    if mismatches:
+        raise ValueError(f"It does not fit the model, at {min(mismatches)}.")
+
+    for name, empty in expected.items():
+        tensor = stored[_unwrapped(_file_key(name))]()
+        if tensor.shape != empty.shape:
+            raise ValueError(f"It does not fit the model, at {_file_key(name)}.")
+        yield name, tensor
+        yield name.replace(f".{TRAINED}.", f".{INITIAL}."), tensor
 
 
 def _file_key(name: str) -> str:
@@ -148,27 +237,24 @@ def _file_key(name: str) -> str:
 
 
 def _unwrapped(key: str) -> str:
-    """The same for an adapter of a language model, and for one of a wrapper around it."""
+    """Return a key that is the same with or without a multimodal wrapper around the model."""
     return key.replace(".language_model.model.", ".model.").replace(".language_model.", ".")
 
 
-def _fresh(layers: dict[str, Any], seed: int) -> Weights:
-    """peft's own start, A uniform and B zero, but the same on any number of ranks."""
-    for name, layer in layers.items():
-        a, b = (torch.zeros(each[TRAINED].weight.shape) for each in (layer.lora_A, layer.lora_B))
-        bound = 1 / math.sqrt(a.shape[1])
-        a.uniform_(-bound, bound, generator=distributed.generator(seed, "lora", name))
-        yield f"{name}.lora_A.{TRAINED}.weight", a
-        yield f"{name}.lora_B.{TRAINED}.weight", b
+# A model that has an adapter
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 def _is_trained(name: str) -> bool:
     return ".lora_" in name and f".{TRAINED}." in name
 
 
-def _activate(model: nn.Module, names: list[str]) -> None:
+def _activate(model: nn.Module, adapter_name: str) -> None:
     for layer in adapted_layers(model).values():
-        layer.set_adapter(names)
+        layer.set_adapter([adapter_name])
     # peft freezes an adapter that is off, but FSDP must always see the same trainable set.
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(_is_trained(name))
@@ -176,29 +262,37 @@ def _activate(model: nn.Module, names: list[str]) -> None:
 
 @contextmanager
 def initial_adapter(model: nn.Module) -> Iterator[None]:
-    """The model without what training has added: with no adapter, or with the one loaded."""
-    _activate(model, [START])
+    """Run the model as it was before training: with the adapter as loaded, or with none."""
+    _activate(model, INITIAL)
     try:
         yield
     finally:
-        _activate(model, [TRAINED])
+        _activate(model, TRAINED)
 
 
 def split(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The model's own tensors under their own names, and those of the trained adapter."""
-    base = {
-        name.replace(".base_layer.", "."): x for name, x in state.items() if ".lora_" not in name
-    }
-    return base, {name: x for name, x in state.items() if _is_trained(name)}
+    """Return the base model's tensors under their original names, and the trained adapter's."""
+    base, adapter = {}, {}
+    for name, tensor in state.items():
+        if _is_trained(name):
+            adapter[name] = tensor
+        elif ".lora_" not in name:
+            base[name.replace(".base_layer.", ".")] = tensor
+    return base, adapter
 
 
 def merged(model: Any, base: Weights, adapter: dict[str, Tensor], dtype: torch.dtype) -> Weights:
-    """W + (alpha / r) B A, in new tensors: the trainer's W is never touched."""
+    """Yield W + (alpha / r) B A in new tensors, so that the trainer's W never changes."""
     layers = adapted_layers(model)
     for name, tensor in base:
         module, _, kind = name.rpartition(".")
         if module in layers and kind == "weight":
-            a, b = (adapter[f"{module}.lora_{each}.{TRAINED}.weight"] for each in "AB")
+            a = adapter[f"{module}.lora_A.{TRAINED}.weight"]
+            b = adapter[f"{module}.lora_B.{TRAINED}.weight"]
             change = layers[module].scaling[TRAINED] * (b @ a)
-            tensor = tensor.float() + (change.T if layers[module].fan_in_fan_out else change)
-        yield name, tensor.to(dtype) if tensor.is_floating_point() else tensor
+            if layers[module].fan_in_fan_out:  # GPT-2 stores its matrices transposed
+                change = change.T
+            tensor = tensor.float() + change
+        if tensor.is_floating_point():
+            tensor = tensor.to(dtype)
+        yield name, tensor

@@ -48,7 +48,8 @@ def resolve_tied_head(config: PreTrainedConfig, path: str) -> None:
     if outer is None or inner is None or outer == inner:
         return
     index = weight_files.find(path, "model.safetensors.index.json")
-    if index:  # it lists the names, which saves downloading the weights
+    if index:
+        # The index lists the names, which saves downloading the weights.
         names = json.loads(index.read_text())["weight_map"]
     else:
         names = weight_files.stored_at(path)

@@ -1,104 +1,200 @@
-"""Tensor and expert parallelism inside the blocks, by the plans of transformers' models.
+"""Splits a model's blocks over ranks with transformers' plans, and shards the rest with FSDP.
 
-The embeddings and the head are left to FSDP, since the chunked head wants the whole matrix.
+The embeddings and the head are left to FSDP, since the chunked head needs the full matrix.
 Tensor parallelism: https://arxiv.org/abs/1909.08053. Experts: https://arxiv.org/abs/2006.16668
 """
 
+import functools
 import logging
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
-from picoverl.extensions.model_parallel import settings
-from picoverl.extensions.model_parallel.settings import Layout
+from config import Config, FsdpConfig, Layout
+from picoverl import distributed
+from picoverl.extensions.model_parallel.settings import key_of
+from picoverl.models.recompute import blocks_of
+from picoverl.models.source import ModelSource
+from workers import device_mesh
 
-_EXPERTS = "ep_dispatch_experts"  # the style that sends each token to its experts' ranks
+Plan = dict[str, str]  # a style of splitting, such as "colwise", for each pattern of module names
 
-
-def plans(model: Any, layout: Layout) -> tuple[dict[str, str], dict[str, str]]:
-    """The styles for the tensor axis and for the expert axis, by patterns of names."""
-
-    def in_blocks(name: str) -> dict[str, str]:
-        return {k: x for k, x in (getattr(model, name, None) or {}).items() if ".*." in k}
-
-    for_experts = in_blocks("_ep_plan") if layout.ranks_for_experts > 1 else {}
-    for_tensors = in_blocks("_tp_plan") if layout.tensor > 1 else {}
-    taken = tuple(for_experts)
-    return {k: x for k, x in for_tensors.items() if not k.startswith(taken)}, for_experts
+_EXPERT_STYLE = "ep_dispatch_experts"  # it sends each token to the ranks of its experts
 
 
-def _modules(model: Any, plan: dict[str, str]) -> Iterator[tuple[nn.Module, str]]:
+def shard(
+    model: Any, layout: Layout, shards: int, fsdp: FsdpConfig, options: dict[str, Any]
+) -> None:
+    """Split and shard an empty model, so that each group of `shards` ranks holds one copy.
+
+    `options` are the arguments for `fully_shard`.
+    """
+    experts = experts_of(model.model, layout)
+    dense_mesh = device_mesh(shards // layout.tensor, layout.tensor)
+    expert_mesh = None
+    if experts:
+        expert_ranks = layout.expert_group_size
+        expert_mesh = device_mesh(math.lcm(shards, expert_ranks) // expert_ranks, expert_ranks)
+    _split_blocks(model.model, layout, dense_mesh, expert_mesh)
+    model.tensor_parallel_size = layout.tensor
+
+    # FSDP wraps from the inside out.
+    block_options = options | {"reshard_after_forward": fsdp.reshard_after_forward}
+    for module in experts:
+        _fully_shard(module, _without_inner_axis(expert_mesh), block_options)
+    for block in blocks_of(model):
+        _fully_shard(block, _without_inner_axis(dense_mesh), block_options)
+    # The root is sharded over the tensor-parallel ranks too, and those see the same tokens.
+    _fully_shard(model, device_mesh(shards, 1), options, repeats=layout.tensor)
+
+
+def _split_blocks(
+    model: Any, layout: Layout, dense_mesh: DeviceMesh, expert_mesh: DeviceMesh | None
+) -> None:
+    from transformers.distributed import tensor_parallel  # `problems` checks that it is there
+
+    tensor_plan, expert_plan = _plans(model, layout)
+    tensor_axis = None
+    if layout.tensor > 1:
+        for layer, _ in _planned_modules(model, tensor_plan):
+            vars(layer).pop("forward", None)  # forward/cpu.py's faster product takes no DTensor
+        tensor_axis = dense_mesh["inner"]
+        tensor_parallel.apply_tensor_parallelism(model, tensor_axis, tensor_plan)
+    if expert_mesh:
+        for module in experts_of(model, layout):  # FSDP's backward hook can miss a view
+            module.register_forward_hook(lambda _module, _inputs, output: output.clone())
+        expert_axis = expert_mesh["inner"]
+        tensor_parallel.apply_expert_parallelism(model, expert_axis, tensor_axis, expert_plan)
+    # This logger would advise flattening the mesh whenever a weight is gathered in two steps.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+
+def _fully_shard(module: Any, mesh: DeviceMesh, options: dict[str, Any], repeats: int = 1) -> None:
+    """Shard a module whose gradient is computed `repeats` times over among the mesh's ranks."""
+    fully_shard(module, mesh=mesh, **options)
+    # FSDP averages over this mesh, but workers.py expects a mean over all ranks. FSDP's own
+    # setting for that factor would divide twice where there is only one shard.
+    factor = mesh.size() / (distributed.size() * repeats)
+    if factor != 1:
+        module.set_all_reduce_hook(functools.partial(Tensor.mul_, other=factor))
+
+
+def _without_inner_axis(mesh: Any) -> Any:
+    if "inner" not in mesh.mesh_dim_names:
+        return mesh
+    return mesh[mesh.mesh_dim_names[:-1]]
+
+
+# Reading a model's plans
+
+
+def _plans(model: Any, layout: Layout) -> tuple[Plan, Plan]:
+    """Return the plans for the tensor axis and for the expert axis."""
+    expert_plan: Plan = {}
+    if layout.splits_blocks:
+        expert_plan = _plan_for_blocks(model, "_ep_plan")
+    tensor_plan: Plan = {}
+    if layout.tensor > 1:
+        for pattern, style in _plan_for_blocks(model, "_tp_plan").items():
+            if not pattern.startswith(tuple(expert_plan)):  # an expert is never split
+                tensor_plan[pattern] = style
+    return tensor_plan, expert_plan
+
+
+def _plan_for_blocks(model: Any, attribute: str) -> Plan:
+    plan = getattr(model, attribute, None) or {}
+    return {pattern: style for pattern, style in plan.items() if ".*." in pattern}
+
+
+def _planned_modules(model: Any, plan: Plan) -> Iterator[tuple[nn.Module, str]]:
+    """Yield each module that the plan names, with its style."""
     for name, module in model.named_modules():
-        if style := plan.get(re.sub(r"\.\d+\.", ".*.", name)):
-            yield module, style
+        pattern = re.sub(r"\.\d+\.", ".*.", name)
+        if plan.get(pattern):
+            yield module, plan[pattern]
 
 
 def experts_of(model: Any, layout: Layout) -> list[Any]:
-    """The modules that the expert axis splits."""
-    return [each for each, style in _modules(model, plans(model, layout)[1]) if style == _EXPERTS]
+    """Return the modules that the expert axis splits. Each holds all the experts of one block."""
+    _, plan = _plans(model, layout)
+    return [module for module, style in _planned_modules(model, plan) if style == _EXPERT_STYLE]
 
 
 def routers_of(model: nn.Module) -> list[Any]:
-    blocks = (each for each in model.modules() if hasattr(each, "experts"))
-    found = (getattr(each, "gate", None) or getattr(each, "router", None) for each in blocks)
-    return [each for each in found if hasattr(each, "top_k") and hasattr(each, "weight")]
+    """Return the modules that choose each token's experts."""
+    routers = []
+    for module in model.modules():
+        if not hasattr(module, "experts"):
+            continue
+        router = getattr(module, "gate", None) or getattr(module, "router", None)
+        if hasattr(router, "top_k") and hasattr(router, "weight"):
+            routers.append(router)
+    return routers
 
 
-def apply(model: Any, layout: Layout, tensor: DeviceMesh | None, expert: DeviceMesh | None) -> None:
-    from transformers.distributed import tensor_parallel
-
-    for_tensors, for_experts = plans(model, layout)
-    for layer, _ in _modules(model, for_tensors):
-        vars(layer).pop("forward", None)  # a CPU's faster product takes no DTensor
-    if tensor:
-        tensor_parallel.apply_tensor_parallelism(model, tensor, for_tensors)
-    # It would advise flattening the mesh, whenever a weight is gathered in two steps.
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-    for module in experts_of(model, layout):  # FSDP's backward hook can miss a view
-        module.register_forward_hook(lambda _module, _inputs, output: output.clone())
-    if expert:
-        tensor_parallel.apply_expert_parallelism(model, expert, tensor, for_experts)
+# Checks that need the model
 
 
-def problems(config: object, role: str, model: Any) -> Iterator[str]:
-    """Whether the role's layout fits this empty model."""
-    layout, name = layouts.of(config, role), type(model).__name__
-    if layout.ranks_for_experts == 1:
-        return
-    key = layouts.key_of(config, role, "expert" if layout.expert > 1 else "tensor")
+def problems(config: Config, role: str, model: Any) -> Iterator[str]:
+    """Yield a message for each way in which the role's layout does not suit this empty model."""
+    layout = config.layout(role)
+    key = key_of(config, role, "expert" if layout.expert > 1 else "tensor")
     try:
         from transformers.distributed.tensor_parallel import apply_expert_parallelism  # noqa: F401
     except ImportError:
         yield f"{key} needs transformers 5.19. Upgrade it."
         return
     experts = experts_of(model, layout)
-    if layout.expert > 1 and not experts:
+    if experts:
+        count = len(next(experts[0].parameters()))
+        if count % layout.expert_group_size:
+            yield (
+                f"{key} spreads the experts over {layout.expert_group_size} ranks, which does not "
+                f"divide the model's {count}. Lower it."
+            )
+    elif layout.expert > 1:
+        name = type(model).__name__
         yield f"{key} is {layout.expert}, but {name} has no experts that can be split. Drop it."
-    if experts and (count := len(next(experts[0].parameters()))) % layout.ranks_for_experts:
-        yield (
-            f"{key} spreads the experts over {layout.ranks_for_experts} ranks, which does not "
-            f"divide the model's {count}. Lower it."
-        )
-    if layout.tensor == 1:
-        return
-    key, plan = layouts.key_of(config, role, "tensor"), plans(model, layout)[0]
-    text = model.config.get_text_config()
-    heads = getattr(text, "num_attention_heads", layout.tensor)
-    kv_heads = getattr(text, "num_key_value_heads", None) or heads
-    widths = [
-        layer.in_features if style.startswith("rowwise") else layer.out_features
-        for layer, style in _modules(model, plan)
-        if isinstance(layer, nn.Linear)
-    ]
+    if layout.tensor > 1:
+        yield from _tensor_problems(key_of(config, role, "tensor"), layout, model)
+
+
+def _tensor_problems(key: str, layout: Layout, model: Any) -> Iterator[str]:
+    ranks = layout.tensor
+    plan, _ = _plans(model, layout)
+    widths = []  # of the dimensions that are split
+    for layer, style in _planned_modules(model, plan):
+        if isinstance(layer, nn.Linear) and style.startswith("rowwise"):
+            widths.append(layer.in_features)
+        elif isinstance(layer, nn.Linear):
+            widths.append(layer.out_features)
     if not widths or any(style.startswith("packed") for style in plan.values()):
-        yield f"{key} is {layout.tensor}, but transformers has no plan for {name}. Drop it."
-    elif heads % layout.tensor or kv_heads % layout.tensor:
+        yield f"{key} is {ranks}, but transformers has no plan for {type(model).__name__}. Drop it."
+        return
+
+    text_config = model.config.get_text_config()
+    heads = getattr(text_config, "num_attention_heads", ranks)
+    kv_heads = getattr(text_config, "num_key_value_heads", None) or heads
+    if heads % ranks or kv_heads % ranks:
         yield (
-            f"{key} ({layout.tensor}) does not divide the model's {heads} attention heads and "
+            f"{key} ({ranks}) does not divide the model's {heads} attention heads and "
             f"{kv_heads} key-value heads. Lower it."
         )
-    elif odd := [width for width in widths if width % layout.tensor]:
-        yield f"{key} ({layout.tensor}) does not divide a layer of width {odd[0]}. Lower it."
+        return
+    for width in widths:
+        if width % ranks:
+            yield f"{key} ({ranks}) does not divide a layer of width {width}. Lower it."
+            return
+
+
+def router_problems(config: Config, policy: ModelSource) -> Iterator[str]:
+    if not routers_of(policy.empty_policy()):
+        yield (
+            f"router_replay.mode is {config.router_replay_mode}, but {policy.path} has no routers "
+            "of experts. Drop it."
+        )
