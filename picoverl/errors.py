@@ -40,9 +40,7 @@ class Problems:
     def check_choice(self, key: str, value: str, known: Collection[str]) -> None:
         """Add a problem if a setting's value is not one of the `known` ones."""
         if value not in known:
-            from picoverl.extensions import verl  # it has advice for the values that verl accepts
-
-            self.add(verl.unknown_choice(key, value, known))
+            self.add(unknown_choice(key, value, known))
 
     @contextmanager
     def collect(self) -> Iterator[None]:
@@ -64,6 +62,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if not closest:
         return ""
     return f" Did you mean {by_lower_case[closest[0]]}?"
+
+
+def unknown_choice(key: str, value: str, known: Collection[str]) -> str:
+    """Return the message for a setting whose value is not one of the `known` ones."""
+    choices = ", ".join(known)
+    return f"{key}: there is no {value}.{did_you_mean(value, known)} Choose from: {choices}."
 
 
 def first_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""An error in each phase of a run's third step."""
+"""Inject an error into any phase of a run's third step."""
 
 import contextlib
 from unittest import mock
@@ -18,7 +18,7 @@ from picoverl.forward.model import ValueModel
 from picoverl.run.folder import RunFolder
 from picoverl.run.monitor import Monitor
 
-# Where it is raised, and what is then saved.
+# For each phase: the method that raises, and the checkpoint that must then be saved.
 PHASES = {
     "data": (data.Prompts, "batch", "global_step_2"),
     "weight sync": (rollout.BuiltinEngine, "load", "global_step_2"),
@@ -38,18 +38,23 @@ PHASES = {
 
 @contextlib.contextmanager
 def failing(phase, rank=0):
-    (owner, name, _), step, is_armed = PHASES[phase], train_ppo.Trainer.step, []
-    original = getattr(owner, name)
+    """Make this rank raise once, the first time that it enters the phase after step 2."""
+    owner, name, _ = PHASES[phase]
+    original, step = getattr(owner, name), train_ppo.Trainer.step
+    is_armed = False
 
     def arming(trainer, before):
-        is_armed.extend([1] * (before.step == 2 and distributed.rank() == rank))
+        nonlocal is_armed
+        if before.step == 2 and distributed.rank() == rank:
+            is_armed = True
         return step(trainer, before)
 
-    def raising(*arguments):
-        if is_armed and not torch.is_inference_mode_enabled():
-            is_armed.clear()
+    def raising(*arguments, **options):
+        nonlocal is_armed
+        if is_armed and not torch.is_inference_mode_enabled():  # the engine has blocks too
+            is_armed = False
             raise ZeroDivisionError("Injected")
-        return original(*arguments)
+        return original(*arguments, **options)
 
     with (
         mock.patch.object(train_ppo.Trainer, "step", arming),

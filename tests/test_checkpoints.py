@@ -1,4 +1,4 @@
-"""A stopped run is the same run, and a checkpoint is whole or absent."""
+"""A resumed run equals an unbroken one, and a checkpoint is either complete or absent."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def unbroken(toy, stateful):
 
 
 def copy_up_to(toy, run, step):
-    """The folder as a kill just before the next save leaves it: with metrics beyond its step."""
+    """Copy a run as if it had been killed before its next save, with metrics beyond `step`."""
     folder = shutil.copytree(run.folder, toy.folder())
     for path in checkpoints.in_folder(folder)[step:]:
         shutil.rmtree(path)
@@ -67,16 +67,17 @@ def copy_up_to(toy, run, step):
     "more", ["", "algorithm.filter_groups.enable=true actor.checkpoint.async_save=true"]
 )
 def test_resuming_at_every_step_is_bit_for_bit_the_same(toy, stateful, unbroken, more):
-    whole = toy.train(stateful, more) if more else unbroken
-    assert saved(whole.folder) == [1, 2, 3, 4]
-    assert len(set(whole.series("actor/reward_kl_penalty_coeff"))) == 4
+    if more:
+        unbroken = toy.train(stateful, more)
+    assert saved(unbroken.folder) == [1, 2, 3, 4]
+    assert len(set(unbroken.series("actor/reward_kl_penalty_coeff"))) == 4
     for step in range(5):
-        folder = copy_up_to(toy, whole, step)
+        folder = copy_up_to(toy, unbroken, step)
         with (folder / "metrics.jsonl").open("a") as file:
             file.write('{"step": 5, "cut sh')
         run = toy.train(stateful, more, folder=folder)
-        assert_same_run(run, whole)
-        assert run.rollouts(4) == whole.rollouts(4)
+        assert_same_run(run, unbroken)
+        assert run.rollouts(4) == unbroken.rollouts(4)
 
 
 def test_a_finished_run_can_be_extended_with_a_new_rate(toy, capsys):
@@ -172,13 +173,14 @@ class Killed(BaseException):
 
 def test_a_kill_after_each_file_of_a_save_loses_only_that_save(toy, monkeypatch):
     changes = "trainer.save_freq=1 trainer.max_actor_ckpt_to_keep=1"
-    whole, first = toy.train(changes), toy.train(changes, SHORT)
+    unbroken, first = toy.train(changes), toy.train(changes, SHORT)
     fsync = os.fsync
-    for survivors in range(len(list((whole.folder / "global_step_2").rglob("*"))) + 1):
+    for survivors in range(len(list((unbroken.folder / "global_step_2").rglob("*"))) + 1):
         folder, calls = shutil.copytree(first.folder, toy.folder()), []
 
         def dying(descriptor, folder=folder, calls=calls, survivors=survivors):
-            calls += [1] * (folder / ".partial-global_step_2/checkpoint.json").exists()
+            if (folder / ".partial-global_step_2/checkpoint.json").exists():
+                calls.append(descriptor)
             if len(calls) > survivors:
                 raise Killed
             fsync(descriptor)
@@ -189,7 +191,7 @@ def test_a_kill_after_each_file_of_a_save_loses_only_that_save(toy, monkeypatch)
         assert saved(folder) == [1]
     with pytest.raises(ConfigError, match="no finished"):
         toy.train(resume_from(files.partial(folder / "global_step_2")))
-    assert_same_run(toy.train(changes, folder=folder), whole)
+    assert_same_run(toy.train(changes, folder=folder), unbroken)
     assert saved(folder) == [2] and not list(folder.glob(".partial*"))
 
 
@@ -278,10 +280,10 @@ def test_format_version_1_still_loads(toy, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def two_ranks(toy, stateful):
-    whole, broken, broken_async = toy.folder(), toy.folder(), toy.folder()
+    unbroken, broken, broken_async = toy.folder(), toy.folder(), toy.folder()
     failing = "full_disk_on_rank_one"
     jobs = [
-        toy.arguments(stateful, folder=whole),
+        toy.arguments(stateful, folder=unbroken),
         [failing, *toy.arguments(stateful, "trainer.save_freq=2", folder=broken)],
         toy.arguments(stateful, folder=broken),
         [
@@ -290,32 +292,32 @@ def two_ranks(toy, stateful):
         ],
     ]
     output = harness.launch(2, jobs, toy.root).stdout
-    return harness.Run(whole), harness.Run(broken), broken_async, output
+    return harness.Run(unbroken), harness.Run(broken), broken_async, output
 
 
 def test_a_full_disk_on_one_rank_is_told_to_all_and_the_run_resumes(two_ranks):
-    whole, broken, broken_async, output = two_ranks
+    unbroken, broken, broken_async, output = two_ranks
     for rank in (0, 1):
         assert output.count(f"rank {rank} was told: Cannot write the checkpoint") == 2
     assert "No space left on device" in output
     assert saved(broken_async) == [1, 2, 3] and not list(broken_async.glob(".partial*"))
-    assert_same_run(broken, whole)
+    assert_same_run(broken, unbroken)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_run_goes_on_with_another_number_of_ranks(toy, stateful, two_ranks, ranks):
-    whole = two_ranks[0]
+    unbroken = two_ranks[0]
     jobs = {
-        "loaded": f"{stateful} {resume_from(whole.folder / 'global_step_4')}",
-        "went on": f"{stateful} {resume_from(whole.folder / 'global_step_3')}",
+        "loaded": f"{stateful} {resume_from(unbroken.folder / 'global_step_4')}",
+        "went on": f"{stateful} {resume_from(unbroken.folder / 'global_step_3')}",
     }
     runs = toy.launch(ranks, jobs) if ranks > 1 else {name: toy.train(jobs[name]) for name in jobs}
-    assert_same_tensors(runs["loaded"].state(), whole.state())
+    assert_same_tensors(runs["loaded"].state(), unbroken.state())
     for name in ("prompt_ids", "response_ids"):
         assert [s[name] for s in runs["went on"].rollouts(4)] == [
-            s[name] for s in whole.rollouts(4)
+            s[name] for s in unbroken.rollouts(4)
         ]
-    assert harness.relative_error(runs["went on"].gradients()[0], whole.gradients()[-2]) < 1e-4
+    assert harness.relative_error(runs["went on"].gradients()[0], unbroken.gradients()[-2]) < 1e-4
     if ranks > 1:  # shards of uneven size, and empty ones, load too
         back = toy.train(stateful, resume_from(runs["went on"].folder / "global_step_4"))
         assert_same_tensors(back.state(), runs["went on"].state())
@@ -342,8 +344,11 @@ def test_torchrun_restarts_after_a_rank_is_ended_in_mid_step(toy, stateful, two_
 
 def test_a_background_save_builds_no_model_beside_the_training(toy, monkeypatch):
     threads, empty = set(), ModelSource.empty
-    monkeypatch.setattr(
-        ModelSource, "empty", lambda *a: threads.add(threading.current_thread()) or empty(*a)
-    )
+
+    def recording(*arguments):
+        threads.add(threading.current_thread())
+        return empty(*arguments)
+
+    monkeypatch.setattr(ModelSource, "empty", recording)
     toy.train("trainer.save_freq=1 actor.checkpoint.async_save=true")
     assert threads == {threading.main_thread()}

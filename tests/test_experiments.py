@@ -1,7 +1,6 @@
-"""Around the runs: evaluation, the best model, sweeps, Python, and the report across seeds."""
+"""`picoverl eval`, how validation samples, and training from Python."""
 
 import json
-import statistics
 import sys
 
 import harness
@@ -9,14 +8,12 @@ import pytest
 import scorers
 import tiny
 import torch
-from safetensors.torch import load_file
 
 import algos
 import config
 import data
 import picoverl
 import train_ppo
-from picoverl.cli import report
 from picoverl.cli.evaluate import evaluate
 from picoverl.compose import ConfigError
 
@@ -27,7 +24,7 @@ def validating(toy):
     return f"data.val_files={toy.data} trainer.test_freq=1 actor.optim.lr=1e-2"
 
 
-def contents(folder):
+def modification_times(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
@@ -43,14 +40,14 @@ def evaluated(capfd):
 
 def test_eval_of_a_run_a_checkpoint_and_a_model(toy, evaluated):
     run = toy.train(validating(toy), "trainer.save_freq=1")
-    means, before = run.series(MEAN), contents(run.folder)
+    means, before = run.series(MEAN), modification_times(run.folder)
     assert len(set(means)) == 3
     assert evaluated(run.folder)[MEAN] == means[2]
     assert evaluated(run.folder / "global_step_1")[MEAN] == means[1]
-    settings = [x for x in toy.arguments(validating(toy)) if not x.startswith("model.path")]
+    settings = [word for word in toy.arguments(validating(toy)) if "model.path=" not in word]
     assert evaluated(toy.model, *settings)[MEAN] == means[0]
     assert "val-core/toy/reward/mean@2" in evaluated(run.folder, "rollout.val_kwargs.n=2")
-    assert contents(run.folder) == before
+    assert modification_times(run.folder) == before
 
 
 @pytest.mark.parametrize("changes", ["", "model.lora_rank=2"])
@@ -86,79 +83,16 @@ def test_the_eval_command_prints_only_json(toy):
     ],
 )
 def test_when_validation_samples(toy, monkeypatch, changes, temperature):
-    seen, sample = [], train_ppo.Trainer.sample
-    monkeypatch.setattr(train_ppo.Trainer, "sample", lambda *x: seen.append(x[2]) or sample(*x))
-    settings = [f"rollout.val_kwargs.{each}" for each in changes.split()]
+    temperatures, sample = [], train_ppo.Trainer.sample
+
+    def recording(trainer, prompts, sampling, *arguments):
+        temperatures.append(sampling.temperature)
+        return sample(trainer, prompts, sampling, *arguments)
+
+    monkeypatch.setattr(train_ppo.Trainer, "sample", recording)
+    settings = [f"rollout.val_kwargs.{change}" for change in changes.split()]
     toy.train(validating(toy), "trainer.val_only=true data.max_response_length=2", *settings)
-    assert [each.temperature for each in seen] == [temperature]
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_best_model_also_across_a_resume(toy, sign):
-    best = f"trainer.metric_for_best_model={MEAN} trainer.greater_is_better={sign > 0}"
-    changes, folder = f"{validating(toy)} {best} trainer.save_freq=1", toy.folder()
-    for steps in (2, 4):
-        run = toy.train(changes, f"trainer.total_training_steps={steps}", folder=folder)
-    means = run.series(MEAN)
-    step = max(range(5), key=lambda each: sign * means[each])
-    assert json.loads((folder / "best/best.json").read_text()) == {
-        "step": step,
-        "value": means[step],
-    }
-    steps = f"trainer.total_training_steps={step}"
-    paths = [
-        toy.train(validating(toy), steps).folder / "hf" if step else toy.model,
-        folder / "best",
-    ]
-    harness.assert_same_tensors(*(load_file(next(x.glob("*.safetensors"))) for x in paths))
-
-
-def test_the_earliest_of_equals_is_best_and_an_unknown_metric_is_refused(toy):
-    changes = f"{validating(toy)} reward.custom_reward_function.name=constant"
-    run = toy.train(changes, f"trainer.metric_for_best_model={MEAN}")
-    assert json.loads((run.folder / "best/best.json").read_text())["step"] == 0
-    with pytest.raises(ConfigError, match=f"metric_for_best_model: .*It has .*{MEAN}"):
-        toy.train(changes, "trainer.metric_for_best_model=accuracy")
-
-
-def sweep(toy, *changes):
-    folder = toy.folder()
-    words = [*toy.arguments(*changes, folder=folder), "--multirun"]
-    train_ppo.main(config.from_command_line(words))
-    return folder
-
-
-def test_a_sweep_and_its_report(toy, tmp_path):
-    rows = [row | {"data_source": "toy" if i % 2 else "b"} for i, row in enumerate(tiny.prompts())]
-    changes = f"""{validating(toy)} data.train_files={tiny.write_rows(tmp_path / "x.jsonl", rows)}
-        rollout.val_kwargs.n=2 trainer.total_training_steps=1"""
-    folder = sweep(toy, changes, "actor.clip_ratio=0.1,0.3 trainer.seed=1,2,3")
-    runs = [harness.Run(folder / str(index)) for index in range(6)]
-    swept = [(run.config["actor"]["clip_ratio"], run.config["trainer"]["seed"]) for run in runs]
-    assert swept == [(ratio, seed) for ratio in (0.1, 0.3) for seed in (1, 2, 3)]
-    alone = toy.train(changes, "actor.clip_ratio=0.3 trainer.seed=2")
-    assert runs[4].untimed_metrics() == alone.untimed_metrics()
-    assert harness.read_jsonl(folder / "rollouts/4/1.jsonl") == alone.rollouts(1)
-    for source in ("toy", "b"):
-        own = [x["score"] for x in alone.rollouts(1) if x["data_source"] == source]
-        expected = [pytest.approx(statistics.mean(own))] if own else []
-        assert alone.series(f"critic/score/by_source/{source}") == expected
-
-    report.report([folder], tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text()
-    means = [run.series("val-core/toy/reward/mean@2")[-1] for run in runs[:3]]
-    mean, reach = statistics.mean(means), 4.3027 * statistics.stdev(means) / 3**0.5
-    table = page.partition("Across seeds")[2].partition("</table>")[0]
-    assert table.count("<tr>") == 3 and f"{mean - reach:.3f} to {mean + reach:.3f}" in table
-    assert f"<h1>{folder.name}/0, {folder.name}/1," in page
-    for title in ("reward/odd/mean", "Training reward by source"):
-        assert f'alt="{title}"' in page
-
-
-def test_a_sweep_is_checked_before_any_run(toy):
-    with pytest.raises(ConfigError, match="Run 1, actor.ppo_mini_batch_size=9: .*larger"):
-        sweep(toy, "actor.ppo_mini_batch_size=2,9")
-    assert not (toy.root / f"run{next(toy.numbers) - 1}").exists()
+    assert temperatures == [temperature]
 
 
 def test_training_from_python_with_objects(toy, tmp_path):
@@ -170,12 +104,16 @@ def test_training_from_python_with_objects(toy, tmp_path):
             return range(size)
 
     pairs = (word.split("=") for word in toy.arguments() if "custom_reward" not in word)
-    settings = {key: json.loads(x) if x[0].isdigit() else x for key, x in pairs}
+    settings = {key: json.loads(text) if text[0].isdigit() else text for key, text in pairs}
     settings |= {"reward.custom_reward_function": score, "data.train_files": tiny.prompts()}
     expected = toy.train()
     for workers in (0, 1):
-        own = {"trainer.default_local_dir": tmp_path / str(workers), "reward.num_workers": workers}
-        folder = picoverl.train(settings | own | {"trainer.rollout_data_dir": None})
+        changes = {
+            "trainer.default_local_dir": tmp_path / str(workers),
+            "trainer.rollout_data_dir": None,
+            "reward.num_workers": workers,
+        }
+        folder = picoverl.train(settings | changes)
         assert folder == tmp_path / str(workers)
         assert harness.Run(folder).untimed_metrics() == expected.untimed_metrics()
     run = harness.Run(picoverl.train(settings | {"data.sampler": First}))

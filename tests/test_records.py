@@ -1,4 +1,4 @@
-"""What the plumbing does with a batch, a state and a file, whatever a fork has put in them."""
+"""Batches and saved states keep whatever fields and values a fork has put in them."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, replace
@@ -42,20 +42,14 @@ def batch_of(group, scores=None, width=2, cls=Batch, **more):
 
 
 def test_join_keeps_unequal_groups_apart():
-    assert Batch.join([batch_of([0, 0, 0, 1]), batch_of([0, 0])]).group.tolist() == [
-        0,
-        0,
-        0,
-        1,
-        2,
-        2,
-    ]
+    joined = Batch.join([batch_of([0, 0, 0, 1]), batch_of([0, 0])])
+    assert joined.group.tolist() == [0, 0, 0, 1, 2, 2]
 
 
 @given(st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=6), min_size=1, max_size=3))
 def test_rows_share_a_group_after_a_join_only_if_they_did(groups):
-    joined = Batch.join([batch_of(each) for each in groups]).group.tolist()
-    before = [(index, label) for index, each in enumerate(groups) for label in each]
+    joined = Batch.join([batch_of(labels) for labels in groups]).group.tolist()
+    before = [(index, label) for index, labels in enumerate(groups) for label in labels]
     assert len(set(zip(before, joined, strict=True))) == len(set(before)) == len(set(joined))
 
 
@@ -79,18 +73,18 @@ def test_a_new_column_follows_its_rows(kind):
 
 
 @pytest.mark.parametrize(
-    ("group", "scores", "share"),
+    ("group", "scores", "fraction"),
     [
         ([0, 0, 0, 0, 1, 1, 2, 2], [1, 1, 1, 1, 0, 0, 1, 1], 1),
         ([7, 3, 7, 3, 3], [1, 0, 1, 0, 1], 0.5),
         ([0, 1, 2], [1, 1, 0], 0),
     ],
 )
-def test_equal_groups(group, scores, share):
-    assert summaries.metrics(batch_of(group, scores))["critic/score/equal_groups"] == share
+def test_equal_groups(group, scores, fraction):
+    assert summaries.metrics(batch_of(group, scores))["critic/score/equal_groups"] == fraction
 
 
-def test_each_prompt_in_a_group_is_paid_for():
+def test_differing_prompts_in_a_group_all_count_towards_the_token_budget():
     samples = [Sample(0, 0, 3, 5), Sample(1, 0, 20, 5)]
     assert sorted(plan_micro_batches(samples, Budget(25), 1)) == [[0], [1]]
 
@@ -116,7 +110,7 @@ def test_a_plain_state_comes_back_as_it_was(tmp_path_factory, state):
     assert stored_and_read(state, tmp_path_factory.mktemp("state")) == state
 
 
-def test_so_do_tensors_arrays_and_records(tmp_path):
+def test_tensors_arrays_and_records_come_back_as_they_were(tmp_path):
     tensor = torch.arange(6).view(2, 3).T
     state = [tensor, tensor, np.arange(2.0), deque([1], 3), Counter("aab"), batch_of([4])]
     *tensors, array, queue, counts, batch = stored_and_read(state, tmp_path)

@@ -38,6 +38,7 @@ SAVED_FIELDS = (
 
 
 def problems(config: Config) -> Iterator[str]:
+    """Yield a message for each setting that skip.rollout cannot work with."""
     if config.trainer.v1.trainer_mode != "sync":
         yield (
             "skip.rollout.enable needs whole steps to save. Set trainer.v1.trainer_mode=sync, or "

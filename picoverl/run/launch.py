@@ -1,4 +1,4 @@
-"""Checks the ranks and devices that were started against those that the settings ask for."""
+"""Check the ranks and devices that were started against those that the settings ask for."""
 
 from __future__ import annotations
 

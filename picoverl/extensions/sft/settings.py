@@ -1,4 +1,4 @@
-"""The settings that SFT fixes, and those that it refuses."""
+"""Fix the settings that SFT has no use for, and refuse those that need sampling."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -47,6 +47,7 @@ def with_implied_settings(command: Command) -> Command:
 
 
 def problems(config: Config) -> Iterator[str]:
+    """Yield a message for each setting that needs sampling."""
     need_sampling = {
         "trainer.v1.trainer_mode": config.trainer.v1.trainer_mode != "sync",
         "skip.rollout.enable": config.skip.rollout.enable,

@@ -14,13 +14,13 @@ import pytest
 import tiny
 import torch
 
-from picoverl.cli import commands as cli
+import rollout
 from picoverl.cli import report
+from picoverl.cli.fork import fork
 from picoverl.errors import ConfigError
+from picoverl.forward.model import FlopCounter
 from picoverl.forward.packing import Pack
-from picoverl.metrics import loggers
-from picoverl.metrics import timing
-from picoverl.metrics import validation
+from picoverl.metrics import loggers, summaries, validation
 from picoverl.run.monitor import Health
 
 NASTY = "<script>document.title='run'</script><img src=x>$^$\x1b[2J"
@@ -43,10 +43,9 @@ def test_the_console(toy, watched, capsys):
     first, last = run.series("val-core/toy/reward/mean@4")
     assert re.search(rf"\ntoy: {first:.3f} \(.*step 0 -> {last:.3f} \(.*step 2\n", out)
     assert out.endswith(f"The model is in {run.folder}/hf\n")
-    dumped = [
-        s for s in harness.read_jsonl(toy.root / "dumped/2.jsonl") if s["data_source"] == "toy"
-    ]
-    assert sum(sample["score"] for sample in dumped) / 16 == pytest.approx(last)
+    dumped = harness.read_jsonl(toy.root / "dumped/2.jsonl")
+    scores = [sample["score"] for sample in dumped if sample["data_source"] == "toy"]
+    assert sum(scores) / 16 == pytest.approx(last)
 
 
 def test_tensorboard(toy, watched):
@@ -59,19 +58,22 @@ def test_tensorboard(toy, watched):
     logged = {event.step: event.value for event in events.Scalars("actor/grad_norm")}
     assert logged == pytest.approx(dict(enumerate(run.series("actor/grad_norm"), start=1)))
     text = events.Tensors("val/generations/text_summary")[0].tensor_proto.string_val[0].decode()
-    assert text.count("output: ") == 2 and all(x.startswith("    ") for x in text.split("\n"))
+    assert text.count("output: ") == 2
+    assert all(line.startswith("    ") for line in text.split("\n"))
 
 
 def wandb_records(path):
     """An offline run is a LevelDB log: blocks of 32 KiB, with a 7-byte header on each piece."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    stored, place, message = path.read_bytes(), 7, b""
-    while place + 7 <= len(stored):
-        size, kind = struct.unpack_from("<4xHB", stored, place)
-        message += stored[place + 7 : place + 7 + size]
-        place += 7 + size
-        place += spare if (spare := -place % 2**15) < 7 else 0
+    stored, offset, message = path.read_bytes(), 7, b""
+    while offset + 7 <= len(stored):
+        size, kind = struct.unpack_from("<4xHB", stored, offset)
+        message += stored[offset + 7 : offset + 7 + size]
+        offset += 7 + size
+        left_in_block = -offset % 2**15
+        if left_in_block < 7:  # too little for a header, so it is padding
+            offset += left_in_block
         if kind in (1, 4):  # a whole record, or its last piece
             yield Record.FromString(message)
             message = b""
@@ -87,9 +89,11 @@ def test_wandb(toy, watched, monkeypatch, tmp_path):
     wandb.teardown()
     (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
-    assert {each.run.project for each in records if each.HasField("run")} == {"named"}
-    histories = (each.history.item for each in records if each.HasField("history"))
-    lines = [{x.key or ".".join(x.nested_key): x.value_json for x in items} for items in histories]
+    assert {record.run.project for record in records if record.HasField("run")} == {"named"}
+    lines = []
+    for record in records:
+        items = record.history.item
+        lines.append({item.key or ".".join(item.nested_key): item.value_json for item in items})
     for key in ("actor/grad_norm", "val-core/toy/reward/mean@4"):
         logged = {int(line["step"]): float(line[key]) for line in lines if key in line}
         assert logged == {line["step"]: line[key] for line in run.metrics if key in line} != {}
@@ -128,8 +132,9 @@ def test_a_warning_needs_three_steps_in_a_row(toy, key, bad, words):
     health = Health(toy.command().config)
     good = {"critic/score/equal_groups": 0.9, "response_length/clip_ratio": 0.4}
     good |= {"rollout_corr/logprob_diff_mean": 1e-4, "actor/entropy": 1.0}
-    said = [health.warnings(good | {key: bad} if c == "x" else good) for c in ".xx.xxxx.xxx"]
-    assert [len(each) for each in said] == [0] * 6 + [1] + [0] * 5 and words in said[6][0]
+    metrics = {".": good, "x": good | {key: bad}}
+    warnings = [health.warnings(metrics[step]) for step in ".xx.xxxx.xxx"]
+    assert list(map(len, warnings)) == [0] * 6 + [1] + [0] * 5 and words in warnings[6][0]
 
 
 def test_intervals_and_pass_at_k():
@@ -137,8 +142,8 @@ def test_intervals_and_pass_at_k():
     assert validation.interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
     for count, t in ((2, 12.706), (6, 2.571), (31, 2.042)):
         values = torch.arange(2.0, 2 + count)
-        reach = validation.interval(values.tolist())[1] - values.mean().item()
-        assert reach == pytest.approx(t * values.std().item() / math.sqrt(count), rel=2e-3)
+        half_width = validation.interval(values.tolist())[1] - values.mean().item()
+        assert half_width == pytest.approx(t * values.std().item() / math.sqrt(count), rel=2e-3)
     assert [validation.pass_at(k, 1, 4) for k in (1, 2, 4)] == [0.25, 0.5, 1]
 
 
@@ -168,13 +173,12 @@ def test_a_repeated_problem_keeps_all_its_scores_for_the_report(toy, tmp_path):
 
 
 def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeypatch):
-    import rollout
-
-    words, texts = tiny.tokenizer(), ["#### 1", "#### 2", "one", "#### 2", "hm", "#### 3"]
-
     def complete(*_):
-        ids = [torch.tensor(words(text)["input_ids"][1:]) for text in texts]
-        return [rollout.Response(x, torch.zeros(len(x)), i == 4) for i, x in enumerate(ids)]
+        responses = []
+        for text in ["#### 1", "#### 2", "one", "#### 2", "cut", "#### 3"]:
+            ids = torch.tensor(tiny.tokenizer().encode(text, add_special_tokens=False))
+            responses.append(rollout.Response(ids, torch.zeros(len(ids)), text == "cut"))
+        return responses
 
     monkeypatch.setattr(rollout.BuiltinEngine, "complete", complete)
     rows = tiny.write_rows(tmp_path / "v.jsonl", [tiny.row(text, "1", "gsm8k") for text in "ab"])
@@ -182,7 +186,7 @@ def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeyp
         f"data.val_files={rows} trainer.val_only=true reward.custom_reward_function.path=null",
         "rollout.val_kwargs.n=3",
     ).metrics
-    assert [line[f"val-aux/gsm8k/count/{name}"] for name in validation.OUTCOMES] == [1, 0, 1, 1, 3]
+    assert [line[f"val-aux/gsm8k/count/{name}"] for name in summaries.OUTCOMES] == [1, 0, 1, 1, 3]
     passes = [line[f"val-aux/gsm8k/pass@{k}"] for k in (1, 2, 3)]
     assert passes == pytest.approx([1 / 6, 1 / 3, 1 / 2])
 
@@ -190,14 +194,14 @@ def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeyp
 class Page(html.parser.HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.texts, self.pictures = set(), [], {}
+        self.tags, self.texts, self.images = set(), [], {}
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         if tag == "img":
-            own = dict(attributes)
-            self.pictures[own["alt"]] = base64.b64decode(own["src"].partition(",")[2])
+            image = dict(attributes)
+            self.images[image["alt"]] = base64.b64decode(image["src"].partition(",")[2])
 
     def handle_data(self, data):
         self.texts.append(data)
@@ -220,10 +224,10 @@ def compared(toy, watched):
 def test_the_report(compared):
     first, second, path = compared
     page = Page(path.read_text())
-    assert page.pictures.keys() == report.CHARTS.keys() - {"Cross-entropy"} | {
+    assert page.images.keys() == report.CHARTS.keys() - {"Cross-entropy"} | {
         f"reward/{name}/mean" for name in ("score", "odd", "short")
     }
-    assert all(b"<svg" in svg and b"<script" not in svg for svg in page.pictures.values())
+    assert all(b"<svg" in svg and b"<script" not in svg for svg in page.images.values())
     assert not page.tags & {"script", "link", "a"} and any(NASTY in text for text in page.texts)
     assert "actor.optim.lr" in page.texts and "rollout.n" not in page.texts
     change = second["val-core/toy/reward/mean@4"] - first["val-core/toy/reward/mean@4"]
@@ -269,7 +273,7 @@ def test_the_count_of_operations_is_torchs():
     from torch.utils.flop_counter import FlopCounterMode
 
     model, ids = tiny.model(head_dim=8), torch.arange(40)
-    counter = timing.FlopCounter(model)
+    counter = FlopCounter(model)
     counter.add(Pack([0], [ids[:1]], [ids], torch.device("cpu")))
     with FlopCounterMode(display=False) as mode:
         model(ids[None]).logits.sum().backward()
@@ -280,5 +284,5 @@ def test_the_count_of_operations_is_torchs():
 def test_fork_overwrites_nothing(tmp_path):
     (tmp_path / "data.py").write_text("mine")
     with pytest.raises(ConfigError, match="already has data.py"):
-        cli.fork(tmp_path)
+        fork(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["data.py"]

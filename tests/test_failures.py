@@ -1,4 +1,4 @@
-"""However a run ends, its finished steps are kept, and no job writes over another's."""
+"""However a run ends, its finished steps are kept, and no job overwrites another's results."""
 
 import json
 import os
@@ -60,21 +60,21 @@ def test_an_error_in_any_phase_keeps_the_finished_steps(toy, job, unbroken, phas
 
 
 @pytest.mark.slow
-def test_so_does_an_error_on_either_of_two_ranks(toy, job):
+def test_an_error_on_either_of_two_ranks_keeps_the_finished_steps(toy, job):
     cases = {(phase, rank): toy.folder() for phase in faults.PHASES for rank in (0, 1)}
     names = {folder: faults.PHASES[phase][2] for (phase, _), folder in cases.items()}
-    whole = toy.folder()
-    jobs = [toy.arguments(job, "trainer.save_freq=1", folder=whole)]
+    unbroken = toy.folder()
+    jobs = [toy.arguments(job, "trainer.save_freq=1", folder=unbroken)]
     for (phase, rank), folder in cases.items():
         jobs.append([f"failing:{phase}:{rank}", *toy.arguments(job, folder=folder)])
     harness.launch(2, jobs + [toy.arguments(job, folder=folder) for folder in names], toy.root)
     for folder, name in names.items():
         assert saved(folder) == [name]
-        if (whole / name).exists():
-            ours, theirs = (Checkpoint.open(each / name) for each in (folder, whole))
+        if (unbroken / name).exists():
+            ours, theirs = (Checkpoint.open(run / name) for run in (folder, unbroken))
             assert ours.progress == theirs.progress
             assert_same_tensors(dict(ours.tensors("")), dict(theirs.tensors("")))
-        assert_same_tensors(Run(folder).state(), Run(whole).state())
+        assert_same_tensors(Run(folder).state(), Run(unbroken).state())
 
 
 def test_the_weights_of_an_unfinished_step_can_be_used(toy, job, tmp_path, capsys):
@@ -104,7 +104,7 @@ def test_no_varied_group_and_endless_nans_lose_nothing(toy, monkeypatch):
     assert saved(folder) == ["global_step_1"]
 
     norms, folder = iter([1.0, float("nan"), float("nan")]), toy.folder()
-    monkeypatch.setattr(workers.sharding, "clip_gradients", lambda *_: next(norms))
+    monkeypatch.setattr(workers, "clip_gradients", lambda *_: next(norms))
     with pytest.raises(FloatingPointError):
         toy.train("trainer.total_training_steps=4 trainer.max_skipped_updates=2", folder=folder)
     assert saved(folder) == ["global_step_2"]
@@ -136,10 +136,14 @@ def test_help_into_a_closed_pipe_is_quiet():
 
 
 def test_nohup_is_respected(toy, monkeypatch):
-    step, before = train_ppo.Trainer.step, signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    monkeypatch.setattr(
-        train_ppo.Trainer, "step", lambda *a: os.kill(os.getpid(), signal.SIGHUP) or step(*a)
-    )
+    step = train_ppo.Trainer.step
+
+    def hanging_up(*arguments):
+        os.kill(os.getpid(), signal.SIGHUP)
+        return step(*arguments)
+
+    monkeypatch.setattr(train_ppo.Trainer, "step", hanging_up)
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         assert toy.train().series("step") == [1, 2]
     finally:
@@ -164,7 +168,7 @@ def test_when_torchrun_is_killed_the_ranks_save_and_nothing_is_left(toy, tmp_pat
             time.sleep(0.1)
         started = psutil.Process(torchrun.pid).children(recursive=True)
         torchrun.kill()
-    assert sum(each.name() == "sleep" for each in started) >= 4
+    assert sum(process.name() == "sleep" for process in started) >= 4
     assert harness.survivors(started, seconds=30) == []
     assert saved(tmp_path / "run") == ["global_step_1"]
 
@@ -198,7 +202,7 @@ def test_a_model_beyond_the_last_checkpoint_is_kept_too(toy, job, unbroken):
     assert_same_tensors(weights(*folder.glob("earlier/*")), weights(unbroken.folder))
 
 
-def test_so_is_a_model_where_another_runs_checkpoint_goes_on(toy):
+def test_a_model_is_kept_when_another_runs_checkpoint_is_resumed_in_its_folder(toy):
     short, long = toy.train("trainer.total_training_steps=1"), toy.train("trainer.save_freq=2")
     before = weights(short.folder)
     resume = f"trainer.resume_mode=resume_path trainer.resume_from_path={long.folder}/global_step_2"
@@ -214,8 +218,9 @@ def test_val_only_changes_no_record(toy, job, tmp_path, capsys, save_freq):
     before, other = contents(folder), tiny.write_rows(tmp_path / "b.jsonl", tiny.prompts()[5:])
     toy.train(job, f"trainer.val_only=true data.val_files={other}", folder=folder)
     assert before.items() <= contents(folder).items()
-    (own,) = folder.glob("evaluations/*")
-    assert len(Run(own).series("val-core/toy/reward/mean@1")) == len(list(own.glob("?.jsonl"))) == 1
+    (evaluation,) = folder.glob("evaluations/*")
+    assert len(Run(evaluation).series("val-core/toy/reward/mean@1")) == 1
+    assert len(list(evaluation.glob("?.jsonl"))) == 1
     assert ("since the run has no checkpoint" in capsys.readouterr().err) == (save_freq < 0)
 
 
