@@ -115,7 +115,9 @@ def check_versions(_folder: Path) -> str:
             continue
         installed = _version(requirement.name)
         if installed and not requirement.specifier.contains(installed, prereleases=True):
-            raise RuntimeError(f"{requirement.name} is {installed}, and not {requirement.specifier}")
+            raise RuntimeError(
+                f"{requirement.name} is {installed}, and not {requirement.specifier}"
+            )
     for problem in distributed.device_problems(None, torch.cuda.is_available()):
         raise RuntimeError(problem)
     return f"torch {torch.__version__} on {_device_name()}"

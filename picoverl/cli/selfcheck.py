@@ -133,9 +133,7 @@ def is_close(first: Tensor, second: Tensor) -> bool:
 class Checks(ABC):
     """The checks that estimators and losses share."""
 
-    def __init__(
-        self, algos: ModuleType, method: Any, cfg: ActorConfig | AlgorithmConfig
-    ) -> None:
+    def __init__(self, algos: ModuleType, method: Any, cfg: ActorConfig | AlgorithmConfig) -> None:
         self.algos = algos
         self.method = method
         self.cfg = cfg

@@ -6,7 +6,7 @@ never the clock, so a run repeats exactly. Partial rollouts: https://arxiv.org/a
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -55,7 +55,7 @@ class Group:
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         prompt = state["prompt"]
         samples = [Conversation.from_state_dict(sample, prompt) for sample in state["samples"]]
-        return cls(**(state | {"samples": samples}))
+        return replace(cls(**state), samples=samples)
 
 
 @dataclass

@@ -116,7 +116,8 @@ class AsyncTrainer(Trainer):
         return replace(batch, policy_versions=versions, policy_version=versions[:, 0].long())
 
     def staleness_metrics(self, batch: Batch) -> dict[str, Any]:
-        oldest = batch.policy_version
+        assert batch.policy_versions is not None
+        oldest = batch.policy_versions[:, 0]
         newest = batch.policy_versions[torch.arange(len(batch)), batch.lengths - 1]
         series = {
             "trajectory_spans": newest - oldest + 1,
