@@ -5,7 +5,7 @@ RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
 # Seconds that torchrun gives the ranks to finish a step and save, after a signal.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 3600
 
-.PHONY: setup train test test-slow test-gpu lint self-check docs bench
+.PHONY: setup train test test-core test-slow test-gpu lint self-check docs bench
 
 setup: $(SETUP)
 
@@ -19,6 +19,9 @@ train: setup
 
 test: lint
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-core: setup
+	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/extensions $(ARGS)
 
 test-slow: setup
 	$(PYTHON) -m pytest -m slow -s $(ARGS)

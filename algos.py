@@ -612,7 +612,7 @@ def teacher_gradient(kl: Tensor, inputs: dict[str, Any], cfg: DistillationLossCo
 
 
 def mismatch_metrics(log_probs: Tensor, rollout_log_probs: Tensor, mask: Tensor) -> Tensors:
-    """Measure the training-inference mismatch: how far the trainer's policy is from the engine's."""
+    """Measure how far the trainer's policy is from the engine's."""
     gap = masked(log_probs - rollout_log_probs, mask)
     return {
         "rollout_corr/logprob_diff_max": gap.abs().max(),

@@ -1,4 +1,4 @@
-"""The three trainer modes on long-tailed lengths: `python -m benchmarks.asynchronous`."""
+"""Compare the three trainer modes on long-tailed lengths: `python -m benchmarks.asynchronous`."""
 
 import json
 import random
@@ -16,6 +16,7 @@ import rollout
 import train_ppo
 from benchmarks import job
 from picoverl import distributed
+from picoverl.extensions.multi_turn.turn_loop import Conversation
 
 STEPS, UNTIMED = 24, 4
 MEDIAN, SIGMA, LONGEST = 32, 1.2, 1024  # of the responses' log-normal lengths
@@ -28,20 +29,36 @@ SEPARATE = """rollout.nnodes=1 rollout.n_gpus_per_node=1
     trainer.v1.separate_async.parameter_sync_step=1"""
 
 
+def length_of(seed: int) -> int:
+    """Return a sample's length, which follows from its seed and so is the same in every mode."""
+    length = round(MEDIAN * random.Random(seed).lognormvariate(0, SIGMA))
+    return max(1, min(length, LONGEST))
+
+
 def train(arguments: list[str]) -> None:
-    """A sample's length follows from its seed, and so is the same in every mode."""
-    begin = rollout.Conversation.__init__
+    complete, begin = rollout.BuiltinEngine.complete, Conversation.__init__
 
-    def with_length(self: Any, dialogue: Any, seed: int, max_tokens: int) -> None:
-        length = round(MEDIAN * random.Random(seed).lognormvariate(0, SIGMA))
-        begin(self, dialogue, seed, max(1, min(length, max_tokens)))
+    def complete_with_lengths(engine: Any, requests: Any, sampling: Any) -> Any:
+        requests = [request._replace(max_tokens=length_of(request.seed)) for request in requests]
+        return complete(engine, requests, sampling)
 
-    with mock.patch.object(rollout.Conversation, "__init__", with_length):
-        train_ppo.main(config.from_command_line(arguments))
+    def begin_with_length(conversation: Any, dialogue: Any, seed: int, max_tokens: int) -> None:
+        begin(conversation, dialogue, seed, length_of(seed))
+
+    command = config.from_command_line(arguments)
+    forced_lengths: Any = mock.patch.object(
+        rollout.BuiltinEngine, "complete", complete_with_lengths
+    )
+    if command.config.is_async:  # a sample may then take several requests
+        forced_lengths = mock.patch.object(Conversation, "__init__", begin_with_length)
+    with forced_lengths:
+        train_ppo.main(command)
 
 
 def measure(mode: str, root: Path) -> list[dict[str, float]]:
-    ranks, more = (2, SEPARATE) if mode == "separate_async" else (1, "")
+    ranks, more = 1, ""
+    if mode == "separate_async":
+        ranks, more = 2, SEPARATE
     command = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
         --nproc_per_node={ranks} -m benchmarks.asynchronous {SETTINGS} {more}
         model.path={root}/model
@@ -66,8 +83,8 @@ def main(root: Path) -> None:
         rates.append(sum(32 * line["response_length/mean"] for line in lines) / seconds)
         dropped = sum(line.get("training/off_policy/evicted_samples", 0) for line in lines)
         print(
-            f"{mode}: {seconds / len(lines):.1f} s a step, {waiting / seconds:.0%} of it waiting "
-            f"for samples; {rates[-1]:.0f} tokens a second, {rates[-1] / rates[0]:.2f} times "
+            f"{mode}: {seconds / len(lines):.1f} s per step, {waiting / seconds:.0%} of it waiting "
+            f"for samples; {rates[-1]:.0f} tokens per second, {rates[-1] / rates[0]:.2f} times "
             f"sync's; {dropped:.0f} groups dropped"
         )
     sides = (seconds - waiting, sum(line["perf/generating_seconds"] for line in lines))

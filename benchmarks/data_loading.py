@@ -1,4 +1,4 @@
-"""Time and memory until prompts are ready: `python -m benchmarks.data_loading 50000 500000`.
+"""Measure the loading of prompts: `python -m benchmarks.data_loading 50000 500000`.
 
 Each size is loaded twice by `train_ppo.py --check`, into an empty cache and then from it.
 """
@@ -21,7 +21,7 @@ WORDS = (
 
 
 def write_rows(path: Path, count: int) -> None:
-    """Word problems of 40 to 160 words, in verl's schema."""
+    """Write word problems of 40 to 160 words, in verl's schema."""
     draw, words = random.Random(0), WORDS.split()
 
     def row(index: int) -> dict[str, object]:
@@ -41,7 +41,7 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def measure(file: Path, cache: Path) -> tuple[float, float]:
-    """Seconds, and the peak of the memory that is not mapped from a file, in GB."""
+    """Return the seconds, and the peak GB of memory that is not mapped from a file."""
     command = [sys.executable, "train_ppo.py", "--check", f"data.train_files={file}"]
     environment = os.environ | {"HF_DATASETS_CACHE": str(cache)}
     start, peak = time.perf_counter(), 0
@@ -57,7 +57,7 @@ def measure(file: Path, cache: Path) -> tuple[float, float]:
 
 def main(counts: list[int]) -> None:
     print("   rows  first time    from the cache")
-    for count in [1024, *counts]:  # the first line is little but start-up
+    for count in [1024, *counts]:  # the first line measures mostly the start-up
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "rows.parquet")
             write_rows(file, count)

@@ -1,4 +1,4 @@
-"""--check's memory estimates for 80 GB cards, as a table: `python -m benchmarks.estimates`."""
+"""Print --check's memory estimates for 80 GB cards: `python -m benchmarks.estimates`."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +10,13 @@ from picoverl.extensions.lora import Adapter
 from picoverl.models.source import ModelSource
 from picoverl.run import memory
 
-SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 QWEN = {"vocab_size": 152064}
 TIED = QWEN | {"tie_word_embeddings": True}
 EXPERTS = {
@@ -49,7 +55,7 @@ PLANS = (
 
 def source_of(size: str, lora_rank: int, **changes: int) -> ModelSource:
     family, sizes, more = SHAPES[size]
-    fields = dict(zip(SIZES.split(), sizes, strict=True)) | more | changes
+    fields = dict(zip(SIZES, sizes, strict=True)) | more | changes
     shape = transformers.AutoConfig.for_model(family, dtype="bfloat16", **fields)
     adapter = Adapter.new(lora_rank, 16, ("all-linear",), ()) if lora_rank else None
     return ModelSource("model.path", size, shape, None, None, adapter=adapter)
@@ -74,8 +80,9 @@ def table() -> str:
     lines = ["| model | GPUs | settings | held | at the peak of an update |", "|---" * 5 + "|"]
     for size, ranks, settings in PLANS:
         setup = setup_of(size, ranks, settings)
-        each, shown = memory.estimate(setup), " ".join(f"`{word}`" for word in settings.split())
-        sizes = f"{each.held / 1e9:.0f} GB | {(each.held + each.updating) / 1e9:.0f} GB"
+        need = memory.estimate(setup)
+        shown = " ".join(f"`{word}`" for word in settings.split())
+        sizes = f"{need.held / 1e9:.0f} GB | {(need.held + need.updating) / 1e9:.0f} GB"
         lines.append(f"| {size} | {ranks} | {shown} | {sizes} |")
     return "\n".join(lines)
 

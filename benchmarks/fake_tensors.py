@@ -1,4 +1,4 @@
-"""A GPU's memory in the actor's update, without a GPU: `python -m benchmarks.fake_tensors`.
+"""Measure the update's GPU memory, without a GPU: `python -m benchmarks.fake_tensors`.
 
 The real actor runs as one rank of a fake process group, on tensors that have sizes and no data: two
 full micro-batches, with a plain sum as the loss, and Adam's step. The figure is what CUDA would
@@ -29,15 +29,14 @@ from picoverl import distributed
 from picoverl.forward import attention, head, model
 from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
-from picoverl.models import offload
-from picoverl.models import optimizer
-from picoverl.models import shards
+from picoverl.models import offload, optimizer
+from picoverl.models.shards import replicas_of
 from picoverl.run import memory
-from picoverl.extensions.model_parallel import settings
 
 LONG = "data.max_response_length=15360 actor.use_kl_loss=false"
 FEW = f"{LONG} model.override_config.num_hidden_layers=4"
-# The model, the ranks, further settings, and whether it must take the plain pass.
+SHORT_BUDGET = "actor.ppo_max_token_len_per_gpu=8192"
+# The model, the ranks, further settings, and whether it must take the unpacked forward pass.
 JOBS = (
     ("7B", 8, LONG, False),
     ("7B", 8, f"{LONG} {estimates.OFFLOAD}", False),
@@ -45,19 +44,15 @@ JOBS = (
     ("7B", 8, FEW, True),
     ("Gemma 2 9B", 8, FEW, False),
     ("1.5B", 1, "actor.use_kl_loss=false", False),
-    *(
-        (size, ranks, f"{x} actor.use_kl_loss=false", False)
-        for size, ranks, x in estimates.PLANS[-2:]
-    ),
+    ("30B-A3B", 16, f"{estimates.MIXTURE} actor.use_kl_loss=false", False),
+    ("70B", 32, f"{estimates.DENSE} {SHORT_BUDGET} actor.use_kl_loss=false", False),
 )
 
 
-def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
+def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
     """Take CUDA's branches, and skip what needs real numbers."""
-    has_kernel, shapes_of = (
-        attention.has_varlen_kernel,
-        ShardingPropagator._propagate_tensor_meta_non_cached,
-    )
+    has_kernel = attention.has_varlen_kernel
+    shapes_of = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def on_a_gpu(q: torch.Tensor, v: torch.Tensor, options: attention.AttentionOptions) -> bool:
         like: Any = SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape, device=None)
@@ -66,30 +61,33 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
     def nothing(*_: Any) -> None:
         pass
 
-    def obstacle(_: Any) -> str:
-        return "the benchmark asks for it" * is_plain
+    def allocate(module: torch.nn.Module, weights: Any, device: torch.device) -> None:
+        module.to_empty(device=device)
 
-    def evenly(_: Any, tokens: Any, chosen: Any, own: int, _group: Any, ranks: int) -> Any:
-        """Each rank gets as many tokens as it sends."""
+    def reason_not_to_pack(_: Any) -> str:
+        return "the benchmark asks for it" if is_unpacked else ""
+
+    def evenly(_: Any, tokens: Any, chosen: Any, experts: int, _group: Any, ranks: int) -> Any:
+        """Route the tokens so that each rank gets as many as it sends."""
         order, sizes = torch.arange(chosen.numel()), [chosen.numel() // ranks] * ranks
         sent = tokens[order // chosen.shape[1]]
         received = all_to_all_single(sent, sizes, sizes, _group)
-        return received, order % own, order, sizes, sizes
+        return received, order % experts, order, sizes, sizes
 
     hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
     replacements: list[tuple[Any, str, Any]] = [
         (attention, "has_varlen_kernel", on_a_gpu),
         (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
-        (model, "_why_not_packable", obstacle),
-        (memory, "known_reason_not_to_pack", obstacle),
-        (model, "_has_other_head", lambda _: False),
-        (model, "_stand_in_weights", lambda _: nullcontext()),
+        (model, "_why_not_packable", reason_not_to_pack),
+        (memory, "known_reason_not_to_pack", reason_not_to_pack),
+        (model, "_has_unknown_head", lambda _: False),
+        (model, "_random_weights", lambda _: nullcontext()),
         (distributed, "gather_lists", lambda items: items),
         (EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
         (DeviceMesh, "__getitem__", unset_fake_temporarily()(DeviceMesh.__getitem__)),
         (DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)),
-        (sharding, "_fill", nothing),
-        (perf, "matrix_rate", lambda _: 1.0),
+        (workers, "fill", allocate),
+        (timing, "peak_flops", lambda _: 1.0),
         (optimizer.OptimizerState, "drop_if_blank", nothing),
         (offload, "_host_buffer", lambda like: torch.UntypedStorage(like.nbytes(), device="meta")),
         (torch.UntypedStorage, "copy_", nothing),
@@ -103,11 +101,11 @@ def as_on_a_gpu(stack: ExitStack, is_plain: bool) -> None:
 
 
 def measure(
-    size: str, ranks: int, settings: str, is_plain: bool, fills: bool = False
+    size: str, ranks: int, settings: str, is_unpacked: bool, fills: bool = False
 ) -> tuple[float, float, float]:
-    """The bytes held, those at the update's peak, and --check's figure for the latter.
+    """Return the bytes held, the bytes at the update's peak, and --check's estimate of that peak.
 
-    With `fills`, the update takes its spare room too.
+    With `fills`, the update keeps as many activations as it has room for.
     """
     setup = estimates.setup_of(size, ranks, settings)
     cfg = setup.config
@@ -116,13 +114,15 @@ def measure(
         for length in (cfg.data.max_prompt_length, cfg.data.max_response_length)
     )
     budget = cfg.actor.ppo_max_token_len_per_gpu or 16384
-    count = 1 if is_plain else max(1, (budget - len(prompt)) // len(response))
-    pack = Pack([0] * count, [prompt] * count, [response] * count, torch.device("cpu"))
+    count = 1 if is_unpacked else max(1, (budget - len(prompt)) // len(response))
+    pack = Pack([prompt] * count, [response] * count, torch.device("cpu"))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    for inner in {1, *layouts.of(cfg, "actor")[:2]}:  # meshes need real tensors
-        shards._mesh(ranks // inner, inner)
+    layout = cfg.layout("actor")
+    for inner in {1, layout.tensor, layout.expert}:  # meshes need real tensors
+        workers.device_mesh(ranks // inner, inner)
+    workers.device_mesh(ranks)
     with ExitStack() as stack:
-        as_on_a_gpu(stack, is_plain)
+        as_on_a_gpu(stack, is_unpacked)
         estimate = memory.estimate(setup)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemTracker())
@@ -131,13 +131,15 @@ def measure(
             memory.set_activation_budget(setup, actor, None)
         held = tracker.get_tracker_snapshot("current")[torch.device("cpu")]["Total"]
         with actor.offload.on_device():
-            shards.reserve_gradients(actor.parameters)
+            for parameter in actor.parameters:
+                if replicas_of(parameter) == 1:
+                    workers.local_gradient(parameter)
             for is_last in (False, True):  # the second meets what the first has left
                 actor.model.set_requires_all_reduce(is_last)
                 actor.model(pack, ("log_probs", "entropy"))["log_probs"].sum().backward()
             actor.optimizer.step()
         peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    spare = memory.room_for_activations(setup, estimate) * fills
+    spare = memory.room_for_activations(setup, estimate) if fills else 0
     return held, peak, estimate.held + estimate.updating + spare
 
 
@@ -148,12 +150,12 @@ def alone(*job: Any) -> tuple[float, float, float]:
 
 def main(numbers: list[int], fills: bool) -> None:
     print("| model | GPUs | settings | held | the update's peak | `--check` |\n" + "|---" * 6 + "|")
-    for size, ranks, settings, is_plain in [JOBS[number] for number in numbers] or JOBS:
-        held, peak, estimate = (
-            each / 1e9 for each in alone(size, ranks, settings, is_plain, fills)
-        )
+    for size, ranks, settings, is_unpacked in [JOBS[number] for number in numbers] or JOBS:
+        figures = alone(size, ranks, settings, is_unpacked, fills)
+        held, peak, estimate = (figure / 1e9 for figure in figures)
+        name = f"{size}, unpacked" if is_unpacked else size
         print(
-            f"| {size}{', plain pass' * is_plain} | {ranks} | {settings} | {held:.1f} GB | "
+            f"| {name} | {ranks} | {settings} | {held:.1f} GB | "
             f"{peak:.1f} GB | {estimate:.1f} GB ({estimate / peak - 1:+.0%}) |",
             flush=True,
         )

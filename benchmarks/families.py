@@ -1,4 +1,4 @@
-"""A step of each tiny recent model against a plain one's: `python -m benchmarks.families`."""
+"""Time a step of each family's tiny model: `python -m benchmarks.families`."""
 
 import json
 import tempfile
@@ -41,7 +41,7 @@ def main(root: Path) -> None:
         long_jobs.save_model(root / "model", family, **SIZES | fields)
         seconds = long_jobs.alone(root, JOB)[1]
         plain = plain or seconds
-        print(f"{family}: {seconds:.2f} s a step, {seconds / plain:.2f} times the first")
+        print(f"{family}: {seconds:.2f} s per step, {seconds / plain:.2f} times the first")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How the cost grows with the job: `python -m benchmarks.growth`."""
+"""Measure how the cost grows with the job: `python -m benchmarks.growth`."""
 
 import multiprocessing
 import statistics
@@ -6,7 +6,6 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -17,6 +16,7 @@ import rollout
 import train_ppo
 import workers
 from benchmarks import picoverl_side, speed
+from benchmarks.host import no_model
 from benchmarks.job import Job, resident_bytes
 from picoverl import distributed
 from picoverl.forward import attention, head
@@ -27,10 +27,9 @@ def more_prompts() -> None:
     texts = speed.questions()
     few = Job(speed.MODEL, texts[:2], [32] * 8, settings=["rollout.max_num_seqs=16"])
     small, large = speed.in_turn([speed.ours(few), speed.ours(few, prompts=texts[:2] * 10)], 2)
-    print(
-        f"Ten times the prompts a step: {speed.median(large) / speed.median(small):.1f} times the "
-        f"time, {large[-1]['peak'] / small[-1]['peak']:.2f} times the peak memory"
-    )
+    slowdown = speed.median(large) / speed.median(small)
+    growth = large[-1]["peak"] / small[-1]["peak"]
+    print(f"Ten times the prompts: {slowdown:.1f} times the time, {growth:.2f} times the memory")
 
 
 def attention_seconds(samples: int) -> float:
@@ -45,7 +44,7 @@ def attention_seconds(samples: int) -> float:
 
 
 def head_bytes(tokens: int) -> int:
-    """The peak of a forward and backward pass, less the gradient of the head's own weight."""
+    """Return the peak of a forward and backward pass, minus the gradient of the head's weight."""
     settings = transformers.LlamaConfig(
         vocab_size=152_000, hidden_size=64, num_hidden_layers=0, num_attention_heads=1
     )
@@ -58,23 +57,19 @@ def head_bytes(tokens: int) -> int:
 
 
 def bookkeeping(folder: Path) -> dict[str, float]:
-    """A real step on 8,192 samples of 1,024 tokens, but for the engine's and the model's work."""
+    """Time the phases of a step on 8,192 samples of 1,024 tokens, with no engine and no model."""
     job = Job(speed.MODEL, [f"What is {n} + 1?" for n in range(1024)], [1024] * 8)
     more = ["trainer.total_training_steps=4", "actor.ppo_max_token_len_per_gpu=16384"]
     arguments = picoverl_side.arguments(replace(job, settings=more), folder)
     ids, seen = torch.randint(49152, (8192, 1024)), []
     responses = [rollout.Response(row, torch.zeros(1024), True) for row in ids]
 
-    def no_model(_: Any, pack: Any, _names: Any) -> Any:
-        zeros = torch.zeros(len(pack.targets), requires_grad=True)
-        return {"log_probs": zeros, "entropy": zeros.detach() + 1}
-
     with (
         mock.patch.object(rollout.BuiltinEngine, "complete", lambda *_: responses),
         mock.patch.object(rollout.BuiltinEngine, "load"),
         mock.patch.object(workers.PolicyModel, "__call__", no_model),
         mock.patch.object(workers.Learner, "optimizer_step", lambda *_: {}),
-        mock.patch.object(workers.sharding, "reserve_gradients"),
+        mock.patch.object(workers, "local_gradient"),
         mock.patch.object(train_ppo.RunFolder, "export"),
         mock.patch.object(
             train_ppo.RunFolder, "write_metrics", lambda *given: seen.append(given[2])
@@ -82,7 +77,10 @@ def bookkeeping(folder: Path) -> dict[str, float]:
     ):
         train_ppo.main(config.from_command_line(arguments))
     keys = [key for key in seen[0] if key.startswith("timing_s/")]
-    return {key[9:]: statistics.median(line[key] for line in seen[1:]) for key in keys}
+    return {
+        key.removeprefix("timing_s/"): statistics.median(line[key] for line in seen[1:])
+        for key in keys
+    }
 
 
 def main() -> None:
@@ -91,8 +89,8 @@ def main() -> None:
     for tokens in (512, 5120):
         with multiprocessing.get_context("spawn").Pool(1) as fresh:
             extra = fresh.apply(head_bytes, [tokens]) / 1e6
-        whole = tokens * 152_000 * 4 / 1e6
-        print(f"The head on {tokens} tokens: {extra:.0f} MB; whole logits would be {whole:.0f} MB")
+        full = tokens * 152_000 * 4 / 1e6
+        print(f"The head on {tokens} tokens: {extra:.0f} MB; full logits would be {full:.0f} MB")
     if distributed.device().type == "cpu":
         with tempfile.TemporaryDirectory() as folder:
             seconds = bookkeeping(Path(folder))

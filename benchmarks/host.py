@@ -1,4 +1,4 @@
-"""The host's memory and time at a real size: `python -m benchmarks.host [SAMPLES]`."""
+"""Measure the host's memory and time at a real size: `python -m benchmarks.host [SAMPLES]`."""
 
 import json
 import multiprocessing
@@ -30,7 +30,7 @@ def no_model(_: Any, pack: Any, _names: Any) -> Any:
 
 
 def batch(root: Path, samples: int, updates: int) -> str:
-    """A GRPO step on one rank, with no engine and no model."""
+    """Measure a GRPO step on one rank, with no engine and no model."""
     (root / "plain.jsonl").write_text(
         "".join(f'{{"prompt": "{i}"}}\n' for i in range(samples // 8))
     )
@@ -49,22 +49,24 @@ def batch(root: Path, samples: int, updates: int) -> str:
     line = json.loads(next(root.glob("*/metrics.jsonl")).read_text())
     phases = ", ".join(f"{name} {line[f'timing_s/{name}']:.1f}" for name in PHASES)
     return (
-        f"{samples} samples, {updates} updates: {per_token:.0f} bytes a token, "
+        f"{samples} samples, {updates} updates: {per_token:.0f} bytes per token, "
         f"{seconds:.1f} s ({phases})"
     )
 
 
 def saving(root: Path) -> str:
     state = {f"actor/weight/{index}": torch.ones(2**21) for index in range(150)}
-    size, before = sum(each.nbytes for each in state.values()), job.peak_bytes()
+    size = sum(tensor.nbytes for tensor in state.values())
+    before = job.peak_bytes()
     distributed.start(60)
-    Writer(root, {}, lambda _: None, keep=None, in_background=False).save({"step": 1}, state)
+    writer = Writer(root, {}, keep=None, in_background=False)
+    writer.save(root / "global_step_1", {"step": 1}, state, write_extras=lambda _: None)
     added = (job.peak_bytes() - before) / size
     return f"Saving {size / 1e9:.1f} GB adds {added:.0%} of that to the peak"
 
 
 def from_vllm(root: Path) -> str:
-    """The peak of Python's own objects in one call of the engine."""
+    """Measure the peak of Python's own objects in one call of the engine."""
     (root / "plain.jsonl").write_text("".join(f'{{"prompt": "{i}"}}\n' for i in range(8)))
     complete, peaks = rollout.VllmEngine.complete, []
 
@@ -79,7 +81,7 @@ def from_vllm(root: Path) -> str:
         data.max_response_length=512 rollout.ignore_eos=true"""
     with mock.patch.object(rollout.VllmEngine, "complete", traced):
         long_jobs.train(root, settings)
-    return f"vLLM's results take {peaks[0]:.0f} bytes a token"
+    return f"vLLM's results take {peaks[0]:.0f} bytes per token"
 
 
 def alone(measure: Callable[..., str], *sizes: int) -> str:

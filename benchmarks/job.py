@@ -1,4 +1,4 @@
-"""What the two sides of a comparison share. A side is a process that takes a step when told to.
+"""The job that both sides of a comparison run. A side is a process that takes a step when told to.
 
 This file is imported in TRL's environment too, so it uses nothing of picoverl's.
 """
@@ -23,7 +23,7 @@ class Job:
     dtype: str = "float32"
     kl: bool = False
     vllm: bool = False
-    picture: str = ""  # a file that goes before each prompt, as one tile
+    image: str = ""  # a file that goes before each prompt, as one tile
     # For picoverl alone
     settings: list[str] = field(default_factory=list)
     without: str = ""  # a technique to turn off
@@ -34,7 +34,7 @@ class Job:
 
 
 def compute_score(solution_str: str, **_: Any) -> float:
-    """It varies inside every group, so no sample can be skipped."""
+    """Return a score that varies inside every group, so that no sample can be skipped."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
@@ -44,7 +44,7 @@ def wait_for_turn() -> None:
 
 
 def resident_bytes(kind: str) -> int:
-    """`VmRSS` is the process's size now, and `VmHWM` its largest so far."""
+    """Return the process's size now for `VmRSS`, and its largest so far for `VmHWM`."""
     return int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0]) * 1024
 
 

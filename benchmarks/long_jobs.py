@@ -1,4 +1,4 @@
-"""A huge row, long responses and long conversations: `python -m benchmarks.long_jobs`.
+"""Measure a huge row, long responses and many turns: `python -m benchmarks.long_jobs`.
 
 The model is tiny, so that what grows with the job is not hidden behind it.
 """
@@ -42,7 +42,7 @@ def save_model(folder: Path, family: str = "llama", **sizes: int) -> None:
 
 
 def train(root: Path, changes: str) -> tuple[float, float]:
-    """The peak memory in GB, and the median seconds of a step."""
+    """Return the peak memory in GB, and the median seconds of a step."""
     folder = Path(tempfile.mkdtemp(dir=root))
     settings = f"""model.path={root}/model model.dtype=float32 data.train_files={root}/plain.jsonl
         algorithm.adv_estimator=grpo rollout.name=hf rollout.n=2 rollout.ignore_eos=true

@@ -1,4 +1,4 @@
-"""Sharding against replication on the demo: `python -m benchmarks.memory [RANKS ...]`.
+"""Compare sharding with replication on the demo: `python -m benchmarks.memory [RANKS ...]`.
 
 Memory is the largest rank's peak, above the process's size after its imports.
 """
@@ -29,7 +29,7 @@ def one_rank(arguments: list[str]) -> None:
 
 
 def measure(ranks: int, engine: str) -> tuple[float, float, float]:
-    """Bytes, estimated bytes, and seconds a step."""
+    """Return the bytes, the estimated bytes, and the seconds per step."""
     launcher = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
         --nproc_per_node={ranks} -m benchmarks.memory"""
     settings = f"model_engine={engine} data.val_files=[] trainer.total_training_steps={STEPS}"
@@ -45,13 +45,15 @@ def measure(ranks: int, engine: str) -> tuple[float, float, float]:
 
 
 def main(rank_counts: list[int]) -> None:
-    print("| ranks | `model_engine` | memory a rank | `--check` | step | against `ddp` |")
+    print("| ranks | `model_engine` | memory per rank | `--check` | step | against `ddp` |")
     print("|---|---|---|---|---|---|")
     for ranks in rank_counts:
         results = {engine: measure(ranks, engine) for engine in ("ddp", "dp")}
         for engine, (peak, estimate, seconds) in results.items():
             saving, slowdown = 1 - peak / results["ddp"][0], seconds / results["ddp"][2]
-            against = f"{saving:.0%} less memory, {slowdown:.2f} of the time" * (engine == "dp")
+            against = ""
+            if engine == "dp":
+                against = f"{saving:.0%} less memory, {slowdown:.2f} of the time"
             print(
                 f"| {ranks} | `{engine}` | {peak / 1e9:.2f} GB | {estimate / 1e9:.2f} GB "
                 f"({estimate / peak - 1:+.0%}) | {seconds:.1f} s | {against} |",

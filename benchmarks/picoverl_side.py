@@ -1,5 +1,6 @@
-"""picoverl on a `Job`: the real trainer, with FSDP and all its checks."""
+"""Run picoverl on a `Job`, with FSDP and all its checks."""
 
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -17,9 +18,8 @@ from picoverl.run.monitor import Monitor
 
 def arguments(job: Job, folder: Path) -> list[str]:
     data = folder / "prompts.jsonl"
-    rows = [
-        {"prompt": "<image>" * bool(job.picture) + x, "images": [job.picture]} for x in job.prompts
-    ]
+    placeholder = "<image>" if job.image else ""
+    rows = [{"prompt": placeholder + text, "images": [job.image]} for text in job.prompts]
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = f"""model.dtype={job.dtype}
         algorithm.adv_estimator=grpo actor.use_kl_loss={job.kl} rollout.n={len(job.lengths)}
@@ -38,17 +38,18 @@ def arguments(job: Job, folder: Path) -> list[str]:
 
 
 def main(job: Job, folder: Path) -> None:
-    converse, report = rollout.Engine._converse, Monitor.report
-    run = train_ppo.Trainer.run
+    engine_class = rollout.VllmEngine if job.vllm else rollout.BuiltinEngine
+    report, run = Monitor.report, train_ppo.Trainer.run
 
-    def with_forced_lengths(engine: Any, conversations: Any, sampling: Any) -> None:
-        for row, conversation in enumerate(conversations):
-            conversation.room = job.lengths[row % len(job.lengths)]
-        converse(engine, conversations, sampling)
+    def with_forced_lengths(engine: Any, requests: Any, sampling: Any) -> Any:
+        forced = []
+        for request, length in zip(requests, itertools.cycle(job.lengths)):
+            forced.append(request._replace(max_tokens=length))
+        return complete(engine, forced, sampling)
 
-    def after_a_turn(trainer: Any, progress: Any) -> None:
+    def after_a_turn(trainer: Any) -> None:
         shared.wait_for_turn()
-        run(trainer, progress)
+        run(trainer)
 
     def reporting(monitor: Any, step: int) -> None:
         metrics = dict(monitor.metrics)
@@ -58,13 +59,14 @@ def main(job: Job, folder: Path) -> None:
         shared.report(seconds, metrics["response_length/mean"] * samples)
         shared.wait_for_turn()
 
-    with (
-        mock.patch.object(rollout.Engine, "_converse", with_forced_lengths),
-        mock.patch.object(train_ppo.Trainer, "run", after_a_turn),
-        mock.patch.object(Monitor, "report", reporting),
-        techniques.SWITCHES[job.without](),
-    ):
-        train_ppo.main(config.from_command_line(arguments(job, folder)))
+    with techniques.SWITCHES[job.without]():
+        complete = engine_class.complete  # a switch may have replaced it
+        with (
+            mock.patch.object(engine_class, "complete", with_forced_lengths),
+            mock.patch.object(train_ppo.Trainer, "run", after_a_turn),
+            mock.patch.object(Monitor, "report", reporting),
+        ):
+            train_ppo.main(config.from_command_line(arguments(job, folder)))
 
 
 if __name__ == "__main__":

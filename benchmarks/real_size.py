@@ -1,4 +1,4 @@
-"""GRPO steps of a random 0.5B-shaped model on a GPU: `python -m benchmarks.real_size`.
+"""Profile GRPO steps of a random 0.5B-shaped model on a GPU: `python -m benchmarks.real_size`.
 
 It downloads nothing. Further arguments are settings, as for train_ppo.py.
 """
@@ -28,12 +28,19 @@ from picoverl.run import memory
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 32, 256, 8, 512
 TIMED_STEPS = 3  # after one that warms up, and before one that is profiled
-SHOWN = """timing_s/step timing_s/gen timing_s/update_actor perf/mfu/actor
-    perf/max_memory_allocated_gb rollout_corr/logprob_diff_mean actor/grad_norm"""
+SHOWN = (
+    "timing_s/step",
+    "timing_s/gen",
+    "timing_s/update_actor",
+    "perf/mfu/actor",
+    "perf/max_memory_allocated_gb",
+    "rollout_corr/logprob_diff_mean",
+    "actor/grad_norm",
+)
 
 
 def save_random_model(folder: Path) -> None:
-    """Its tokenizer reads each number as the token with that id."""
+    """Save the model, with a tokenizer that reads each number as the token with that id."""
     shape = estimates.source_of("0.5B", lora_rank=0).config
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -58,12 +65,12 @@ def profiling_one_call(owner: type, method: str, number: int) -> Any:
         with torch.profiler.profile() as profiler:
             result = original(*arguments)
             timing.now()
-        operators = [each for each in profiler.key_averages() if each.device_type.name == "CPU"]
-        operators.sort(key=lambda each: -each.self_device_time_total)
-        busy = sum(each.self_device_time_total for each in operators)
+        events = [event for event in profiler.key_averages() if event.device_type.name == "CPU"]
+        events.sort(key=lambda event: -event.self_device_time_total)
+        busy = sum(event.self_device_time_total for event in events)
         print(f"\n{owner.__name__}.{method}: the device is busy for {busy / 1e3:.1f} ms")
-        for each in operators[:12]:
-            print(f"  {each.self_device_time_total / 1e3:8.1f} ms {each.count:6} x {each.key}")
+        for event in events[:12]:
+            print(f"  {event.self_device_time_total / 1e3:8.1f} ms {event.count:6} x {event.key}")
         return result
 
     return mock.patch.object(owner, method, wrapper)
@@ -73,10 +80,10 @@ def main(settings: list[str], folder: Path) -> None:
     save_random_model(folder)
     draw = random.Random(0)
     numbers = [draw.choices(range(2, 150_000), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-    prompts = [" ".join(map(str, each)) for each in numbers]
-    own = [f"model.tokenizer_path={folder}/tokenizer"]
-    own += [f"trainer.total_training_steps={TIMED_STEPS + 2}", *settings]
-    job = Job(f"{folder}/model", prompts, [NEW_TOKENS] * SAMPLES, "bfloat16", settings=own)
+    prompts = [" ".join(map(str, ids)) for ids in numbers]
+    changes = [f"model.tokenizer_path={folder}/tokenizer"]
+    changes += [f"trainer.total_training_steps={TIMED_STEPS + 2}", *settings]
+    job = Job(f"{folder}/model", prompts, [NEW_TOKENS] * SAMPLES, "bfloat16", settings=changes)
     setup = train_ppo.prepare(config.from_command_line(picoverl_side.arguments(job, folder)))
     midway = (TIMED_STEPS + 1) * (NEW_TOKENS - 1) + NEW_TOKENS // 2
     with (
@@ -87,10 +94,10 @@ def main(settings: list[str], folder: Path) -> None:
 
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     print(f"\n{torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU'}")
-    for name in SHOWN.split():
+    for name in SHOWN:
         values = [line[name] for line in lines[1:-1]]
         print(f"{name}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})")
-    print(f"matrix rate: {timing.matrix_rate(torch.bfloat16) / 1e12:.0f} TFLOP/s")
+    print(f"matrix rate: {timing.peak_flops(torch.bfloat16) / 1e12:.0f} TFLOP/s")
     print(memory.estimate(setup))
 
 

@@ -1,4 +1,4 @@
-"""256 calls of a scorer that only waits, as a judge does: `python -m benchmarks.scoring`."""
+"""Time 256 calls of a scorer that only waits, as a judge does: `python -m benchmarks.scoring`."""
 
 import asyncio
 import time
@@ -26,13 +26,13 @@ def seconds(name: str) -> float:
     cfg = config.load({f"{key}.path": __file__, f"{key}.name": name})
     batch = Batch.from_tokens([[1]] * 256, [[2]] * 256, [0] * 256)
     with closing(Scorer(cfg)) as scorer:
-        scorer.start(AutoTokenizer.from_pretrained(cfg.model.path))
+        scorer.start(AutoTokenizer.from_pretrained(cfg.model.path), stop_ids=())
         start = time.perf_counter()
         assert scorer.score(batch, training=True).scores.sum() == 256
         return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    for name, each in (("plain", 0.1), ("judge", 1)):
+    for name, wait in (("plain", 0.1), ("judge", 1)):
         taken = seconds(name)
-        print(f"{name}: {taken:.1f} s, which is {256 * each / taken:.0f} times as fast as in turn")
+        print(f"{name}: {taken:.1f} s, which is {256 * wait / taken:.0f} times as fast as in turn")

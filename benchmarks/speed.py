@@ -1,6 +1,7 @@
-"""Step time and memory against TRL, and what each technique is worth: `make bench`.
+"""Compare step time and memory with TRL, and measure each technique: `make bench`.
 
-The processes of a comparison take their steps in turn, so that a machine's moods reach all alike.
+The processes of a comparison take their steps in turn, so that changes in the machine's speed
+reach them all alike.
 """
 
 import json
@@ -14,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import tyro
@@ -35,8 +36,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Reports = list[dict[str, Any]]
 Part = Literal[
-    "short", "long", "uneven", "kl", "picture", "preamble", "bf16", "ppo", "compile", "techniques"
+    "short", "long", "uneven", "kl", "image", "preamble", "bf16", "ppo", "compile", "techniques"
 ]
+
+
+class Side(NamedTuple):
+    """One process of a comparison."""
+
+    python: str
+    module: str  # in benchmarks/
+    job: Job
+    checkout: Path = Path(__file__).parents[1]
 
 
 def questions() -> list[str]:
@@ -72,20 +82,23 @@ def workloads() -> dict[str, Job]:
     }
 
 
-def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
-    """Each side is (interpreter, module, job). A first step warms it up, and is not reported."""
+def in_turn(sides: Sequence[Side], steps: int) -> list[Reports]:
+    """Return each side's reports. A first step warms it up, and is not reported."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes: list[Any] = []
-        for index, (python, module, job) in enumerate(sides):
-            (folder / f"{index}.json").write_text(json.dumps(asdict(job)))
+        for index, side in enumerate(sides):
+            # Empty fields are left out, since another checkout's Job may lack them.
+            fields = {name: value for name, value in asdict(side.job).items() if value}
+            (folder / f"{index}.json").write_text(json.dumps(fields))
             process = subprocess.Popen(
-                [python, "-m", f"benchmarks.{module}", folder / f"{index}.json"],
+                [side.python, "-m", f"benchmarks.{side.module}", folder / f"{index}.json"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context((folder / f"{index}.log").open("w")),
                 text=True,
-                env=_environment(module),
+                env=_environment(side.module),
+                cwd=side.checkout,
             )
             processes.append(stack.enter_context(process))
         reports: list[Reports] = [[] for _ in sides]
@@ -95,23 +108,26 @@ def in_turn(sides: Sequence[tuple[str, str, Job]], steps: int) -> list[Reports]:
                 line = next((x for x in process.stdout if x.startswith(REPORT)), None)
                 if line is None:
                     sys.exit((folder / f"{index}.log").read_text())
-                timing.matrix_rate.cache_clear()  # it drifts with the steps' times
-                rate = timing.matrix_rate(distributed.dtype_of(sides[index][2].dtype))
+                timing.peak_flops.cache_clear()  # it drifts with the steps' times
+                rate = timing.peak_flops(distributed.dtype_of(sides[index].job.dtype))
                 reports[index].append(json.loads(line.removeprefix(REPORT)) | {"rate": rate})
-    for (_, _, job), own in zip(sides, reports, strict=True):
-        wanted = len(job.prompts) * sum(job.lengths)
-        assert all(round(report["tokens"]) == wanted for report in own), "the lengths were not kept"
-    return [each[1:] for each in reports]
+    for side, side_reports in zip(sides, reports, strict=True):
+        expected = len(side.job.prompts) * sum(side.job.lengths)
+        for report in side_reports:
+            assert round(report["tokens"]) == expected, "the lengths were not kept"
+    return [side_reports[1:] for side_reports in reports]
 
 
 def _environment(module: str) -> dict[str, str]:
-    """TRL runs as it comes, without the variable that importing picoverl has set here."""
-    own = {"THP_MEM_ALLOC_ENABLE"} if module == "trl_side" else set()
-    return {name: value for name, value in os.environ.items() if name not in own}
+    """Return a side's environment. TRL runs without the variable that picoverl has set here."""
+    environment = dict(os.environ)
+    if module == "trl_side":
+        environment.pop("THP_MEM_ALLOC_ENABLE", None)
+    return environment
 
 
-def ours(job: Job, **changes: Any) -> tuple[str, str, Job]:
-    return sys.executable, "picoverl_side", replace(job, **changes)
+def ours(job: Job, **changes: Any) -> Side:
+    return Side(sys.executable, "picoverl_side", replace(job, **changes))
 
 
 def median(reports: Reports, phase: str = "step") -> float:
@@ -119,26 +135,27 @@ def median(reports: Reports, phase: str = "step") -> float:
 
 
 def needed_flops(job: Job) -> float:
-    """Of one GRPO step with each prompt computed once. Every side is credited with the same."""
+    """Return the operations of a GRPO step that computes each prompt once, for either side."""
     source = ModelSource.read("model", MODEL)
     counter = FlopCounter(source.empty_policy())
     chats = [[{"role": "user", "content": text}] for text in job.prompts]
     ids = source.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    prompts = [len(each) for each in ids]
+    prompts = [len(prompt) for prompt in ids]
     sampled = len(prompts) * sum(job.lengths)
     pairs = sum(p * p / 2 + sum(n * (p + n / 2) for n in job.lengths) for p in prompts)
     one_pass = counter.per_token * (sum(prompts) + sampled) + counter.per_target * sampled
-    return float((4 + job.kl) * (one_pass + counter.per_pair * pairs))
+    passes = 5 if job.kl else 4  # generation, the update at three, and the reference
+    return float(passes * (one_pass + counter.per_pair * pairs))
 
 
 def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
-    results = in_turn([(trl_python, "trl_side", job), ours(job)], steps)
+    results = in_turn([Side(trl_python, "trl_side", job), ours(job)], steps)
     rate = statistics.median(report["rate"] for reports in results for report in reports)
     least = needed_flops(job) / rate
     for side, reports in zip(("TRL", "picoverl"), results, strict=True):
         times, step = [report["seconds"]["step"] for report in reports], median(reports)
         peak, generating = reports[-1]["peak"], median(reports, "gen")
-        share = "" if job.picture else f"{least / step:.0%} of {rate / 1e9:.0f} GFLOP/s"
+        share = "" if job.image else f"{least / step:.0%} of {rate / 1e9:.0f} GFLOP/s"
         print(
             f"| {name} | {side} | {step:.1f} s ({min(times):.1f} to {max(times):.1f}) "
             f"| {generating:.1f} s | {step - generating:.1f} s | {reports[0]['tokens'] / step:.0f} "
@@ -148,14 +165,16 @@ def against_trl(name: str, job: Job, trl_python: str, steps: int) -> None:
         )
 
 
-def compare(title: str, variants: dict[str, tuple[str, str, Job]], steps: int) -> None:
-    """The first variant is the yardstick. They run a few at a time, for the sake of memory."""
+def compare(title: str, variants: dict[str, Side], steps: int) -> None:
+    """Print each variant's time against the first's. They run a few at a time, to save memory."""
     print(f"\n| {title} | step | time against the first | peak memory |\n|---|---|---|---|")
     first, *others = variants
     for start in range(0, len(others), 3):
         names = [first, *others[start : start + 3]]
         results = in_turn([variants[name] for name in names], steps)
-        for name, reports in list(zip(names, results, strict=True))[start > 0 :]:
+        for name, reports in zip(names, results, strict=True):
+            if name == first and start > 0:
+                continue
             ratio, peak = median(reports) / median(results[0]), reports[-1]["peak"] / 1e9
             print(f"| {name} | {median(reports):.1f} s | {ratio:.2f} | {peak:.2f} GB |", flush=True)
 
@@ -164,6 +183,7 @@ def main(
     parts: tuple[Part, ...] = get_args(Part),
     steps: int = 3,
     trl_python: str = ".venv-trl/bin/python",
+    against: Path | None = None,
 ) -> None:
     """Print the tables of docs/benchmarks.md.
 
@@ -171,20 +191,25 @@ def main(
         parts: What to measure.
         steps: Timed steps for each process.
         trl_python: The interpreter of an environment with TRL.
+        against: Another checkout of picoverl, to compare the workloads with in place of TRL.
     """
     jobs = workloads()
     short, uneven = jobs["short"], jobs["uneven"]
     jobs["kl"] = replace(short, kl=True)
     scratch = tempfile.TemporaryDirectory()
-    Dots(["train"])[3]["images"][0].save(picture := f"{scratch.name}/dots.png")
-    jobs["picture"] = Job(
-        VISION_MODEL, ["Describe it."], [32] * 8, vllm=short.vllm, picture=picture
-    )
+    Dots(["train"])[3]["images"][0].save(image := f"{scratch.name}/dots.png")
+    jobs["image"] = Job(VISION_MODEL, ["Describe it."], [32] * 8, vllm=short.vllm, image=image)
     hardware = torch.backends.cpu.get_cpu_capability()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else hardware
     print(f"{hardware}, {torch.get_num_threads()} threads\n")
+    if against:
+        for name in parts:
+            if name in jobs:
+                here = ours(jobs[name])
+                compare(name, {str(against): here._replace(checkout=against), "this": here}, steps)
+        return
     print(
-        "| workload | trainer | step (range) | generating | the rest | new tokens a second "
+        "| workload | trainer | step (range) | generating | the rest | new tokens per second "
         "| share of the matrix rate | peak memory | speed against TRL | memory against TRL |"
     )
     print("|---" * 10 + "|")

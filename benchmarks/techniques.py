@@ -1,7 +1,6 @@
-"""Turns picoverl's techniques off, one at a time, to show what each is worth."""
+"""Turn picoverl's techniques off, one at a time, to show what each is worth."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,49 +12,46 @@ from torch.nn.utils.rnn import pad_sequence
 
 import config
 import rollout
-from data import Batch
-from picoverl.engines import fusing
-from picoverl.engines.decoding import SharedPromptDecoder
-from picoverl.forward import cpu
-from picoverl.forward import head
-from picoverl.forward import micro_batches
-from picoverl.forward import packing
-from picoverl.forward import packing
+from picoverl.engines import decoding
+from picoverl.forward import cpu, head, packing
 from picoverl.forward import model as forward
-from picoverl.models import shards
 from picoverl.run import memory
 
 
 @contextmanager
-def _own_prompt_in_training() -> Iterator[None]:
-    """No two prompts count as alike."""
-    numbers = itertools.count()
+def _unshared_prompts_in_training() -> Iterator[None]:
+    """Give each sample its own group in the plan, and its own node in the prefix tree."""
+    make_sample, make_row = packing.Sample, packing.Row
 
-    def uncut(sequences: Any) -> Any:
-        return [[(next(numbers), len(each))] for each in sequences]
+    def sample(row: int, group: int, prompt_length: int, response_length: int, shared: int) -> Any:
+        return make_sample(row, row, prompt_length, response_length)
 
-    def alone(*given: Any) -> packing.Sample:
-        return packing.Sample(given[0], given[0], *given[2:4])
+    def separate_nodes(sequences: Sequence[Tensor]) -> list[list[tuple[int, int]]]:
+        return [[(node, len(sequence))] for node, sequence in enumerate(sequences)]
 
-    with mock.patch.object(micro_batches, "Sample", alone), _in_training_alone(uncut):
+    def row(*arguments: Any, **options: Any) -> packing.Row:
+        # The engine calls `cuts` too, and must go on sharing.
+        with mock.patch.object(packing, "cuts", separate_nodes):
+            return make_row(*arguments, **options)
+
+    with mock.patch.multiple(packing, Sample=sample, Row=row):
         yield
 
 
-def _in_training_alone(cuts: Any) -> Any:
-    def row(*given: Any) -> packing.Row:
-        with mock.patch.object(prefixes, "cuts", cuts):
-            return packing.Row(*given)
+@contextmanager
+def _unshared_prompts_in_generation() -> Iterator[None]:
+    def unmerged(prompts: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        return list(prompts), torch.arange(len(prompts))
 
-    return mock.patch.object(packing, "Row", row)
+    def one_prompt_per_pack(decoder: Any) -> Iterator[list[int]]:
+        for index in range(len(decoder.prompts)):
+            yield [index]
 
-
-class _OwnPromptDecoder(SharedPromptDecoder):
-    def __init__(self, model: Any, prompts: Any, prompt_of_row: Tensor, *more: Any) -> None:
-        copies = [prompts[index] for index in prompt_of_row]
-        super().__init__(model, copies, torch.arange(len(copies)), *more)
-
-    def _packs(self) -> Iterator[list[int]]:
-        return ([index] for index in range(len(self.prompts)))
+    with (
+        mock.patch.object(decoding, "distinct_prompts", unmerged),
+        mock.patch.object(decoding.SharedPromptDecoder, "_packs", one_prompt_per_pack),
+    ):
+        yield
 
 
 def _finished_rows_kept() -> Any:
@@ -63,72 +59,76 @@ def _finished_rows_kept() -> Any:
 
     def to_the_longest(engine: Any, requests: Any, sampling: Any) -> Any:
         longest = max(request.max_tokens for request in requests)
-        longer = [each._replace(max_tokens=longest) for each in requests]
-        whole = filter(None, complete(engine, longer, sampling))
-        ends = zip(whole, (request.max_tokens for request in requests), strict=True)
-        return [rollout.Response(x.ids[:end], x.log_probs[:end], True) for x, end in ends]
+        lengthened = [request._replace(max_tokens=longest) for request in requests]
+        responses = []
+        for request, full in zip(requests, complete(engine, lengthened, sampling), strict=True):
+            end = request.max_tokens
+            responses.append(rollout.Response(full.ids[:end], full.log_probs[:end], True))
+        return responses
 
     return mock.patch.object(rollout.BuiltinEngine, "complete", to_the_longest)
 
 
-def _whole_logits(model: Any, hidden: Tensor, ids: Tensor, wanted: head.HeadOptions) -> Any:
-    return head.token_statistics(head.head_logits(model, hidden), ids, wanted)
+def _full_logits() -> Any:
+    def statistics(model: Any, hidden: Tensor, ids: Tensor, options: head.HeadOptions) -> Any:
+        return head.token_statistics(head.head_logits(model, hidden), ids, options)
+
+    return mock.patch.object(forward, "chunked_statistics", statistics)
 
 
-def _old_policy_pass() -> Any:
-    plan = config.make_plan
-    return mock.patch.object(
-        config, "make_plan", lambda *given: replace(plan(*given), old_policy_pass="it is forced")
-    )
+def _forced_old_policy_pass() -> Any:
+    make_plan = config.make_plan
+
+    def with_the_pass(*arguments: Any) -> config.Plan:
+        return replace(make_plan(*arguments), old_policy_pass="it is forced")
+
+    return mock.patch.object(config, "make_plan", with_the_pass)
+
+
+def _no_onednn() -> Any:
+    return mock.patch.multiple(cpu, onednn_is_faster=lambda: False, can_reorder=lambda _: False)
+
+
+def _full_recomputation() -> Any:
+    return mock.patch.object(memory, "HOST_SHARE", 0)
 
 
 @contextmanager
 def _padded_pass() -> Iterator[None]:
-    """The usual way: a row for each sample, the model's own attention, and all its logits."""
-    make_pack = micro_batches.pack
+    """Run the usual way: a padded row for each sample, with the model's attention and logits."""
 
-    def with_rows(batch: Batch, rows: list[int], *more: Any) -> Any:
-        pack: Any = make_pack(batch, rows, *more)
-        whole = [torch.cat([batch.prompts[row].ids, batch.response(row)]) for row in rows]
-        pack.rows = pad_sequence(whole, batch_first=True).to(pack.input_ids.device)
-        starts = torch.tensor([len(batch.prompts[row].ids) - 1 for row in rows])[:, None]
-        offsets = torch.arange(pack.rows.shape[1]) - starts
-        pack.predicts = (offsets >= 0) & (offsets < batch.lengths[rows, None])
-        return pack
-
-    def own_pass(module: Any, pack: Any) -> Any:
+    def padded_forward(module: Any, pack: packing.Pack) -> Any:
+        sequences, predicts = [], []
+        for prompt, response in zip(pack.prompts, pack.responses, strict=True):
+            sequences.append(torch.cat([prompt, response]))
+            predicts.append(torch.zeros(len(prompt) + len(response), dtype=torch.bool))
+            predicts[-1][len(prompt) - 1 : -1] = True
+        ids = pad_sequence(sequences, batch_first=True).to(pack.input_ids.device)
         module.model.set_attn_implementation("sdpa")
-        return module.model(input_ids=pack.rows, use_cache=False)[0][pack.predicts]
+        output = module.model(input_ids=ids, use_cache=False)[0]
+        return output[pad_sequence(predicts, batch_first=True)]
 
-    def policy(module: Any, pack: Any, names: Any) -> Any:
-        outputs = head.token_statistics(own_pass(module, pack).float(), pack.targets, module.wanted)
+    def policy_forward(module: Any, pack: packing.Pack, names: Any) -> Any:
+        logits = padded_forward(module, pack).float()
+        outputs = head.token_statistics(logits, pack.targets, module.head_options)
         return {name: outputs[name] for name in names}
 
     with (
-        mock.patch.object(micro_batches, "pack", with_rows),
-        mock.patch.object(forward.TokenModel, "hidden", own_pass),
-        mock.patch.object(forward.PolicyModel, "forward", policy),
-        _own_prompt_in_training(),
+        mock.patch.object(forward.TokenModel, "hidden", padded_forward),
+        mock.patch.object(forward.PolicyModel, "forward", policy_forward),
+        _unshared_prompts_in_training(),
     ):
         yield
 
 
 SWITCHES: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "": nullcontext,
-    "a prompt computed once in training": _own_prompt_in_training,
-    "a prompt computed once in generation": lambda: mock.patch.object(
-        rollout, "SharedPromptDecoder", _OwnPromptDecoder
-    ),
-    "the chunked head": lambda: mock.patch.object(forward, "chunked_statistics", _whole_logits),
-    "leaving out the old-policy pass": _old_policy_pass,
-    "products through oneDNN": lambda: mock.patch.multiple(
-        cpu, onednn_is_faster=lambda: False, can_reorder=lambda _: False
-    ),
-    "recomputing no more than needed": lambda: mock.patch.object(memory, "HOST_SHARE", 0),
-    "sparing one rank FSDP's copies": lambda: mock.patch.object(
-        sharding, "InPlace", lambda _: None
-    ),
-    "fused products in generation": lambda: mock.patch.object(fusing, "SIBLINGS", ()),
+    "a prompt computed once in training": _unshared_prompts_in_training,
+    "a prompt computed once in generation": _unshared_prompts_in_generation,
+    "the chunked head": _full_logits,
+    "leaving out the old-policy pass": _forced_old_policy_pass,
+    "products through oneDNN": _no_onednn,
+    "recomputing no more than needed": _full_recomputation,
     "dropping finished rows": _finished_rows_kept,
     "the packed pass": _padded_pass,
 }

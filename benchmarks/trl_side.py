@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on a `Job`, with the fastest settings that we have found for it."""
+"""Run TRL's GRPOTrainer on a `Job`, with the fastest settings that we have found for it."""
 
 import copy
 import tempfile
@@ -35,15 +35,15 @@ def now() -> float:
 
 def force_lengths(trainer: Any, job: Job) -> None:
     lengths = job.lengths * len(job.prompts)
-    words = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     engine = trainer.vllm_generation.llm if job.vllm else trainer.model
-    generate, stop_id = engine.generate, words.eos_token_id
+    generate, stop_id = engine.generate, tokenizer.eos_token_id
 
     def with_vllm(prompts: Any, sampling_params: Any, **options: Any) -> Any:
-        each_own = [copy.copy(sampling_params) for _ in lengths]
-        for parameters, length in zip(each_own, lengths, strict=True):
+        per_sample = [copy.copy(sampling_params) for _ in lengths]
+        for parameters, length in zip(per_sample, lengths, strict=True):
             parameters.max_tokens, parameters.ignore_eos = length, True
-        return generate(prompts, sampling_params=each_own, **options)
+        return generate(prompts, sampling_params=per_sample, **options)
 
     def with_transformers(**options: Any) -> Any:
         last = options["input_ids"].shape[1] - 1 + torch.tensor(lengths)
@@ -63,7 +63,7 @@ def main(job: Job, folder: str) -> None:
 
     def reward(completions: Any, completion_ids: Any, **_: Any) -> list[float]:
         watch.generating, watch.tokens = now() - watch.start, sum(map(len, completion_ids))
-        return [compute_score(each[0]["content"]) for each in completions]
+        return [compute_score(messages[0]["content"]) for messages in completions]
 
     settings = trl.GRPOConfig(
         folder,
@@ -72,7 +72,7 @@ def main(job: Job, folder: str) -> None:
         num_generations=len(job.lengths),
         max_completion_length=max(job.lengths),
         learning_rate=1e-6,
-        beta=0.001 * job.kl,
+        beta=0.001 if job.kl else 0.0,
         bf16=job.dtype == "bfloat16",
         model_init_kwargs={"dtype": torch.float32},  # master weights, as picoverl has them
         gradient_checkpointing=False,
@@ -86,8 +86,8 @@ def main(job: Job, folder: str) -> None:
     )
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in job.prompts]
     data, processor = datasets.Dataset.from_list(rows), None
-    if job.picture:
-        data = data.add_column("image", [job.picture] * len(rows)).cast_column(
+    if job.image:
+        data = data.add_column("image", [job.image] * len(rows)).cast_column(
             "image", datasets.Image()
         )
         processor = transformers.AutoProcessor.from_pretrained(job.model, do_image_splitting=False)

@@ -1,4 +1,4 @@
-"""Pictures of a few dots, drawn on the spot."""
+"""A data set of images with a few dots, each drawn when it is asked for."""
 
 import random
 from typing import Any
@@ -16,11 +16,12 @@ class Dots:
         return 96 if self.split == "train" else 32
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        lots, count = random.Random(f"{self.split} {index}"), 1 + index % 4
+        rng = random.Random(f"{self.split} {index}")
+        count = 1 + index % 4
         image = Image.new("RGB", (240, 240), "white")
-        for cell in lots.sample(range(9), count):
-            centre = [80 * place + lots.randint(30, 50) for place in divmod(cell, 3)]
-            ImageDraw.Draw(image).circle(centre, 22, lots.choice(COLOURS))
+        for cell in rng.sample(range(9), count):
+            centre = [80 * place + rng.randint(30, 50) for place in divmod(cell, 3)]
+            ImageDraw.Draw(image).circle(centre, 22, rng.choice(COLOURS))
         return {
             "prompt": "<image>How many dots are in the picture?",
             "images": [image],

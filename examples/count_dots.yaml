@@ -14,7 +14,7 @@ data:
   max_prompt_length: 128
   max_response_length: 6
   mm_processor_kwargs:
-    do_image_splitting: false  # one tile a picture, and not seventeen
+    do_image_splitting: false  # one tile per image, and not seventeen
 rollout:
   n: 8
 algorithm:

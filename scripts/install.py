@@ -1,4 +1,4 @@
-"""Installs the project, with every extra, into the environment that runs this script.
+"""Install the project, with every extra, into the environment that runs this script.
 
 vLLM's wheel is for Linux on x86-64. With a GPU it is installed in full. Without one, its CUDA
 libraries are left out: they are gigabytes, and its torchvision breaks beside a CPU build of torch.
@@ -38,7 +38,7 @@ def has_gpu() -> bool:
 
 def requirements_of(package: str) -> list[str]:
     listed = importlib.metadata.requires(package) or []
-    return [each for each in listed if "extra ==" not in each and not FOR_GPUS.match(each)]
+    return [line for line in listed if "extra ==" not in line and not FOR_GPUS.match(line)]
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
             (vllm,) = tomllib.load(file)["project"]["optional-dependencies"]["vllm"]
         pip("--no-deps", vllm)
         needed = requirements_of("vllm")
-        (xgrammar,) = [each for each in needed if each.startswith("xgrammar")]  # it wants Triton
+        (xgrammar,) = [line for line in needed if line.startswith("xgrammar")]  # it wants Triton
         pip("--no-deps", xgrammar)
         needed.remove(xgrammar)
         pip(TORCH, *project, *needed, *requirements_of("xgrammar"))

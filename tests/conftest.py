@@ -47,7 +47,7 @@ def hangups_are_not_ignored():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_vllm", "test_ranks", "test_checkpoints", "test_way_out", "test_layouts")
+    longest = ("test_vllm", "test_ranks", "test_checkpoints", "test_failures", "test_structure")
     items.sort(key=lambda item: item.path.stem not in longest)
 
 

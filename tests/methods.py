@@ -1,7 +1,10 @@
-"""Overrides that run each estimator and each loss."""
+"""Overrides that run each estimator and each loss, and a batch to call them on."""
 
 import algos
+import config
+from data import Batch
 
+DEFAULTS = config.from_command_line(["data.train_files=unused"]).config
 SPLIT = "actor.ppo_max_token_len_per_gpu=45 critic.ppo_max_token_len_per_gpu=45"
 _SMALL = "data.max_response_length=8 actor.optim.lr=3e-4 model.enable_gradient_checkpointing=false"
 # Two epochs, so that the second update is off-policy.
@@ -23,3 +26,9 @@ JOBS["bypass"] = _OFF_POLICY + (
     " algorithm.rollout_correction={bypass_mode:true,loss_type:reinforce,rollout_is:token,"
     "rollout_is_batch_normalize:true,rollout_rs:token_k1,rollout_rs_threshold:1.05}"
 )
+
+
+def batch_of(mask, **fields):
+    rows, width = mask.shape
+    fields.setdefault("rollout_log_probs", None)
+    return Batch([None] * rows, fields.pop("group", None), None, None, mask, None, **fields)

@@ -14,8 +14,7 @@ import torch
 from harness import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
-from methods import JOBS, SPLIT
-from test_algos_reference import DEFAULTS, batch_of
+from methods import DEFAULTS, JOBS, SPLIT, batch_of
 
 import algos
 from picoverl.cli import selfcheck

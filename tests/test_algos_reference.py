@@ -7,15 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from methods import DEFAULTS, batch_of
 
 import algos
 import config
-from data import Batch
 from picoverl.settings import schema
 
 PATH = os.environ.get("PICOVERL_ALGOS_JSON", Path(__file__).parent / "reference" / "algos.json")
 CASES = json.loads(Path(PATH).read_text())["cases"]
-DEFAULTS = config.from_command_line(["data.train_files=unused"]).config
 
 
 def settings_of(case):
@@ -44,12 +43,6 @@ def tensors_of(case):
         return torch.tensor(value, dtype=torch.bool if "mask" in name else torch.float64)
 
     return {name: convert(name, value) for name, value in case["inputs"].items()}
-
-
-def batch_of(mask, **fields):
-    rows, width = mask.shape
-    fields.setdefault("rollout_log_probs", None)
-    return Batch([None] * rows, fields.pop("group", None), None, None, mask, None, **fields)
 
 
 def slice_factor(x, mask, mode):

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import harness
 import pytest
@@ -15,7 +16,7 @@ from harness import ROOT
 import config
 import picoverl
 import train_ppo
-from benchmarks import estimates
+from benchmarks import estimates, reading
 from picoverl.cli import commands as cli
 from picoverl.settings import schema
 
@@ -51,8 +52,20 @@ def small(toy):
     return overrides
 
 
+def assert_had_an_effect(command, folder, output):
+    if command.check_only:
+        assert folder is None and command.config.model.path in output
+    elif command.sweep:
+        assert len(list(Path().rglob("metrics.jsonl"))) > 1
+    elif command.config.trainer.val_only:
+        assert any(key.startswith("val-core/") for key in harness.Run(folder).metrics[-1])
+    else:
+        assert harness.Run(folder).series("timing_s/step")
+        assert list(folder.glob("hf/*.safetensors"))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
-def test_the_commands_run(page, small, tmp_path, monkeypatch):
+def test_the_commands_run(page, small, tmp_path, monkeypatch, capsys):
     """Launchers, make, pip and the algorithm example have tests of their own."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -66,11 +79,15 @@ def test_the_commands_run(page, small, tmp_path, monkeypatch):
         if {"--help", "doctor"} & {*words} or "actor.policy_loss.loss_mode=capped" in words:
             continue
         if "train_ppo.py" in words:
-            own = words[words.index("train_ppo.py") + 1 :]
-            train_ppo.main(config.from_command_line([*own, *small(own)]))
+            arguments = words[words.index("train_ppo.py") + 1 :]
+            command = config.from_command_line([*arguments, *small(arguments)])
+            folder = train_ppo.main(command)
+            assert_had_an_effect(command, folder, capsys.readouterr().out)
         elif words[0] == "picoverl":
             monkeypatch.setattr(sys, "argv", words)
+            files_before = set(tmp_path.rglob("*"))
             cli.main()
+            assert capsys.readouterr().out or set(tmp_path.rglob("*")) > files_before, words
         elif words[0] == "make":
             subprocess.run(["make", "-n", words[1]], cwd=ROOT, check=True, capture_output=True)
         elif words[:2] == ["python", "-m"]:
@@ -88,7 +105,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_functions_and_settings_that_it_names_exist():
-    step = (ROOT / "docs/design.md").read_text().partition("Five decisions")[0]
+    step = (ROOT / "docs/design.md").read_text().partition("\n## ")[0]
     names = re.findall(r"`(data|rollout|rewards|algos|workers)\.((?!py)[\w.]+)`", step)
     assert len(names) > 10 and all(operator.attrgetter(y)(sys.modules[x]) for x, y in names)
     known = [
@@ -106,12 +123,16 @@ def test_the_functions_and_settings_that_it_names_exist():
 
 def test_the_tables_are_current():
     assert estimates.table() in (ROOT / "docs/scaling.md").read_text()
-    plumbing = (ROOT / "docs/design.md").read_text().partition("## The plumbing")[2]
-    rows = [re.findall(r"`(\w+)/?`", row) for row in plumbing.splitlines() if row.startswith("| ")]
-    listed = {(row[0], name) for row in rows[2:] for name in row[1:]} | {
-        ("picoverl", x) for x in rows[1]
-    }
-    assert listed == {(path.parent.name, path.stem) for path in ROOT.glob("picoverl/**/[a-z]*.py")}
+    design = (ROOT / "docs/design.md").read_text()
+    for folder, heading in [("picoverl", "The library"), ("picoverl/extensions", "The extensions")]:
+        section = design.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+        first_cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+        present = {path.stem for path in (ROOT / folder).glob("[a-z]*")} - {"extensions", "cli"}
+        assert set(re.findall(r"`(\w+)", first_cells)) == present
+    for layer, size in reading.layer_sizes().items():
+        for text in (design, (ROOT / "README.md").read_text()):
+            (stated,) = re.findall(rf"\| the {layer}\b[^|]*\| ([\d,]+) \|", text)
+            assert int(stated.replace(",", "")) == pytest.approx(size, rel=0.1), layer
     lengths = re.findall(r"\| `(\w+\.py)` \| ([\d,]+) \|", (ROOT / "README.md").read_text())
     assert {name for name, _ in lengths} == {path.name for path in ROOT.glob("*.py")}
     for name, stated in lengths:

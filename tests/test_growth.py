@@ -5,16 +5,18 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_data import load, text_of
 
 import config
-import rollout
-from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.errors import ConfigError
 from picoverl.forward import attention
 from picoverl.forward.packing import Segment
-from picoverl.extensions.multi_turn.chat import Chat
 from picoverl.prompts import tokens
+
+
+def load(toy, file, *changes):
+    one_row = "data.train_batch_size=1 actor.ppo_mini_batch_size=1"
+    prompts = toy.prepare(one_row, f"data.train_files={file}", *changes).prompts
+    return prompts.take(range(len(prompts)))
 
 
 def test_a_huge_row_is_never_tokenised_whole(toy, tmp_path, monkeypatch):
@@ -27,7 +29,7 @@ def test_a_huge_row_is_never_tokenised_whole(toy, tmp_path, monkeypatch):
     assert len(load(toy, file, "data.filter_overlong_prompts=true")) == 1
     assert 0 < sum(sizes) < 200_000
     cut = load(toy, file, "data.truncation=middle data.max_prompt_length=18")[1]
-    assert text_of(cut) == "<s>u:firstxxxlast<end>a:"
+    assert tiny.tokenizer().decode(cut.ids) == "<s>u:firstxxxlast<end>a:"
     with pytest.raises(ConfigError, match="row 2: the prompt has 32768 tokens or more"):
         load(toy, file)
 
@@ -42,11 +44,6 @@ def test_the_ends_of_a_text_are_those_of_its_tokens(pieces, limit):
     (whole,) = tokens.encode([text], words)
     expected = whole if len(whole) < 2 * limit else whole[:limit] + whole[-limit:]
     assert tokens.encode_ends(text, words, limit) == expected
-
-
-def test_nor_is_a_huge_observation():
-    chat, said = Chat(tiny.tokenizer(), [tiny.END], {}), [{"role": "user", "content": "x" * 10**6}]
-    assert 100 <= len(chat.ids_between(said, tiny.END, said, room=100)) < 10_000
 
 
 OPTIONS = [{}, {"window": 5}, {"softcap": 1.0}, {"window": 700, "softcap": 2.0}]
@@ -88,40 +85,6 @@ def test_attention_in_blocks_is_attention(options):
     torch.testing.assert_close(output, plain)
     gradients = (torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (output, plain))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.device
-@pytest.mark.parametrize("is_packed", [True, False])
-@pytest.mark.parametrize("at_once", [256, 5])
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
-def test_no_token_of_a_conversation_is_computed_twice(toy, monkeypatch, family, is_packed, at_once):
-    counts, make_engine = [], rollout.make_engine
-
-    def counting(settings, model, _, interaction):
-        engine = make_engine(settings, model, is_packed, interaction)
-        embedding = engine.model.get_input_embeddings()
-        embedding.register_forward_pre_hook(lambda _, given: counts.append(given[0].numel()))
-        return engine
-
-    monkeypatch.setattr(rollout, "make_engine", counting)
-    run = toy.train(toy.game, f"rollout.max_num_seqs={at_once} model.path={toy.family(family)}")
-    samples = run.rollouts(1) + run.rollouts(2)
-    assert max(len(sample["messages"]) for sample in samples) > 4
-    assert 0 < sum(counts) <= sum(len(s["prompt_ids"] + s["response_ids"]) - 1 for s in samples)
-    assert max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
-
-
-IDS = st.lists(st.sampled_from([1, 2, 256, 257]), min_size=1, max_size=6)
-
-
-@given(st.lists(IDS, max_size=8), IDS)
-def test_the_longest_shared_start_is_found(known, ids):
-    cache = PrefixCache()
-    for each in known:
-        cache.add(torch.tensor(each), each)
-    length, state = cache.longest(torch.tensor(ids))
-    shared = [n for each in known for n in range(len(ids)) if each[:n] == ids[:n]]
-    assert length == max(shared, default=0) and (state or [])[:length] == ids[:length]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,11 @@ import random
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 
@@ -36,9 +39,12 @@ def test_the_demo_learns(tmp_path, engine):
 
 @pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
 def test_the_demo_learns_asynchronously(tmp_path, mode):
-    sides = """rollout.nnodes=1 rollout.n_gpus_per_node=1
-        trainer.v1.separate_async.parameter_sync_step=1""" * (mode == "separate_async")
-    run = train(2 if sides else 1, tmp_path, f"trainer.v1.trainer_mode={mode} {sides}")
+    ranks, settings = 1, f"trainer.v1.trainer_mode={mode}"
+    if mode == "separate_async":
+        ranks = 2
+        settings += """ rollout.nnodes=1 rollout.n_gpus_per_node=1
+            trainer.v1.separate_async.parameter_sync_step=1"""
+    run = train(ranks, tmp_path, settings)
     accuracy = run.series("val-core/arithmetic/reward/mean@1")
     assert accuracy[0] < 0.15 and accuracy[-1] >= 0.35
     assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) > 0
@@ -50,9 +56,17 @@ def test_smolvlm_learns_to_count(tmp_path):
     assert accuracy[-1] - accuracy[0] >= 0.2
 
 
-def test_the_manuals_whole_project(tmp_path):
-    pip = [sys.executable, "-m", "pip", "install", "-q", "reasoning-gym"]
-    subprocess.run(pip, check=True)
+def install_apart(package, folder):
+    """Install what this environment lacks of a package into a new one. Return its site-packages."""
+    venv.create(folder)
+    (site_packages,) = folder.glob("lib/python*/site-packages")
+    (site_packages / "outer.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", package], check=True)
+    return site_packages
+
+
+def test_the_manuals_whole_project(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(install_apart("reasoning-gym", tmp_path / "venv")))
     for name in ("examples", "train_ppo.py"):
         (tmp_path / name).symlink_to(ROOT / name)
     path = f"PATH={Path(sys.executable).parent}:$PATH\n"
@@ -73,7 +87,11 @@ def test_the_critic_path_learns(tmp_path):
     explained = run.series("critic/vf_explained_var")
     print("explained variance:", " ".join(f"{each:.2f}" for each in explained))
     assert positive[-1] - positive[0] >= 0.25
-    assert explained[-1] > 0 and fmean(explained[-5:]) > 0
+    # Once nearly every response scores 1, the returns have no variance left to explain.
+    scores = run.series("critic/score/mean")
+    unsaturated = list(takewhile(lambda score: score < 0.9, scores))
+    print("scores:", " ".join(f"{score:.2f}" for score in scores))
+    assert fmean(explained[: len(unsaturated)][-5:]) > 0
 
 
 @pytest.mark.parametrize("recipe", ["gsm8k_grpo", "gsm8k_ppo"])

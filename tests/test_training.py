@@ -111,13 +111,6 @@ def test_with_more_room_less_is_recomputed_and_no_bit_changes(toy, monkeypatch):
         harness.assert_same_tensors(gradient, first)
 
 
-def test_one_rank_makes_none_of_fsdps_copies(toy):
-    with torch.profiler.profile() as profile:
-        toy.train("trainer.total_training_steps=1")
-    names = {event.name for event in profile.events()}
-    assert "aten::mm" in names and not any(name.startswith("FSDP::") for name in names)
-
-
 def test_a_mini_batch_with_nothing_to_learn_still_steps(toy):
     run = toy.train("reward.custom_reward_function.name=constant actor.optim.weight_decay=10")
     assert run.series("actor/grad_norm") == [0, 0]

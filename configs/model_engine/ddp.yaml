@@ -1,3 +1,3 @@
 # @package _global_
-# Every rank holds whole models, and only gradients travel.
+# Every rank holds full models, and only the gradients are all-reduced.
 model_engine: ddp

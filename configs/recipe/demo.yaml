@@ -14,7 +14,7 @@ actor:
   ppo_mini_batch_size: ${data.train_batch_size}
   optim:
     lr: 1e-5
-    lr_scheduler_type: cosine  # late steps at the full rate only blur what the model can add up
+    lr_scheduler_type: cosine  # late steps at the full rate lower the accuracy
 algorithm:
   adv_estimator: grpo
 trainer:

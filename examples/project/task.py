@@ -31,7 +31,7 @@ def as_demonstration(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def compute_score(solution_str: str, answer: str) -> float:
-    """`answer` is a column. The task's own marks include partial credit, which is left out."""
+    """Return 1 if the response matches the `answer` column. Give no partial credit."""
     return float(TASK.score_answer(solution_str.strip(), {"answer": answer}) == 1)
 
 
@@ -44,8 +44,8 @@ class Sampler:
 
     def sample(self, step: int, size: int) -> list[int]:
         weights = [(self.mixed[x] + 0.05) / self.levels.count(x) for x in range(len(LEVELS))]
-        lots = random.Random(f"{self.seed} {step}")
-        return lots.choices(range(len(self.levels)), [weights[x] for x in self.levels], k=size)
+        rng = random.Random(f"{self.seed} {step}")
+        return rng.choices(range(len(self.levels)), [weights[x] for x in self.levels], k=size)
 
     def update(self, indices: list[int], scores: list[list[float]]) -> None:
         for index, group in zip(indices, scores, strict=True):
