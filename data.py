@@ -109,7 +109,7 @@ class Batch:
 
     @classmethod
     def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **given: Any) -> Self:
-        """Build a batch from lists with one entry per sample. Equal adjacent prompts form a group."""
+        """Build a batch from lists with an entry per sample. Equal adjacent prompts are a group."""
         return cls(**from_tokens.batch_fields(Prompt, prompts, responses, scores, given))
 
     def __len__(self) -> int:
@@ -282,10 +282,7 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
         messages = as_conversation(row, cfg.messages_key, cfg.system_prompt)
     else:
         messages = as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix)
-    if cfg.teacher_key == "data_source":
-        teacher_key = source
-    else:
-        teacher_key = column(row, cfg.teacher_key)
+    teacher_key = source if cfg.teacher_key == "data_source" else column(row, cfg.teacher_key)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
         "messages": messages,
@@ -297,7 +294,7 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
 
 
 def _is_published_gsm8k(row: dict[str, Any], cfg: RowSettings) -> bool:
-    """Return whether the prompt is in `question`, with a solution like "... #### 18" in `answer`."""
+    """Return whether the prompt is in `question`, and `answer` is like "... #### 18"."""
     if column(row, "question") is None or "####" not in str(column(row, "answer")):
         return False
     return cfg.prompt_key == "question" or column(row, cfg.prompt_key) is None
@@ -516,6 +513,13 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
         dataset_class = user_code.load("data.custom_cls", custom.path, custom.name)
         rows = dataset_class(data_files=list(sources), tokenizer=tokenizer, config=cfg)
         return [tables.in_memory(f"{custom.name}({key})", rows)]
+
+    try:
+        "text".encode(cfg.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"data.encoding: Python knows no text encoding {cfg.encoding!r}. Name one like cp1252."
+        ) from None
 
     header_words = (cfg.messages_key or cfg.prompt_key, "question")
     problems = Problems()

@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all, even if the process or the machine dies."""
+"""Writes files and folders so that they appear complete or not at all, even after a crash."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ PARTIAL = ".partial-"  # the prefix of anything that is being written or deleted
 
 
 def partial(path: Path) -> Path:
+    """Return the name that `path` has until it is complete."""
     return path.with_name(PARTIAL + path.name)
 
 
@@ -27,6 +28,7 @@ def _flush(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write in the block into a `ConfigError` that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -36,6 +38,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """Write or replace a text file."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial(path).open("w", encoding="utf-8") as file:
@@ -44,32 +47,45 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         partial(path).replace(path)
 
 
+def write_once(path: Path, content: bytes) -> None:
+    """Write a cache's file unless it exists. Several processes may do so at the same time."""
+    if path.exists():
+        return
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = partial(path).with_suffix(f".{os.getpid()}")
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
 def publish(folder: Path, keep_old_as: Path | None = None) -> None:
-    """Move the finished `partial(folder)` into place."""
-    for path in [*partial(folder).rglob("*"), partial(folder)]:
+    """Move the finished `partial(folder)` into place. An old `folder` is deleted or renamed."""
+    draft = partial(folder)
+    for path in [*draft.rglob("*"), draft]:
         _flush(path)
     old = partial(folder.with_name(f"old-{folder.name}"))
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
         folder.rename(keep_old_as or old)
-    partial(folder).rename(folder)
+    draft.rename(folder)
     _flush(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
 def new_folder(folder: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
-    """Fill the folder that this yields, and it replaces `folder`."""
-    shutil.rmtree(partial(folder), ignore_errors=True)
+    """Yield an empty folder to fill. It replaces `folder` if the block succeeds."""
+    draft = partial(folder)
+    shutil.rmtree(draft, ignore_errors=True)
     try:
         with writing(folder):
-            partial(folder).mkdir(parents=True)
-            yield partial(folder)
+            draft.mkdir(parents=True)
+            yield draft
             publish(folder, keep_old_as)
     finally:
-        shutil.rmtree(partial(folder), ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def delete(folder: Path) -> None:
-    """Renamed first, so that no half-deleted folder keeps its name."""
+    """Delete a folder. It is renamed first, so that no half-deleted folder keeps its name."""
     shutil.rmtree(folder.rename(partial(folder)))

@@ -11,8 +11,8 @@ import datasets
 
 from picoverl.errors import ConfigError
 from picoverl.prompts import tables, tokens
-from picoverl.prompts.media_columns import KINDS, MediaColumns
-from picoverl.prompts.rows import Row
+from picoverl.prompts.media_columns import MediaColumns
+from picoverl.prompts.rows import MEDIA_KINDS, Row
 
 # How much is tokenised in one call, which takes about 300 bytes of memory per character.
 CHUNK_ROWS = 1000
@@ -112,7 +112,7 @@ class PromptCache:
         return max((note.get(kind, 0) for note in _media_notes(self.table)), default=0)
 
     def has_media(self) -> bool:
-        return any(map(self.most_media, KINDS))
+        return any(map(self.most_media, MEDIA_KINDS))
 
     # Building
 
@@ -231,7 +231,8 @@ class PromptCache:
             return {}
         from picoverl.extensions.media import rows
 
-        fields["ids"], note = rows.encode(fields["messages"], values, folder, self.media, self.options)
+        messages = fields["messages"]
+        fields["ids"], note = rows.encode(messages, values, folder, self.media, self.options)
         return note
 
 

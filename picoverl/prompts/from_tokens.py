@@ -1,72 +1,99 @@
-"""The fields of a `data.Batch`, from plain lists with an entry for each sample."""
+"""Builds the fields for `data.Batch.from_tokens`, from plain lists with one entry per sample."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-_WHOLE_NUMBERS = ("group", "policy_version", "policy_versions", "teacher_top_ids")
-_AS_THEY_ARE = ("messages", "info", "tool_rewards")
+if TYPE_CHECKING:
+    from data import Prompt
+
+_LIST_FIELDS = ("messages", "info", "tool_rewards")  # these do not become tensors
+_DTYPES = {  # scores are float64, and all other fields float32
+    "mask": torch.bool,
+    "truncated": torch.bool,
+    "group": torch.int64,
+    "policy_version": torch.int64,
+    "policy_versions": torch.int64,
+    "teacher_top_ids": torch.int64,
+}
 
 
 def batch_fields(
-    make_prompt: Callable[..., Any],
+    prompt_class: type[Prompt],
     prompts: Sequence[Any],
     responses: Sequence[Sequence[int] | Tensor],
     scores: Sequence[float],
-    fields: dict[str, Any],
+    given: dict[str, Any],
 ) -> dict[str, Any]:
-    """A prompt is its token ids, or else a whole `Prompt`."""
-    lengths = [len(response) for response in responses]
+    """Return the `given` fields as tensors, and defaults for the others that an update needs."""
+    lengths = list(map(len, responses))
     if not lengths or 0 in lengths:
         raise ValueError("There must be responses, and each must have a token.")
-    _require_count("prompts", prompts, len(lengths))
-    made, group = list[Any](), list[int]()
+    _check_count("prompts", prompts, len(lengths))
+    prompts, group = _grouped(prompt_class, prompts)
+
+    lists = {
+        "group": group,
+        "mask": list(map(torch.ones, lengths)),
+        "truncated": [False] * len(lengths),
+        "rollout_log_probs": list(map(torch.zeros, lengths)),
+        "score_parts": {},
+        **given,
+        "scores": scores,
+    }
+    fields = {name: _as_field(name, values, lengths) for name, values in lists.items()}
+    fields["prompts"] = prompts
+    fields["lengths"] = torch.tensor(lengths)
+    fields["response_ids"] = pad_sequence(list(map(torch.as_tensor, responses)), batch_first=True)
+    fields["score_parts"].setdefault("score", fields["scores"])
+
+    mask = fields["mask"]
+    if "rewards" not in fields:  # the score is the reward of the last token
+        rewards = torch.zeros(mask.shape) + fields.get("token_rewards", 0.0)
+        rewards[range(len(lengths)), fields["lengths"] - 1] += fields["scores"].float()
+        fields["rewards"] = rewards
+    fields.setdefault("loss_weights", mask / mask.sum().clamp(min=1))
+    return fields
+
+
+def _grouped(prompt_class: type[Prompt], prompts: Sequence[Any]) -> tuple[list[Prompt], list[int]]:
+    """Return each sample's `Prompt` and group. A prompt is given as a `Prompt` or as its ids."""
+    distinct: list[Prompt] = []
+    group = []
     for row, prompt in enumerate(prompts):
         if not hasattr(prompt, "ids"):
             ids = torch.as_tensor(prompt, dtype=torch.int64)
-            prompt = make_prompt(ids, [], "default", None, {}, f"sample {row}")
-        is_new = not (made and torch.equal(prompt.ids, made[-1].ids))
-        made.append(prompt if is_new else made[-1])
-        group.append(group[-1] + is_new if group else 0)
-
-    given = {
-        "group": group,
-        "mask": [torch.ones(length) for length in lengths],
-        "truncated": [False] * len(lengths),
-        "rollout_log_probs": [torch.zeros(length) for length in lengths],
-        "score_parts": {},
-        **fields,
-        "scores": scores,
-    }
-    found = {name: _column(name, values, lengths) for name, values in given.items()}
-    found["response_ids"] = pad_sequence([torch.as_tensor(x) for x in responses], batch_first=True)
-    found["score_parts"].setdefault("score", found["scores"])
-    if "rewards" not in found:
-        found["rewards"] = found.get("token_rewards", 0.0) + torch.zeros(found["mask"].shape)
-        found["rewards"][range(len(lengths)), torch.tensor(lengths) - 1] += found["scores"].float()
-    found.setdefault("loss_weights", found["mask"] / found["mask"].sum().clamp(min=1))
-    return found | {"prompts": made, "lengths": torch.tensor(lengths)}
+            prompt = prompt_class(ids, [], "default", None, {}, f"sample {row}")
+        if not distinct or not torch.equal(prompt.ids, distinct[-1].ids):
+            distinct.append(prompt)
+        group.append(len(distinct) - 1)
+    return [distinct[index] for index in group], group
 
 
-def _require_count(name: str, values: Any, count: int) -> None:
-    if len(values) != count:
-        raise ValueError(f"{name} has {len(values)} entries, and should have {count}.")
-
-
-def _column(name: str, values: Any, lengths: list[int]) -> Any:
+def _as_field(name: str, values: Any, lengths: list[int]) -> Any:
+    """Convert one entry per sample to a [B] tensor, or one per token to a padded [B, T] tensor."""
     if isinstance(values, dict):
-        return {key: _column(f"{name}[{key!r}]", own, lengths) for key, own in values.items()}
-    _require_count(name, values, len(lengths))
-    if name in _AS_THEY_ARE or isinstance(values[0], str):
+        return {key: _as_field(f"{name}[{key!r}]", values[key], lengths) for key in values}
+    _check_count(name, values, len(lengths))
+    if name in _LIST_FIELDS or isinstance(values[0], str):
         return list(values)
-    dtype = torch.int64 if name in _WHOLE_NUMBERS else torch.float32
-    dtype = {"mask": torch.bool, "truncated": torch.bool}.get(name, dtype)
-    rows = [torch.as_tensor(x, dtype=torch.float64 if "score" in name else dtype) for x in values]
-    if not any(row.dim() for row in rows):
+
+    dtype = _DTYPES.get(name, torch.float32)
+    if "score" in name:
+        dtype = torch.float64
+    rows = [torch.as_tensor(value, dtype=dtype) for value in values]
+    if not any(map(Tensor.dim, rows)):
         return torch.stack(rows)
     for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
-        _require_count(f"{name}[{index}]", torch.atleast_1d(row), length)
+        _check_count(f"{name}[{index}]", torch.atleast_1d(row), length)
     return pad_sequence(rows, batch_first=True)
+
+
+def _check_count(name: str, values: Any, count: int) -> None:
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} entries, and should have {count}.")

@@ -1,4 +1,4 @@
-"""What a run on text must know about images, video and audio: how to notice them.
+"""Notices images, video and audio in rows and prompts, which is all that a run on text needs.
 
 In a prompt's ids, negative numbers stand for media. Everything that reads media is in
 picoverl/extensions/media, which is imported only once a row has some.
@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from picoverl.prompts.rows import Row, column, parse_nested
+from picoverl.prompts.rows import MEDIA_KINDS, Row, column, parse_nested
 from picoverl.prompts.tokens import Messages
 
 if TYPE_CHECKING:
     from config import Config
     from picoverl.models.source import ModelSource
 
-KINDS = ("image", "video", "audio")
 FAMILIES = {  # the kinds of media that each model type takes
     "idefics3": ("image",),
     "gemma3": ("image",),
@@ -56,7 +55,7 @@ def files_in(ids: Tensor, field: str = "files") -> dict[str, list[Any]]:
 
     record = store.record_of(ids)
     found = {}
-    for kind in KINDS:
+    for kind in MEDIA_KINDS:
         if kind in record:
             found[kind] = [item[field] for item in record[kind]]
     return found

@@ -1,123 +1,215 @@
-"""Looks into a row as users write them: its columns, and its prompt as messages."""
+"""Reads a row as users write them: finds its columns, and turns its prompt into messages.
+
+A bad row raises ValueError, and the caller adds the file and the row's number to the message.
+"""
 
 import ast
+import hashlib
 import json
 import re
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import datasets
+
+from picoverl import files
 from picoverl.errors import did_you_mean
-from picoverl.prompts.tables import plain
 from picoverl.prompts.tokens import Messages
 
 Row = dict[str, Any]
 
-MAX_SPELT_CHARACTERS = 2**23
-_MESSAGES = re.compile(  # how a list of them starts, in JSON or in Python
-    r"""\s*\[\s*['"]?\{\s*(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""
-    r"""\\?['"](?:role|content|from)\\?['"]\s*:"""
+MAX_DEPTH = 32
+MAX_LITERAL_CHARACTERS = 2**23  # Python's parser needs far more memory than the text that it reads
+MEDIA_KINDS = ("image", "video", "audio")
+
+# The start of a list of messages that is written as text, in JSON or in Python.
+_MESSAGES_START = re.compile(
+    r"""\s*\[\s*['"]?\{\s*"""  # the list opens, and then its first message
+    r"""(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""  # any null fields
+    r"""\\?['"](?:role|content|from)\\?['"]\s*:"""  # a key that messages have
 )
-# A quoted text, which must stay as it is, or else what NumPy writes and Python does not.
-_NUMPY = re.compile(
+# What NumPy prints and Python cannot parse. Quoted text matches too, so that it is left alone.
+_NUMPY_SYNTAX = re.compile(
     r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|"""
-    r"(?P<gap>\}\s+(?=\{))|(?P<call>\barray|\bnp\.\w+(?=\()|,\s*dtype=[\w'<]+)|(?P<nan>\bnan\b)"
+    r"(?P<no_comma>\}\s+(?=\{))|"
+    r"(?P<call>\barray|\bnp\.\w+(?=\()|,\s*dtype=[\w'<]+)|"
+    r"(?P<nan>\bnan\b)"
 )
+_PYTHON_SYNTAX = {"no_comma": "}, ", "call": "", "nan": "None"}
+
+
+# Values
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Return the value in types that JSON can hold. Binary data becomes the path of a file."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it")
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        if isinstance(value.get("bytes"), bytes):  # this is how `datasets` stores media
+            value = value | {"bytes": save_bytes(value["bytes"])}
+        converted = {}
+        for key, entry in value.items():
+            if entry is not None:  # Parquet adds a null for every key that another row has
+                converted[str(key)] = plain(entry, depth + 1)
+        return converted
+    if isinstance(value, list | tuple):
+        return [plain(entry, depth + 1) for entry in value]
+    if hasattr(value, "tolist"):  # a NumPy array or scalar
+        return plain(value.tolist(), depth + 1)
+    if isinstance(value, str | int | float):
+        return value
+    if value is ...:
+        raise ValueError("NumPy has shortened a list in it")
+    if isinstance(value, bytes):
+        try:
+            return value.decode()  # some writers do not mark text as text
+        except UnicodeError:
+            return save_bytes(value)
+    if hasattr(value, "getexif"):  # a Pillow image
+        from picoverl.extensions.media import decoders
+
+        return save_bytes(decoders.as_png(value))
+    return str(value)
+
+
+def media_folder() -> Path:
+    """Return the folder for binary data. It is beside the prompt cache, on each machine."""
+    return Path(datasets.config.HF_DATASETS_CACHE, "picoverl_media")
+
+
+def save_bytes(content: bytes) -> str:
+    """Write binary data to a file that is named by its hash, and return the path."""
+    path = media_folder() / hashlib.sha256(content).hexdigest()[:32]
+    files.write_once(path, content)
+    return str(path)
 
 
 def parse_nested(value: Any, key: str) -> Any:
-    """A nested column that was stored as text: as JSON, or as pandas writes one to a CSV file."""
+    """Parse a list or an object that is stored as text: as JSON, or as pandas writes it to CSV.
+
+    Any other value is returned as it is. `key` names its column.
+    """
     if not isinstance(value, str) or not re.match(r"\s*[\[{]", value):
         return value
     with suppress(ValueError, RecursionError):
         return plain(json.loads(value))
 
-    def as_python(match: re.Match[str]) -> str:
-        return {"gap": "}, ", "call": "", "nan": "None"}.get(match.lastgroup or "", match[0])
+    def in_python(match: re.Match[str]) -> str:
+        return _PYTHON_SYNTAX.get(match.lastgroup or "", match[0])
 
-    errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-    with suppress(*errors), warnings.catch_warnings(action="ignore"):
-        if len(value) <= MAX_SPELT_CHARACTERS:
-            return plain(ast.literal_eval(_NUMPY.sub(as_python, value.strip())))  # it runs nothing
-    raise ValueError(
-        f"column {key} spells a list or an object that cannot be read. Save it as JSON"
-    )
+    if len(value) <= MAX_LITERAL_CHARACTERS:
+        errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+        with suppress(*errors), warnings.catch_warnings(action="ignore"):
+            literal = _NUMPY_SYNTAX.sub(in_python, value.strip())
+            return plain(ast.literal_eval(literal))  # unlike `eval`, this runs no code
+    raise ValueError(f"column {key} holds a list or an object that cannot be read. Save it as JSON")
 
 
 def column(row: Any, key: str) -> Any:
-    """A dot reaches into a nested column. Case counts only where two columns differ by it."""
+    """Return a column's value, or None. A dot in `key` reaches into a nested column.
+
+    Case is ignored, unless two columns differ only by it.
+    """
     if not isinstance(row, dict):
         return None
     if key in row:
         return row[key]
-    alike = [value for name, value in row.items() if name.lower() == key.lower()]
-    if len(alike) == 1:
-        return alike[0]
+    matches = [value for name, value in row.items() if name.lower() == key.lower()]
+    if len(matches) == 1:
+        return matches[0]
     outer, _, inner = key.partition(".")
-    return column(parse_nested(column(row, outer), outer), inner) if inner else None
+    if not inner:
+        return None
+    return column(parse_nested(column(row, outer), outer), inner)
 
 
-def _spelt_messages(text: str, key: str) -> Any:
-    """The messages that a text spells. Any other text stays, also a question about messages."""
-    if not _MESSAGES.match(text):
-        return text
-    try:
-        found = parse_nested(text, key)
-    except ValueError:
-        if re.search(r"['\"]\s*\}\s*\]\s*\S", text):  # words follow the list
-            return text
-        raise
-    return [parse_nested(each, key) for each in found] if isinstance(found, list) else found
+# Messages
 
 
-def has_plain_prompt(row: dict[str, Any], key: str) -> bool:
-    """Whether its prompt is text, and not messages. GSM8K has its own name for that column."""
-    value = column(row, key) or column(row, "question")
-    return isinstance(value, str) and isinstance(_spelt_messages(value, key), str)
+def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:
+    """Return a prompt as messages. `value`, from the column `key`, is text or a list of them."""
+    if isinstance(value, str):
+        value = _parse_if_messages(value, key)
+    if isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    if isinstance(value, list):
+        value = list(map(_with_parts_joined, value))
+    if not isinstance(value, list) or not all(map(_is_message, value)):
+        raise ValueError(f"column {key} must hold text, or messages with a role and text content")
+    if not any(message.get("content", "").strip() for message in value):
+        raise ValueError(f"column {key} is empty. Fill it, or delete the row")
+
+    messages: Messages = list(map(dict, value))  # copies, so that the row stays as it was
+    if suffix:
+        from_user = [message for message in messages if message["role"] == "user"]
+        last = (from_user or messages)[-1]
+        last["content"] += f" {suffix}"
+    if system_prompt and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system_prompt})
+    return messages
 
 
-def as_conversation(row: dict[str, Any], key: str, system_prompt: str | None) -> Messages:
-    """To learn from as it stands."""
-    if column(row, key) is None:
+def as_conversation(row: Row, key: str, system_prompt: str | None) -> Messages:
+    """Return the complete conversation that SFT learns from."""
+    value = column(row, key)
+    if value is None:
         hint = did_you_mean(key, row)
         raise ValueError(f"column {key}, which data.messages_key names, is missing or null.{hint}")
-    messages = as_messages(column(row, key), key, system_prompt, None)
+    messages = as_messages(value, key, system_prompt, suffix=None)
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError(f"column {key} has no assistant message, and so nothing to learn from")
     return messages
 
 
-def _with_text(message: Any) -> Any:
-    """Content in parts becomes text, with a tag such as <image> for each item of media."""
-    parts = message.get("content") if isinstance(message, dict) else None
-    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+def has_plain_prompt(row: Row, key: str) -> bool:
+    """Return whether the row's prompt is text, and not messages."""
+    value = column(row, key) or column(row, "question")  # as GSM8K calls it
+    return isinstance(value, str) and isinstance(_parse_if_messages(value, key), str)
+
+
+def _parse_if_messages(text: str, key: str) -> Any:
+    """Parse text that is a list of messages. Return any other text as it is."""
+    if not _MESSAGES_START.match(text):
+        return text
+    try:
+        parsed = parse_nested(text, key)
+    except ValueError:
+        if re.search(r"['\"]\s*\}\s*\]\s*\S", text):  # words follow: it is a question about a list
+            return text
+        raise
+    if not isinstance(parsed, list):
+        return parsed
+    return [parse_nested(message, key) for message in parsed]  # each may be JSON text in turn
+
+
+def _with_parts_joined(message: Any) -> Any:
+    """Join content that is a list of parts into text, with a tag like <image> for each item.
+
+    A message that this cannot read is returned as it is, for `_is_message` to refuse.
+    """
+    if not isinstance(message, dict) or not isinstance(message.get("content"), list):
         return message
-    tags = {kind: f"<{kind}>" for kind in ("image", "video", "audio")}
-    texts = [
-        x.get("text") if x.get("type") == "text" else tags.get(str(x.get("type"))) for x in parts
-    ]
-    is_text = all(isinstance(text, str) for text in texts)
-    return message | {"content": "".join(map(str, texts))} if is_text else message
+    texts = []
+    for part in message["content"]:
+        if not isinstance(part, dict):
+            return message
+        if part.get("type") in MEDIA_KINDS:
+            texts.append(f"<{part['type']}>")
+        elif part.get("type") == "text" and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
+            return message
+    return message | {"content": "".join(texts)}
 
 
-def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:
-    """`value`, from the column `key`, is text or messages."""
-    value = _spelt_messages(value, key) if isinstance(value, str) else value
-    messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    messages = list(map(_with_text, messages)) if isinstance(messages, list) else messages
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict)
-        and isinstance(message.get("role"), str)
-        and isinstance(message.get("content", "" if "tool_calls" in message else None), str)
-        for message in messages
-    ):
-        raise ValueError(f"column {key} must hold text, or messages with a role and text content")
-    if not any(message.get("content", "").strip() for message in messages):
-        raise ValueError(f"column {key} is empty. Fill it, or delete the row")
-    messages = [dict(message) for message in messages]
-    if suffix:
-        from_user = [message for message in messages if message["role"] == "user"]
-        (from_user or messages)[-1]["content"] += f" {suffix}"
-    if system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system_prompt})
-    return messages
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    if "content" not in message:
+        return "tool_calls" in message
+    return isinstance(message["content"], str)

@@ -134,10 +134,10 @@ def decode(rows: Sequence[Tensor], tokenizer: Any, keep_special: bool = False) -
     """Return each row's text. Media, and ids that the model has and the tokenizer lacks, vanish."""
     skip_special = not keep_special
     texts = []
-    if hasattr(tokenizer, "backend_tokenizer"):  # it skips unknown ids by itself
+    if backend := getattr(tokenizer, "backend_tokenizer", None):  # it skips unknown ids by itself
         for start in range(0, len(rows), DECODE_ROWS):
             chunk = [ids[ids >= 0].tolist() for ids in rows[start : start + DECODE_ROWS]]
-            texts += tokenizer.backend_tokenizer.decode_batch(chunk, skip_special_tokens=skip_special)
+            texts += backend.decode_batch(chunk, skip_special_tokens=skip_special)
     else:
         for ids in rows:
             known = ids[(ids >= 0) & (ids < len(tokenizer))]

@@ -1,69 +1,76 @@
-"""The language model's inputs for a packed row in which some prompts have media.
+"""Builds the language model's inputs for a packed row in which some prompts have media.
 
-Each such prompt goes once through the model's own wrapper, which is stopped where it would call the
-language model. So the towers, the merging and the positions are all the family's own.
+Each such prompt goes once through the multimodal model, which is stopped where it would call its
+language model. So transformers' code for the family runs the towers, merges their output with the
+text's embeddings and computes the positions, and none of that is repeated here.
 """
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from picoverl.extensions.media import processing
-from picoverl.extensions.media import store
+from picoverl.extensions.media import processing, store
+from picoverl.prompts.media_columns import has_media
 
-SEE_BOTH_WAYS = ("gemma3",)  # families whose tokens of one picture attend to each other
-_shifts: dict[int, int] = {}  # by record: a later token's position, less its index
+BIDIRECTIONAL_IMAGES = ("gemma3",)  # families in which an image's tokens all attend to each other
+_shifts: dict[int, int] = {}  # by record number: see `shift_of`
 
 
 class Sequence(NamedTuple):
-    ids: Tensor  # from the start of a prompt
-    places: Tensor  # in the row, of its last tokens. Those hold all its media, or none
+    """A prompt, perhaps with a response. The row may hold only its end, if a prefix is shared."""
+
+    ids: Tensor  # from the start of the prompt
+    places: Tensor  # the row's index for each of the last tokens; these hold all its media, or none
 
 
 class Inputs(NamedTuple):
     arguments: dict[str, Any]  # for the language model
-    pictures: Tensor | None  # for `attention.PackedLayout`
+    image_numbers: Tensor | None  # per token, from 1, and 0 for text; for `attention.PackedLayout`
 
 
-class _Reached(Exception):
-    pass
+class _ReachedLanguageModel(Exception):
+    """Stops the multimodal model's forward pass, and carries the language model's arguments."""
 
 
-def _encoded(model: Any, number: int) -> dict[str, Any]:
-    """What the wrapper hands to the language model, for the whole prompt."""
+def _encode_prompt(model: Any, number: int) -> dict[str, Any]:
+    """Return the arguments that the model passes to its language model, for this record."""
 
-    def stop(_module: Any, _arguments: Any, options: dict[str, Any]) -> None:
-        raise _Reached(options)
+    def stop(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        raise _ReachedLanguageModel(kwargs)
 
-    like = model.get_input_embeddings().weight
-    arguments = {
-        name: x.to(
-            like.device, like.dtype if "pixel_values" in name or "features" in name else None
-        )
-        for name, x in processing.model_arguments(number).items()
-        if name != "attention_mask"
-    }
+    weight = model.get_input_embeddings().weight
+    arguments = {}
+    for name, tensor in processing.model_arguments(number).items():
+        if "pixel_values" in name or "features" in name:
+            arguments[name] = tensor.to(weight.device, weight.dtype)
+        elif name != "attention_mask":
+            arguments[name] = tensor.to(weight.device)
     with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
         try:
             model.base_model(**arguments, use_cache=False)
-        except _Reached as reached:
-            found: dict[str, Any] = reached.args[0]
-    positions = found.get("position_ids")
-    _shifts[number] = (
-        0 if positions is None else int(positions[-1, 0, -1]) + 1 - positions.shape[-1]
-    )
-    return found
+        except _ReachedLanguageModel as reached:
+            encoded: dict[str, Any] = reached.args[0]
+
+    _shifts[number] = 0
+    if (positions := encoded.get("position_ids")) is not None:
+        _shifts[number] = int(positions[-1, 0, -1]) + 1 - positions.shape[-1]
+    return encoded
 
 
 def shift_of(model: Any, ids: Tensor) -> int:
-    """In Qwen's models a picture takes fewer positions than tokens."""
-    if not store.has_media(ids):
+    """Return position minus index for the tokens after this prompt.
+
+    It is negative in Qwen's models, where an image takes fewer positions than tokens.
+    """
+    if not has_media(ids):
         return 0
-    if store.number_in(ids) not in _shifts:
-        _encoded(model, store.number_in(ids))
-    return _shifts[store.number_in(ids)]
+    number = store.number_in(ids)
+    if number not in _shifts:
+        _encode_prompt(model, number)
+    return _shifts[number]
 
 
 def for_row(
@@ -71,34 +78,59 @@ def for_row(
     ids: Tensor,
     positions: Tensor,
     sequences: Iterable[Sequence],
-    own: slice = slice(None),
+    local: slice = slice(None),
 ) -> Inputs:
-    """`ids` and `positions` are the whole row's, on the host. This rank runs the `own` part."""
-    embeddings = model.get_input_embeddings()
-    device = embeddings.weight.device
-    embeds = embeddings(ids.clamp(min=0).to(device))
-    axes, deeper, encoded = positions.repeat(3, 1), list[Tensor](), {}
-    for whole, places in (each for each in sequences if store.has_media(each.ids)):
-        number, start = store.number_in(whole), len(whole) - len(places)
-        marked = places[whole[start:] < 0].to(device)
-        if len(marked) and number not in encoded:
-            found = encoded[number] = _encoded(model, number)
-            in_prompt = (whole < 0).nonzero()[:, 0].to(device)
-            embeds = embeds.index_copy(0, marked, found["inputs_embeds"][0, in_prompt])
-            for depth, features in enumerate(found.get("deepstack_visual_embeds") or ()):
-                deeper += [torch.zeros_like(embeds)] * (depth == len(deeper))
-                deeper[depth] = deeper[depth].index_copy(0, marked, features.to(embeds.dtype))
-        own_axes = (torch.arange(len(whole)) + shift_of(model, whole)).repeat(3, 1)
-        if (known := encoded.get(number, {}).get("position_ids")) is not None:
-            own_axes[:, : known.shape[-1]] = known[-3:, 0].cpu()
-        axes[:, places] = own_axes[:, start:]
+    """Return the inputs for this rank's `local` part of a row.
 
-    is_media, is_flat = ids < 0, bool((axes == axes[0]).all())
-    arguments = {"inputs_embeds": embeds[None, own]}
-    arguments["position_ids"] = (axes[:1, own] if is_flat else axes[:, None, own]).to(device)
-    if deeper:
-        mask = arguments["visual_pos_masks"] = is_media[None, own].to(device)
-        arguments["deepstack_visual_embeds"] = [each[own][mask[0]] for each in deeper]
-    starts = is_media & ~torch.cat([is_media[:1] & False, is_media[:-1]])
-    has_pictures = model.config.model_type in SEE_BOTH_WAYS and is_media.any()
-    return Inputs(arguments, starts.cumsum(0) * is_media if has_pictures else None)
+    `ids` and `positions` cover the full row, and are in host memory.
+    """
+    embedding = model.get_input_embeddings()
+    device = embedding.weight.device
+    embeds = embedding(ids.clamp(min=0).to(device))
+    axes = positions.repeat(3, 1)  # Qwen's rotary positions: time, height and width
+    deepstack: list[Tensor] = []  # Qwen3-VL adds these image features to its first layers' outputs
+    encoded: dict[int, dict[str, Any]] = {}  # by record number
+
+    for sequence in sequences:
+        if not has_media(sequence.ids):
+            continue
+        number = store.number_in(sequence.ids)
+        start = len(sequence.ids) - len(sequence.places)
+        is_placeholder = sequence.ids < 0
+        in_row = sequence.places[is_placeholder[start:]].to(device)
+        if len(in_row) and number not in encoded:  # a group's prompt is in the row only once
+            prompt = encoded[number] = _encode_prompt(model, number)
+            in_prompt = is_placeholder.nonzero()[:, 0].to(device)
+            embeds = embeds.index_copy(0, in_row, prompt["inputs_embeds"][0, in_prompt])
+            for depth, features in enumerate(prompt.get("deepstack_visual_embeds") or ()):
+                if depth == len(deepstack):
+                    deepstack.append(torch.zeros_like(embeds))
+                deepstack[depth] = deepstack[depth].index_copy(0, in_row, features.to(embeds.dtype))
+        axes[:, sequence.places] = _axes_of(model, sequence.ids, encoded.get(number, {}))[:, start:]
+
+    arguments: dict[str, Any] = {"inputs_embeds": embeds[None, local]}
+    if (axes == axes[0]).all():  # ordinary positions
+        arguments["position_ids"] = axes[:1, local].to(device)
+    else:
+        arguments["position_ids"] = axes[:, None, local].to(device)
+
+    is_media = ids < 0
+    if deepstack:
+        mask = is_media[local].to(device)
+        arguments["visual_pos_masks"] = mask[None]
+        arguments["deepstack_visual_embeds"] = [layer[local][mask] for layer in deepstack]
+
+    image_numbers = None
+    if model.config.model_type in BIDIRECTIONAL_IMAGES and is_media.any():
+        follows_media = F.pad(is_media[:-1], (1, 0))
+        starts_image = is_media & ~follows_media
+        image_numbers = torch.where(is_media, starts_image.cumsum(0), 0)
+    return Inputs(arguments, image_numbers)
+
+
+def _axes_of(model: Any, ids: Tensor, prompt: dict[str, Any]) -> Tensor:
+    """Return a sequence's [3, tokens] positions. `prompt` is from `_encode_prompt`, or empty."""
+    axes = (torch.arange(len(ids)) + shift_of(model, ids)).repeat(3, 1)
+    if (prompt_axes := prompt.get("position_ids")) is not None:
+        axes[:, : prompt_axes.shape[-1]] = prompt_axes[-3:, 0].cpu()
+    return axes

@@ -1,6 +1,7 @@
-"""A record's text and files, through the model's own processor."""
+"""Runs the model's processor on a record's text and files."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from picoverl.errors import ConfigError, first_line
-from picoverl.extensions.media import decoders
-from picoverl.extensions.media import store
+from picoverl.extensions.media import decoders, store
+from picoverl.extensions.media.store import Item, Record
+from picoverl.prompts.rows import MEDIA_KINDS, media_folder
 
-KEPT_BYTES = 2**29  # of processed media, so that a step's passes seldom read a file twice
-_kept: dict[int, dict[str, Any]] = {}  # the oldest first
+CACHE_BYTES = 2**29  # of processed media, so that a step's passes seldom read a file twice
+_cache: dict[int, dict[str, Any]] = {}  # by record number, oldest first
 
 
 @functools.cache
@@ -20,65 +22,79 @@ def processor_at(path: str) -> Any:
     try:
         return AutoProcessor.from_pretrained(path)
     except (OSError, ValueError, ImportError) as error:
-        fix = "Run `pip install torchvision`." if "orchvision" in str(error) else "Add its files."
+        fix = "Add its files."
+        if "torchvision" in str(error).lower():
+            fix = "Run `pip install torchvision`."
         raise ConfigError(
             f"model.path: the data has media, and the processor of {path} cannot be loaded "
             f"({first_line(error)}). {fix}"
         ) from None
 
 
-def decoded(record: dict[str, Any]) -> dict[str, list[Any]]:
-    """By kind. A video comes with its metadata. Raises ValueError for a file that is no good."""
-    found: dict[str, list[Any]] = {}
-    for kind in store.KINDS:
+def decode(record: Record) -> dict[str, list[Any]]:
+    """Return the record's decoded media by kind. Raise ValueError for a file that is unusable."""
+    media: dict[str, list[Any]] = {}
+    for kind in MEDIA_KINDS:
         for number, item in enumerate(record.get(kind, ()), start=1):
             try:
-                found.setdefault(kind, []).append(_decoded(kind, item, record["processor"]))
-            except Exception as error:  # each decoder has kinds of its own
-                is_named = not item["files"][0].startswith(str(store.folder()))
-                name = f"{kind} {number}" + f" ({item['files'][0]})" * is_named
+                media.setdefault(kind, []).append(_decode_item(kind, item, record["processor"]))
+            except Exception as error:  # each decoder raises different types
+                name = f"{kind} {number}"
+                file = Path(item["files"][0])
+                if file.parent != media_folder():  # the user would not recognise a name in there
+                    name += f" ({file})"
                 raise ValueError(f"its {name} cannot be used: {first_line(error)}") from None
-    return found
+    return media
 
 
-def _decoded(kind: str, item: dict[str, Any], path: str) -> Any:
+def _decode_item(kind: str, item: Item, processor_path: str) -> Any:
+    """Return an image, audio samples, or a video's frames with their metadata."""
     if kind == "image":
-        return decoders.image(item)
+        return decoders.image(item["files"][0])
     if kind == "audio":
-        return decoders.audio(item, processor_at(path).feature_extractor.sampling_rate)
+        sampling_rate = processor_at(processor_path).feature_extractor.sampling_rate
+        return decoders.audio(item["files"][0], sampling_rate)
     frames, rate = decoders.video(item)
-    about = {"total_num_frames": len(frames), "fps": rate, "duration": len(frames) / rate}
-    return frames, about | {"frames_indices": list(range(len(frames)))}
+    metadata = {
+        "total_num_frames": len(frames),
+        "fps": rate,
+        "duration": len(frames) / rate,
+        "frames_indices": list(range(len(frames))),
+    }
+    return frames, metadata
 
 
-def processed(record: dict[str, Any]) -> dict[str, Any]:
-    """The model's arguments for the whole prompt."""
-    media, given = decoded(record), {"add_special_tokens": False, **record["options"]}
+def process(record: Record) -> dict[str, Any]:
+    """Return the model's arguments for the record's prompt: its ids, pixels and so on."""
+    media = decode(record)
     processor = processor_at(record["processor"])
+    arguments = {"add_special_tokens": False, **record["options"]}
     if "image" in media:
-        given["images"] = [media["image"]]
+        arguments["images"] = [media["image"]]
     if "audio" in media:
-        given |= {
-            "audio": media["audio"],
-            "sampling_rate": processor.feature_extractor.sampling_rate,
-        }
+        arguments["audio"] = media["audio"]
+        arguments["sampling_rate"] = processor.feature_extractor.sampling_rate
     if "video" in media:
-        given |= {"videos": [frames for frames, _ in media["video"]], "do_sample_frames": False}
-        given["video_metadata"] = [VideoMetadata(**about) for _, about in media["video"]]
-    return dict(processor(text=[record["text"]], **given, return_tensors="pt"))
+        arguments["videos"] = [frames for frames, _ in media["video"]]
+        arguments["video_metadata"] = [VideoMetadata(**fields) for _, fields in media["video"]]
+        arguments["do_sample_frames"] = False
+    return dict(processor(text=[record["text"]], **arguments, return_tensors="pt"))
 
 
-@torch.inference_mode(False)  # the update uses what the engine has asked for
+@torch.inference_mode(False)  # the update's backward pass reuses tensors made for the engine
 def model_arguments(number: int) -> dict[str, Any]:
-    if number not in _kept:
-        record = store.record(number)
-        _kept[number] = processed(record)
-        if _kept[number]["input_ids"][0].tolist() != record["ids"]:
-            raise RuntimeError("A file of a prompt's media has changed since the run began.")
-    arguments = _kept[number]
-    while (
-        sum(x.nbytes for each in _kept.values() for x in each.values() if torch.is_tensor(x))
-        > KEPT_BYTES
-    ):
-        del _kept[next(iter(_kept))]
+    """Return `process` of the record with this number, from a cache if possible."""
+    if number in _cache:
+        return _cache[number]
+    record = store.read(number)
+    arguments = process(record)
+    if arguments["input_ids"][0].tolist() != record["ids"]:
+        raise RuntimeError("A file of a prompt's media has changed since the run began.")
+    _cache[number] = arguments
+    while sum(map(_size_in_bytes, _cache.values())) > CACHE_BYTES:
+        del _cache[next(iter(_cache))]
     return arguments
+
+
+def _size_in_bytes(arguments: dict[str, Any]) -> int:
+    return sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))

@@ -1,58 +1,45 @@
-"""How media travel: as numbers among a prompt's token ids.
+"""Keeps a record on disk for each prompt with media, and finds it from the prompt's ids.
 
-A prompt with media has a record on disk, with its text and its files. In its ids, each placeholder
-is minus that record's number. So prompts with other pictures have other ids, and batches, caches
-and shared prefixes need know no more. Pixels are read only when a model wants them.
+In those ids, each placeholder token is replaced by minus the record's number, which is a hash of
+the record. Prompts with different media therefore have different ids, so batches, caches and shared
+prefixes need to know nothing else about media. Pixels are read only when a model needs them.
+
+A record has the prompt's `text`, its `ids` with the real placeholders, the path of the `processor`,
+that processor's `options`, and a list of items under "image", "video" or "audio". An item has its
+`files`, a `digest` of their content, and for a video its sampling options.
 """
 
 import functools
 import hashlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-import datasets
-import torch
 from torch import Tensor
 
+from picoverl import files
 from picoverl.errors import ConfigError
+from picoverl.prompts.rows import media_folder
 
-KINDS = ("image", "video", "audio")
-
-
-def folder() -> Path:
-    """Beside the prompt cache, which each machine fills for itself."""
-    return Path(datasets.config.HF_DATASETS_CACHE, "picoverl_media")
-
-
-def _write(path: Path, content: bytes) -> None:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(content)
-        draft.replace(path)
-
-
-def keep(content: bytes) -> str:
-    """For what a data file holds as bytes: the path of a file with them."""
-    _write(path := folder() / hashlib.sha256(content).hexdigest()[:32], content)
-    return str(path)
+Record = dict[str, Any]
+Item = dict[str, Any]
+Stamp = list[int] | None  # changes when a file does; None if the file is missing
 
 
 def path_of(number: int) -> Path:
-    return folder() / f"{number}.json"
+    return media_folder() / f"{number}.json"
 
 
-def add(record: dict[str, Any]) -> int:
+def add(record: Record) -> int:
+    """Write a record, and return its number."""
     content = json.dumps(record, sort_keys=True).encode()
-    number = int.from_bytes(hashlib.sha256(content).digest()[:8], "big") >> 2
-    _write(path_of(number), content)
+    number = int.from_bytes(hashlib.sha256(content).digest()[:8], "big") >> 2  # it fits an int64
+    files.write_once(path_of(number), content)
     return number
 
 
 @functools.lru_cache(256)
-def record(number: int) -> dict[str, Any]:
+def read(number: int) -> Record:
     try:
         return dict(json.loads(path_of(number).read_text()))
     except (OSError, ValueError):
@@ -62,23 +49,29 @@ def record(number: int) -> dict[str, Any]:
         ) from None
 
 
-def has_media(ids: Tensor) -> bool:
-    return bool(len(ids) and ids.min() < 0)
-
-
 def number_in(ids: Tensor) -> int:
+    """Return the number of the record that these ids refer to."""
     return -int(ids.min())
 
 
-def with_placeholders(ids: Tensor) -> Tensor:
-    """With the model's own placeholders. `ids` start with a whole prompt."""
-    if not has_media(ids):
-        return ids
-    prompt = torch.tensor(record(number_in(ids))["ids"])
-    return torch.cat([prompt, ids[len(prompt) :]])
+def record_of(ids: Tensor) -> Record:
+    return read(number_in(ids))
 
 
-def files_in(ids: Tensor, field: str = "files") -> dict[str, list[Any]]:
-    """By kind: each item's files, or their `digest`."""
-    own = record(number_in(ids))
-    return {kind: [item[field] for item in own[kind]] for kind in KINDS if kind in own}
+def stamp(path: str) -> Stamp:
+    file = Path(path)
+    if not file.exists():
+        return None
+    if file.parent == media_folder():  # named by its content, so it can only disappear
+        return []
+    status = file.stat()
+    return [status.st_size, status.st_ctime_ns]
+
+
+def changed_since(stamps: dict[str, Stamp]) -> list[tuple[str, Stamp]]:
+    """Return the path and the new stamp of each file whose stamp is no longer the given one."""
+    changed = []
+    for path, old in stamps.items():
+        if (new := stamp(path)) != old:
+            changed.append((path, new))
+    return changed
