@@ -1,9 +1,10 @@
-"""Files to prompts."""
+"""Data files become the right prompts, and a bad row is refused by its number."""
 
 import csv
 import functools
 import json
 import re
+from pathlib import Path
 
 import datasets
 import pyarrow
@@ -13,6 +14,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
+from data_helpers import CUSTOM_COLUMNS, RULES, SMALL, content, load
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,28 +22,9 @@ import data
 from picoverl.errors import ConfigError
 from picoverl.prompts import tables, tasks, tokens
 
-SMALL = "data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_prompt_length=400"
-OWN_COLUMNS = "data.prompt_key=q data.answer_key=a"
-RULES = "reward.custom_reward_function.path=null"
-
-
-def load(toy, files, *changes):
-    prompts = toy.prepare(SMALL, f"data.train_files={files}", *changes).prompts
-    return prompts.take(range(len(prompts)))
-
 
 def text_of(prompt):
     return tiny.tokenizer().decode(prompt.ids)
-
-
-def content(prompts):
-    return json.dumps(
-        [
-            (p.ids.tolist(), p.messages, p.data_source, p.ground_truth, p.extra_info)
-            for p in prompts
-        ],
-        sort_keys=True,
-    )
 
 
 def test_parquet_and_json_give_the_same_plain_values(toy, tmp_path):
@@ -83,7 +66,7 @@ def test_parquet_and_json_give_the_same_plain_values(toy, tmp_path):
 def test_spreadsheets_keep_answers_as_typed(toy, tmp_path, monkeypatch, name, saved):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / name).write_bytes(saved)
-    prompts = load(toy, f"~/{name}", OWN_COLUMNS)
+    prompts = load(toy, f"~/{name}", CUSTOM_COLUMNS)
     assert [(p.messages[0]["content"], p.ground_truth) for p in prompts] == [
         ("x, y", "007"),
         ("z", "1,000"),
@@ -94,11 +77,32 @@ def test_spreadsheets_keep_answers_as_typed(toy, tmp_path, monkeypatch, name, sa
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 )
 @pytest.mark.parametrize("text", ["„Fuß“ café", "\x1b[0m \x1b[0m é", "« été\xa0»", "– –"])
-def test_text_reads_the_same_in_every_encoding(tmp_path, capsys, encoding, text):
+def test_text_reads_the_same_in_every_encoding(tmp_path, encoding, text):
     (tmp_path / "a.csv").write_bytes(("q\n" + "plain\n" * 2000 + text).encode(encoding))
-    (table,) = tables.find("files", str(tmp_path / "a.csv"), "train", ["q"])
+    setting = encoding if encoding == "cp1252" else None  # the others are recognised
+    (table,) = tables.find("files", str(tmp_path / "a.csv"), "train", ["q"], encoding=setting)
     assert list(table.rows())[-1][1] == {"q": text}
-    assert ("not UTF-8" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+def test_a_code_page_is_named_and_never_guessed(toy, tmp_path):
+    file = tmp_path / "a.csv"
+
+    def read(*changes):
+        return load(toy, file, *changes)[0].messages[0]["content"]
+
+    file.write_bytes("prompt\nłąka".encode("cp1250"))
+    with pytest.raises(ConfigError, match="a.csv, row 2: this is not UTF-8.*data.encoding"):
+        read()
+    assert read("data.encoding=cp1250") == "łąka"
+    assert read("data.encoding=cp1252") == "³¹ka"  # and not the cached row
+    with pytest.raises(ConfigError, match="row 2: this is not ASCII"):
+        read("data.encoding=ascii")
+    for unknown in ("cp125", "hex"):
+        with pytest.raises(ConfigError, match=f"data.encoding: .*{unknown}"):
+            read(f"data.encoding={unknown}")
+    for marked in ("utf-8-sig", "utf-16"):  # a byte-order mark overrules the setting
+        file.write_bytes("prompt\nłąka".encode(marked))
+        assert read("data.encoding=cp1250") == "łąka"
 
 
 @given(
@@ -157,6 +161,7 @@ GOOD = json.dumps(tiny.row("fine", source="gsm8k")) + "\n\n"
         ("a.jsonl", GOOD + '{"a":' * 100_000, "row 3: .*nested"),
         ("a.jsonl", GOOD + "7", "row 3: a row must be an object"),
         ("a.jsonl", "\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
         ("a.csv", "prompt,answer\nx,1,000\n", "row 2: it has more cells"),
         ("a.csv", 'prompt,answer\n"x,1\ny,2\n', "row 2: unexpected end"),
         ("a.parquet", "not parquet", "cannot read"),
@@ -226,7 +231,7 @@ def test_the_source_comes_from_its_column_or_the_default(toy, tmp_path):
         tmp_path / "rows.jsonl", [{"q": "x", "a": 1, "kind": "arithmetic"}, {"q": "y", "a": 2}]
     )
     prompts = load(
-        toy, file, OWN_COLUMNS, RULES, "data.reward_fn_key=kind data.default_source=gsm8k"
+        toy, file, CUSTOM_COLUMNS, RULES, "data.reward_fn_key=kind data.default_source=gsm8k"
     )
     assert [prompt.data_source for prompt in prompts] == ["arithmetic", "gsm8k"]
 
@@ -315,9 +320,19 @@ def byte_level_tokenizer():
 
 @given(st.lists(st.integers(0, 310), max_size=40), st.text(max_size=10))
 def test_bytes_are_decoded_as_the_tokenizer_does_it(noise, text):
-    """With broken characters, special and added tokens, and ids that it lacks."""
+    """The rows hold broken characters, special and added tokens, and unknown ids."""
     words = byte_level_tokenizer()
     assert len(words) < 310
     rows = [noise, words(text)["input_ids"] + noise, list(range(len(words) + 2))]
     decoded = tokens.decode([torch.tensor(row, dtype=torch.int64) for row in rows], words)
     assert decoded == words.backend_tokenizer.decode_batch(rows)
+
+
+def test_a_text_model_can_ignore_a_column_of_binary_media(toy, tmp_path):
+    rows = [tiny.row("<image>", images=[{"bytes": b"\x89PNG"}])]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    with pytest.raises(ConfigError, match="row 1: column images holds media"):
+        load(toy, tmp_path / "a.parquet")
+    (prompt,) = load(toy, tmp_path / "a.parquet", "data.image_key=null")
+    assert prompt.ids.min() >= 0
+    assert Path(prompt.columns["images"][0]["bytes"]).read_bytes() == b"\x89PNG"

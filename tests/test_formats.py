@@ -1,4 +1,4 @@
-"""A file or a flag gives what its writer meant, or a refusal."""
+"""A file gives the rows that its writer meant, or is refused."""
 
 import gzip
 import json
@@ -10,16 +10,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
+from data_helpers import CUSTOM_COLUMNS, RULES, content, load
 from hypothesis import given
 from hypothesis import strategies as st
-from test_data import OWN_COLUMNS, RULES, content, load
 
 import config
 import data
 from picoverl.errors import ConfigError
 from picoverl.prompts import formats, tables
 from picoverl.prompts import rows as row_values
-from picoverl.settings import unused
 
 ROWS = [
     tiny.row(
@@ -36,7 +35,7 @@ def frame():
 
 
 def through_arrow():
-    """As after `pd.read_parquet`: lists are NumPy arrays, which print without commas."""
+    """Return a frame as `pd.read_parquet` does: its lists are arrays, which print no commas."""
     return pyarrow.Table.from_pylist(ROWS).to_pandas()
 
 
@@ -121,9 +120,9 @@ WRITERS = {
 }
 
 
-def parsed(path, split="train", held_out=(), **changes):
+def parsed(path, split="train", held_out=(), encoding=None, **changes):
     settings = data.RowSettings.of(config.Config())._replace(**changes)
-    found = tables.find("files", str(path), split, ["prompt", "question"], held_out)
+    found = tables.find("files", str(path), split, ["prompt", "question"], held_out, encoding)
     return [data.parse_row(row, settings) for table in found for _, row in table.rows()]
 
 
@@ -134,12 +133,13 @@ def texts(path, **options):
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_writer_gives_the_clean_files_rows(tmp_path, name):
     WRITERS[name](tmp_path / name)
-    assert [
-        (row["messages"], row["ground_truth"], row["extra_info"]) for row in parsed(tmp_path / name)
-    ] == [(row["prompt"], row["reward_model"]["ground_truth"], row["extra_info"]) for row in ROWS]
+    rows = parsed(tmp_path / name, encoding="cp1252" if name == "semicolons.csv" else None)
+    assert [(row["messages"], row["ground_truth"], row["extra_info"]) for row in rows] == [
+        (row["prompt"], row["reward_model"]["ground_truth"], row["extra_info"]) for row in ROWS
+    ]
 
 
-def test_so_does_a_whole_run(toy, tmp_path):
+def test_a_run_gets_the_same_prompts_from_any_writer(toy, tmp_path):
     clean = content(load(toy, tiny.write_rows(tmp_path / "clean.jsonl", ROWS)))
     for name in ("numpy.csv", "a.jsonl.gz", "splits"):
         WRITERS[name](tmp_path / name)
@@ -151,12 +151,12 @@ def test_so_does_a_whole_run(toy, tmp_path):
 @given(
     st.lists(st.text(st.sampled_from("'\"\\{}[],: \naé") | st.just("x")), min_size=1, max_size=3)
 )
-def test_spelt_messages_are_read_back_whatever_they_say(said):
+def test_messages_stored_as_text_are_read_back_whatever_they_say(said):
     messages = [{"role": "user", "content": f"nan array({text}) }} {{"} for text in said]
     messages[-1]["content"] += f"}}] {said[0]}"
     in_numpy = pyarrow.Table.from_pylist([{"a": messages}]).to_pandas()["a"][0]
-    for spelling in (json.dumps(messages), repr(messages), str(in_numpy)):
-        assert row_values.as_messages(spelling, "prompt", None, None) == messages
+    for stored in (json.dumps(messages), repr(messages), str(in_numpy)):
+        assert row_values.as_messages(stored, "prompt", None, None) == messages
 
 
 @pytest.mark.parametrize(
@@ -182,15 +182,15 @@ def test_other_text_stays_text(tmp_path, text):
         {"prompt": "x", "reward_model": "{'ground_truth': array([0, 1, ..., 9])}"},
     ],
 )
-def test_a_spelling_that_cannot_be_read_is_refused(toy, tmp_path, row):
+def test_a_nested_value_that_cannot_be_parsed_is_refused(toy, tmp_path, row):
     pd.DataFrame([row]).to_csv(tmp_path / "a.csv")
-    with pytest.raises(ConfigError, match="a.csv, row 2: column .* spells"):
+    with pytest.raises(ConfigError, match="a.csv, row 2: column .* cannot be read"):
         load(toy, tmp_path / "a.csv")
 
 
 def test_a_file_that_pads_its_cells_is_read_without_the_padding(toy, tmp_path):
     (tmp_path / "a.csv").write_text('q, a\nx, "1,000"\n')
-    assert load(toy, tmp_path / "a.csv", OWN_COLUMNS)[0].ground_truth == "1,000"
+    assert load(toy, tmp_path / "a.csv", CUSTOM_COLUMNS)[0].ground_truth == "1,000"
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
     st.integers(1, 9),
     st.integers(1, 30),
 )
-def test_an_array_is_read_in_pieces_and_its_end_is_missed(tmp_path_factory, rows, chunk, cut):
+def test_an_array_is_read_in_chunks_and_refused_if_cut(tmp_path_factory, rows, chunk, cut):
     path, text = tmp_path_factory.mktemp("json") / "a.json", json.dumps(rows, indent=1)
     with mock.patch.object(formats, "CHUNK", chunk):
         path.write_text(text)
@@ -261,46 +261,8 @@ def test_the_named_column_is_the_answer(toy, tmp_path):
     assert found == [4, "5", "1003"] and parsed(file)[0]["ground_truth"] == "5"
     with pytest.raises(ConfigError, match="column golt is missing"):
         load(toy, file, RULES, "data.answer_key=golt")
-    published = tiny.write_rows(file, [{"question": "x", "answer": "#### 5"}])  # beside one's own
+    published = tiny.write_rows(file, [{"question": "x", "answer": "#### 5"}])  # mixed with others
     assert parsed(published, answer_key="gold")[0]["ground_truth"] == "5"
-
-
-@pytest.mark.parametrize("text", [r"Write maths as \(x\).", r"\[x\]", r"a\\b", r"C:\ d\,e", r"\{"])
-def test_a_flag_keeps_its_backslashes(text, capsys):
-    kwargs = "--reward.custom-reward-function.reward-kwargs.pattern"
-    flags = ["--data.prompt-suffix", text, f"--data.system-prompt={text}", kwargs, text]
-    made = config.from_command_line([*flags, "--data.val-files", text, text]).config
-    assert made.data.prompt_suffix == made.data.system_prompt == text
-    assert made.data.val_files == (text, text)
-    assert made.reward.custom_reward_function.reward_kwargs == {"pattern": text}
-    assert "backslashes" not in capsys.readouterr().err
-
-
-def test_an_override_that_loses_backslashes_says_so(capsys):
-    assert (
-        config.from_command_line([r"data.prompt_suffix=\(x\)"]).config.data.prompt_suffix == "(x)"
-    )
-    assert "To keep the backslashes" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("setting", "beside"),
-    [
-        ("trainer.total_epochs=3", ""),
-        ("reward.gsm8k_method=strict", ""),
-        ("rollout.val_kwargs.top_p=0.9", "data.val_files=x"),
-        ("rollout.val_kwargs.do_sample=true", "data.val_files=x rollout.val_kwargs.temperature=0"),
-        ("trainer.val_before_train=false", ""),
-        ("rollout.multi_turn.isolation=process", ""),
-        ("rollout.multi_turn.environment.name=Game", "rollout.multi_turn.enable=true"),
-        ("reward.reward_kwargs.overlong_buffer_cfg.len=3", ""),
-        ("reward.reward_model.add_rule_reward=true", "reward.reward_model.enable=true"),
-    ],
-)
-def test_a_setting_without_effect_is_named(toy, setting, beside):
-    command = toy.command(beside, setting)
-    warnings = unused.warnings(command, config.make_plan(command.config, ()), "hf", False)
-    assert any(each.startswith(f"{setting.partition('=')[0]} has no effect") for each in warnings)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Tiny random models for media, with their processors; and transformers' own pass on a sample."""
+"""Builds tiny random multimodal models and their data, and runs transformers on one sample."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|><|video_pad|><|vision_end|>"
-MARKERS = {  # what the template writes for a picture and for a video, or for a sound
+MARKERS = {  # what the template writes for an image and for a video, or for audio
     "idefics3": ["<image>"],
     "gemma3": ["<start_of_image>"],
     "qwen2_audio": ["<|audio_bos|><|AUDIO|><|audio_eos|>"],
@@ -25,7 +25,7 @@ OTHERS = {
     + " ".join(f"<row_{i}_col_{j}>" for i in (1, 2) for j in (1, 2)),
     "gemma3": "<image_soft_token> <end_of_image> <bos>",
 }
-# Like the first SmolVLM's, it takes nothing but parts.
+# Like the first SmolVLM's template, this takes content only as a list of parts.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'video' %}LAST"
@@ -70,10 +70,10 @@ def _gemma3(words, text, id_of):
     names = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
     words._set_model_specific_special_tokens({f"{k}_token": x for k, x in names.items()})
     words.add_tokens(["\n" * count for count in (1, 2, 3, 4)])  # which vLLM looks up
-    pictures = hf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+    images = hf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     fields = {"text_config": text | tiny._WINDOWS | {"sliding_window": 30}, "vision_config": _VIT}
     fields |= {f"{name}_token_index": id_of(token) for name, token in names.items()}
-    processor = hf.Gemma3Processor(pictures, words, image_seq_length=4)
+    processor = hf.Gemma3Processor(images, words, image_seq_length=4)
     return processor, fields | {"mm_tokens_per_image": 4}
 
 
@@ -114,18 +114,18 @@ def _qwen2_audio(words, text, id_of):
     return processor, fields | {"audio_token_index": id_of("<|AUDIO|>")}
 
 
-def picture(seed, shape=(16, 24)):
+def image(seed, shape=(16, 24)):
     return Image.fromarray(
         np.random.default_rng(seed).integers(256, size=(*shape, 3), dtype="uint8")
     )
 
 
 def write_item(folder, kind, seed):
-    """As it goes in the row's column."""
+    """Write one item's files, and return its value for the row's column."""
     if kind == "video":
         return [write_item(folder, "image", 10 * seed + frame) for frame in range(4)]
     if kind == "image":
-        picture(seed).save(path := folder / f"{seed}.png")
+        image(seed).save(path := folder / f"{seed}.png")
         return str(path)
     with wave.open(str(path := folder / f"{seed}.wav"), "wb") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
@@ -134,18 +134,18 @@ def write_item(folder, kind, seed):
 
 
 def write_rows(folder, kind):
-    """Two with the same text, one with two items, and one with none."""
+    """Write two rows with the same text, one with two items, and one with none."""
     texts = [f"Look closely: <{kind}> what?"] * 2 + [f"<{kind}> or <{kind}>?", "Look closely: no."]
     seeds = [[1], [2], [1, 3], []]
     rows = [
-        tiny.row(text, **{f"{kind}s": [write_item(folder, kind, seed) for seed in own]})
-        for text, own in zip(texts, seeds, strict=True)
+        tiny.row(text, **{f"{kind}s": [write_item(folder, kind, seed) for seed in row_seeds]})
+        for text, row_seeds in zip(texts, seeds, strict=True)
     ]
     return tiny.write_rows(folder / f"{kind}.jsonl", rows)
 
 
-def own_inputs(processor, origin):
-    """From the row of the data file, by the processor alone."""
+def processor_inputs(processor, origin):
+    """Return the model's inputs for a row of the data file, made by the processor alone."""
     file, _, number = origin.rpartition(", row ")
     row, given = json.loads(Path(file).read_text().splitlines()[int(number) - 1]), {}
     pieces = enumerate(re.split("<(image|video|audio)>", row["prompt"][0]["content"]))
@@ -160,15 +160,15 @@ def own_inputs(processor, origin):
         about = [VideoMetadata(4, fps=2.0, frames_indices=[0, 1, 2, 3]) for _ in row["videos"]]
         given |= {"video_metadata": about, "do_sample_frames": False}
     if row.get("audios"):
-        sounds = (np.frombuffer(Path(x).read_bytes()[44:], "<i2") / 2**15 for x in row["audios"])
-        given |= {"audio": list(sounds), "sampling_rate": 16000}
+        clips = (np.frombuffer(Path(x).read_bytes()[44:], "<i2") / 2**15 for x in row["audios"])
+        given |= {"audio": list(clips), "sampling_rate": 16000}
     inputs = dict(processor(text=[text], **given, return_tensors="pt"))
     del inputs["attention_mask"]
     return inputs
 
 
-def own_logits(model, inputs, response):
-    """transformers counts placeholders, so only its embedding layer is shown a sampled one."""
+def response_logits(model, inputs, response):
+    """Return the logits. transformers counts placeholders, so only its embedding sees new ones."""
     prompt, inputs = inputs["input_ids"], dict(inputs)
     for name in {"input_ids", "token_type_ids", "mm_token_type_ids"} & inputs.keys():
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(response)))

@@ -1,4 +1,4 @@
-"""Pictures, video and audio, against transformers' own pass on each sample alone."""
+"""Runs with images, video and audio equal transformers' forward pass on each sample alone."""
 
 import contextlib
 import importlib.util
@@ -18,20 +18,19 @@ import tiny
 import tiny_media
 import torch
 import transformers
+from async_runs import COLOCATED, WithStaleTokens, resumed_from
 from PIL import Image
 from safetensors.torch import load_file
-from test_async import COLOCATED, assert_honest, resumed_from
-from test_vllm import VLLM
 
 from picoverl.cli import report
 from picoverl.cli.evaluate import evaluate
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
-from picoverl.extensions.media import decoders
-from picoverl.extensions.media import processing
-from picoverl.extensions.media import store
+from picoverl.extensions.media import decoders, processing, store
 
 pytestmark = pytest.mark.device
+VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
+    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 HAS_TORCHVISION = bool(importlib.util.find_spec("torchvision"))  # which Qwen's processors need
 CASES = ["idefics3 image", "gemma3 image", "qwen2_audio audio"]
 CASES += [
@@ -53,7 +52,7 @@ def job(toy, case="idefics3 image"):
 
 @contextlib.contextmanager
 def by_transformers(run):
-    """Makes the plain replay read each sample's media from the data file."""
+    """Make the plain replay read each sample's media from the data file."""
     processor = transformers.AutoProcessor.from_pretrained(run.folder / "hf")
 
     def load(_, path):
@@ -67,13 +66,13 @@ def by_transformers(run):
         return model.eval()
 
     def policy_of(model, sample, temperature):
-        inputs = tiny_media.own_inputs(processor, sample["origin"])
+        inputs = tiny_media.processor_inputs(processor, sample["origin"])
         assert inputs["input_ids"][0].tolist() == sample["prompt_ids"]
-        logits = tiny_media.own_logits(model, inputs, sample["response_ids"])
+        logits = tiny_media.response_logits(model, inputs, sample["response_ids"])
         return torch.distributions.Categorical(logits=replay.sampled(sample, logits) / temperature)
 
-    def keep_zeros(optimizer, own=torch.optim.AdamW.zero_grad):
-        own(optimizer, set_to_none=False)
+    def keep_zeros(optimizer, zero_grad=torch.optim.AdamW.zero_grad):
+        zero_grad(optimizer, set_to_none=False)
 
     with (
         mock.patch.multiple(replay, load=load, policy_of=policy_of),
@@ -87,8 +86,8 @@ def assert_replays(run):
         replay.assert_replays(run)
         model, (first, _, _, second, *_) = replay.load(None, run.folder / "hf"), run.rollouts(1)
         swapped = first | {"origin": second["origin"]}  # the same text, with other media
-        own, other = (replay.policy_outputs(model, x, 1.0)[0] for x in (first, swapped))
-    assert (own - other).abs().max() > 0.01
+        right, wrong = (replay.policy_outputs(model, x, 1.0)[0] for x in (first, swapped))
+    assert (right - wrong).abs().max() > 0.01
     towers = [x for name, x in run.gradients()[0].items() if "_tower" in name or ".vis" in name]
     assert run.config["actor"]["freeze_vision_tower"] or max(x.abs().max() for x in towers) > 0
 
@@ -116,7 +115,7 @@ def test_through_vllm(toy, case, ranks):
 @pytest.mark.slow
 @pytest.mark.skipif(HAS_TORCHVISION, reason="the tests above have Qwen's families")
 def test_qwens_families_with_torchvision(tmp_path):
-    """It is kept apart: beside a torch for the CPU, its wheel would break other programs."""
+    """Install it in a temporary folder, as its wheel breaks other users of a CPU-only torch."""
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", f"--target={tmp_path}"]
     subprocess.run([*pip, "torchvision==0.28.0"], check=True)
     tests = [
@@ -141,11 +140,16 @@ def test_qwens_families_with_torchvision(tmp_path):
 @pytest.mark.parametrize("case", [x for x in CASES if x.startswith(("gemma3", "qwen3_vl image"))])
 def test_conversations_that_are_carried_over(toy, case):
     run = toy.train(job(toy, case), toy.game, COLOCATED, "rollout.stop=[a,e,i,o,u,b,c,d,f,g,h,k,l]")
+    assert any(
+        sample["policy_versions"][0] < step - 1
+        for step in range(1, run.config["trainer"]["total_training_steps"] + 1)
+        for sample in run.rollouts(step)
+    ), "nothing is stale"
     with by_transformers(run):
-        assert_honest(run, is_carried=False)
+        replay.assert_replays(run, None, WithStaleTokens)
 
 
-def test_a_picture_is_encoded_once_for_its_group_and_a_sampled_placeholder_is_a_token(
+def test_an_image_is_encoded_once_for_its_group_and_a_sampled_placeholder_is_a_token(
     toy, monkeypatch
 ):
     import rollout
@@ -166,7 +170,7 @@ def test_a_picture_is_encoded_once_for_its_group_and_a_sampled_placeholder_is_a_
     assert_replays(run)
 
 
-def test_a_frozen_tower_and_all_around_the_run(toy, tmp_path, capfd):
+def test_a_run_with_a_frozen_tower_resumes_exports_evaluates_and_reports(toy, tmp_path, capfd):
     changes = f"""{job(toy)} actor.freeze_vision_tower=true trainer.save_freq=1
         data.val_files={toy.root}/media/image.jsonl"""
     run = toy.train(changes)
@@ -188,7 +192,7 @@ def test_a_frozen_tower_and_all_around_the_run(toy, tmp_path, capfd):
     assert (tmp_path / "page.html").read_text().count('src="data:image/png;base64,iVBOR') == 4
 
 
-def test_a_critic_and_lora_see_the_pictures(toy, tmp_path):
+def test_a_critic_and_lora_see_the_images(toy, tmp_path):
     changes = "algorithm.adv_estimator=gae model.lora_rank=2 trainer.save_freq=2"
     run = toy.train(job(toy), changes, "actor.use_kl_loss=true")
     for role in ("actor", "critic"):
@@ -215,7 +219,7 @@ def encoded(image, kind="PNG", **options):
 
 
 def test_every_form_gives_the_same_pixels_and_a_changed_file_is_noticed(toy, tmp_path):
-    image, path = tiny_media.picture(0), tmp_path / "a.png"
+    image, path = tiny_media.image(0), tmp_path / "a.png"
     image.save(path)
 
     def in_lines(item):
@@ -231,18 +235,18 @@ def test_every_form_gives_the_same_pixels_and_a_changed_file_is_noticed(toy, tmp
         as_data_set(item).to_parquet(tmp_path / "rows.parquet")
         assert torch.equal(pixels_of(toy, tmp_path / "rows.parquet"), expected)
     with mock.patch.object(datasets, "load_dataset", lambda *_: {"train": as_data_set(image)}):
-        assert torch.equal(pixels_of(toy, "someone/pictures"), expected)
-    tiny_media.picture(1).save(path)
+        assert torch.equal(pixels_of(toy, "someone/images"), expected)
+    tiny_media.image(1).save(path)
     assert not torch.equal(pixels_of(toy, in_lines(str(path))), expected)
     whole = pixels_of(toy, in_lines("a.png"), "data.mm_processor_kwargs.do_image_splitting=false")
     assert whole.shape[1] == 1 < expected.shape[1]
 
 
-def test_pictures_arrive_as_a_viewer_shows_them():
+def test_images_arrive_as_a_viewer_shows_them():
     def shown(image, kind="PNG", **options):
-        return np.asarray(decoders.image({"files": [io.BytesIO(encoded(image, kind, **options))]}))
+        return np.asarray(decoders.image(io.BytesIO(encoded(image, kind, **options))))
 
-    image, turned = tiny_media.picture(0), Image.Exif()
+    image, turned = tiny_media.image(0), Image.Exif()
     turned[0x0112] = 6  # to be turned clockwise
     assert (shown(image.rotate(90, expand=True), exif=turned) == np.asarray(image)).all()
     for mode, colour, kind, expected in [
@@ -255,7 +259,7 @@ def test_pictures_arrive_as_a_viewer_shows_them():
         assert shown(Image.new(mode, (2, 2), colour), kind)[0, 0].tolist() == expected
 
 
-def test_a_video_file_gives_two_frames_a_second_and_sound_is_resampled(tmp_path):
+def test_a_video_file_gives_two_frames_per_second_and_audio_is_resampled(tmp_path):
     with av.open(path := str(tmp_path / "a.mp4"), "w") as file:
         stream = file.add_stream("mpeg4", 10, width=32, height=16)
         for shade in range(0, 240, 8):
@@ -266,8 +270,8 @@ def test_a_video_file_gives_two_frames_a_second_and_sound_is_resampled(tmp_path)
     assert rate == pytest.approx(2) and frames.shape == (6, 16, 32, 3)
     assert frames.mean((1, 2, 3)) == pytest.approx([0, 48, 96, 136, 184, 232], abs=5)
     assert len(decoders.video({"files": [path], "nframes": 4})[0]) == 4
-    sound = decoders.audio({"files": [tiny_media.write_item(tmp_path, "audio", 0)]}, 8000)
-    assert sound[100:2400] == pytest.approx(0.305 * np.sin(np.arange(100, 2400) * 2 / 9), abs=0.01)
+    audio = decoders.audio(tiny_media.write_item(tmp_path, "audio", 0), 8000)
+    assert audio[100:2400] == pytest.approx(0.305 * np.sin(np.arange(100, 2400) * 2 / 9), abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +289,7 @@ def test_a_video_file_gives_two_frames_a_second_and_sound_is_resampled(tmp_path)
     ],
 )
 def test_bad_input_is_refused_with_its_row(toy, tmp_path, text, images, changes, words):
-    (tmp_path / "a.png").write_bytes(whole := encoded(tiny_media.picture(0)))
+    (tmp_path / "a.png").write_bytes(whole := encoded(tiny_media.image(0)))
     (tmp_path / "cut.png").write_bytes(whole[:200])
     if "9000" in words:
         Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
