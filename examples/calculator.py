@@ -1,4 +1,4 @@
-"""A tool. The expression is parsed and worked out here, and never run as Python."""
+"""A calculator tool. It evaluates the parsed expression itself, and never runs it as Python."""
 
 import ast
 import operator
@@ -25,7 +25,9 @@ def calculate(expression: str) -> str:
     if len(expression) > 200:
         raise ValueError("the expression is over 200 characters long")
     value = _value_of(ast.parse(expression.strip(), mode="eval").body)
-    return str(value.numerator) if value.denominator == 1 else f"{float(value):.10g}"
+    if value.denominator == 1:
+        return str(value.numerator)
+    return f"{float(value):.10g}"
 
 
 def _value_of(node: Any) -> Fraction:

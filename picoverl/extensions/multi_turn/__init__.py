@@ -1,1 +1,5 @@
-"""Tools and environments, which answer the model in a conversation."""
+"""Multi-turn rollouts, in which tools or an environment answer the model.
+
+Start with turn_loop.py, which works on token ids, and then interaction.py, which works on text.
+Worker processes import this package, so this file must import nothing.
+"""

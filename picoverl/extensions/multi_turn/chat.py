@@ -1,7 +1,7 @@
-"""The tokens between two of the model's turns, as its chat template would write them.
+"""Works out the tokens between two of the model's turns, as its chat template would write them.
 
 Templates may rewrite earlier turns, as Qwen3's does when it drops their reasoning. So the template
-never sees what was sampled: it gets a marker in its place, and only what follows that is used.
+never sees what was sampled: it gets a marker in its place, and only the text after that is used.
 """
 
 import json
@@ -15,62 +15,76 @@ from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
 from picoverl.prompts.tokens import Messages
 
-MARKER = "\ue000sampled\ue000"  # private-use characters, which no template treats specially
-_QUESTION = [{"role": "user", "content": "question"}]
+# These use private-use characters, which no template writes or treats specially.
+_MARKER = "\ue000sampled\ue000"
+_PROBE = "\ue001"
+
+_QUESTION = {"role": "user", "content": "question"}
+_SAMPLED_TURN = {"role": "assistant", "content": _MARKER}
 _CALL_ID = "123456789"  # some templates insist on nine characters
-_TURN = {"role": "assistant", "content": MARKER}
 
 
-def _calling(name: str, arguments: Any) -> dict[str, Any]:
-    call = {
-        "type": "function",
-        "id": _CALL_ID,
-        "function": {"name": name, "arguments": arguments},
-    }
+def _message_with_call(name: str, arguments: Any) -> dict[str, Any]:
+    function = {"name": name, "arguments": arguments}
+    call = {"type": "function", "id": _CALL_ID, "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 class Chat:
+    """A tokenizer's chat template. What it can do is found out by rendering examples."""
+
     def __init__(self, tokenizer: Any, stop_ids: Collection[int], options: dict[str, Any]) -> None:
-        self.tokenizer, self.stop_ids, self.options = tokenizer, stop_ids, options
+        self.tokenizer = tokenizer
+        self.stop_ids = stop_ids
+        self.options = options  # for the template
         self.reader = Reader(tokenizer, stop_ids)
-        self.special = self.reader.special
-        if not (tokenizer.chat_template and self._shows("user")):
+        if not (tokenizer.chat_template and self._shows_role("user")):
             raise ConfigError(
                 "rollout.multi_turn needs a chat template that can write several turns. "
                 "Set model.custom_chat_template, or use a chat model."
             )
         # Some templates show a reply only after a call, from which they take the tool's name.
-        shows_any_reply = self._shows("tool")
-        self.needs_call = not shows_any_reply and self._shows("tool", ["tool"])
-        self.has_tool_role = shows_any_reply or self.needs_call
-        ending = self.render([*_QUESTION, _TURN], add_generation_prompt=False).partition(MARKER)[2]
-        self.closers = tokenizer(ending, add_special_tokens=False)["input_ids"]
+        shows_bare_reply = self._shows_role("tool")
+        self.reply_needs_call = not shows_bare_reply and self._shows_role("tool", called=["tool"])
+        self.has_tool_role = shows_bare_reply or self.reply_needs_call
 
-    def _shows(self, role: str, called: Sequence[str] = ()) -> bool:
-        observation = {"role": role, "content": "\ue001"}
+        finished = self.render([_QUESTION, _SAMPLED_TURN], add_generation_prompt=False)
+        self.turn_end_ids = self._encode(finished.partition(_MARKER)[2])
+
+    def render(self, messages: Messages, **extra_options: Any) -> str:
+        options = {**self.options, "add_generation_prompt": True, **extra_options}
+        return tokens.render(messages, self.tokenizer, options)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    # What the template can do
+
+    def _shows_role(self, role: str, called: Sequence[str] = ()) -> bool:
+        """Return whether the template writes a message of this role after the model's turn."""
+        observation = {"role": role, "content": _PROBE}
         try:
-            return "\ue001" in self._after_the_turn(_QUESTION, [observation], called)
+            return _PROBE in self._text_after_turn([_QUESTION], [observation], called)
         except ValueError:
             return False
 
-    def render(self, messages: Messages, **more: Any) -> str:
-        options = {**self.options, "add_generation_prompt": True, **more}
-        return tokens.render(messages, self.tokenizer, options)
-
     def shows_tools(self, schemas: list[Any]) -> bool:
-        return self.render(_QUESTION, tools=schemas) != self.render(_QUESTION, tools=None)
+        return self.render([_QUESTION], tools=schemas) != self.render([_QUESTION], tools=None)
 
     def syntax(self, schemas: list[Any]) -> str | None:
-        """That in which the template writes a call, or else describes one. None if unknown."""
+        """Return the syntax in which the template writes a call, or else describes one.
+
+        Return None if it writes calls in a syntax that is not known.
+        """
         example = syntaxes.ToolCall("probing", {"first": "one", "second": "two"})
-        for arguments in (example.arguments, json.dumps(example.arguments)):
+        for arguments in (example.arguments, json.dumps(example.arguments)):  # templates differ
             with suppress(ValueError):
-                messages = [*_QUESTION, _calling(example.name, arguments)]
+                messages = [_QUESTION, _message_with_call(example.name, arguments)]
                 text = self.render(messages, tools=schemas, add_generation_prompt=False)
                 if example.name in text:
-                    return syntaxes.writing(example, text.rpartition("question")[2])
-        described = syntaxes.described_in(self.render(_QUESTION, tools=schemas))
+                    return syntaxes.syntax_of(text.rpartition(_QUESTION["content"])[2], example)
+
+        described = syntaxes.syntax_described_in(self.render([_QUESTION], tools=schemas))
         if described is None and self.shows_tools(schemas):
             notice(
                 "warning: the chat template lists tools, but shows no way to call one. Reading "
@@ -78,25 +92,14 @@ class Chat:
             )
         return described or "hermes"
 
-    def _after_the_turn(
-        self, prompt: Messages, observations: Messages, called: Sequence[str] = ()
-    ) -> str:
-        if prompt[-1]["role"] == "assistant":  # some templates refuse two in a row
-            prompt = prompt[:-1]
-        if not called:
-            return self.render([*prompt, _TURN, *observations]).partition(MARKER)[2]
-        turn = _calling(called[0], {"sampled": MARKER})
-        replies = [m | {"name": called[0], "tool_call_id": _CALL_ID} for m in observations]
-        text = self.render([*prompt, turn, *replies]).partition(MARKER)[2]
-        # The call ends at a stop token.
-        stops = [self.tokenizer.decode([each]) for each in self.stop_ids]
-        return text[min((text.find(x) for x in stops if x in text), default=len(text)) :]
+    # Between text and tokens
 
     def text_of(self, sampled: list[int]) -> str:
-        """Special tokens stay, since <tool_call> may be one."""
-        body = sampled[:-1] if sampled[-1] in self.stop_ids else sampled
-        size = len(self.tokenizer)
-        return str(self.tokenizer.decode([each for each in body if each < size]))
+        """Decode a turn without its stop token. Special tokens stay, as <tool_call> may be one."""
+        if sampled[-1] in self.stop_ids:
+            sampled = sampled[:-1]
+        vocab_size = len(self.tokenizer)  # a model may have more logits than this
+        return str(self.tokenizer.decode([token for token in sampled if token < vocab_size]))
 
     def ids_between(
         self,
@@ -106,29 +109,57 @@ class Chat:
         room: int = 2**30,
         called: Sequence[str] = (),
     ) -> list[int]:
-        """From the end of the model's turn to the start of its next one, unless far over `room`.
+        """Return the ids from the end of the model's turn to the start of its next one.
 
-        `called` names the tools that the turn has called.
+        Text far beyond `room` tokens is not tokenised. `called` names the tools that were called.
         """
         if observations[0]["role"] == "tool" and not self.has_tool_role:
-            replies = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in observations)
+            replies = []
+            for message in observations:
+                replies.append(f"<tool_response>\n{message['content']}\n</tool_response>")
             observations = [{"role": "user", "content": "\n".join(replies)}]
-        observations = [m | {"content": self._as_text(m["content"])} for m in observations]
-        text = self._after_the_turn(prompt, observations, called if self.needs_call else ())
-        ids = tokens.encode_enough(
-            lambda size: self.tokenizer(text[:size], add_special_tokens=False)["input_ids"],
-            max(room, 1024),
-            len(text),
-        )[0]
-        if last_sampled in self.stop_ids:  # the model has closed its turn already
-            end = next((index for index, each in enumerate(ids) if each in self.stop_ids), None)
-            if end is not None and not self.tokenizer.decode(ids[:end]).strip():
-                # In GLM's template the stop token opens the next turn, and says whose it is.
-                is_spare = ids[end] in self.closers or ids[end] == last_sampled
-                return ids[end + 1 :] if is_spare else ids
+        if not self.reply_needs_call:
+            called = ()
+        text = self._text_after_turn(prompt, list(map(self._escaped, observations)), called)
+
+        limit = max(room, 1024)
+        ids, _ = tokens.encode_enough(lambda size: self._encode(text[:size]), limit, len(text))
+        if last_sampled in self.stop_ids:
+            return self._without_turn_end(ids, last_sampled)
         return ids
 
-    def _as_text(self, content: str) -> str:
-        """A zero-width space keeps a tool's "<|im_end|>" from ending the turn."""
-        content = content.encode(errors="replace").decode()  # half a surrogate pair
-        return self.special.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", content)
+    def _text_after_turn(
+        self, prompt: Messages, observations: Messages, called: Sequence[str]
+    ) -> str:
+        """Return what the template writes after the content of a turn, with these observations."""
+        if prompt[-1]["role"] == "assistant":  # some templates refuse two of these in a row
+            prompt = prompt[:-1]
+        if not called:
+            return self.render([*prompt, _SAMPLED_TURN, *observations]).partition(_MARKER)[2]
+
+        messages = [*prompt, _message_with_call(called[0], {"sampled": _MARKER})]
+        for message in observations:
+            messages.append(message | {"name": called[0], "tool_call_id": _CALL_ID})
+        text = self.render(messages).partition(_MARKER)[2]
+        # Skip the rest of the made-up call, which ends at the first stop token.
+        end_of_call = len(text)
+        for stop_id in self.stop_ids:
+            position = text.find(self.tokenizer.decode([stop_id]))
+            if position >= 0:
+                end_of_call = min(end_of_call, position)
+        return text[end_of_call:]
+
+    def _without_turn_end(self, ids: list[int], sampled_stop: int) -> list[int]:
+        """Drop the template's own end of the turn, since the model has sampled a stop token."""
+        end = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
+        if end is None or self.tokenizer.decode(ids[:end]).strip():
+            return ids
+        if ids[end] in self.turn_end_ids or ids[end] == sampled_stop:
+            return ids[end + 1 :]
+        return ids  # in GLM's template, this stop token opens the next turn and gives its role
+
+    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Put a zero-width space in special tokens, so that a tool's "<|im_end|>" ends no turn."""
+        content = message["content"].encode(errors="replace").decode()  # for lone surrogates
+        content = self.reader.special.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", content)
+        return message | {"content": content}

@@ -1,316 +1,217 @@
-"""The other side of a conversation. Tools answer a message that calls them; the environment
-answers any other. rollout.py has the loop that takes turns with it."""
+"""Answers the model's turns: tools answer a turn that calls them, and the environment any other.
 
-from __future__ import annotations
+Each turn is answered in a thread of its own, so that turn_loop.py can go on generating.
+"""
 
 import copy
 import functools
 import math
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from multiprocessing.pool import AsyncResult, ThreadPool
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
+from config import Config
+from data import Prompt
 from picoverl.errors import ConfigError, notice, say
-from picoverl.models.source import ModelSource
-from picoverl.extensions.multi_turn import isolation
-from picoverl.extensions.multi_turn import syntaxes
-from picoverl.extensions.multi_turn import tool_classes
-from picoverl.extensions.multi_turn import tools
+from picoverl.extensions.multi_turn import isolation, syntaxes, tool_classes, tools
 from picoverl.extensions.multi_turn.chat import Chat
-from picoverl.extensions.multi_turn.environments import KEY, EnvironmentClass
-from picoverl.runner.threads import MAX_THREADS, Call, Threads
+from picoverl.extensions.multi_turn.environments import KEY, Environments
+from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, ToolCall
+from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
 from picoverl.prompts.tokens import Messages
+from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import CallError, Crash
-from picoverl.user_code import Outcome, as_text
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from config import Config
-    from data import Prompt
+from picoverl.runner.threads import MAX_THREADS, Executor
+from picoverl.user_code import as_text
 
 COUNTS = ("tool_calls", "malformed_calls", "unknown_tools", "surplus_calls", "errors", "timeouts")
+
+Observation = list[int] | None  # the token ids that follow a turn; None ends the conversation
 
 
 @dataclass(eq=False)
 class Dialogue:
-    """One sample's conversation, as text."""
+    """One sample's conversation, as text. Checkpoints store the fields under these names."""
 
     prompt: Prompt
-    seed: int  # the same for all samples of a group, so that they face the same game
-    messages: Messages = field(default_factory=list)  # after the prompt's
+    seed: int  # the same for all samples of a group, so that they play the same game
+    messages: Messages = field(default_factory=list)  # those after the prompt
     unread: Messages = field(default_factory=list)  # observations that no turn has followed yet
-    reward: float = 0.0
+    reward: float = 0.0  # from the environment
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in a copy
-    environment: bool | None = None  # whether it has one. `Interaction` holds it, by the key
-    history: list[tuple[str, list[Any], dict[str, Any]]] = field(default_factory=list)  # its calls
-    opening: str = ""  # what its reset has added to the prompt
-    tool_rewards: list[float] = field(default_factory=list)
-    is_lost: bool = False  # its environment has gone with its process
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # it finds its environment by this
+    environment: bool | None = None  # true once it has had one
+    # The name, args and kwargs of each call of the environment, to repeat after a resume.
+    history: list[tuple[str, list[Any], dict[str, Any]]] = field(default_factory=list)
+    opening: str = ""  # the text that the environment's reset has added to the prompt
+    tool_rewards: list[float] = field(default_factory=list)  # from tool classes
+    is_lost: bool = False  # whether the process that held its environment has died
     last_heard: list[int] = field(default_factory=list)  # the ids of the latest observation
-    called: list[str] = field(default_factory=list)  # the tools of the latest turn
+    called: list[str] = field(default_factory=list)  # the tools that the latest turn has called
 
-    def record(self) -> tuple[Messages, dict[str, float]]:
-        """As in verl, num_turns counts the prompt, the model's turns and the answers to them."""
-        own_turns = sum(message["role"] == "assistant" for message in self.messages)
-        return self.messages, {"reward": self.reward, "num_turns": 2 * own_turns, **self.counts}
+    def totals(self) -> dict[str, float]:
+        """Return the reward and the counts, for the batch."""
+        model_turns = sum(message["role"] == "assistant" for message in self.messages)
+        # As in verl, num_turns counts the prompt, the model's turns and the answers between them.
+        return {"reward": self.reward, "num_turns": 2 * model_turns, **self.counts}
 
 
 class Turn(NamedTuple):
+    """A turn that the model has finished."""
+
     dialogue: Dialogue
-    sampled: list[int]
-    is_last: bool  # by the limit on turns
-    room: int  # tokens that the sample may still take
-
-
-def _method(name: str, /, **arguments: Any) -> None:
-    """Never called. It marks a tool that is a method of the conversation's environment."""
-
-
+    ids: list[int]
+    is_last: bool  # whether it reaches the limit on turns
+    remaining_tokens: int  # of data.max_response_length
 
 
 class Interaction:
+    """A run's tools and environment."""
+
     def __init__(self, config: Config, policy: ModelSource) -> None:
         self.cfg = cfg = config.rollout.multi_turn
-        self.data = config.data
-        self.max_turns = min(
-            cfg.max_assistant_turns or math.inf, (cfg.max_user_turns or math.inf) + 1
-        )
-        self.kind = EnvironmentClass(cfg.environment) if cfg.environment.path else None
-        self.environment: Any = self.kind and self.kind.cls
-        self.opens_conversations = bool(self.kind and self.kind.resets)
-        if self.kind and "reset" in self.kind.methods and not self.kind.resets:
-            notice(f"warning: {self.kind.name} has a reset, which only {KEY}.call_reset calls.")
-        self.instances: dict[str, Any] = {}  # the live environments, by their dialogues' keys
-        self.runner: Threads | isolation.Processes = Threads(bool(self.kind and self.kind.is_async))
-        offered = tools.Tools(cfg.function_tool_path)
-        classes = getattr(cfg, "tool_config_path", None)  # an older fork has no such settings
-        if getattr(cfg, "isolation", None) == "process":
-            self._isolate(offered, classes)
-        if classes:
-            offered.add_classes(classes)
-        for name, method in self.kind.tools.items() if self.kind else ():
-            offered.add(KEY, tools.schema_of(KEY, method), functools.partial(_method, name))
-        self.tools, self.schemas = offered if offered.schemas else None, offered.schemas
-        options = config.data.apply_chat_template_kwargs
-        self.chat = Chat(policy.tokenizer, policy.stop_ids, options)
-        if self.tools:
-            self.tools.syntax = syntaxes.SYNTAXES[self._syntax(cfg.format)]
-            if not self.chat.shows_tools(self.schemas):
-                template = policy.tokenizer.get_chat_template()
-                policy.tokenizer.chat_template = tools.prelude(self.tools.syntax) + template
-        self.errors_shown: set[str] = set()
+        self.data_cfg = config.data
+        max_answers = cfg.max_user_turns or math.inf
+        self.max_turns = min(cfg.max_assistant_turns or math.inf, max_answers + 1)
+        self.turn_threads = Executor(MAX_THREADS)
+        self.errors_shown: set[str] = set()  # by their class's name
 
-    def _syntax(self, chosen: str) -> str:
-        key, own = "rollout.multi_turn.format", self.chat.syntax(self.schemas)
-        if chosen == "auto" and own is None:
+        self.isolation: isolation.Isolation = isolation.InThreads(cfg.timeout)
+        if cfg.isolation == "process":
+            files = list(filter(None, [cfg.function_tool_path, cfg.environment.path]))
+            self.isolation = isolation.InProcesses(cfg.timeout, files, cfg.tool_config_path)
+        self.environments: Environments | None = None
+        if cfg.environment.path:
+            self.environments = Environments(cfg.environment, self.isolation)
+        self.calls_reset = bool(self.environments and self.environments.calls_reset)
+        self.tools = self._load_tools()
+        self.schemas = [tool.schema for tool in self.tools.values()]
+
+        tokenizer = policy.tokenizer
+        self.chat = Chat(tokenizer, policy.stop_ids, config.data.apply_chat_template_kwargs)
+        if self.tools:
+            self.syntax = SYNTAXES[self._syntax_name()]
+            if not self.chat.shows_tools(self.schemas):
+                template = tokenizer.get_chat_template()
+                tokenizer.chat_template = tools.with_tools_in_system_message(template, self.syntax)
+
+    def _load_tools(self) -> dict[str, tools.Tool]:
+        found = []
+        if self.cfg.function_tool_path:
+            found += tools.from_functions(self.cfg.function_tool_path)
+        if self.cfg.tool_config_path:
+            found += tools.from_classes(self.cfg.tool_config_path)
+        if self.environments:
+            found += self.environments.tools()
+
+        by_name = {}
+        for tool in found:
+            if tool.name in by_name:
+                raise ConfigError(
+                    f"{tool.key}: there is another tool named {tool.name}. Rename one."
+                )
+            by_name[tool.name] = tool
+        return by_name
+
+    def _syntax_name(self) -> str:
+        """Return the syntax that the format setting names, or else that of the chat template."""
+        key, chosen = "rollout.multi_turn.format", self.cfg.format
+        detected = self.chat.syntax(self.schemas)
+        if chosen != "auto":
+            if chosen != detected and self.chat.shows_tools(self.schemas):
+                other = detected or "another"
+                notice(f"warning: {key} is {chosen}, but the chat template's is {other}.")
+            return chosen
+        if detected is None:
             raise ConfigError(
                 f"{key}: the chat template writes a tool call in a syntax that is none of "
-                f"{', '.join(syntaxes.SYNTAXES)}. Set model.custom_chat_template to one that does, "
+                f"{', '.join(SYNTAXES)}. Set model.custom_chat_template to one that does, "
                 "or name the syntax that your prompt asks for."
             )
-        if chosen not in ("auto", own) and self.chat.shows_tools(self.schemas):
-            notice(f"warning: {key} is {chosen}, but the chat template's is {own or 'another'}.")
-        return str(own) if chosen == "auto" else chosen
-
-    def _isolate(self, offered: tools.Tools, classes: str | None) -> None:
-        tool_file, environment = self.cfg.function_tool_path, self.cfg.environment
-        self.runner = isolation.Processes(
-            list(filter(None, [tool_file, environment.path])), classes
-        )
-        for name in offered.functions:
-            offered.functions[name] = functools.partial(isolation.use_tool, str(tool_file), name)
-        if environment.path:
-            where = (environment.path, environment.name)
-            self.environment = functools.partial(isolation.Environment, *where)
+        return detected
 
     def check_columns(self, columns: Collection[str]) -> None:
-        if self.kind:
-            self.kind.check_reset(columns)
+        """Raise if the environment needs a column that the data lacks."""
+        if self.environments:
+            self.environments.check_columns(columns)
 
-    @functools.cached_property
-    def threads(self) -> ThreadPool:
-        """Each takes one turn at a time, and mostly waits for its calls."""
-        return ThreadPool(MAX_THREADS)
-
-    def close(self) -> None:
-        if "threads" in vars(self):
-            vars(self).pop("threads").terminate()
-        self.runner.close()
-
-    # An environment's life
+    # Before the first turn
 
     def open(self, dialogues: Sequence[Dialogue]) -> list[str]:
-        """What each one's reset says."""
-        return self.threads.map(self._begin, dialogues, chunksize=1)
+        """Make and reset the dialogues' environments, and return the text from each `reset`."""
+        assert self.environments
+        futures = []
+        for dialogue in dialogues:
+            futures.append(self.turn_threads.submit(self.environments.open, dialogue))
+        return [future.result() for future in futures]
 
     def add_opening(self, dialogue: Dialogue, text: str) -> None:
+        """Append text to the last user message of a dialogue's prompt, and tokenise it again."""
         if not text:
             return
-        original: Any = dialogue.prompt
-        messages = copy.deepcopy(original.messages)
-        ([m for m in messages if m["role"] == "user"] or messages)[-1]["content"] += text
-        options, tokenizer = tokens.template_options(self.data, self.schemas), self.chat.tokenizer
+        messages = copy.deepcopy(dialogue.prompt.messages)
+        user_messages = [message for message in messages if message["role"] == "user"]
+        last_message = (user_messages or messages)[-1]
+        last_message["content"] += text
+
+        tokenizer = self.chat.tokenizer
+        options = tokens.template_options(self.data_cfg, self.schemas)
         (ids,) = tokens.encode([tokens.render(messages, tokenizer, options)], tokenizer)
-        if len(ids) > self.data.max_prompt_length:
+        if len(ids) > self.data_cfg.max_prompt_length:
             raise ConfigError(
-                f"{original.origin}: with the text of {KEY}'s reset, the prompt has {len(ids)} "
-                "tokens. Raise data.max_prompt_length."
+                f"{dialogue.prompt.origin}: with the text of {KEY}'s reset, the prompt has "
+                f"{len(ids)} tokens. Raise data.max_prompt_length."
             )
-        dialogue.prompt = replace(original, messages=messages, ids=torch.tensor(ids))
+        dialogue.prompt = replace(dialogue.prompt, messages=messages, ids=torch.tensor(ids))
         dialogue.opening = text
 
-    def _begin(self, dialogue: Dialogue) -> str:
-        """One that was under way in a checkpoint gets its earlier calls once more."""
-        if not self.kind or dialogue.key in self.instances:
-            return dialogue.opening
-        for_init, for_reset = self.kind.arguments(dialogue.prompt, dialogue.seed)
-        for_init = dialogue.history[0][2] if dialogue.history else for_init
-        make = functools.partial(self.environment, **copy.deepcopy(for_init))
-        self.instances[dialogue.key] = self._needed(dialogue, "__init__", make)
-        dialogue.environment = True
-        for name, arguments, options in dialogue.history[1:]:
-            self._run(
-                dialogue,
-                self._method(dialogue, name, *arguments, **options),
-                is_plain=name == "reset",
-            )
-        if dialogue.history:
-            return dialogue.opening
-        dialogue.history.append(("__init__", [], for_init))
-        if not self.kind.resets:
-            return ""
-        dialogue.history.append(("reset", [], for_reset))
-        text = self._needed(dialogue, "reset", self._method(dialogue, "reset", **for_reset))
-        return "" if text is None else as_text(text)
+    # Answering a turn
 
-    def _end(self, dialogue: Dialogue) -> None:
-        if self.kind and self.kind.is_asked_for_reward and not dialogue.is_lost:
-            reward = self._needed(dialogue, "get_reward", self._method(dialogue, "get_reward"))
-            if not (hasattr(reward, "__float__") and math.isfinite(reward)):
-                raise RuntimeError(
-                    f"{KEY}: on {dialogue.prompt.origin}, get_reward returned {reward!r}. "
-                    "Return a finite number."
-                )
-            dialogue.reward += float(reward)
-        outcome = self._close(dialogue.key, dialogue.is_lost)
-        if outcome.error:
-            self._failure(dialogue, outcome)
+    def start(self, turn: Turn) -> Future[Observation]:
+        """Start to answer a turn, and return at once."""
+        return self.turn_threads.submit(self._answer, turn)
 
-    def _close(self, key: str, is_lost: bool = False) -> Outcome:
-        instance, outcome = self.instances.pop(key, None), Outcome()
-        if hasattr(instance, "close") and not is_lost:
-            (outcome,) = self.runner.run_plain([Call(key, instance.close)], self.cfg.timeout)
-        self.runner.release(key)
-        return outcome
-
-    def close_all_but(self, keys: Collection[str]) -> None:
-        """For conversations that were dropped before their end."""
-        for key in {*self.instances, *self.runner.conversations()} - set(keys):
-            self._close(key)
-
-    def _method(self, dialogue: Dialogue, name: str, /, *arguments: Any, **options: Any) -> Any:
-        method = getattr(self.instances[dialogue.key], name)
-        return functools.partial(method, *arguments, **copy.deepcopy(options))
-
-    def _run(self, dialogue: Dialogue, function: Callable[[], Any], is_plain: bool) -> Outcome:
-        run = self.runner.run_plain if is_plain else self.runner.run
-        return run([Call(dialogue.key, function)], self.cfg.timeout)[0]
-
-    def _needed(self, dialogue: Dialogue, name: str, function: Callable[[], Any]) -> Any:
-        """Without its result there is no sample, so a failure ends the run."""
-        outcome = self._run(dialogue, function, is_plain=True)
-        if outcome.error:
-            what = f"Making {KEY}" if name == "__init__" else f"The {name} of {KEY}"
-            raise RuntimeError(f"{what} failed on {dialogue.prompt.origin}.") from outcome.error
-        return outcome.value
-
-    # A turn
-
-    def answer(self, turns: Sequence[Turn]) -> list[list[int] | None]:
-        """The ids that follow each turn, or None where the conversation is over."""
-        return self.threads.map(self._answer, turns, chunksize=1)
-
-    def start(self, turn: Turn) -> "AsyncResult[list[int] | None]":
-        """The same for one turn, without waiting."""
-        return self.threads.apply_async(self._answer, [turn])
-
-    def _answer(self, turn: Turn) -> list[int] | None:
-        dialogue, sampled, is_last, room = turn
-        self._begin(dialogue)
-        text = self.chat.text_of(sampled)
+    def _answer(self, turn: Turn) -> Observation:
+        dialogue = turn.dialogue
+        if self.environments:
+            self.environments.open(dialogue)
+        text = self.chat.text_of(turn.ids)
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
+
         dialogue.unread = []
-        if calls := self._calls(dialogue, text):
-            is_in_vain = is_last or room == 0  # nobody would read the replies
-            dialogue.unread = self._use_tools(dialogue, calls, is_in_vain)
-        elif self.kind and self.kind.has_step:  # after the last turn too, which may earn a reward
-            dialogue.unread = self._from_environment(dialogue, self._act(dialogue, "step", text))
-        has_more = dialogue.unread and not is_last and not dialogue.is_lost
-        if has_more:
-            between = (dialogue.prompt.messages, sampled[-1], dialogue.unread, room)
-            dialogue.last_heard = self.chat.ids_between(*between, dialogue.called)
-        if not has_more or len(dialogue.last_heard) >= room:
-            self._end(dialogue)
-        return dialogue.last_heard if has_more else None
+        if calls := self._parse_calls(dialogue, text):
+            will_be_read = not turn.is_last and turn.remaining_tokens > 0
+            dialogue.unread = self._call_tools(dialogue, calls, will_be_read)
+        elif self.environments and self.environments.has_step:
+            # The environment gets the last turn too, since that may earn a reward.
+            outcome = self.environments.act(dialogue, "step", text)
+            dialogue.unread = self._step_messages(dialogue, outcome)
 
-    def _act(self, dialogue: Dialogue, name: str, /, *arguments: Any, **options: Any) -> Outcome:
-        dialogue.history.append((name, list(arguments), options))
-        return self._run(dialogue, self._method(dialogue, name, *arguments, **options), False)
-
-    def _calls(self, dialogue: Dialogue, text: str) -> list[Any]:
-        if not self.tools:
-            return []
-        before = torch.tensor(dialogue.last_heard) if dialogue.last_heard else dialogue.prompt.ids
-        awaited = self.chat.reader.awaited(before, dialogue.prompt.messages + dialogue.messages)
-        written = syntaxes.calls_in(text, self.tools.syntax, awaited)
-        dialogue.called = [call.name if call else "unknown" for call in written]
-        return list(self.tools.bound(written, self.cfg.max_parallel_calls))
-
-    def _use_tools(self, dialogue: Dialogue, calls: list[Any], is_in_vain: bool) -> Messages:
-        """An environment's methods are called in order, and the other tools all at once."""
-        outcomes, others, kinds = {}, {}, [getattr(call, "func", None) for call in calls]
-        for index, (call, kind) in enumerate(zip(calls, kinds, strict=True)):
-            if kind is _method and not dialogue.is_lost:  # even in vain: it may earn a reward
-                outcomes[index] = self._act(dialogue, *call.args, **call.keywords)
-            elif kind is None and not is_in_vain:
-                outcomes[index] = call
-            elif kind is not _method and not is_in_vain:
-                is_class = kind is tool_classes.use
-                bound = functools.partial(call, dialogue.prompt.extra_info) if is_class else call
-                others[index] = Call(dialogue.key, bound, is_tool=True)
-        outcomes.update(
-            zip(others, self.runner.run([*others.values()], self.cfg.timeout), strict=True)
+        if not dialogue.unread or turn.is_last or dialogue.is_lost:
+            self._finish(dialogue)
+            return None
+        dialogue.last_heard = self.chat.ids_between(
+            dialogue.prompt.messages,
+            turn.ids[-1],
+            dialogue.unread,
+            turn.remaining_tokens,
+            dialogue.called,
         )
-        replies = []
-        for index, outcome in sorted(outcomes.items()):
-            if kinds[index] is tool_classes.use:
-                text, reward = outcome.value or ("", 0.0)  # as in verl, a failure earns 0
-                dialogue.tool_rewards += [] if reward is None else [reward]
-                outcome = outcome._replace(value=text)
-            replies += self._from_tool(dialogue, outcome)
-        return [] if is_in_vain else replies
+        if len(dialogue.last_heard) >= turn.remaining_tokens:  # the turn loop will cut it off
+            self._finish(dialogue)
+        return dialogue.last_heard
 
-    def _from_tool(self, dialogue: Dialogue, outcome: Outcome | tools.BadCall) -> Messages:
-        if isinstance(outcome, tools.BadCall):
-            kind, reason = outcome.args
-            dialogue.counts[kind] += 1
-            return [{"role": "tool", "content": f"Error: {reason}."}]
-        dialogue.counts["tool_calls"] += 1
-        reply = self._failure(dialogue, outcome) if outcome.error else as_text(outcome.value)
-        limit, side = self.cfg.max_tool_response_length, self.cfg.tool_response_truncate_side
-        return [{"role": "tool", "content": tools.shortened(reply, limit, side)}]
-
-    def _from_environment(self, dialogue: Dialogue, outcome: Outcome) -> Messages:
+    def _step_messages(self, dialogue: Dialogue, outcome: Outcome) -> Messages:
+        """Add the reward of an environment's step, and return its observation unless it is done."""
         if outcome.error:
-            return [{"role": "user", "content": self._failure(dialogue, outcome)}]
+            return [{"role": "user", "content": self._report_failure(dialogue, outcome)}]
         try:
-            observation, reward, done = outcome.value
+            observation, reward, is_done = outcome.value
             if not math.isfinite(reward):
                 raise ValueError
         except (TypeError, ValueError):
@@ -319,25 +220,160 @@ class Interaction:
                 "Return (observation, reward, done), with a finite reward."
             ) from None
         dialogue.reward += float(reward)
-        return [] if done else [{"role": "user", "content": as_text(observation)}]
+        if is_done:
+            return []
+        return [{"role": "user", "content": as_text(observation)}]
 
-    def _failure(self, dialogue: Dialogue, outcome: Outcome) -> str:
+    # Calling tools
+
+    def _parse_calls(self, dialogue: Dialogue, text: str) -> list[ToolCall | None]:
+        """Return the calls in a turn, with None for each malformed one."""
+        if not self.tools:
+            return []
+        # The template may have opened a reasoning block just before the turn.
+        ids_before = dialogue.prompt.ids
+        if dialogue.last_heard:
+            ids_before = torch.tensor(dialogue.last_heard)
+        closer = self.chat.reader.awaited(ids_before, dialogue.prompt.messages + dialogue.messages)
+        calls = syntaxes.calls_in(text, self.syntax, closer)
+        dialogue.called = [call.name if call else "unknown" for call in calls]
+        return calls
+
+    def _call_tools(
+        self, dialogue: Dialogue, calls: list[ToolCall | None], will_be_read: bool
+    ) -> Messages:
+        """Make a turn's calls, count them, and return a reply to each."""
+        limit = self.cfg.max_parallel_calls
+        outcomes = self._run_calls(dialogue, calls[:limit], will_be_read)
+        if not will_be_read:
+            for outcome in outcomes.values():
+                self._reply_text(dialogue, outcome)  # only to count it
+            return []
+
+        replies = []
+        for index, call in enumerate(calls[:limit]):
+            if call is None:
+                dialogue.counts["malformed_calls"] += 1
+                replies.append(f"Error: write a call as {self.syntax.form}.")
+            elif call.name not in self.tools:
+                dialogue.counts["unknown_tools"] += 1
+                replies.append(f"Error: the tools are {', '.join(self.tools)}.")
+            else:
+                replies.append(self._reply_text(dialogue, outcomes[index]))
+        if len(calls) > limit:
+            dialogue.counts["surplus_calls"] += 1
+            replies.append(f"Error: at most {limit} at a time; the others were not made.")
+        return [{"role": "tool", "content": reply} for reply in replies]
+
+    def _run_calls(
+        self, dialogue: Dialogue, calls: list[ToolCall | None], will_be_read: bool
+    ) -> dict[int, Outcome]:
+        """Run the calls of known tools, and return their outcomes by index.
+
+        An environment's methods run first and in order, and then the other tools all at once. If
+        no reply will be read, only the methods run, since they may still earn a reward.
+        """
+        outcomes = {}
+        pending = {}  # a tool and its arguments, by index
+        for index, call in enumerate(calls):
+            if call is None or call.name not in self.tools:
+                continue
+            tool = self.tools[call.name]
+            try:
+                arguments = tool.typed_arguments(call.arguments)
+            except TypeError as error:
+                if will_be_read:
+                    outcomes[index] = Outcome(error=error)
+                continue
+            if tool.kind == "method":
+                assert self.environments
+                outcomes[index] = self.environments.act(dialogue, tool.name, **arguments)
+            elif will_be_read:
+                pending[index] = (tool, arguments)
+
+        functions = [self._bound(dialogue, *call) for call in pending.values()]
+        results = self.isolation.run_tools(dialogue.key, functions)
+        for (index, (tool, _)), outcome in zip(pending.items(), results, strict=True):
+            if tool.kind == "class":
+                reply = outcome.value or tool_classes.Reply("", 0.0)  # as in verl, failure earns 0
+                if reply.reward is not None:
+                    dialogue.tool_rewards.append(reply.reward)
+                outcome = outcome._replace(value=reply.text)
+            outcomes[index] = outcome
+        return outcomes
+
+    def _bound(
+        self, dialogue: Dialogue, tool: tools.Tool, arguments: dict[str, Any]
+    ) -> isolation.Function:
+        if tool.kind == "class":
+            return functools.partial(tool.function, dialogue.prompt.extra_info, **arguments)
+        if self.cfg.isolation == "process":
+            path = str(self.cfg.function_tool_path)
+            return functools.partial(isolation.call_tool, path, tool.name, **arguments)
+        return functools.partial(tool.function, **arguments)
+
+    def _reply_text(self, dialogue: Dialogue, outcome: Outcome) -> str:
+        """Count a tool call, and return the text that the model is shown for it."""
+        dialogue.counts["tool_calls"] += 1
+        text = as_text(outcome.value)
+        if outcome.error:
+            text = self._report_failure(dialogue, outcome)
+        limit = self.cfg.max_tool_response_length
+        return tools.shortened(text, limit, self.cfg.tool_response_truncate_side)
+
+    def _report_failure(self, dialogue: Dialogue, outcome: Outcome) -> str:
+        """Count a failed call, warn of the first of its kind, and return the text for the model."""
         dialogue.counts["timeouts" if outcome.timed_out else "errors"] += 1
-        error, in_threads = outcome.error, isinstance(self.runner, Threads)
+        error = outcome.error
         kind, message = type(error).__name__, str(error)
-        if isinstance(error, CallError):
+        if isinstance(error, CallError):  # it was raised in a worker
             kind, message = error.kind, error.message
-        if not in_threads and dialogue.environment is not None:
-            dialogue.is_lost |= outcome.timed_out or isinstance(error, Crash)
-        words = f"{kind}: {message}"
-        if kind not in self.errors_shown:  # it may be the user's mistake, and not the model's
+        description = f"{kind}: {message}"
+
+        in_processes = self.cfg.isolation == "process"
+        has_killed_worker = in_processes and (outcome.timed_out or isinstance(error, Crash))
+        if has_killed_worker and dialogue.environment:
+            dialogue.is_lost = True
+
+        if kind not in self.errors_shown:  # the mistake may be the user's, and not the model's
             self.errors_shown.add(kind)
-            then = "Its conversation ends" if dialogue.is_lost else "The model is told"
-            is_about_threads = in_threads and (outcome.timed_out or "thread" in message)
-            say(  # on whichever rank it happens
+            effect = "Its conversation ends" if dialogue.is_lost else "The model is told"
+            warning = (
                 f"warning: a tool or the environment failed on {dialogue.prompt.origin} with "
-                f"{words[:200]!r}. {then}, and multi_turn/* counts such failures."
-                + " Calls share one interpreter: try rollout.multi_turn.isolation=process."
-                * is_about_threads
+                f"{description[:200]!r}. {effect}, and multi_turn/* counts such failures."
             )
-        return f"Error: {words}"
+            if not in_processes and (outcome.timed_out or "thread" in message):
+                warning += " Calls share one interpreter: try rollout.multi_turn.isolation=process."
+            say(warning)  # on whichever rank it happens
+        return f"Error: {description}"
+
+    # After the last turn
+
+    def _finish(self, dialogue: Dialogue) -> None:
+        if self.environments:
+            dialogue.reward += self.environments.final_reward(dialogue)
+        outcome = self._release(dialogue.key, dialogue.is_lost)
+        if outcome.error:
+            self._report_failure(dialogue, outcome)
+
+    def _release(self, key: str, is_lost: bool = False) -> Outcome:
+        """Close a dialogue's environment, and free its thread or process."""
+        outcome = Outcome()
+        if self.environments:
+            outcome = self.environments.close(key, is_lost)
+        self.isolation.release(key)
+        return outcome
+
+    def close_all_but(self, keys: Collection[str]) -> None:
+        """Release the dialogues that have been dropped before their end: all but these."""
+        held = set(self.isolation.keys())
+        if self.environments:
+            held.update(self.environments.instances)
+        for key in held.difference(keys):
+            self._release(key)
+
+    def close(self) -> None:
+        """End all threads and worker processes. Any later turn starts new ones."""
+        self.turn_threads.close()
+        self.turn_threads = Executor(MAX_THREADS)
+        self.isolation.close()

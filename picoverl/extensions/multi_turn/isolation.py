@@ -1,46 +1,90 @@
-"""rollout.multi_turn.isolation=process: each conversation has a worker process to itself.
+"""Decides where tools and environments run, as rollout.multi_turn.isolation says.
 
-The rank holds stand-ins for the tools and the environment. They are pickled, and called there.
+`InThreads` and `InProcesses` have the same methods. In both, `key` names a conversation, and a
+function to run takes no arguments.
+
+Worker processes import this module, so it must not import torch.
 """
 
 import functools
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from picoverl import user_code
 from picoverl.extensions.multi_turn import tool_classes
-from picoverl.runner.threads import Call
+from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import Pool
-from picoverl.user_code import Outcome, as_text
+from picoverl.runner.threads import Threads, run_on_loop_thread
+from picoverl.user_code import as_text
+
+Function = Callable[[], Any]
 
 
-class Processes:
-    def __init__(self, files: Sequence[str], classes: str | None = None) -> None:
-        self.files, self.classes, self.lock = files, classes, threading.Lock()
-        self.pool: Pool | None = None  # not before it is needed, as --check never does
+class InThreads:
+    """An environment keeps one thread for life, as a database connection may demand."""
 
-    def run(self, calls: Sequence[Call], timeout: float) -> list[Outcome]:
-        if not calls:
-            return []
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.threads = Threads()
+
+    def run_tools(self, key: str, functions: Sequence[Function]) -> list[Outcome]:
+        return self.threads.run(functions, self.timeout)  # all at once, each in a new thread
+
+    def run_method(self, key: str, function: Function, on_event_loop: bool = False) -> Outcome:
+        """Call a method of the environment, on its own thread or on that of the event loop."""
+        if on_event_loop:
+            return run_on_loop_thread(function, self.timeout)
+        return self.threads.run([function], self.timeout, [key])[0]
+
+    def keys(self) -> list[str]:
+        return self.threads.keys()
+
+    def release(self, key: str) -> None:
+        self.threads.release(key)
+
+    def close(self) -> None:
+        self.threads.close()
+
+
+class InProcesses:
+    """Each conversation has a worker process to itself, which makes its calls one by one.
+
+    Functions are pickled, so they must be the proxies below, and not the user's own.
+    """
+
+    def __init__(self, timeout: float, python_files: list[str], yaml_file: str | None) -> None:
+        self.timeout = timeout
+        self.python_files = python_files
+        self.yaml_file = yaml_file  # it lists tool classes
+        self.pool: Pool | None = None  # it starts at the first call, so --check starts none
+        self.lock = threading.Lock()
+
+    def _started_pool(self) -> Pool:
         with self.lock:
             if not self.pool:
-                files = [*self.files, *filter(None, [self.classes])]
-                self.pool = Pool(_Importing(self.files, self.classes), 1, files)
-                self.pool.release(0)
-        keys = [each.conversation for each in calls]
-        outcomes = dict(self.pool.outcomes([each.function for each in calls], timeout, keys))
-        return [outcomes[index] for index in range(len(calls))]
+                files = list(filter(None, [*self.python_files, self.yaml_file]))
+                self.pool = Pool(_WorkerFunction(self.python_files, self.yaml_file), 1, files)
+                self.pool.release(0)  # free the pool's first worker for any conversation
+            return self.pool
 
-    run_plain = run
+    def run_tools(self, key: str, functions: Sequence[Function]) -> list[Outcome]:
+        if not functions:
+            return []
+        return self._started_pool().run(functions, self.timeout, [key] * len(functions))
 
-    def conversations(self) -> list[Any]:
-        return list(self.pool.workers) if self.pool else []
+    def run_method(self, key: str, function: Function, on_event_loop: bool = False) -> Outcome:
+        return self.run_tools(key, [function])[0]  # a worker has only one thread
 
-    def release(self, conversation: Hashable) -> None:
+    def keys(self) -> list[str]:
+        if not self.pool:
+            return []
+        return self.pool.keys()
+
+    def release(self, key: str) -> None:
         if self.pool:
-            self.pool.release(conversation)
+            self.pool.release(key)
 
     def close(self) -> None:
         if self.pool:
@@ -48,23 +92,27 @@ class Processes:
         self.pool = None
 
 
-# In a worker
+Isolation = InThreads | InProcesses
 
 
-class _Importing:
-    """Makes any call. Unpickling it imports the files, so that no call's time goes to that."""
+# The proxies, which run in a worker. They convert each result, since the user's may not pickle.
 
-    def __init__(self, files: Sequence[str], classes: str | None) -> None:
-        self.files, self.classes = files, classes
+
+class _WorkerFunction:
+    """Calls what it is sent. Unpickling it imports the user's files, outside any time limit."""
+
+    def __init__(self, python_files: list[str], yaml_file: str | None) -> None:
+        self.python_files = python_files
+        self.yaml_file = yaml_file
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for path in state["files"]:
+        for path in state["python_files"]:
             _module(path)
-        if state["classes"]:
-            tool_classes.load(state["classes"])
+        if state["yaml_file"]:
+            tool_classes.load(state["yaml_file"])
 
-    def __call__(self, call: Callable[[], Any]) -> Any:
-        return call()
+    def __call__(self, function: Function) -> Any:
+        return function()
 
 
 @functools.cache
@@ -72,52 +120,62 @@ def _module(path: str) -> Any:
     return user_code.load_module("rollout.multi_turn", path)
 
 
-def use_tool(path: str, name: str, /, **arguments: Any) -> Any:
-    return _then(getattr(_module(path), name)(**arguments), as_text)
+def call_tool(path: str, name: str, /, **arguments: Any) -> Any:
+    """Call a function of a user's file."""
+    function = getattr(_module(path), name)
+    return _converted(function(**arguments), as_text)
 
 
-class Environment:
-    """Stands for the one that this worker holds."""
+class EnvironmentProxy:
+    """Stands for the environment in a worker. It has no state, so the rank can hold a copy."""
 
-    real: Any = None
+    instance: Any = None  # the real one, in the worker
 
     def __init__(self, path: str, name: str, /, **inputs: Any) -> None:
-        Environment.real = getattr(_module(path), name)(**inputs)
+        EnvironmentProxy.instance = getattr(_module(path), name)(**inputs)
 
     def step(self, message: str) -> Any:
-        return _then(Environment.real.step(message), _as_plain_values)
+        return _converted(EnvironmentProxy.instance.step(message), _plain_step_result)
+
+    def close(self) -> Any:
+        instance = EnvironmentProxy.instance
+        EnvironmentProxy.instance = None
+        if hasattr(instance, "close"):
+            return _converted(instance.close(), lambda _: None)
+        return None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(_use_method, name)
-
-    def close(self) -> Any:
-        real, Environment.real = Environment.real, None
-        return _then(real.close(), lambda _: None) if hasattr(real, "close") else None
+        return functools.partial(_call_method, name)
 
 
-def _use_method(name: str, /, **arguments: Any) -> Any:
-    def plain(value: Any) -> Any:
+def _call_method(name: str, /, **arguments: Any) -> Any:
+    def convert(value: Any) -> Any:
+        if value is None:
+            return None
         if name == "get_reward" and hasattr(value, "__float__"):
             return float(value)
-        return None if value is None else as_text(value)
+        return as_text(value)
 
-    return _then(getattr(Environment.real, name)(**arguments), plain)
-
-
-def _then(result: Any, convert: Callable[[Any], Any]) -> Any:
-    """What goes back to the rank is converted first, as it may not pickle."""
-
-    async def later(result: Awaitable[Any]) -> Any:
-        return convert(await result)
-
-    return later(result) if inspect.isawaitable(result) else convert(result)
+    method = getattr(EnvironmentProxy.instance, name)
+    return _converted(method(**arguments), convert)
 
 
-def _as_plain_values(result: Any) -> Any:
+def _converted(result: Any, convert: Callable[[Any], Any]) -> Any:
+    """Apply `convert` to a function's result. For an async function, do so once it is awaited."""
+
+    async def await_and_convert(awaitable: Awaitable[Any]) -> Any:
+        return convert(await awaitable)
+
+    if inspect.isawaitable(result):
+        return await_and_convert(result)
+    return convert(result)
+
+
+def _plain_step_result(result: Any) -> Any:
     try:
         observation, reward, done = result
-        return as_text(observation), float(0 + reward), bool(done)
+        return as_text(observation), float(0 + reward), bool(done)  # the sum refuses a string
     except (TypeError, ValueError):
-        return repr(result)  # for the rank's complaint
+        return repr(result)  # the rank quotes it in its error

@@ -1,48 +1,59 @@
-"""What the built-in engine remembers from one turn of its conversations to the next."""
+"""The built-in engine's cache of keys and values from one turn of a conversation to the next."""
 
 import bisect
 from collections.abc import Iterable
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from picoverl.forward.packing import prompt_key
+from picoverl.forward.packing import common_length, prompt_key
+
+
+class _Entry(NamedTuple):
+    key: bytes  # `ids`, in a form that sorts
+    ids: Tensor
+    state: Any
 
 
 class PrefixCache:
-    """Token sequences, each with what a decoder has computed for it."""
+    """Token sequences, each with the state that a decoder has computed for it."""
 
     def __init__(self) -> None:
-        self.entries: list[tuple[bytes, Tensor, Any]] = []  # sorted
+        self.entries: list[_Entry] = []  # sorted by key
 
     def add(self, ids: Tensor, state: Any) -> None:
-        bisect.insort(self.entries, (prompt_key(ids), ids, state), key=lambda entry: entry[0])
+        bisect.insort(self.entries, _Entry(prompt_key(ids), ids, state), key=attrgetter("key"))
 
     def longest(self, ids: Tensor, can_cut: bool = True) -> tuple[int, Any]:
-        """The state of the sequence that starts most like `ids`, and for how many tokens it does.
+        """Return the length of the longest cached prefix of `ids`, and the state that holds it.
 
-        The last token is never among those, since its logits are wanted. Keys and values can be
-        cut back to a shorter sequence, and a recurrent layer's state cannot.
+        The prefix never includes the last token, whose logits are needed. `can_cut` says whether
+        part of a state is usable: that is so for keys and values, but not for a recurrent state.
         """
-        place = bisect.bisect(self.entries, prompt_key(ids), key=lambda entry: entry[0])
-        best = (0, None)
-        for _, known, state in self.entries[max(0, place - 1) : place + 1]:  # a neighbour has it
-            most = min(len(known), len(ids) - 1)
-            shared = int((known[:most] == ids[:most]).cumprod(0).sum())
-            if shared > best[0] and (can_cut or shared == len(known)):
-                best = (shared, state)
-        return best
+        place = bisect.bisect(self.entries, prompt_key(ids), key=attrgetter("key"))
+        best_length, best_state = 0, None
+        # In sorted order, the longest common prefix is with one of the two neighbours.
+        for entry in self.entries[max(0, place - 1) : place + 1]:
+            length = common_length(entry.ids, ids[:-1])
+            if length > best_length and (can_cut or length == len(entry.ids)):
+                best_length, best_state = length, entry.state
+        return best_length, best_state
 
     def take(self, ids: Tensor, can_cut: bool = True) -> tuple[int, Any]:
-        """As `longest`. A sequence that `ids` goes on from has served, and is dropped."""
-        shared, state = self.longest(ids, can_cut)
-        self.entries = [x for x in self.entries if x[2] is not state or len(x[1]) > shared]
-        return shared, state
+        """Return the result of `longest`, and drop its entry if `ids` continues all of it."""
+        length, state = self.longest(ids, can_cut)
+        self.entries = [
+            entry for entry in self.entries if entry.state is not state or len(entry.ids) > length
+        ]
+        return length, state
 
     def keep_for(self, sequences: Iterable[Tensor]) -> None:
-        """Drop what none of these goes on from."""
-        wanted = {id(self.longest(ids, can_cut=False)[1]) for ids in sequences if self.entries}
-        self.entries = [entry for entry in self.entries if id(entry[2]) in wanted]
-
-    def clear(self) -> None:
-        self.entries.clear()
+        """Drop the entries that none of these sequences continues."""
+        if not self.entries:
+            return
+        needed = set()
+        for ids in sequences:
+            _, state = self.longest(ids, can_cut=False)
+            needed.add(id(state))
+        self.entries = [entry for entry in self.entries if id(entry.state) in needed]

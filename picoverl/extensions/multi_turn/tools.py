@@ -1,27 +1,25 @@
-"""Tools, their schemas, and the calls that a message makes. This is also `picoverl.tools`."""
+"""Collects a run's tools, and checks the model's calls against their JSON schemas."""
 
+import ast
 import functools
 import inspect
+import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
-from transformers.utils import chat_template_utils as templates
+from transformers.utils import chat_template_utils
 
 from picoverl import user_code
 from picoverl.errors import ConfigError, first_line
-from picoverl.extensions.multi_turn import arguments
 from picoverl.extensions.multi_turn import tool_classes
-from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
-from picoverl.extensions.multi_turn.tool_classes import BaseTool as BaseTool
-from picoverl.extensions.multi_turn.tool_classes import OpenAIFunctionToolSchema as OpenAIFunctionToolSchema
-from picoverl.extensions.multi_turn.tool_classes import ToolResponse as ToolResponse
+from picoverl.extensions.multi_turn.syntaxes import Syntax, Unquoted
 from picoverl.prompts import tokens
 
 KEY = "rollout.multi_turn.function_tool_path"
 
-# Goes in front of a chat template that ignores `tools`, and describes them in the system message.
-_PRELUDE = r"""{%- if tools -%}
+_TEMPLATE_PRELUDE = r"""{%- if tools -%}
 {%- set has_system = messages[0].role == 'system' -%}
 {%- set system_text -%}
 {{ messages[0].content ~ '\n\n' if has_system else '' }}You can use these tools:
@@ -31,87 +29,159 @@ _PRELUDE = r"""{%- if tools -%}
 {%- set others = messages[1:] if has_system else messages -%}
 {%- set messages = [{'role': 'system', 'content': system_text}] + others -%}
 {%- endif -%}"""
+_LITERAL_ERRORS = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError)
 
 
-def prelude(syntax: Syntax) -> str:
-    return _PRELUDE.replace("CALL_FORM", syntax.form)
+class Tool(NamedTuple):
+    # A function of function_tool_path, a class of tool_config_path, or an environment's method.
+    kind: Literal["function", "class", "method"]
+    key: str  # the setting that names it
+    schema: dict[str, Any]
+    function: Callable[..., Any]
 
+    @property
+    def name(self) -> str:
+        return self.schema["function"]["name"]
 
-class BadCall(Exception):
-    """A call that cannot be made. The arguments are what to count it as, and what to reply."""
-
-
-class Tools:
-    """Every public function that the file itself defines, and whatever is added."""
-
-    def __init__(self, path: str | None = None) -> None:
-        self.functions: dict[str, Callable[..., Any]] = {}
-        self.schemas: list[Any] = []
-        self.syntax = SYNTAXES["hermes"]
-        if path is None:
-            return
-        module = user_code.load_module(KEY, path)
-        for name, value in vars(module).items():
-            is_function = inspect.isfunction(inspect.unwrap(value) if callable(value) else value)
-            is_own = is_function and value.__module__ == module.__name__ and name == value.__name__
-            if is_own and not name.startswith("_"):
-                self.add(KEY, schema_of(KEY, value), value)
-        if not self.functions:
-            raise ConfigError(f"{KEY}: {path} defines no public function. Write one there.")
-
-    def add(self, key: str, schema: Any, function: Callable[..., Any]) -> None:
-        """`key` is the setting that brings it."""
-        if (name := schema["function"]["name"]) in self.functions:
-            raise ConfigError(f"{key}: there is another tool named {name}. Rename one.")
-        self.functions[name] = function
-        self.schemas.append(schema)
-
-    def add_classes(self, path: str) -> None:
-        for name, tool in tool_classes.load(path).items():
-            function = functools.partial(tool_classes.use, path, name)
-            self.add(tool_classes.KEY, json.loads(json.dumps(tool.tool_schema)), function)
-
-    def bound(
-        self, calls: Sequence[ToolCall | None], most: int
-    ) -> Iterator[Callable[[], Any] | BadCall]:
-        for call in calls[:most]:
-            if call is None:
-                yield BadCall("malformed_calls", f"write a call as {self.syntax.form}")
-            elif call.name in self.functions:
-                yield self._with_arguments(call)
-            else:
-                yield BadCall("unknown_tools", f"the tools are {', '.join(self.functions)}")
-        if len(calls) > most:
-            yield BadCall("surplus_calls", f"at most {most} at a time; the others were not made")
-
-    def _with_arguments(self, call: ToolCall) -> Callable[[], Any]:
-        schema = self.schemas[list(self.functions).index(call.name)]
-        declared, given = schema["function"].get("parameters", {}).get("properties", {}), {}
-        for name, value in call.arguments.items():
+    def typed_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Convert a call's arguments to the types that the schema declares, or raise TypeError."""
+        declared = self.schema["function"].get("parameters", {}).get("properties", {})
+        converted = {}
+        for name, value in arguments.items():
             try:
-                given[name] = arguments.typed(value, declared.get(name, {}))
-            except TypeError as kinds:
-                return functools.partial(_refuse, f"{name} must be of the type {kinds}")
-        return functools.partial(self.functions[call.name], **given)
+                converted[name] = _typed(value, declared.get(name, {}))
+            except TypeError as expected_types:
+                raise TypeError(f"{name} must be of the type {expected_types}") from None
+        return converted
 
 
-def _refuse(reason: str) -> None:
-    """Fails as the tool itself does for an argument that it lacks."""
-    raise TypeError(reason)
+# Finding the tools
 
 
-def schema_of(key: str, function: Callable[..., Any]) -> Any:
+def from_functions(path: str) -> list[Tool]:
+    """Return a tool for each public function that a file defines, and does not merely import."""
+    module = user_code.load_module(KEY, path)
+    found = []
+    for name, value in vars(module).items():
+        if name.startswith("_") or not callable(value):
+            continue
+        is_function = inspect.isfunction(inspect.unwrap(value))
+        if is_function and value.__module__ == module.__name__ and value.__name__ == name:
+            found.append(Tool("function", KEY, schema_of(KEY, value), value))
+    if not found:
+        raise ConfigError(f"{KEY}: {path} defines no public function. Write one there.")
+    return found
+
+
+def from_classes(path: str) -> list[Tool]:
+    """Return a tool for each class in verl's YAML file."""
+    found = []
+    for name, instance in tool_classes.load(path).items():
+        schema = json.loads(json.dumps(instance.tool_schema))  # as plain dicts
+        function = functools.partial(tool_classes.call, path, name)
+        found.append(Tool("class", tool_classes.KEY, schema, function))
+    return found
+
+
+def schema_of(key: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """Return the JSON schema that transformers makes of a function's type hints and docstring."""
     try:
-        return templates.get_json_schema(function)
-    except (templates.DocstringParsingException, templates.TypeHintParsingException) as error:
+        return chat_template_utils.get_json_schema(function)
+    except (
+        chat_template_utils.DocstringParsingException,
+        chat_template_utils.TypeHintParsingException,
+    ) as error:
         raise ConfigError(
             f"{key}: {first_line(error).rstrip('.')}. A tool needs type hints, and a docstring "
             "with an Args: section. Start a helper's name with an underscore."
         ) from None
 
 
+# What the model is shown
+
+
+def with_tools_in_system_message(template: str, syntax: Syntax) -> str:
+    """Extend a chat template that ignores `tools`, so that its system message describes them."""
+    return _TEMPLATE_PRELUDE.replace("CALL_FORM", syntax.form) + template
+
+
 def shortened(reply: str, limit: int, side: str) -> str:
+    """Cut a reply to `limit` characters, and mark the cut."""
     if len(reply) <= limit:
         return reply
     start, end = tokens.truncate(reply, limit, side)
     return "...".join(filter(None, [start, "(truncated)", end]))
+
+
+# Converting an argument
+
+
+def _typed(value: Any, schema: dict[str, Any]) -> Any:
+    """Convert a value to a type that the schema allows, or raise a TypeError that lists those."""
+    members = _union_members(schema)
+    if isinstance(value, str) and all(member.get("type") == "string" for member in members):
+        return str(value)
+
+    allows_text = any(member.get("type", "string") == "string" for member in members)
+    readings = [value]
+    if isinstance(value, Unquoted) or (isinstance(value, str) and not allows_text):
+        parsed = _parsed(value)
+        readings = [str(value)]
+        if not isinstance(parsed, str):
+            readings.insert(0, parsed)
+    elif allows_text and not isinstance(value, str | None):
+        readings.append(json.dumps(value, ensure_ascii=False))
+
+    for reading, member in itertools.product(readings, members):
+        with suppress(TypeError, OverflowError):
+            return _as_type(reading, member)
+    if value is None:  # a hint such as `count: int = None` leaves null out of the schema
+        return None
+    raise TypeError(" or ".join(member["type"] for member in members))
+
+
+def _union_members(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """Split a schema into schemas of one type each, in the order in which to try them."""
+    members = []
+    for member in schema.get("anyOf", ()):
+        members += _union_members(member)
+    types = schema.get("type", [])
+    if isinstance(types, str):
+        types = [types]
+    for name in types:
+        members.append(schema | {"type": name})
+    if not members:
+        members.append({})  # any type will do
+    # "number" goes after "integer", since it would make a float of an integer.
+    members.sort(key=lambda member: member.get("type") == "number")
+    if schema.get("nullable"):
+        members.append({"type": "null"})
+    return members
+
+
+def _parsed(text: str) -> Any:
+    """Read a value as JSON or as Python prints it. Return the text itself if it is neither."""
+    for parse in (json.loads, ast.literal_eval, int):  # only `int` reads "007"
+        with suppress(*_LITERAL_ERRORS):
+            return parse(text.strip())
+    return text
+
+
+def _as_type(value: Any, schema: dict[str, Any]) -> Any:
+    """Convert a value to a schema's single type, or raise TypeError."""
+    match schema.get("type"), value:
+        case (None, _) | ("string", str()) | ("boolean", bool()) | ("null", None):
+            return value
+        case "integer", int() | float() if not isinstance(value, bool) and value % 1 == 0:
+            return int(value)
+        case "number", int() | float() if not isinstance(value, bool):
+            return float(value)
+        case "array", list() | tuple():
+            tuple_schemas = schema.get("prefixItems", ())
+            if tuple_schemas and len(tuple_schemas) == len(value):
+                return tuple(map(_typed, value, tuple_schemas))
+            return [_typed(item, schema.get("items", {})) for item in value]
+        case "object", dict():
+            item_schema = schema.get("additionalProperties", {})
+            return {name: _typed(item, item_schema) for name, item in value.items()}
+    raise TypeError

@@ -8,6 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import replace
 from typing import Any, Self
 
@@ -18,15 +19,13 @@ import rollout
 from config import Config
 from data import Batch, Prompt
 from picoverl import distributed, interrupt
-from picoverl.extensions.multi_turn.interaction import Dialogue, Turn
+from picoverl.extensions.multi_turn.interaction import Dialogue, Observation, Turn
 from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.models.weight_files import Weights
 from rollout import BuiltinEngine, Engine, Request, Response, Sampling, StreamingEngine
 
 SLICE_TOKENS = 128  # the built-in engine decodes this many before the loop looks for answers
 PATIENCE = 0.25  # seconds to wait for further answers, so that their next turns share a batch
-
-Observation = list[int] | None  # the token ids that follow a turn; None ends the conversation
 
 
 class Conversation:
@@ -57,7 +56,7 @@ class Conversation:
 
     @property
     def is_finished(self) -> bool:
-        """Return whether it ends on a finished turn. Between calls of `advance`, it is then over."""
+        """Return whether it ends on a finished turn. Outside `advance`, it is then over."""
         return len(self.ids) % 2 == 1 and not self.paused_at
 
     def all_ids(self) -> Tensor:
@@ -289,7 +288,7 @@ class _Answers:
         self.mesh = engine.mesh
         self.numbers = itertools.count()
         self.awaited: dict[int, Conversation] = {}
-        self.calls: dict[int, Any] = {}  # an `AsyncResult` for each, on the first rank
+        self.calls: dict[int, futures.Future[Observation]] = {}  # only on the first rank
         self.deadline = 0.0
 
     def ask(self, conversation: Conversation) -> None:
@@ -316,16 +315,16 @@ class _Answers:
         return [(self.awaited.pop(number), ids) for number, ids in observations.items()]
 
     def _finished_calls(self, wait: bool) -> dict[int, Observation]:
-        while wait and not any(call.ready() for call in self.calls.values()):
-            time.sleep(0.002)
+        calls = list(self.calls.values())
+        if wait and not any(call.done() for call in calls):
+            futures.wait(calls, return_when=futures.FIRST_COMPLETED)
             self.deadline = time.monotonic() + PATIENCE
         if wait or distributed.device().type == "cpu":  # a GPU with work to do must not idle
-            for call in self.calls.values():
-                call.wait(max(0.0, self.deadline - time.monotonic()))
+            futures.wait(calls, timeout=max(0.0, self.deadline - time.monotonic()))
         observations = {}
         for number in list(self.calls):
-            if self.calls[number].ready():
-                observations[number] = self.calls.pop(number).get()
+            if self.calls[number].done():
+                observations[number] = self.calls.pop(number).result()
         return observations
 
 

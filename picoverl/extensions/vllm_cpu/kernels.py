@@ -2,17 +2,15 @@
 
 That wheel holds all the Python of vLLM's CPU back end, so its own scheduler, prefix cache, models
 and weight loading run as they are. These functions replace internals of one release, which is
-why pyproject.toml pins it. Caches are [block, key-value head, offset in the block, head size].
+why pyproject.toml pins it. vLLM decides their signatures.
+
+A KV cache is [block, KV head, offset in the block, head size].
 """
 
 import functools
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Collection
+import math
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 import torch.nn.functional as F
@@ -20,90 +18,47 @@ from torch import Tensor
 
 from picoverl.forward.attention import AttentionOptions, attend, causal_bias
 
-_pictures: dict[int, list[tuple[int, int]]] = {}  # by request: each one's first and last token
+_image_spans: dict[int, list[tuple[int, int]]] = {}  # each image's first and last token, by request
 
 
 def install() -> None:
+    """Patch the imported vLLM to call the functions below."""
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.utils import cpu_triton_utils
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionMetadataBuilder
 
+    # Attention
     cpu_triton_utils._compute_slot_mapping_kernel_impl = find_slots
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # [] allows any
+    _record_image_spans(CPUAttentionMetadataBuilder)
+
+    # Recurrent layers
+    gdn_attention.register_cpu_gdn_attention_ops = lambda: None
+    vllm_operators: Any = torch.ops.vllm
+    vllm_operators.cpu_gdn_attention_core = gated_delta_net
+    ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
+
+    # Experts
     cpu_moe.cpu_prepack_moe_weight = lambda weight, _isa: weight.data
     cpu_moe.cpu_fused_moe = experts
     for kind in (cpu_moe.CPUUnquantizedExperts, *cpu_moe.CPUUnquantizedExperts.__subclasses__()):
         kind.output_alignment = kind.reduction_alignment = 1  # padded experts cannot be reloaded
-    gdn_attention.register_cpu_gdn_attention_ops = lambda: None
-    setattr(torch.ops.vllm, "cpu_gdn_attention_core", gated_delta_net)  # noqa: B010
-    ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
-    _note_pictures(CPUAttentionMetadataBuilder)
-    CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # means any
-    kernels: Any = torch.ops._C
-    kernels.init_cpu_memory_env = lambda _nodes: None
-    for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # looked up, but never called
-        setattr(kernels, name, None)
-    kernels.fused_gumbel_argmax = sample
-    kernels.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+
+    # Sampling, and the rest
+    c_operators: Any = torch.ops._C
+    c_operators.fused_gumbel_argmax = sample
+    c_operators.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
+    c_operators.init_cpu_memory_env = lambda _nodes: None
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # these are looked up, but never called
+        setattr(c_operators, name, None)
 
 
-def _note_pictures(builder: Any) -> None:
-    """In Gemma 3 the tokens of a picture see each other, which the CPU's backend is not told."""
-    build = inspect.unwrap(builder.build)
-
-    @functools.wraps(build)
-    def noting(self: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
-        _pictures.clear()
-        _pictures.update(common_attn_metadata.mm_req_doc_ranges or {})
-        return build(self, common_prefix_len, common_attn_metadata, **options)
-
-    builder.build = noting
-
-
-def allow_chunked_prompts() -> None:
-    """vLLM samples after each chunk of a prompt, and then winds the request's generator back.
-
-    Only a GPU's generator can do that, so here such a request draws nothing from its own.
-    """
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
-
-    def sample_tokens(runner: Any, *arguments: Any, **options: Any) -> Any:
-        generators, is_unfinished = runner.input_batch.generators, runner.discard_request_mask.np
-        aside = {row: generators.pop(row) for row in list(generators) if is_unfinished[row]}
-        try:
-            return super(CPUModelRunner, runner).sample_tokens(*arguments, **options)
-        finally:
-            generators.update(aside)
-
-    CPUModelRunner.sample_tokens = sample_tokens
-
-
-def import_models(architectures: Collection[str]) -> None:
-    """Else vLLM inspects each in a new process, which is slow and has none of our stand-ins."""
-    from vllm import ModelRegistry
-
-    for name in ModelRegistry.models.keys() & set(architectures):
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-
-
-def import_qwen3_5() -> None:
-    """Its file also holds the vision wrapper, and so imports torchvision, which text never uses."""
-    from vllm import ModelRegistry
-
-    is_absent = importlib.util.find_spec("torchvision") is None
-    absent = ["torchvision", "torchvision.transforms", "torchvision.transforms.v2"] * is_absent
-    sys.modules.update({name: MagicMock() for name in absent})
-    try:
-        models = importlib.import_module("vllm.model_executor.models.qwen3_5")
-    finally:
-        for name in absent:
-            del sys.modules[name]
-    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):  # else a new process imports it
-        ModelRegistry.register_model(name, getattr(models, name))
+# Attention
 
 
 def find_slots(
@@ -118,11 +73,12 @@ def find_slots(
     *_: Any,
     **__: Any,
 ) -> None:
-    """Write the place in the cache of each new token into `slots`."""
-    request = torch.repeat_interleave(query_start_loc.diff().long())
-    positions = positions[: len(request)]
-    blocks = block_table[request, positions // KV_CACHE_BLOCK_SIZE].long()
-    slots[: len(request)] = blocks * KV_CACHE_BLOCK_SIZE + positions % KV_CACHE_BLOCK_SIZE
+    """Write each new token's place in the cache into `slots`."""
+    request_of_token = torch.repeat_interleave(query_start_loc.diff().long())
+    count = len(request_of_token)
+    positions = positions[:count]
+    blocks = block_table[request_of_token, positions // KV_CACHE_BLOCK_SIZE].long()
+    slots[:count] = blocks * KV_CACHE_BLOCK_SIZE + positions % KV_CACHE_BLOCK_SIZE
 
 
 def write_cache(
@@ -157,33 +113,67 @@ def paged_attention(
     s_aux: Tensor | None,
     **_: Any,
 ) -> None:
+    """Attend from each request's new tokens to its cached ones, and write into `output`."""
     if not causal or alibi_slopes is not None:
         raise NotImplementedError("vLLM on a CPU has no ALiBi. Use rollout.name=hf.")
     window = sliding_window if sliding_window > 0 else None
     options = AttentionOptions(scale, window, softcap or None, s_aux)
-    block_size, starts = key_cache.shape[2], query_start_loc.tolist()
+    starts = query_start_loc.tolist()
     for request, length in enumerate(seq_lens.tolist()):
         start, end = starts[request : request + 2]
-        # Blocks that have left the window may hold anything by now, so they are not read.
-        first = max(0, length - (end - start) - window + 1) if window else 0
-        blocks = block_table[request, first // block_size : -(-length // block_size)]
-        visible = slice(first % block_size, first % block_size + length - first)
-        k, v = (
-            cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, visible]
-            for cache in (key_cache, value_cache)
-        )
+        queries = end - start
+        first_query = length - queries  # this and `first_key` are positions in the sequence
+        first_key = 0
+        if window:  # blocks that have left the window may have been reused
+            first_key = max(0, first_query - window + 1)
         q = query[start:end].transpose(0, 1)[None]
-        bias = causal_bias(end - start, length - first, window, q) if end - start > 1 else None
-        for left, right in _pictures.get(request, ()) if bias is not None else ():
-            rows = (max(0, x - length + end - start) for x in (left, right + 1))
-            bias[slice(*rows), max(0, left - first) : max(0, right + 1 - first)] = 0  # type: ignore[index]
+        k = _read_cache(key_cache, block_table[request], first_key, length)
+        v = _read_cache(value_cache, block_table[request], first_key, length)
+
+        bias = None  # a single query sees every key that was read
+        if queries > 1:
+            bias = causal_bias(queries, length - first_key, window, q)
+            for first, last in _image_spans.get(request, ()):
+                rows = slice(max(0, first - first_query), max(0, last + 1 - first_query))
+                columns = slice(max(0, first - first_key), max(0, last + 1 - first_key))
+                bias[rows, columns] = 0
         output[start:end] = attend(q, k, v, bias, options)[0].transpose(0, 1)
+
+
+def _read_cache(cache: Tensor, blocks: Tensor, start: int, end: int) -> Tensor:
+    """Return a range of a request's positions, as [1, KV head, position, head size]."""
+    block_size = cache.shape[2]
+    blocks = blocks[start // block_size : math.ceil(end / block_size)]
+    in_order = cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)
+    offset = start % block_size
+    return in_order[None, :, offset : offset + end - start]
+
+
+def _record_image_spans(builder: Any) -> None:
+    """Keep `_image_spans` current. In Gemma 3, the tokens of an image attend to each other."""
+    build = inspect.unwrap(builder.build)
+
+    @functools.wraps(build)
+    def record_and_build(
+        self: Any, common_prefix_len: int, common_attn_metadata: Any, **options: Any
+    ) -> Any:
+        _image_spans.clear()
+        _image_spans.update(common_attn_metadata.mm_req_doc_ranges or {})
+        return build(self, common_prefix_len, common_attn_metadata, **options)
+
+    builder.build = record_and_build
+
+
+# Recurrent layers
 
 
 def gated_delta_net(
     mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: Any
 ) -> None:
-    """The convolution and the delta rule, a token at a time, from each request's cached state."""
+    """Run the convolution and the delta rule from each request's cached state, token by token.
+
+    Gated DeltaNet: https://arxiv.org/abs/2412.06464
+    """
     from vllm.forward_context import get_forward_context
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
     from vllm.utils.torch_utils import _resolve_layer_name
@@ -192,21 +182,29 @@ def gated_delta_net(
     if context.attn_metadata is None:  # a dry run
         return
     layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
-    batch, (last_inputs, memories) = context.attn_metadata[layer.prefix], layer.kv_cache
-    last_inputs = last_inputs if is_conv_state_dim_first() else last_inputs.mT
+    batch = context.attn_metadata[layer.prefix]
+    last_inputs, memories = layer.kv_cache
+    if not is_conv_state_dim_first():
+        last_inputs = last_inputs.mT
     decay = (-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias)).exp()
-    rate, starts = b.float().sigmoid(), batch.non_spec_query_start_loc.tolist()
+    rate = b.float().sigmoid()
+
+    starts = batch.non_spec_query_start_loc.tolist()
     for request in range(batch.num_decodes + batch.num_prefills):
         start, end = starts[request : request + 2]
         slot = batch.non_spec_state_indices_tensor[request]
         if request >= batch.num_decodes and not batch.has_initial_state[request]:
-            last_inputs[slot], memories[slot] = 0, 0
+            last_inputs[slot] = 0
+            memories[slot] = 0
+
         inputs = torch.cat([last_inputs[slot], mixed_qkv[start:end].T], dim=1)
         last_inputs[slot] = inputs[:, end - start :]
         mixed = F.conv1d(inputs, layer.conv1d.weight, layer.conv1d.bias, groups=len(inputs))
-        q, k, v = (each[0].float() for each in layer.rearrange_mixed_qkv(F.silu(mixed).T))
-        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+        q, k, v = layer.rearrange_mixed_qkv(F.silu(mixed).T)
+        v = v[0].float()
+        q = _normalised(q[0], heads=v.shape[1])
+        k = _normalised(k[0], heads=v.shape[1])
+
         memory = memories[slot].float()  # [head, value size, key size]
         for t, token in enumerate(range(start, end)):
             memory = memory * decay[token, :, None, None]
@@ -216,12 +214,14 @@ def gated_delta_net(
         memories[slot] = memory
 
 
-def _activated(both: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        gate, up = both.chunk(2, dim=-1)
-        return F.silu(gate) * up
-    gate, up = both[:, ::2].clamp(max=7), both[:, 1::2].clamp(-7, 7)  # gpt-oss's, as vLLM fixes it
-    return gate * (1.702 * gate).sigmoid() * (up + 1)
+def _normalised(x: Tensor, heads: int) -> Tensor:
+    """Scale [token, head, size] to unit length, and repeat its heads to make this many."""
+    x = x.float()
+    x = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return x.repeat_interleave(heads // x.shape[1], dim=1)
+
+
+# Experts
 
 
 def experts(
@@ -231,28 +231,47 @@ def experts(
     down: Tensor,
     gate_and_up_bias: Tensor | None,
     down_bias: Tensor | None,
-    shares: Tensor,
+    router_weights: Tensor,
     chosen: Tensor,
     activation: str,
     _isa: str,
     is_weighted_already: bool,
 ) -> None:
-    """Each token through its chosen experts, summed by the router's shares."""
+    """Run each token through its chosen experts, and write their weighted sum into `output`."""
     if activation not in ("silu", "swigluoai") or is_weighted_already:
         raise NotImplementedError("vLLM on a CPU lacks these experts. Use rollout.name=hf.")
     total = torch.zeros(hidden.shape)  # `output` may share its memory with `hidden`
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
-        first, second = (None if x is None else x[expert] for x in (gate_and_up_bias, down_bias))
-        both = F.linear(hidden[tokens], gate_and_up[expert], first)
-        result = F.linear(_activated(both, activation), down[expert], second)
-        total.index_add_(0, tokens, result * shares[tokens, places, None])
+        projected = _expert_linear(hidden[tokens], gate_and_up, gate_and_up_bias, expert)
+        result = _expert_linear(_gated(projected, activation), down, down_bias, expert)
+        total.index_add_(0, tokens, result * router_weights[tokens, places, None])
     output.copy_(total)
 
 
+def _expert_linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    if biases is None:
+        return F.linear(x, weights[expert])
+    return F.linear(x, weights[expert], biases[expert])
+
+
+def _gated(gate_and_up: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+    # This is gpt-oss's activation, with the constants that vLLM's kernel has.
+    gate = gate_and_up[:, ::2].clamp(max=7)
+    up = gate_and_up[:, 1::2].clamp(-7, 7)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
+# Sampling
+
+
 def sample(logits: Tensor, seeds: Tensor) -> Tensor:
-    """A token for each row, by the inverse of its cumulative distribution."""
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
-    uniform = torch.stack([torch.rand(1, generator=each) for each in generators])
+    """Return a token for each row, by inverting the distribution's CDF."""
+    draws = []
+    for seed in seeds.tolist():
+        draws.append(torch.rand(1, generator=torch.Generator().manual_seed(seed)))
     cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)[:, 0]
+    return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]
