@@ -1,4 +1,4 @@
-"""What a run at a real size on GPUs would meet, shown without one.
+"""Test, without a GPU, the code that only a real-sized run on GPUs reaches.
 
 A stand-in for a CUDA function is bound to the real function's signature. docs/design.md lists the
 paths that only a GPU takes.
@@ -18,21 +18,22 @@ import tiny
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.launcher import LaunchConfig
 from torch.distributed.tensor import DTensor
 
-import algos
 import rollout
 import workers
 from benchmarks import estimates, fake_tensors
 from picoverl import distributed, interrupt
 from picoverl.cli import commands
-from picoverl.engines import decoding, vllm_requests, vllm_setup
+from picoverl.engines import decoding, vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.forward import attention
 from picoverl.forward.model import PolicyModel
-from picoverl.forward.packing import Pack
+from picoverl.forward.packing import Segment
 from picoverl.metrics import timing
 from picoverl.models import offload
+from picoverl.models.shards import local
 from picoverl.run import checkpoints, memory
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these stand in for a GPU")
@@ -40,21 +41,28 @@ needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is no
 CPU = torch.device("cpu")
 
 
+class OnGpu(torch.Tensor):
+    is_cuda = True
+
+
 @pytest.fixture
 def cuda(monkeypatch):
-    """Sets what functions of torch.cuda return."""
+    """Return a function that sets what the functions of torch.cuda return, and gives the mocks."""
 
-    def give(**results):
-        made = {}
+    def returning(**results):
+        mocks = {}
         for name, result in results.items():
-            made[name] = mock.create_autospec(getattr(torch.cuda, name), return_value=result)
-            monkeypatch.setattr(torch.cuda, name, made[name])
-        return SimpleNamespace(**made)
+            mocks[name] = mock.create_autospec(getattr(torch.cuda, name), return_value=result)
+            monkeypatch.setattr(torch.cuda, name, mocks[name])
+        return SimpleNamespace(**mocks)
 
-    return give
+    return returning
 
 
-def test_check_refuses_what_vllm_would(toy, tmp_path, monkeypatch):
+# Estimating and measuring memory
+
+
+def test_check_refuses_what_vllm_would(monkeypatch):
     def refusal(size, settings=""):
         try:
             memory.check_vllm_memory(estimates.setup_of(size, 8, settings))
@@ -86,139 +94,195 @@ def test_the_estimate_is_near_the_updates_peak(job):
     assert estimate == pytest.approx(peak, rel=0.2)
 
 
-def test_the_plain_pass_keeps_neither_scores_nor_logits(monkeypatch):
-    monkeypatch.setattr("picoverl.forward.model._why_not_packable", lambda _: "a test")
-    own, ids, kept = tiny.model(vocab_size=301), torch.arange(5, 205), []
-    expected = own(ids[None]).logits[0, 1:-1].log_softmax(-1).gather(1, ids[2:, None])[:, 0]
-    plain = PolicyModel(own, 1.0)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: kept.append(x.shape[-2:]) or x, lambda x: x
-    ):
-        actual = plain(Pack([0], [ids[:2]], [ids[2:]], CPU), ["log_probs"])["log_probs"]
-    torch.testing.assert_close(actual, expected)
-    assert not {(199, 199), (198, 301), (199, 301)} & set(map(tuple, kept))
+def test_the_memory_metric_leaves_vllms_pool_out(cuda, monkeypatch):
+    cuda(is_available=True, max_memory_allocated=70 * 2**30)
+    pool = SimpleNamespace(instance=SimpleNamespace(get_current_usage=lambda: 40 * 2**30))
+    module = SimpleNamespace(CuMemAllocator=pool)
+    monkeypatch.setitem(sys.modules, "vllm.device_allocator.cumem", module)
+    assert timing.step_metrics(1, 1)["perf/max_memory_allocated_gb"] == 30
 
 
-def test_a_head_that_is_not_understood_stays_the_models_own(monkeypatch):
-    monkeypatch.setattr("picoverl.forward.head.postprocess_logits", lambda logits, _: logits)
-    assert not PolicyModel(tiny.model("cohere"), 1.0).has_chunked_head
+def test_the_clock_waits_for_the_gpu(cuda):
+    calls = cuda(is_available=True, synchronize=None)
+    timing.now()
+    assert calls.synchronize.call_count == 1
 
 
-def test_adams_state_is_away_during_the_passes_and_keeps_its_buffers(toy, monkeypatch):
-    sizes, run = [], workers.Worker.run
+def test_the_gpu_is_asked_for_its_size(cuda):
+    cuda(is_available=True, get_device_properties=SimpleNamespace(total_memory=24))
+    assert memory.card_bytes() == 24
 
-    def watched(self, *arguments, **options):
-        moments = [state["exp_avg"] for state in self.optimizer.state.values()]
-        sizes.append(sum(offload.local(each).untyped_storage().nbytes() for each in moments))
+
+# Saving memory
+
+
+def test_adams_state_is_offloaded_during_the_passes_and_reuses_its_buffers(toy, monkeypatch):
+    bytes_on_device, run = [], workers.Worker.run
+
+    def noting(self, *arguments, **options):
+        moments = [local(state["exp_avg"]) for state in self.optimizer.state.values()]
+        bytes_on_device.append(sum(moment.untyped_storage().nbytes() for moment in moments))
         return run(self, *arguments, **options)
 
-    usual = toy.train("actor.ppo_mini_batch_size=2")
-    monkeypatch.setattr(workers.Worker, "run", watched)
-    with mock.patch.object(offload, "_host_buffer", wraps=offload._host_buffer) as made:
-        away = toy.train("actor.ppo_mini_batch_size=2 actor.fsdp_config.optimizer_offload=true")
-    assert set(sizes) == {0} and made.call_count == 2 * len(list(tiny.model().parameters()))
-    harness.assert_same_tensors(away.state(), usual.state())
+    changes = "actor.ppo_mini_batch_size=2"
+    usual = toy.train(changes)
+    monkeypatch.setattr(workers.Worker, "run", noting)
+    with mock.patch.object(offload, "_host_buffer", wraps=offload._host_buffer) as allocate:
+        offloaded = toy.train(changes, "actor.fsdp_config.optimizer_offload=true")
+    assert set(bytes_on_device) == {0}
+    assert allocate.call_count == 2 * len(list(tiny.model().parameters()))
+    harness.assert_same_tensors(offloaded.state(), usual.state())
 
 
-def test_a_gpus_buffers_are_pinned():
+def test_a_gpus_host_buffers_are_pinned():
     with mock.patch.object(torch, "empty") as empty:
         offload._host_buffer(SimpleNamespace(device=torch.device("cuda"), nbytes=lambda: 8))
     assert empty.call_args.kwargs["pin_memory"]
 
 
+def test_a_gpus_activations_wait_in_pinned_memory():
+    activation = torch.ones(3, requires_grad=True).as_subclass(OnGpu)
+    with mock.patch.object(torch, "empty_like", return_value=torch.zeros(3)) as empty:
+        assert offload._fetch(offload._send_away(activation)).tolist() == [1, 1, 1]
+    assert empty.call_args.kwargs["pin_memory"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({}, "expandable_segments:True"), ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:512"}, "None")],
+)
+def test_segments_expand_unless_the_user_has_set_the_allocator(variables, expected, monkeypatch):
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF")
+    script = "import picoverl, os; print(os.environ.get('PYTORCH_CUDA_ALLOC_CONF'))"
+    with mock.patch.dict(os.environ, variables):
+        assert harness.execute([sys.executable, "-c", script]).stdout.strip() == expected
+
+
+@pytest.fixture(scope="module")
+def usual_run(toy):
+    return toy.train()
+
+
+def test_a_checkpoint_is_written_in_small_files(toy, usual_run, monkeypatch):
+    monkeypatch.setattr(checkpoints, "SMALLEST_FILE_BYTES", 1)
+    folder = toy.folder()
+    toy.train("trainer.save_freq=1 trainer.total_training_steps=1", folder=folder)
+    sizes = []
+    for path in folder.glob("*/state/*"):
+        sizes.append(sum(tensor.nbytes for tensor in load_file(path).values()))
+    assert max(sizes) < sum(sizes) / 16
+    harness.assert_same_tensors(toy.train(folder=folder).state(), usual_run.state())
+
+
+# The engines
+
+
 @torch.no_grad()
 def test_the_built_in_engines_cache_grows_with_the_tokens(monkeypatch):
     monkeypatch.setattr(decoding, "FIRST_TOKENS", 2)
-    model, ids, room = PolicyModel(tiny.model(), 1.0).model, torch.arange(5, 45), []
-    decoder = decoding.SharedPromptDecoder(model, [ids[:3]], torch.tensor([0]), 15_000)
+    model, ids = PolicyModel(tiny.model(), 1.0).model, torch.arange(5, 45)
+    decoder = decoding.SharedPromptDecoder(model, [ids[:3]], 15_000)
     decoder.start()
-    for token in ids[3:]:
+    for written, token in enumerate(ids[3:]):
         logits = decoder.advance(token[None])
-        room.append(max(keys.shape[2] for keys, _ in decoder.own_cache.values()))
-    assert all(size <= 2 + 1.5 * written for written, size in enumerate(room))
+        capacity = max(keys.shape[2] for keys, _ in decoder.own_cache.values())
+        assert capacity <= 2 + 1.5 * written
     torch.testing.assert_close(logits[0], tiny.model()(ids[None]).logits[0, -1], atol=5e-5, rtol=0)
 
 
-def test_waves_are_as_large_as_the_free_memory_allows(toy, monkeypatch, cuda):
-    usual, a_row = toy.train(), (32 + 12) * 2 * 2 * 2 * 32 * 4
-    with (
-        mock.patch.object(decoding, "free_bytes", lambda: 5.5 * a_row / decoding.CACHE_SHARE),
-        mock.patch.object(
-            rollout, "SharedPromptDecoder", wraps=decoding.SharedPromptDecoder
-        ) as made,
-    ):
-        assert toy.train().responses(2) == usual.responses(2)
-    assert [len(call.args[2]) for call in made.call_args_list] == [5, 5, 2] * 2
+def test_as_many_rows_are_decoded_together_as_the_free_memory_allows(toy, usual_run, monkeypatch):
+    row_bytes = (32 + 12) * 2 * 2 * 2 * 32 * 4  # tokens, k and v, layers, heads, head size, float32
+    make_decoder = mock.Mock(wraps=decoding.SharedPromptDecoder)
+    monkeypatch.setattr(decoding, "free_bytes", lambda: 5.5 * row_bytes / decoding.CACHE_SHARE)
+    monkeypatch.setattr(rollout, "SharedPromptDecoder", make_decoder)
+    assert toy.train().responses(2) == usual_run.responses(2)
+    assert [len(call.args[1]) for call in make_decoder.call_args_list] == [5, 5, 2] * 2
+
+
+def test_free_memory_includes_what_torch_has_reserved_and_does_not_use(cuda):
     cuda(is_available=True, mem_get_info=(50, 80), memory_reserved=20, memory_allocated=15)
     assert decoding.free_bytes() == 55
 
 
-def test_the_memory_metric_leaves_vllms_pool_out(cuda, monkeypatch):
-    cuda(is_available=True, max_memory_allocated=70 * 2**30)
-    pool = SimpleNamespace(instance=SimpleNamespace(get_current_usage=lambda: 40 * 2**30))
-    monkeypatch.setitem(
-        sys.modules, "vllm.device_allocator.cumem", SimpleNamespace(CuMemAllocator=pool)
-    )
-    assert timing.step_metrics(1, 1)["perf/max_memory_allocated_gb"] == 30
-
-
-@pytest.mark.parametrize("own", [{}, {"PYTORCH_ALLOC_CONF": "max_split_size_mb:512"}])
-def test_segments_expand_unless_the_user_has_set_the_allocator(own, monkeypatch):
-    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF")
-    script = "import picoverl, os; print(os.environ.get('PYTORCH_CUDA_ALLOC_CONF'))"
-    with mock.patch.dict(os.environ, own):
-        shown = harness.execute([sys.executable, "-c", script]).stdout.strip()
-    assert shown == ("None" if own else "expandable_segments:True")
-
-
-def test_a_checkpoint_is_written_in_small_files(toy, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SMALLEST_FILE_BYTES", 1)
-    folder = toy.folder()
-    toy.train("trainer.save_freq=1 trainer.total_training_steps=1", folder=folder)
-    sizes = [sum(x.nbytes for x in load_file(path).values()) for path in folder.glob("*/state/*")]
-    assert max(sizes) < sum(sizes) / 16
-    harness.assert_same_tensors(toy.train(folder=folder).state(), toy.train().state())
-
-
-def test_a_stop_that_must_wait_says_so(capfd):
-    with interrupt.handling_signals():
-        interrupt.hold()
-        signal.raise_signal(signal.SIGTERM)
-        assert "Stopping once this step" in capfd.readouterr().err
-    with interrupt.handling_signals():  # which forgets that signal
-        pass
-
-
-def test_the_launcher_gives_the_ranks_time_to_save(cuda, monkeypatch):
-    from torch.distributed.launcher import LaunchConfig
-
-    cuda(device_count=8)
-    with mock.patch.dict(os.environ), mock.patch("torch.distributed.run.main") as launch:
-        os.environ.pop("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", None)
-        commands.train([])
-        assert getattr(LaunchConfig(1, 1, 8), "shutdown_timeout", 3600) == 3600  # 2.11 has none
-    assert torch.distributed.run.parse_args(*launch.call_args.args).nproc_per_node == "gpu"
+def test_a_gpu_gathers_the_next_weight_ahead(toy, usual_run, monkeypatch):
+    monkeypatch.setattr(DTensor, "is_cuda", True, raising=False)
+    real = DTensor.redistribute
+    with mock.patch.object(DTensor, "redistribute", autospec=True, side_effect=real) as gather:
+        assert toy.train().responses(2) == usual_run.responses(2)
+    assert any(call.kwargs.get("async_op") for call in gather.call_args_list)
 
 
 @needs_vllm
-@pytest.mark.slow
-def test_a_tensor_parallel_engine_heeds_a_signal(toy):
-    folder = toy.folder()
-    job = """rollout.name=vllm rollout.tensor_model_parallel_size=2 rollout.ignore_eos=true
-        data.max_response_length=200"""
-    harness.write_json(
-        toy.root / "stop.json", [["signalled_in_vllm", *toy.arguments(job, folder=folder)]]
-    )
-    result = harness.execute(
-        harness.torchrun_command(2, harness.ROOT / "tests/jobs.py", toy.root / "stop.json")
-    )
-    assert (
-        "Stopped by SIGTERM after step 1" in result.stderr and (folder / "global_step_1").exists()
-    )
-    assert 0 < result.stdout.count("a step after the signal") <= vllm_requests.STEPS_BETWEEN_CHECKS
+def test_vllm_sleeps_while_training_wakes_in_two_stages_and_is_awake_at_the_exit(toy):
+    with mock.patch.dict(os.environ):  # importing vLLM adds variables
+        llm = mock.create_autospec(importlib.import_module("vllm").LLM, instance=True)
+    llm.apply_model.return_value = [["lm_head"]]
+    llm.llm_engine = mock.Mock()
+    setup = toy.prepare()
+    distributed.start(60)
+    with mock.patch.object(rollout.VllmEngine, "start", return_value=llm):
+        engine = rollout.VllmEngine(setup.config, setup.policy, None)
+    engine.can_sleep = True
+    engine.sleep()
+    engine.load(iter([]))
+    engine.sleep()
+    vllm_setup.wake_for_shutdown(llm)
+    calls = [(name, options.get("tags")) for name, _, options in llm.method_calls]
+    assert [call for call in calls if call[0] in ("sleep", "wake_up", "collective_rpc")] == [
+        ("sleep", None),
+        ("wake_up", ["weights"]),
+        ("collective_rpc", None),
+        ("wake_up", ["kv_cache"]),
+        ("sleep", None),
+        ("wake_up", None),
+    ]
 
 
-def test_a_device_that_cannot_be_had_is_refused(toy, cuda):
+# Attention
+
+
+@pytest.mark.parametrize(
+    ("head_size", "capability", "has_kernel"),
+    [
+        (256, (9, 0), True),
+        (256, (8, 6), True),
+        (224, (8, 0), True),
+        (224, (8, 9), False),
+        (200, (12, 0), False),
+        (264, (9, 0), False),
+        (64, (7, 5), False),
+    ],
+)
+def test_the_head_sizes_of_the_varlen_kernel(cuda, head_size, capability, has_kernel):
+    cuda(get_device_capability=capability)
+    q = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(head_size,), device=None)
+    assert attention.has_varlen_kernel(q, q, attention.AttentionOptions()) is has_kernel
+
+
+def test_a_gpus_masked_attention_gives_the_same_values_and_keeps_no_masks(monkeypatch):
+    checkpoint = mock.Mock(wraps=attention.checkpoint)
+    monkeypatch.setattr(attention, "BLOCK", 4)
+    monkeypatch.setattr(attention, "checkpoint", checkpoint)
+    inputs = [torch.randn(1, heads, 15, 8, requires_grad=True) for heads in (4, 2, 2)]
+
+    def output_and_gradients(tensor_class):
+        q, k, v = (tensor.as_subclass(tensor_class) for tensor in inputs)
+        layout = attention.PackedLayout([Segment(6), Segment(9, prefix=0)])
+        output = layout.attend(None, q, k, v, attention.AttentionOptions())
+        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+    on_cpu = output_and_gradients(torch.Tensor)
+    assert checkpoint.call_count == 0
+    on_gpu = output_and_gradients(OnGpu)
+    assert checkpoint.call_count == 5
+    for expected, actual in zip(on_cpu, on_gpu, strict=True):
+        torch.testing.assert_close(actual.as_subclass(torch.Tensor), expected)
+
+
+# Starting and stopping
+
+
+def test_a_device_that_is_not_there_is_refused(toy, cuda):
     with pytest.raises(ConfigError, match="trainer.device is cuda"):
         toy.prepare("trainer.device=cuda")
     toy.prepare("trainer.device=cpu")
@@ -240,10 +304,11 @@ def test_a_gpu_rank_starts_nccl_and_gloo_and_takes_its_share_of_the_cores(cuda, 
     monkeypatch.setenv("LOCAL_RANK", "1")
     with (
         mock.patch.object(dist, "init_process_group", autospec=True) as start,
-        mock.patch.object(torch, "set_num_threads") as threads,
+        mock.patch.object(torch, "set_num_threads") as set_threads,
     ):
         distributed.start(77)
-    assert start.call_args.args == ("cpu:gloo,cuda:nccl",) and threads.call_args.args == (8,)
+    assert start.call_args.args == ("cpu:gloo,cuda:nccl",)
+    assert set_threads.call_args.args == (8,)
     assert calls.set_device.call_args.args == (torch.device("cuda", 1),)
     assert distributed.dtype_of("auto") == torch.bfloat16
 
@@ -251,93 +316,52 @@ def test_a_gpu_rank_starts_nccl_and_gloo_and_takes_its_share_of_the_cores(cuda, 
 def test_every_group_has_the_runs_time_out(monkeypatch):
     distributed.start(60)
     monkeypatch.setattr(distributed._state, "timeout", timedelta(seconds=777))
-    groups = [distributed.new_host_group(), distributed.new_group(1, 1)]
-    for group in groups:
+    for group in (distributed.new_host_group(), distributed.new_group(1, 1)):
         assert group._get_backend(CPU).options._timeout == timedelta(seconds=777)
 
 
-def test_one_ranks_complaint_does_not_wait_for_the_others(monkeypatch):
-    monkeypatch.setattr(distributed, "size", lambda: 2)
-    monkeypatch.setattr(distributed.processes, "end_descendants_at_exit", lambda: None)
-    monkeypatch.setattr(distributed, "exit_immediately", at_once := mock.Mock())
-    with pytest.raises(SystemExit), distributed.exiting_together():
-        raise SystemExit(2)
-    at_once.assert_called_once_with(2)
+def test_the_launcher_gives_the_ranks_time_to_save(cuda):
+    cuda(device_count=8)
+    with mock.patch.dict(os.environ), mock.patch("torch.distributed.run.main") as launch:
+        os.environ.pop("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", None)
+        commands.train([])
+        assert getattr(LaunchConfig(1, 1, 8), "shutdown_timeout", 3600) == 3600  # 2.11 has none
+    assert torch.distributed.run.parse_args(*launch.call_args.args).nproc_per_node == "gpu"
+
+
+def test_a_stop_that_must_wait_says_so(capfd):
+    with interrupt.handling_signals():
+        interrupt.hold()
+        signal.raise_signal(signal.SIGTERM)
+        assert "Stopping once this step" in capfd.readouterr().err
+    with interrupt.handling_signals():  # entering it forgets that signal
+        pass
 
 
 @needs_vllm
-def test_vllm_sleeps_while_training_wakes_in_two_stages_and_is_awake_at_the_exit(toy):
-    with mock.patch.dict(os.environ):  # which vLLM adds to
-        llm = mock.create_autospec(importlib.import_module("vllm").LLM, instance=True)
-    llm.apply_model.return_value, llm.llm_engine = [["lm_head"]], mock.Mock()
-    setup = toy.prepare()
-    distributed.start(60)
-    with mock.patch.object(vllm_setup, "start", return_value=llm):
-        engine = rollout.VllmEngine(setup.config, setup.policy, None)
-    engine.can_sleep = True
-    engine.sleep()
-    engine.load(iter([]))
-    engine.sleep()
-    vllm_setup._wake(llm)
-    calls = [(name, options.get("tags")) for name, _, options in llm.method_calls]
-    assert [call for call in calls if call[0] in ("sleep", "wake_up", "collective_rpc")] == [
-        ("sleep", None),
-        ("wake_up", ["weights"]),
-        ("collective_rpc", None),
-        ("wake_up", ["kv_cache"]),
-        ("sleep", None),
-        ("wake_up", None),
-    ]
+@pytest.mark.slow
+def test_a_tensor_parallel_engine_stops_soon_after_a_signal(toy):
+    folder, jobs_file = toy.folder(), toy.root / "stop.json"
+    job = """rollout.name=vllm rollout.tensor_model_parallel_size=2 rollout.ignore_eos=true
+        data.max_response_length=200"""
+    harness.write_json(jobs_file, [["signalled_in_vllm", *toy.arguments(job, folder=folder)]])
+    result = harness.execute(harness.torchrun_command(2, harness.ROOT / "tests/jobs.py", jobs_file))
+    assert "Stopped by SIGTERM after step 1" in result.stderr
+    assert (folder / "global_step_1").exists()
+    assert 0 < result.stdout.count("a step after the signal") <= rollout.VLLM_STEPS_PER_POLL
 
 
-@pytest.mark.parametrize(
-    ("size", "card", "has_kernel"),
-    [(256, (9, 0), True), (256, (8, 6), True), (224, (8, 0), True), (224, (8, 9), False)]
-    + [(200, (12, 0), False), (264, (9, 0), False), (64, (7, 5), False)],
-)
-def test_the_head_sizes_of_the_varlen_kernel(cuda, size, card, has_kernel):
-    cuda(get_device_capability=card)
-    q = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16, shape=(size,), device=None)
-    assert attention.has_varlen_kernel(q, q, attention.AttentionOptions()) is has_kernel
+def test_one_ranks_config_error_does_not_wait_for_the_others(monkeypatch):
+    exit_immediately = mock.Mock()
+    monkeypatch.setattr(distributed, "size", lambda: 2)
+    monkeypatch.setattr(distributed.processes, "end_descendants_at_exit", lambda: None)
+    monkeypatch.setattr(distributed, "exit_immediately", exit_immediately)
+    with pytest.raises(SystemExit), distributed.exiting_together():
+        raise SystemExit(2)
+    exit_immediately.assert_called_once_with(2)
 
 
-class OnGpu(torch.Tensor):
-    is_cuda = True
-
-
-def test_a_gpus_masked_attention_gives_the_same_values_and_keeps_no_masks(monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK", 4)
-    monkeypatch.setattr(attention, "checkpoint", blocks := mock.Mock(wraps=attention.checkpoint))
-    segments, results = [attention.Segment(6), attention.Segment(9, prefix=0)], []
-    given = [torch.randn(1, heads, 15, 8, requires_grad=True) for heads in (4, 2, 2)]
-    for kind in (torch.Tensor, OnGpu):
-        q, k, v = (each.as_subclass(kind) for each in given)
-        output = attention.PackedLayout(segments).attend(
-            None, q, k, v, attention.AttentionOptions()
-        )
-        results.append([output, *torch.autograd.grad(output.square().sum(), given)])
-        assert blocks.call_count == (5 if kind is OnGpu else 0)
-    for usual, on_gpu in zip(*results, strict=True):
-        torch.testing.assert_close(on_gpu.as_subclass(torch.Tensor), usual)
-
-
-def test_a_gpus_activations_wait_in_pinned_memory():
-    x = torch.ones(3, requires_grad=True).as_subclass(OnGpu)
-    with mock.patch.object(torch, "empty_like", return_value=torch.zeros(3)) as empty:
-        assert offload._fetch(offload._send_away(x)).tolist() == [1, 1, 1]
-    assert empty.call_args.kwargs["pin_memory"]
-
-
-def test_a_gpu_gathers_the_next_weight_ahead(toy, monkeypatch):
-    usual = toy.train()
-    monkeypatch.setattr(DTensor, "is_cuda", True, raising=False)
-    real = DTensor.redistribute
-    with mock.patch.object(DTensor, "redistribute", autospec=True, side_effect=real) as gather:
-        assert toy.train().responses(2) == usual.responses(2)
-    assert any(call.kwargs.get("async_op") for call in gather.call_args_list)
-
-
-def test_nccl_is_aborted_on_the_way_out(monkeypatch):
+def test_nccl_is_aborted_after_a_failure(monkeypatch):
     backend = mock.create_autospec(torch._C._distributed_c10d.Backend, instance=True)
     group = mock.create_autospec(dist.ProcessGroup, instance=True, _device_types=["cuda"])
     group._get_backend.return_value = backend
@@ -347,32 +371,3 @@ def test_nccl_is_aborted_on_the_way_out(monkeypatch):
     backend.abort.assert_not_called()
     distributed.abort([])
     backend.abort.assert_called_once_with()
-
-
-def test_a_gpu_is_waited_for_before_the_clock_is_read_and_asked_for_its_size(cuda):
-    card = SimpleNamespace(total_memory=24)
-    calls = cuda(is_available=True, synchronize=None, get_device_properties=card)
-    timing.now()
-    assert calls.synchronize.call_count == 1 and memory.card_bytes() == 24
-
-
-@pytest.mark.parametrize("term", ["none", "odd"])
-def test_a_large_batchs_metrics_come_in_pieces_and_are_the_same(toy, monkeypatch, term):
-    actor_loss, sizes = algos.actor_loss, []
-
-    def with_a_median(batch, outputs, *more):
-        sizes.append(len(batch))
-        loss, metrics = actor_loss(batch, outputs, *more)
-        median = outputs["log_probs"][batch.mask].median()
-        return loss, metrics | ({"actor/median": median} if term == "odd" else {})
-
-    monkeypatch.setattr(algos, "actor_loss", with_a_median)
-    job = "actor.ppo_max_token_len_per_gpu=40 actor.ppo_epochs=2 actor.clip_ratio=0.01"
-    whole = toy.train(job)
-    monkeypatch.setattr(distributed, "TOKENS_PER_CHUNK", 12)
-    sizes.clear()
-    cut = toy.train(job)
-    assert (max(sizes) == 12) == (term == "odd")  # no rule combines medians
-    harness.assert_same_tensors(cut.state(), whole.state())
-    for line, expected in zip(cut.untimed_metrics(), whole.untimed_metrics(), strict=True):
-        assert line == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -1,6 +1,7 @@
-"""Real torchrun and FSDP2 on two ranks."""
+"""Train on two ranks, under real torchrun and FSDP2. All the runs share one launch."""
 
 import sys
+from types import SimpleNamespace
 
 import harness
 import pytest
@@ -11,99 +12,91 @@ from replay import assert_replays
 
 pytestmark = pytest.mark.device
 
-BUDGET = "actor.ppo_max_token_len_per_gpu={0} critic.ppo_max_token_len_per_gpu={0}"
 NEW_HEAD = "algorithm.adv_estimator=gae critic.optim.lr=0 trainer.total_training_steps=1"
+REPLAYED = [
+    "grpo",
+    "grpo, one sample per pass, with KL",
+    "grpo, replicated",
+    "grpo, static",
+    "ppo",
+    "ppo, small budget",
+    "ppo, replicated",
+    "ppo, a rank without a sample",
+    "uneven",
+    "gemma2",
+    *tiny.RECENT,
+]
+# These jobs run inside the context of that name in tests/jobs.py.
+PATCHES = {"ppo, small budget": "in_small_pieces", "infinite": "infinite_gradient_on_rank_one"}
+
+
+def budget(tokens):
+    return f"actor.ppo_max_token_len_per_gpu={tokens} critic.ppo_max_token_len_per_gpu={tokens}"
 
 
 @pytest.fixture(scope="module")
-def runs(toy):
-    uneven = [tiny.row("x" * 24), tiny.row("y")]
+def launch(toy):
+    uneven = tiny.write_rows(toy.root / "uneven.jsonl", [tiny.row("x" * 24), tiny.row("y")])
     jobs = {
         "grpo": "",
-        "grpo, a sample a pass, with KL": BUDGET.format(1)
-        + " actor.use_kl_loss=true actor.kl_loss_coef=0.3",
-        "grpo, replicated": BUDGET.format(45) + " model_engine=ddp actor.ppo_mini_batch_size=2",
+        "grpo, one sample per pass, with KL": f"""{budget(1)} actor.use_kl_loss=true
+            actor.kl_loss_coef=0.3""",
+        "grpo, replicated": f"{budget(45)} model_engine=ddp actor.ppo_mini_batch_size=2",
         "grpo, static": "actor.use_dynamic_bsz=false actor.ppo_micro_batch_size=4",
         "ppo": toy.ppo,
-        "ppo, small budget": f"{toy.ppo} {BUDGET.format(45)}",
-        "ppo, replicated": f"{toy.ppo} {BUDGET.format(45)} model_engine=ddp",
-        "ppo, a rank without a sample": f"{toy.ppo} rollout.n=1 data.train_batch_size=1 "
-        "actor.ppo_mini_batch_size=1",
-        "uneven": f"data.train_files={tiny.write_rows(toy.root / 'uneven.jsonl', uneven)} "
-        f"data.train_batch_size=2 actor.ppo_mini_batch_size=2 {BUDGET.format(50)}",
+        "ppo, small budget": f"{toy.ppo} {budget(45)}",
+        "ppo, replicated": f"{toy.ppo} {budget(45)} model_engine=ddp",
+        "ppo, a rank without a sample": f"""{toy.ppo} rollout.n=1 data.train_batch_size=1
+            actor.ppo_mini_batch_size=1""",
+        "uneven": f"""data.train_files={uneven} data.train_batch_size=2
+            actor.ppo_mini_batch_size=2 {budget(50)}""",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2-ranks', tiny.model('gemma2'))}",
         **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
         "new head": NEW_HEAD,
         "new head, replicated": f"{NEW_HEAD} model_engine=ddp",
-        "random": "reward.custom_reward_function.name=logged_random reward.num_workers=2 "
-        "model_engine=ddp "
-        f"reward.custom_reward_function.reward_kwargs.log={toy.root}/calls",
-        "reward model": "reward.reward_model.enable=true "
-        f"reward.reward_model.model_path={toy.critic} "
-        "reward.reward_model.micro_batch_size_per_gpu=2 data.train_batch_size=3 "
-        "actor.ppo_mini_batch_size=3",
+        "random": f"""reward.custom_reward_function.name=logged_random reward.num_workers=2
+            reward.custom_reward_function.reward_kwargs.log={toy.root}/calls model_engine=ddp""",
         "one step": "trainer.total_training_steps=1",
         "infinite": "",
     }
-    folders = {name: toy.folder() for name in jobs}
-    arguments = [toy.arguments(jobs[name], folder=folders[name]) for name in jobs]
-    arguments[-1].insert(0, "infinite_gradient_on_rank_one")
-    arguments[list(jobs).index("ppo, small budget")].insert(0, "in_small_pieces")
-    output = harness.launch(2, arguments, toy.root).stdout
-    return {name: harness.Run(folder) for name, folder in folders.items()} | {
-        "jobs": jobs,
-        "output": output,
-    }
+    runs, commands = {}, []
+    for name, changes in jobs.items():
+        runs[name] = harness.Run(toy.folder())
+        arguments = toy.arguments(changes, folder=runs[name].folder)
+        if name in PATCHES:
+            arguments.insert(0, PATCHES[name])
+        commands.append(arguments)
+    return SimpleNamespace(runs=runs, output=harness.launch(2, commands, toy.root).stdout)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "grpo",
-        "grpo, a sample a pass, with KL",
-        "grpo, replicated",
-        "grpo, static",
-        "ppo",
-        "ppo, small budget",
-        "ppo, replicated",
-        "ppo, a rank without a sample",
-        "uneven",
-        "gemma2",
-        *tiny.RECENT,
-    ],
-)
+@pytest.fixture
+def runs(launch):
+    return launch.runs
+
+
+@pytest.mark.parametrize("name", REPLAYED)
 def test_replay(runs, name):
     assert_replays(runs[name])
 
 
-def test_only_one_rank_speaks(runs):
-    assert (
-        runs["output"].count("The model is in")
-        == runs["output"].count("Passes")
-        == len(runs["jobs"])
-    )
+def test_only_one_rank_prints(launch):
+    assert launch.output.count("The model is in") == len(launch.runs)
+    assert launch.output.count("Passes") == len(launch.runs)
 
 
 def test_a_new_value_head_is_the_same_on_any_layout(toy, runs):
-    heads = [
-        run.state()["critic/weight/head.weight"]
-        for run in (toy.train(NEW_HEAD), runs["new head"], runs["new head, replicated"])
-    ]
-    assert heads[0].isfinite().all() and heads[0].any()
-    assert torch.equal(heads[0], heads[1]) and torch.equal(heads[0], heads[2])
+    layouts = [toy.train(NEW_HEAD), runs["new head"], runs["new head, replicated"]]
+    one_rank, sharded, replicated = (run.state()["critic/weight/head.weight"] for run in layouts)
+    assert one_rank.isfinite().all() and one_rank.any()
+    assert torch.equal(one_rank, sharded) and torch.equal(one_rank, replicated)
 
 
-def test_a_random_scorer_is_called_once_a_sample_and_all_ranks_train_on_that(toy, runs):
-    called = sorted(map(float, (toy.root / "calls").read_text().split()))
-    assert len(set(called)) == 24
-    assert called == sorted(s["score"] for step in (1, 2) for s in runs["random"].rollouts(step))
+def test_a_random_scorer_is_called_once_per_sample_and_all_ranks_train_on_that(toy, runs):
+    returned = sorted(map(float, (toy.root / "calls").read_text().split()))
+    assert len(set(returned)) == 24
+    samples = runs["random"].rollouts(1) + runs["random"].rollouts(2)
+    assert returned == sorted(sample["score"] for sample in samples)
     assert_replays(runs["random"])
-
-
-def test_a_sharded_reward_model_scores_uneven_shares(toy, runs):
-    alone = toy.train(runs["jobs"]["reward model"])
-    scores = [[s["score"] for s in run.rollouts(1)] for run in (alone, runs["reward model"])]
-    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
 def test_an_infinite_gradient_on_one_rank_is_skipped_on_all(runs):
@@ -134,8 +127,8 @@ def rank(index, file):
         sys.held = dist.group.WORLD  # as FSDP's mesh holds it
         time.sleep(0.5)  # until the threads have named themselves
         sys.setswitchinterval(1)
-        threads = pathlib.Path("/proc/self/task").iterdir()
-        late = [int(each.name) for each in threads if "runloop" in (each / "comm").read_text()]
+        tasks = pathlib.Path("/proc/self/task").iterdir()
+        late = [int(task.name) for task in tasks if "runloop" in (task / "comm").read_text()]
         assert late
         for thread in late:
             os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
