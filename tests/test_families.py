@@ -5,52 +5,27 @@ import shutil
 from unittest import mock
 
 import harness
-import peft
 import pytest
 import tiny
 import torch
 import transformers
 from harness import assert_same_tensors
-from replay import assert_replays, load
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from model_checks import IDS, assert_can_replace, logits, tensors
+from replay import assert_replays
+from safetensors.torch import save_file
+from transformers import AutoModelForImageTextToText
 
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
 from picoverl.models.source import ModelSource
 
 pytestmark = pytest.mark.device
-IDS = torch.arange(5, 45)[None]
-
-
-def tensors(folder):
-    return load_file(folder / "model.safetensors")
-
-
-def config_of(folder):
-    text = (folder / "config.json").read_text()
-    return json.loads(text, object_hook=lambda fields: fields | {"dtype": None})
-
-
-def logits(path):
-    return load(AutoModelForCausalLM, path)(IDS).logits.detach()
-
-
-def assert_can_replace(original, exported):
-    before, after = tensors(original), tensors(exported)
-    assert before.keys() == after.keys()
-    untrained = [name for name in before if any(x in name for x in ("vis", "mtp.", "projector"))]
-    assert untrained and all(torch.equal(before[name], after[name]) for name in untrained)
-    assert any(not torch.equal(before[name], after[name]) for name in before)
-    assert config_of(original) == config_of(exported)
-    for file in original.glob("*processor*"):
-        assert (exported / file.name).read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize("family", sorted({*tiny.RECENT, *tiny.WRAPPERS}))
 def test_a_run_replays_and_its_export_can_replace_the_original(toy, family, capsys, tmp_path):
     run = toy.train(f"model.path={toy.family(family)} trainer.save_freq=2")
-    assert "plain forward pass" not in capsys.readouterr().err
+    assert "unpacked forward pass" not in capsys.readouterr().err
     assert_replays(run)
     assert_can_replace(toy.family(family), run.folder / "hf")
     export(run.folder / "global_step_2", tmp_path / "hf")
@@ -72,37 +47,6 @@ def test_ppo_and_a_teacher_take_a_wrapper_too(toy, family):
     )
     assert len(run.series("critic/vf_loss")) == 2
     assert not [name for name in run.state() if "vis" in name]
-
-
-@pytest.mark.filterwarnings("ignore:.*missing adapter keys")  # those of the tower
-@pytest.mark.parametrize("family", tiny.RECENT)
-def test_merged_lora_can_replace_the_original(toy, family, tmp_path):
-    path = toy.family(family)
-    run = toy.train(f"model.path={path} model.lora_rank=2 actor.optim.lr=1e-2 trainer.save_freq=2")
-    export(run.folder / "global_step_2", tmp_path / "hf")
-    for exported in (run.folder / "hf", tmp_path / "hf"):
-        assert_can_replace(path, exported)
-        apart = peft.PeftModel.from_pretrained(
-            load(AutoModelForCausalLM, path), exported / "adapter"
-        )
-        assert (apart(IDS).logits - logits(exported)).abs().max() < 1e-4
-        assert (logits(path) - logits(exported)).abs().max() > 1e-2
-
-
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_an_adapter_of_the_whole_wrapper_loads_unless_it_changes_the_tower(toy, family, tmp_path):
-    whole = AutoModelForImageTextToText.from_pretrained(toy.family(family))
-    adapted = peft.get_peft_model(whole, peft.LoraConfig(r=2, target_modules=["q_proj", "qkv"]))
-    job = f"model.path={toy.family(family)} actor.optim.lr=0 trainer.total_training_steps=1"
-    for part in ("language_model", "vis"):
-        for name, parameter in adapted.named_parameters():
-            if "lora_B" in name and part in name:
-                torch.nn.init.normal_(parameter)
-        adapted.save_pretrained(tmp_path / part)
-    run = toy.train(job, f"model.lora_adapter_path={tmp_path}/language_model")
-    assert (adapted.eval()(input_ids=IDS).logits - logits(run.folder / "hf")).abs().max() < 1e-4
-    with pytest.raises(ConfigError, match="does not fit the model, at .*vis"):
-        toy.train(job, f"model.lora_adapter_path={tmp_path}/vis")
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
@@ -182,11 +126,8 @@ def overridden(path, changes):
 def test_yarn_is_switched_on_by_either_key(toy, family):
     path, found = toy.family(family), []
     for key in ("type", "rope_type"):
-        changes = {"rope_scaling": YARN | {key: "yarn"}}
-        words = [
-            f"model.override_config.rope_scaling.{k}={x}"
-            for k, x in changes["rope_scaling"].items()
-        ]
+        rope = YARN | {key: "yarn"}
+        words = [f"model.override_config.rope_scaling.{name}={rope[name]}" for name in rope]
         job = f"model.path={path} actor.optim.lr=0 trainer.total_training_steps=1"
         found.append(logits(toy.train(job, *words).folder / "hf"))
     assert torch.equal(*found) and (found[0] - logits(path)).abs().max() > 1e-2
@@ -202,8 +143,11 @@ def test_yarn_is_switched_on_by_either_key(toy, family):
 )
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "gemma3"])
 def test_overrides_reach_the_language_model(toy, family, changes):
-    spellings = [changes, {"text_config": changes}] if family in tiny.WRAPPERS else [changes]
-    for config in (overridden(toy.family(family), each) for each in spellings):
+    spellings = [changes]
+    if family in tiny.WRAPPERS:
+        spellings.append({"text_config": changes})
+    for spelling in spellings:
+        config = overridden(toy.family(family), spelling)
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
         assert (config.rms_norm_eps, rope["rope_theta"], rope["rope_type"]) == (0.5, 7.0, "yarn")
 
@@ -232,18 +176,3 @@ def test_a_window_is_switched_on_and_scaling_off(toy):
     assert transformers.AutoConfig.from_pretrained(toy.family("gpt_oss")).rope_parameters["factor"]
     rope = overridden(toy.family("gpt_oss"), {"rope_scaling": None}).rope_parameters
     assert rope["rope_type"] == "default" and "factor" not in rope
-
-
-@pytest.mark.parametrize(
-    ("setting", "named"),
-    [
-        ("target_modules=[q_proj,v_porj]", "v_porj.*Did you mean v_proj"),
-        ("target_modules=[q_proj,qkv]", "qkv matches no layer that is trained"),
-        ("exclude_modules=[o_porj]", "exclude_modules: o_porj"),
-    ],
-)
-def test_each_name_of_an_adapter_must_match(toy, setting, named):
-    job = f"model.path={toy.family('qwen3_5')} model.lora_rank=2"
-    toy.prepare(job, "model.exclude_modules=.*visual.*")
-    with pytest.raises(ConfigError, match=named):
-        toy.prepare(job, f"model.{setting}")

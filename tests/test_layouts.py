@@ -42,8 +42,8 @@ LAYOUTS = {
     3: {"sharded unevenly": "", "ranks without a sample": ONE_SAMPLE},
     4: {
         "hybrid": for_all_models("fsdp_size=2"),
-        "two teams": f"{SEQUENCE.format(2)} {for_all_models('fsdp_size=2')}",
-        "a team without a sample": f"{SEQUENCE.format(2)} {ONE_SAMPLE}",
+        "two sequence-parallel groups": f"{SEQUENCE.format(2)} {for_all_models('fsdp_size=2')}",
+        "a group without a sample": f"{SEQUENCE.format(2)} {ONE_SAMPLE}",
         "more ranks than key heads": SEQUENCE.format(4),
     },
 }
@@ -52,7 +52,7 @@ QUICK = ["kept gathered", "offloaded", "each its own", "sequence parallel", "exp
 
 @pytest.fixture(scope="module")
 def runs(toy, request):
-    """Launches each number of ranks when it is first asked for."""
+    """Launch each number of ranks when it is first asked for."""
     three_heads = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}
     paths = {
         "gemma2": tiny.save(toy.root / "layout-gemma2", tiny.model("gemma2")),
@@ -62,7 +62,8 @@ def runs(toy, request):
         "sinks": tiny.save(toy.root / "layout-sinks", tiny.model("gpt_oss", **three_heads)),
         "adapter": toy.adapter,
     }
-    base, launched = f"{toy.ppo} {SMALL} trainer.critic_warmup=0 trainer.total_training_steps=2", {}
+    base = f"{toy.ppo} {SMALL} trainer.critic_warmup=0 trainer.total_training_steps=2"
+    launched = {}
 
     def on(ranks):
         if ranks not in launched:

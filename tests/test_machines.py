@@ -46,7 +46,8 @@ class Machines:
     def start(self, name, *command, cwd=ROOT, output=None, **variables):
         enter = ["nsenter", "-t", self.holders[name], "-n", "-u", "-m", f"--wd={cwd}"]
         env = harness.environment() | {"OMP_NUM_THREADS": "1"} | variables
-        env = {k: x for k, x in env.items() if k not in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")}
+        for variable in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP"):
+            env.pop(variable, None)
         output = output or (self.folder / f"{name}.log").open("a")
         options = {"env": env, "stdout": output, "stderr": subprocess.STDOUT, "text": True}
         self.started.append(subprocess.Popen([*enter, *map(str, command)], **options))

@@ -1,4 +1,4 @@
-"""Loading, exporting, LoRA and offloading, on one rank."""
+"""Loading, exporting and offloading, on one rank."""
 
 import json
 import re
@@ -9,33 +9,27 @@ import harness
 import pytest
 import tiny
 import torch
+from model_checks import copies, trainer_for
 from replay import assert_replays, load
-from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM
 
 import config
 import train_ppo
 import workers
-from picoverl import distributed
 from picoverl.cli import export
 from picoverl.errors import ConfigError
 from picoverl.forward import model as forward
 from picoverl.metrics import timing
-from picoverl.models import offload, weight_files
+from picoverl.models import offload, shards, weight_files
 from picoverl.settings import schema
 
 pytestmark = pytest.mark.device
 
 
-def trainer_for(toy, *changes):
-    setup = toy.prepare(*changes)
-    distributed.start(60)
-    return train_ppo.Trainer(setup, folder=None)
-
-
-def copies(weights):
-    return {name: tensor.cpu().clone() for name, tensor in weights}
+def indexed_names(folder):
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    return index["weight_map"].keys()
 
 
 @pytest.fixture
@@ -59,20 +53,15 @@ def test_loading_and_exporting_in_pieces_equal_the_plain_way(
     made = tiny.model(family)
     tiny.tokenizer().save_pretrained(tmp_path)
     made.save_pretrained(tmp_path, max_shard_size=20_000)
-    own = trainer_for(toy, f"model.path={tmp_path}").actor.model.model
+    loaded = trainer_for(toy, f"model.path={tmp_path}").actor.model.model
     for kind in ("named_parameters", "named_buffers"):  # which also shows the same ties
-        harness.assert_same_tensors(
-            *(harness.gathered(dict(getattr(m, kind)())) for m in (own, made))
-        )
+        actual = harness.gathered(dict(getattr(loaded, kind)()))
+        harness.assert_same_tensors(actual, harness.gathered(dict(getattr(made, kind)())))
 
     run = toy.train(f"model.path={tmp_path} actor.optim.lr=0 trainer.save_freq=2")
     export.export(run.folder / "global_step_2", tmp_path / "again")
     for folder in (run.folder / "hf", tmp_path / "again"):
-        listings = [
-            json.loads((each / "model.safetensors.index.json").read_text())
-            for each in (folder, tmp_path)
-        ]
-        assert listings[0]["weight_map"].keys() == listings[1]["weight_map"].keys()
+        assert indexed_names(folder) == indexed_names(tmp_path)
         harness.assert_same_tensors(
             load(AutoModelForCausalLM, folder).state_dict(), made.state_dict()
         )
@@ -161,10 +150,6 @@ def test_a_models_own_code_runs_only_if_trusted(toy, tmp_path, monkeypatch):
         ("model.override_config.hidden_size=wide", "model.override_config does not suit"),
         ("model.override_config.vocab_size=70", "has the shape [64, 32]"),
         ("model.tokenizer_path=/absent", "model.tokenizer_path: cannot load"),
-        ("model.lora_rank=2 model.target_modules=nope", "model.target_modules"),
-        ("model.lora_rank=2 model.target_modules=[lm_head]", "inside the blocks"),
-        ("model.lora_rank=2 model.target_modules=[embed_tokens]", "inside the blocks"),
-        ("model.lora_adapter_path=/absent", "model.lora_adapter_path: cannot load"),
         ("actor.ulysses_sequence_parallel_size=2", "does not divide the number of ranks"),
         ("critic.fsdp.fsdp_size=3 trainer.n_gpus_per_node=8 --check", "does not divide"),
     ],
@@ -174,100 +159,33 @@ def test_refusals(toy, changes, words):
         toy.train(changes)
 
 
-# LoRA
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_a_new_adapter_trains_as_in_plain_peft(toy, tmp_path, family):
-    base = f"""model.path={tiny.save(tmp_path, tiny.model(family))} model.lora_rank=2
-        model.lora_alpha=6 actor.use_kl_loss=true actor.kl_loss_coef=0.5"""
-    start = toy.train(base, "actor.optim.lr=0").folder / "hf/adapter"
-    assert json.loads((start / "adapter_config.json").read_text())["lora_alpha"] == 6
-    assert_replays(toy.train(base), start)
-
-
-def test_the_targets_are_those_named(toy):
-    def adapted(changes):
-        actor = trainer_for(toy, "model.lora_rank=2", changes).actor
-        return {name.split(".")[-4] for name in actor.adapter()}
-
-    assert len(adapted("")) == 7
-    assert adapted("model.target_modules=[q_proj,up_proj]") == {"q_proj", "up_proj"}
-    assert adapted("model.target_modules=q_proj") == {"q_proj"}
-    assert adapted("model.exclude_modules=.*attn.*") == {"gate_proj", "up_proj", "down_proj"}
-
-
-def test_the_reference_is_no_copy_and_syncs_leave_the_base_alone(toy):
-    trainer = trainer_for(toy, f"model.lora_adapter_path={toy.adapter} actor.use_kl_loss=true")
-    assert trainer.reference.model is trainer.actor.model
-    before = harness.gathered(trainer.actor.model.state_dict())
-    for _ in range(10):
-        sent = copies(trainer.actor.weights(torch.float32))
-    harness.assert_same_tensors(harness.gathered(trainer.actor.model.state_dict()), before)
-    name, stored = (
-        "model.layers.1.mlp.down_proj",
-        load_file(toy.adapter / "adapter_model.safetensors"),
-    )
-    a, b = (stored[f"base_model.model.{name}.lora_{each}.weight"] for each in "AB")
-    expected = tiny.model().state_dict()[f"{name}.weight"] + 5 / 3 * b @ a
-    torch.testing.assert_close(sent[f"{name}.weight"], expected)
-
-
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-def test_the_base_is_narrowed_only_if_that_loses_nothing(toy, tmp_path, stored):
-    path = tiny.save(tmp_path, tiny.model().to(stored))
-    changes = f"model.path={path} model.lora_rank=2 model.dtype=bfloat16"
-    parameters = trainer_for(toy, changes).actor.model.parameters()
-    assert {(p.requires_grad, p.dtype) for p in parameters} == {
-        (True, torch.float32),
-        (False, stored),
-    }
-    assert min(toy.train(changes).series("actor/grad_norm")) > 0
-
-
-def test_a_lora_run_resumes_and_exports_from_a_checkpoint_of_the_adapter_alone(toy, tmp_path):
-    changes = f"{toy.ppo} model.lora_adapter_path={toy.adapter} trainer.save_freq=1"
-    whole, folder = toy.train(changes), toy.train(changes, "trainer.total_training_steps=2").folder
-    harness.assert_same_tensors(toy.train(changes, folder=folder).state(), whole.state())
-    assert all("lora_" in name for name in whole.state() if name.startswith("actor/weight"))
-    export.export(folder / "global_step_3", tmp_path / "out")
-    for file in ("model.safetensors", "adapter/adapter_model.safetensors"):
-        harness.assert_same_tensors(
-            load_file(tmp_path / "out" / file), load_file(folder / "hf" / file)
-        )
-    with pytest.raises(ConfigError, match="--base: cannot load"):
-        export.export(folder / "global_step_3", tmp_path / "other", base="/absent")
-    with pytest.raises(ConfigError, match="model.lora_adapter_path was"):
-        toy.train(changes, "model.lora_adapter_path=null", folder=folder)
-
-
-# The levers take effect. tests/test_layouts.py shows that they leave the update alone.
+# The memory settings take effect. tests/test_layouts.py shows that they leave the update alone.
 
 
 def resident(tensors):
-    return {offload.local(tensor).untyped_storage().nbytes() > 0 for tensor in tensors}
+    return {shards.local(tensor).untyped_storage().nbytes() > 0 for tensor in tensors}
 
 
 def test_offloaded_tensors_are_away_outside_their_phase(toy, monkeypatch):
     trainers, seen = [], set()
-    make, run = train_ppo.Trainer.__init__, workers.Worker._run_micro_batch
+    make, run = train_ppo.Trainer.__init__, workers.Worker.run_micro_batch
 
     def looking(self, *arguments):
-        actor, critic, reference = (
-            getattr(trainers[0], k) for k in ("actor", "critic", "reference")
-        )
-        places = {
-            "actor": actor.parameters,
-            "ref": reference.model.model.model.layers.parameters(),
-            "critic's Adam": [each["exp_avg"] for each in critic.optimizer.state.values()],
+        (trainer,) = trainers
+        adam_states = trainer.critic.optimizer.state.values()
+        tensors = {
+            "actor": trainer.actor.parameters,
+            "ref": trainer.reference.model.model.model.layers.parameters(),
+            "critic's Adam": [state["exp_avg"] for state in adam_states],
         }
-        seen.add((self.role, *(name for name, x in places.items() if resident(x) == {True})))
+        on_device = [name for name in tensors if resident(tensors[name]) == {True}]
+        seen.add((self.role, *on_device))
         return run(self, *arguments)
 
     monkeypatch.setattr(
         train_ppo.Trainer, "__init__", lambda s, *a: trainers.append(s) or make(s, *a)
     )
-    monkeypatch.setattr(workers.Worker, "_run_micro_batch", looking)
+    monkeypatch.setattr(workers.Worker, "run_micro_batch", looking)
     toy.train(
         toy.ppo,
         "actor.fsdp_config.param_offload=true ref.fsdp_config.param_offload=true",
@@ -296,7 +214,6 @@ def test_activations_go_to_the_host_and_weights_do_not(toy, monkeypatch, recompu
 
 
 def test_fsdp_gets_its_settings(toy, monkeypatch):
-    monkeypatch.setattr("picoverl.models.shards.InPlace", lambda _: None)  # as on several ranks
     prefetched, gathered_at_the_head, head = [], [], forward.chunked_statistics
     monkeypatch.setattr(
         FSDPModule, "set_modules_to_forward_prefetch", lambda _, m: prefetched.extend(m)
@@ -324,9 +241,10 @@ def test_fsdp_gets_its_settings(toy, monkeypatch):
 
 
 def test_running_out_of_memory_names_the_phase_and_what_to_change(toy, monkeypatch):
-    monkeypatch.setattr(
-        workers.Actor, "optimizer_step", lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    )
+    def allocate_too_much(self, steps_done):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(workers.Actor, "optimizer_step", allocate_too_much)
     with pytest.raises(RuntimeError) as crash:
         toy.train()
     (note,) = crash.value.__notes__

@@ -118,7 +118,8 @@ class Recomputation:
 def _keeping_products() -> tuple[TorchDispatchMode, TorchDispatchMode]:
     """Return the contexts of the forward pass and of its recomputation.
 
-    torch's selective checkpointing would raise for a model that changes a product in place.
+    torch's selective checkpointing raises for a model that changes a product in place, as gpt-oss
+    does.
     """
     products: deque[Any] = deque()
     return _SaveProducts(products), _ReuseProducts(products)

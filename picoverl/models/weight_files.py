@@ -48,6 +48,14 @@ def stored_at(path: str) -> Readers:
     return stored
 
 
+def stored_names(path: str) -> list[str]:
+    """Return the names of a model's tensors. An index saves downloading the weights for that."""
+    index = find(path, "model.safetensors.index.json")
+    if index:
+        return list(json.loads(index.read_text())["weight_map"])
+    return list(stored_at(path))
+
+
 def readers(path: str, names: tuple[str, ...]) -> Readers:
     """Return the tensors of the first of these files that exists, whole or split with an index."""
     for name in names:

@@ -47,13 +47,7 @@ def resolve_tied_head(config: PreTrainedConfig, path: str) -> None:
     inner = getattr(text_config, "tie_word_embeddings", None)
     if outer is None or inner is None or outer == inner:
         return
-    index = weight_files.find(path, "model.safetensors.index.json")
-    if index:
-        # The index lists the names, which saves downloading the weights.
-        names = json.loads(index.read_text())["weight_map"]
-    else:
-        names = weight_files.stored_at(path)
-    is_tied = not any("lm_head" in name for name in names)
+    is_tied = not any("lm_head" in name for name in weight_files.stored_names(path))
     config.tie_word_embeddings = is_tied
     text_config.tie_word_embeddings = is_tied
 

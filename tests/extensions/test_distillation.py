@@ -67,11 +67,13 @@ def test_validation_gives_the_kl_to_the_teacher(toy):
     before, after = run.series("val-aux/toy/teacher_kl/mean@1")
     assert after < 0.75 * before
     path = run.config["distillation"]["teacher_models"]["teacher_model"]["model_path"]
-    models = [load(AutoModelForCausalLM, each) for each in (toy.model, path)]
-    own, teachers = (
-        torch.cat([policy_outputs(m, s, 1)[0] for s in run.rollouts(1)]) for m in models
-    )
-    assert run.series("distillation/kl")[0] == pytest.approx((own - teachers).mean().item(), 1e-4)
+
+    def log_probs(path):
+        model = load(AutoModelForCausalLM, path)
+        return torch.cat([policy_outputs(model, sample, 1)[0] for sample in run.rollouts(1)])
+
+    kl = (log_probs(toy.model) - log_probs(path)).mean().item()
+    assert run.series("distillation/kl")[0] == pytest.approx(kl, 1e-4)
 
 
 @pytest.mark.parametrize("source", ["gsm8k", "unscored"])
@@ -86,7 +88,7 @@ def test_the_console_shows_scores_only_if_something_scores(toy, tmp_path, capsys
 
 
 def test_a_student_stops_where_its_teacher_does(toy, tmp_path, capsys):
-    """The teacher's whole wish is to say <end>, which the student knows as no stop token."""
+    """The teacher always says <end>, which is not one of the student's stop tokens."""
     student, teacher = tiny.model("phi"), tiny.model("phi", seed=1)
     student.lm_head.bias.data[tiny.END], teacher.lm_head.bias.data[tiny.END] = 3, 9
     for name, model, eos in (("student", student, "</s>"), ("teacher", teacher, "<end>")):

@@ -1,32 +1,28 @@
-"""Tensor and expert parallelism under verl's engine names, and routing replay."""
+"""Tensor and expert parallelism under verl's engine names."""
 
 import harness
 import pytest
-import torch
+from engines import VLLM
+from model_checks import tensors
 from replay import assert_replays
-from safetensors.torch import load_file
 
 import algos
 import config
-import workers
 from picoverl.errors import ConfigError
-from picoverl.models.offload import local
-from picoverl.extensions.model_parallel.sharding import routers_of
-from picoverl.extensions.model_parallel import settings
+from picoverl.extensions.model_parallel.settings import AXES
 
 pytestmark = pytest.mark.device
 
 
-def under(engine, roles=("actor", "critic"), **sizes):
-    """The critic has no experts."""
-    words = [
-        f"{role}.{engine}.{layouts.AXES[engine].get(axis, axis)}={size}"
-        for role in roles
-        for axis, size in sizes.items()
-        if (role, axis) != ("critic", "expert")
-    ]
-    constant = (f"{role}.optim.lr_scheduler_type=constant" for role in roles)
-    return " ".join([f"model_engine={engine}", *words, *constant])
+def under(engine, **sizes):
+    """Return the overrides for these sizes, in the engine's own names."""
+    words = [f"model_engine={engine}"]
+    for role in ("actor", "critic"):
+        words.append(f"{role}.optim.lr_scheduler_type=constant")
+        for axis, size in sizes.items():
+            if (role, axis) != ("critic", "expert"):  # the critic has no experts
+                words.append(f"{role}.{engine}.{AXES[engine].get(axis, axis)}={size}")
+    return " ".join(words)
 
 
 OFFLOADED = {"param_offload": "true", "optimizer_offload": "true"}
@@ -84,7 +80,9 @@ def runs(toy, request):
         if ranks not in launched:
             launched[ranks] = None  # a launch that fails is not tried again for each test
             wanted = harness.selected(request, LAYOUTS[ranks])
-            jobs = {k: f"{job(toy, family)} {x}" for k, (family, x) in wanted.items()}
+            jobs = {}
+            for name, (family, layout) in wanted.items():
+                jobs[name] = f"{job(toy, family)} {layout}"
             alone = toy.train(job(toy, "qwen3_moe"))
             last = under("megatron", tensor=2, expert=ranks)
             jobs["from one rank"] = f"{job(toy, 'qwen3_moe')} {last} {resumed_from(alone, 2)}"
@@ -100,13 +98,12 @@ def test_replay_and_resuming_on_one_rank(toy, runs, ranks, name):
     assert_replays(run)
     loaded = toy.train(job(toy, LAYOUTS[ranks][name][0]), resumed_from(run, 2))
     harness.assert_same_tensors(loaded.state(), run.state())
-    exports = (load_file(each.folder / "hf/model.safetensors") for each in (loaded, run))
-    harness.assert_same_tensors(*exports)
+    harness.assert_same_tensors(tensors(loaded.folder / "hf"), tensors(run.folder / "hf"))
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_checkpoint_of_one_rank_resumes_in_a_layout(runs, ranks):
-    harness.assert_same_tensors(*(runs(ranks)[k].state() for k in ("from one rank", "alone")))
+    harness.assert_same_tensors(runs(ranks)["from one rank"].state(), runs(ranks)["alone"].state())
 
 
 @pytest.mark.parametrize("name", ["tensor, tied, offloaded"])
@@ -114,7 +111,7 @@ def test_a_saved_config_goes_on_under_dp(toy, runs, capsys, name):
     run = runs(2)[name]
     words = [f"--config-path={run.folder}", "--config-name=config", "model_engine=dp"]
     made = config.from_command_line(words).config
-    assert layouts.of(made, "actor") == layouts.Layout()
+    assert made.layout("actor") == config.Layout()
     assert run.config["actor"]["fsdp_config"]["param_offload"]
     assert not made.actor.fsdp_config.param_offload
     assert "tensor_model_parallel_size has no effect" in capsys.readouterr().err
@@ -122,8 +119,6 @@ def test_a_saved_config_goes_on_under_dp(toy, runs, capsys, name):
 
 @pytest.mark.slow
 def test_with_vllm_and_kl(toy):
-    from test_vllm import VLLM
-
     layout = under("megatron", tensor=2, expert=2)
     changes = f"{VLLM} {layout} model.path={toy.family('qwen3_moe')} actor.use_kl_loss=true"
     assert_replays(toy.launch(2, {"": f"{changes} actor.kl_loss_coef=0.3"})[""])
@@ -185,62 +180,9 @@ def test_verls_launch_passes_and_keeps_its_values(toy, engine):
     words = " ".join(f"actor_rollout_ref.{word}" for word in VERLS[engine].split())
     base = f"model.path={toy.family('qwen3_moe')} trainer.n_gpus_per_node=8 actor.use_kl_loss=true"
     made = toy.prepare(base, f"model_engine={engine} {words} --check").config
-    assert layouts.of(made, "actor")[:3] == (1 if engine == "veomni" else 2, 4, 2)
-    assert layouts.of(made, "ref") == layouts.of(made, "actor")
+    assert made.layout("actor") == config.Layout(tensor=1 if engine == "veomni" else 2, expert=4)
+    assert made.layout("ref") == made.layout("actor")
     assert made.actor.ulysses_sequence_parallel_size == made.ref.ulysses_sequence_parallel_size == 2
     assert made.actor.fsdp_config.param_offload and made.actor.fsdp_config.optimizer_offload
     rates = [algos.learning_rate(made.actor.optim, step, 3) for step in (0, 1, 3)]
     assert rates == pytest.approx([1e-3, 7.75e-4 if engine == "veomni" else 7e-4, 1e-4])
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("mode", ["R2", "R3"])
-def test_replaying_the_same_routes_changes_no_gradient(toy, family, mode):
-    changes = f"""model.path={toy.family(family)} model_engine=megatron actor.ppo_epochs=1
-        actor.megatron.router_replay.mode={mode} algorithm.rollout_correction.rollout_is=token
-        rollout.enable_rollout_routing_replay={mode == "R3"} actor.ppo_max_token_len_per_gpu=45"""
-    assert_replays(toy.train(changes))
-
-
-@pytest.mark.parametrize("mode", ["disabled", "R2", "R3"])
-def test_the_update_takes_the_earlier_experts_though_the_routers_have_changed(
-    toy, monkeypatch, mode
-):
-    """What the experts are asked for shows it. Under R3 they change before the old policy."""
-    asked, first = {}, "with_old_policy" if mode == "R3" else "update"
-
-    def noting(name):
-        original = getattr(workers.Actor, name)
-
-        def run(self, *arguments):
-            for router in routers_of(self.model) if name == first else ():
-                local(router.weight).neg_()
-            own = asked.setdefault(name, [])
-            layers = [x.mlp.experts for x in self.model.model.model.layers]
-            hooks = [x.register_forward_pre_hook(lambda _, a: own.append(a[1])) for x in layers]
-            result = original(self, *arguments)
-            for hook in hooks:
-                hook.remove()
-            return result
-
-        return run
-
-    def experts(changes):
-        asked.clear()
-        toy.train(
-            f"""model.path={toy.family("qwen3_moe")} model_engine=megatron rollout.max_logprob_gap=9
-            algorithm.rollout_correction.rollout_is=token trainer.total_training_steps=1
-            model.enable_gradient_checkpointing=false actor.entropy_coeff=0.1""",
-            changes,
-        )
-        return [torch.cat(asked[name]).sort().values for name in ("with_old_policy", "update")]
-
-    for name in ("with_old_policy", "update"):
-        monkeypatch.setattr(workers.Actor, name, noting(name))
-    old, new = experts(
-        f"actor.megatron.router_replay.mode={mode} "
-        f"rollout.enable_rollout_routing_replay={mode == 'R3'}"
-    )
-    first = None
-    unchanged, _ = experts("")
-    assert torch.equal(old, unchanged) and torch.equal(new, unchanged) == (mode != "disabled")
