@@ -1,25 +1,41 @@
-"""Every setting, the checks between settings, and the command line.
+"""Every setting, the command line, the plan that the settings imply, and the checks between them.
 
 To add a setting, add a field with a docstring: it becomes a flag, an override and a line of
---help. Names, meanings and units are verl's, less its `actor_rollout_ref.` prefix. Batch sizes
+--help. Names, meanings and units are verl's, without its `actor_rollout_ref.` prefix. Batch sizes
 count prompts. This file imports no torch, so that --help and a mistyped flag answer at once.
+
+A field's type may say when it has an effect, as in `Annotated[float, only_if("use_kl_loss")]`. That
+changes nothing in the run: it only gets a warning to the user who sets the field in vain.
 """
 
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from picoverl.errors import ConfigError
 from picoverl.settings import schema
+from picoverl.settings.flags import sweep_command_lines
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
+from picoverl.settings.unused import Condition, Run, only_if, unless
 
 CONFIG_DIR = Path(__file__).parent / "configs"
 WIRED: Any = "???"  # follows another setting: see configs/wiring.yaml
 ASYNC_MODES = ("colocate_async", "separate_async")
+BUILT_IN_ESTIMATORS = (
+    "gae", "grpo", "grpo_vectorized", "gdpo", "grpo_passk", "rloo", "rloo_vectorized", "opo", "gpg",
+    "remax", "reinforce_plus_plus", "reinforce_plus_plus_baseline", "optimal_token_baseline",
+    "tir_optimal_token_baseline",
+)  # fmt: skip
+BUILT_IN_LOSSES = (
+    "vanilla", "gspo", "cispo", "sapo", "gpg", "geo_mean", "dppo_tv", "dppo_kl", "dro", "clip_cov",
+    "kl_cov", "sft",
+)  # fmt: skip
 
 Count = Annotated[int, Limit("at least 1", lambda n: n >= 1)]
 CountOrZero = Annotated[int, Limit("at least 0", lambda n: n >= 0)]
@@ -42,6 +58,92 @@ KLEstimator = Literal[
 ]  # fmt: skip
 
 
+# Conditions under which a setting has an effect. A first reading can skip them.
+
+
+def for_estimators(*names: str) -> Condition:
+    """Name the built-in estimators that read a field. A custom one may read any field."""
+    return unless("algorithm.adv_estimator", *set(BUILT_IN_ESTIMATORS).difference(names))
+
+
+def for_losses(*names: str) -> Condition:
+    """Name the built-in policy losses that read a field. A custom one may read any field."""
+    return unless("actor.policy_loss.loss_mode", *set(BUILT_IN_LOSSES).difference(names))
+
+
+def _uses_rules(run: Run) -> bool:
+    """Return whether the built-in rules score, in a run that has no custom scorer."""
+    reward_model = run.config.reward.reward_model
+    return not reward_model.enable or reward_model.add_rule_reward
+
+
+HAS_CRITIC = Condition(lambda run: run.plan.critic, "there is no critic")
+HAS_REFERENCE = Condition(lambda run: run.plan.reference, "there is no reference")
+HAS_OLD_POLICY = Condition(lambda run: run.plan.old_policy_pass, "there is no old-policy pass")
+HAS_NO_LORA = Condition(
+    lambda run: not run.config.model.has_lora, "with LoRA the reference is inside the actor"
+)
+NEW_ADAPTER = Condition(
+    lambda run: run.config.model.lora_rank and not run.config.model.lora_adapter_path,
+    "it is for a new adapter, which needs model.lora_rank and no model.lora_adapter_path",
+)
+ADAM_LIKE = Condition(
+    lambda run: re.search("adam|ademamix|muon", run.section.optimizer.lower()),
+    lambda run: f"the optimizer is {run.section.optimizer}; use override_optimizer_config",
+)
+NO_WARMUP_STEPS = Condition(lambda run: run.section.lr_warmup_steps <= 0, "lr_warmup_steps is set")
+DECAYS = unless("lr_scheduler_type", "constant")
+SCALED_LOSS = unless(
+    "loss_agg_mode", "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean"
+)
+CLIPPED_LOSS = for_losses("vanilla", "gspo", "cispo", "geo_mean", "dppo_tv", "dppo_kl", "clip_cov")
+DUAL_CLIP = for_losses("vanilla", "dppo_tv", "dppo_kl")
+DISCOUNTS = for_estimators("gae", "reinforce_plus_plus")
+DIVIDES_BY_STD = for_estimators("grpo", "grpo_vectorized", "grpo_passk", "gdpo")
+TASK_REWARDS = Condition(
+    lambda run: run.config.uses_task_rewards or not run.config.distillation.enabled,
+    "distillation.distillation_loss.use_task_rewards is false",
+)
+TOP_K_LOSS = Condition(
+    lambda run: run.config.distillation.top_k, "the loss reads only the sampled token"
+)
+NO_PPO_BYPASS = Condition(
+    lambda run: not (run.section.bypass_mode and run.section.loss_type == "ppo_clip"),
+    "ppo_clip's ratio is the importance weight",
+)
+# An engine that a fork adds may read any of vLLM's settings.
+VLLM = Condition(
+    lambda run: run.engine not in ("hf", "servers"), lambda run: f"the engine is {run.engine}"
+)
+VLLM_ON_GPU = Condition(
+    lambda run: run.on_gpu if run.engine == "vllm" else VLLM.holds(run), "it is for vLLM on a GPU"
+)
+CAN_COMPILE = Condition(
+    lambda run: run.on_gpu or run.engine != "vllm", "vLLM on a CPU turns compilation off"
+)
+HAS_TOOLS = Condition(lambda run: run.config.rollout.multi_turn.has_replies, "it has no tools")
+SEPARATE_ASYNC = only_if("trainer.v1.trainer_mode", "separate_async")
+VALIDATES = only_if("data.val_files")
+VAL_SAMPLES = Condition(lambda run: run.config.rollout.val_temperature, "validation is greedy")
+VAL_AS_ASKED = Condition(
+    lambda run: run.config.rollout.val_temperature or run.section.do_sample is False,
+    "the temperature is 0",
+)
+RANDOM_ORDER = Condition(
+    lambda run: run.config.data.shuffle or run.config.data.sampler.path, "data.shuffle is false"
+)
+CUSTOM_SCORER = only_if("reward.custom_reward_function.path")
+NO_CUSTOM_SCORER = unless("reward.custom_reward_function.path")
+RULES = Condition(_uses_rules, "no built-in scorer is used")
+SCORER_CALLS = Condition(
+    lambda run: _uses_rules(run) or CUSTOM_SCORER.holds(run), "only the reward model scores"
+)
+OVERLONG_PENALTY = only_if("reward.reward_kwargs.overlong_buffer_cfg.enable")
+
+
+# The settings
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """The policy. The reference is a frozen copy of it."""
@@ -51,10 +153,10 @@ class ModelConfig:
     dtype: Dtype = "auto"
     """The compute type; master weights stay float32. auto: bfloat16 where the hardware has it."""
     enable_gradient_checkpointing: bool = True
-    """Recompute in the backward pass those activations that there is no room to keep."""
+    """Recompute, in the backward pass, the activations that do not fit in memory."""
     custom_chat_template: str | None = None
     """Jinja text that replaces the tokenizer's chat template."""
-    compile: bool = False
+    compile: Annotated[bool, CAN_COMPILE] = False
     """torch.compile the blocks of the actor and the critic, once for all lengths."""
     enable_activation_offload: bool = False
     """Keep activations in host memory until the backward pass needs them."""
@@ -64,16 +166,16 @@ class ModelConfig:
     """Changes to the model's config.json, such as max_position_embeddings."""
     trust_remote_code: bool = False
     """Run the Python code that comes with a model or a tokenizer."""
-    lora_rank: CountOrZero = 0
-    """Train a LoRA adapter of this rank, and not the model's own weights. 0: no LoRA."""
-    lora_alpha: Positive = 16.0
+    lora_rank: Annotated[CountOrZero, unless("lora_adapter_path")] = 0
+    """Freeze the model and train a LoRA adapter of this rank. 0: no LoRA."""
+    lora_alpha: Annotated[Positive, NEW_ADAPTER] = 16.0
     """The adapter's change is scaled by lora_alpha / lora_rank."""
-    target_modules: tuple[str, ...] = ("all-linear",)
+    target_modules: Annotated[tuple[str, ...], NEW_ADAPTER] = ("all-linear",)
     """The linear layers to adapt: names such as q_proj, one pattern, or all-linear."""
-    exclude_modules: tuple[str, ...] = ()
-    """Those among them to leave alone."""
+    exclude_modules: Annotated[tuple[str, ...], NEW_ADAPTER] = ()
+    """Layers to leave out of target_modules."""
     lora_adapter_path: str | None = None
-    """An adapter to go on training. It brings its own rank, alpha and targets."""
+    """A saved adapter to continue training. It sets the rank, alpha and targets."""
     external_lib: str | None = None
     """A module or a Python file to import first. It may register estimators and losses."""
 
@@ -86,57 +188,57 @@ class ModelConfig:
 class FsdpConfig:
     """Where one model's tensors are kept. None of this changes the update."""
 
-    fsdp_size: CountOrOff = -1
+    fsdp_size: Annotated[CountOrOff, unless("model_engine", "ddp")] = -1
     """Shard over groups of this many ranks, and replicate between the groups. -1: over all."""
     reshard_after_forward: bool = True
     """false: a block stays gathered until its backward pass. Less traffic, more memory."""
     forward_prefetch: bool = False
     """Gather the next block while this one computes."""
-    param_offload: bool = False
+    param_offload: Annotated[bool, unless("offload_policy")] = False
     """Keep the weights in host memory between the model's phases."""
     offload_policy: bool = False
-    """FSDP's own offload: weights, gradients and the optimizer all stay on the host."""
+    """FSDP's CPU offload: weights, gradients and the optimizer all stay on the host."""
 
 
 @dataclass(frozen=True)
 class LearnerFsdpConfig(FsdpConfig):
     """Where one model's tensors are kept. None of this changes the update."""
 
-    optimizer_offload: bool = False
+    optimizer_offload: Annotated[bool, unless("offload_policy")] = False
     """Keep the optimizer's state in host memory between updates."""
 
 
 @dataclass(frozen=True)
 class OptimConfig:
-    """The optimizer. The schedule advances once a step, not once a mini-batch."""
+    """The optimizer. The schedule advances once per step, not per mini-batch."""
 
     optimizer: str = "AdamW"
     """A class in optimizer_impl. Muon takes the blocks' matrices, and leaves the rest to AdamW."""
     optimizer_impl: str = "torch.optim"
-    """The module, or the Python file, that has it."""
+    """The module, or the Python file, that defines the optimizer."""
     override_optimizer_config: dict[str, Any] | None = None
-    """Further arguments for it, such as momentum."""
+    """Further arguments for the optimizer, such as momentum."""
     lr: NonNegative = 1e-6
     """The peak learning rate."""
-    betas: Betas = (0.9, 0.999)
+    betas: Annotated[Betas, ADAM_LIKE] = (0.9, 0.999)
     """Adam's decay rates."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, ADAM_LIKE] = 1e-8
     """Added to the root of Adam's second moment."""
     weight_decay: NonNegative = 0.01
     """Decoupled weight decay."""
     clip_grad: Positive = 1.0
-    """The largest gradient norm that is applied."""
+    """Clip the gradient to this norm."""
     lr_scheduler_type: Literal["constant", "cosine", "linear"] = "constant"
     """The schedule after the warm-up."""
     lr_warmup_steps: int = -1
     """Steps of linear warm-up. 0 or less: use lr_warmup_steps_ratio."""
-    lr_warmup_steps_ratio: Fraction = 0.0
-    """The warm-up as a share of all steps."""
-    min_lr_ratio: Fraction = 0.0
-    """The floor of the cosine or the line, as a share of lr."""
-    min_lr: NonNegative = 0.0
-    """The same as a rate. The higher floor holds."""
-    num_cycles: Positive = 0.5
+    lr_warmup_steps_ratio: Annotated[Fraction, NO_WARMUP_STEPS] = 0.0
+    """The warm-up as a fraction of all steps."""
+    min_lr_ratio: Annotated[Fraction, DECAYS] = 0.0
+    """The lowest rate of a cosine or linear schedule, as a fraction of lr."""
+    min_lr: Annotated[NonNegative, DECAYS] = 0.0
+    """That lowest rate as an absolute number. The higher of the two applies."""
+    num_cycles: Annotated[Positive, unless("lr_scheduler_type", "constant", "linear")] = 0.5
     """Periods of the cosine. 0.5 falls once."""
     zero_indexed_step: bool = True
     """Count the schedule from 0, so that a warm-up's first step has rate 0."""
@@ -166,7 +268,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class RouterReplayConfig:
-    """For the actor of a mixture of experts."""
+    """Routing replay, for an actor that is a mixture of experts."""
 
     mode: Literal["disabled", "R2", "R3"] = "disabled"
     """R2: the update uses the old-policy pass's experts. R3: both use the engine's."""
@@ -174,6 +276,8 @@ class RouterReplayConfig:
 
 @dataclass(frozen=True)
 class OffloadConfig:
+    """What the sections of all three of verl's other back ends have in common."""
+
     param_offload: bool = False
     """As in fsdp_config."""
     optimizer_offload: bool = False
@@ -230,6 +334,8 @@ class TorchtitanConfig(OffloadConfig):
 
 @dataclass(frozen=True)
 class EngineSections:
+    """A model's parallel layout, under each value of model_engine that has one."""
+
     megatron: MegatronConfig = MegatronConfig()
     veomni: VeomniConfig = VeomniConfig()
     torchtitan: TorchtitanConfig = TorchtitanConfig()
@@ -240,26 +346,26 @@ class UpdateConfig(EngineSections):
     """What the actor's and the critic's updates have in common."""
 
     ppo_mini_batch_size: Count = 256
-    """Prompts for each optimizer step."""
+    """Prompts per optimizer step."""
     ppo_epochs: Count = 1
     """Passes over each step's batch."""
     shuffle: bool = False
-    """Deal the groups into mini-batches afresh in each of those passes."""
+    """Shuffle the groups into new mini-batches in each of those passes."""
     loss_agg_mode: Aggregation = "token-mean"
     """How per-token losses become one number."""
-    loss_scale_factor: Positive | None = None
+    loss_scale_factor: Annotated[Positive | None, SCALED_LOSS] = None
     """The divisor of seq-mean-token-sum-norm. null: data.max_response_length."""
     use_dynamic_bsz: bool = True
     """Fill micro-batches to a token budget. false: to a fixed number of samples."""
-    ppo_max_token_len_per_gpu: Count | None = None
+    ppo_max_token_len_per_gpu: Annotated[Count | None, only_if("use_dynamic_bsz")] = None
     """Packed tokens in a micro-batch. null: on a GPU 16384 for the actor and 32768 for the
     critic; on a CPU the longest prompt plus 512, or more if the prompts share a long prefix."""
-    ppo_micro_batch_size_per_gpu: Count | None = None
+    ppo_micro_batch_size_per_gpu: Annotated[Count | None, unless("use_dynamic_bsz")] = None
     """Samples in a micro-batch, when use_dynamic_bsz is false."""
-    ppo_micro_batch_size: Count | None = None
-    """The same, summed over the ranks."""
+    ppo_micro_batch_size: Annotated[Count | None, unless("use_dynamic_bsz")] = None
+    """Samples in a micro-batch, summed over the ranks."""
     ulysses_sequence_parallel_size: Count = 1
-    """Ranks that share each micro-batch, a slice of its tokens each. For long responses."""
+    """Ranks that split the tokens of each micro-batch between them. For long responses."""
     optim: OptimConfig = OptimConfig()
 
 
@@ -267,20 +373,20 @@ class UpdateConfig(EngineSections):
 class PolicyLossConfig:
     """The policy loss, and the settings of particular losses."""
 
-    loss_mode: str = "vanilla"
+    loss_mode: Annotated[str, TASK_REWARDS] = "vanilla"
     """A loss registered in algos.py: vanilla, gspo, cispo, sapo, gpg, geo_mean, dppo_tv,
     dppo_kl, dro, clip_cov, kl_cov, sft, or your own."""
-    clip_cov_ratio: Share = 0.0002
-    """clip_cov: the share of tokens to drop."""
-    clip_cov_lb: float = 1.0
+    clip_cov_ratio: Annotated[Share, for_losses("clip_cov")] = 0.0002
+    """clip_cov: the fraction of tokens to drop."""
+    clip_cov_lb: Annotated[float, for_losses("clip_cov")] = 1.0
     """clip_cov: only tokens with a covariance above this are dropped."""
-    clip_cov_ub: float = 5.0
+    clip_cov_ub: Annotated[float, for_losses("clip_cov")] = 5.0
     """clip_cov: only tokens with a covariance below this are dropped."""
-    kl_cov_ratio: Share = 0.0002
-    """kl_cov: the share of tokens to penalise."""
-    ppo_kl_coef: NonNegative = 0.1
+    kl_cov_ratio: Annotated[Share, for_losses("kl_cov")] = 0.0002
+    """kl_cov: the fraction of tokens to penalise."""
+    ppo_kl_coef: Annotated[NonNegative, for_losses("kl_cov")] = 0.1
     """kl_cov: the penalty's weight."""
-    dro_beta: Positive | None = None
+    dro_beta: Annotated[Positive | None, for_losses("dro")] = None
     """dro: the weight of the squared log-ratio. Required for that loss."""
 
 
@@ -296,31 +402,31 @@ class CheckpointConfig:
 class ActorConfig(UpdateConfig):
     """The policy's update."""
 
-    clip_ratio: Positive = 0.2
+    clip_ratio: Annotated[Positive, CLIPPED_LOSS] = 0.2
     """PPO's clip range, on both sides."""
-    clip_ratio_low: Positive | None = WIRED
+    clip_ratio_low: Annotated[Positive | None, CLIPPED_LOSS] = WIRED
     """The range below 1. null: clip_ratio."""
-    clip_ratio_high: Positive | None = WIRED
+    clip_ratio_high: Annotated[Positive | None, CLIPPED_LOSS] = WIRED
     """The range above 1. null: clip_ratio."""
-    clip_ratio_c: Annotated[float, Limit("above 1", lambda x: x > 1)] = 3.0
+    clip_ratio_c: Annotated[float, Limit("above 1", lambda x: x > 1), DUAL_CLIP] = 3.0
     """Dual clip: the largest ratio that counts where the advantage is negative. The dppo losses
     cap their importance weight with it, at 20 by default."""
-    tau_pos: Positive = 1.0
+    tau_pos: Annotated[Positive, for_losses("sapo")] = 1.0
     """sapo: the gate's temperature for positive advantages."""
-    tau_neg: Positive = 1.05
+    tau_neg: Annotated[Positive, for_losses("sapo")] = 1.05
     """sapo: the gate's temperature for negative advantages."""
     entropy_coeff: float = 0.0
     """The weight of the entropy bonus."""
     use_kl_loss: bool = False
     """Add the KL to the reference to the loss."""
-    kl_loss_coef: NonNegative = 0.001
+    kl_loss_coef: Annotated[NonNegative, only_if("use_kl_loss")] = 0.001
     """The weight of that KL."""
-    kl_loss_type: KLEstimator = "low_var_kl"
-    """Its estimator. A trailing + keeps the value and takes k2's gradient."""
+    kl_loss_type: Annotated[KLEstimator, only_if("use_kl_loss")] = "low_var_kl"
+    """That KL's estimator. A trailing + keeps the value and takes k2's gradient."""
     mask_truncated_completions: bool = False
     """Leave samples that were cut off out of the loss. They still count in their group."""
     freeze_vision_tower: bool = False
-    """With pictures or video in the data, leave the tower as it is."""
+    """Do not train the vision tower, even if the data has images or video."""
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     fsdp_config: LearnerFsdpConfig = LearnerFsdpConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -331,10 +437,10 @@ class RefConfig(EngineSections):
     """The frozen reference. It exists only when a KL term is on."""
 
     log_prob_max_token_len_per_gpu: Count | None = WIRED
-    """Packed tokens in a micro-batch of its pass."""
+    """Packed tokens in a micro-batch of the reference's pass."""
     ulysses_sequence_parallel_size: Count = WIRED
-    """As the actor's."""
-    fsdp_config: FsdpConfig = FsdpConfig()
+    """As actor.ulysses_sequence_parallel_size."""
+    fsdp_config: Annotated[FsdpConfig, HAS_NO_LORA] = FsdpConfig()
 
 
 @dataclass(frozen=True)
@@ -372,32 +478,32 @@ class ValSamplingConfig:
     """Sampling for validation."""
 
     n: Count = 1
-    """Samples for each prompt."""
-    do_sample: bool | None = None
+    """Samples per prompt."""
+    do_sample: Annotated[bool | None, VAL_AS_ASKED] = None
     """false: greedy. null: true if the temperature is above 0."""
-    temperature: NonNegative | None = None
+    temperature: Annotated[NonNegative | None, unless("do_sample", False)] = None
     """0 is greedy. null: rollout.temperature if n is above 1 or do_sample is true, else 0."""
-    top_k: Annotated[int, Limit("at least -1", lambda n: n >= -1)] = -1
+    top_k: Annotated[int, Limit("at least -1", lambda n: n >= -1), VAL_SAMPLES] = -1
     """Sample among the k likeliest tokens. -1 or 0: all."""
-    top_p: Share = 1.0
+    top_p: Annotated[Share, VAL_SAMPLES] = 1.0
     """Sample among the likeliest tokens that make up this probability."""
 
 
 @dataclass(frozen=True)
 class EngineKwargsConfig:
-    """Settings that are handed on unread."""
+    """Settings that are passed to the engine as they are."""
 
-    vllm: dict[str, Any] = field(default_factory=dict)
+    vllm: Annotated[dict[str, Any], VLLM] = field(default_factory=dict)
     """Further arguments of vllm.LLM, as in rollout.engine_kwargs.vllm.block_size=32."""
 
 
 @dataclass(frozen=True)
 class EnvironmentConfig:
-    """A game, a simulated user or a sandbox. Each sample gets an instance of its own."""
+    """A game, a simulated user or a sandbox. Each sample gets a new instance."""
 
     path: str | None = None
-    """The Python file that defines it."""
-    name: str = "Environment"
+    """The Python file that defines the environment."""
+    name: Annotated[str, only_if("path")] = "Environment"
     """The class. Its step(message) returns an observation, a reward, and whether it is done."""
     call_reset: bool = False
     """Call its reset before the first turn, and add any text from that to the prompt."""
@@ -413,25 +519,32 @@ class MultiTurnConfig:
     """A Python file whose public functions are the tools."""
     tool_config_path: str | None = None
     """verl's YAML file of tool classes."""
-    format: Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"] = "auto"
+    format: Annotated[
+        Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"], HAS_TOOLS
+    ] = "auto"
     """The syntax of a tool call. auto: the one that the chat template writes."""
     max_assistant_turns: Count | None = None
-    """Turns of the model. null: until the tokens run out."""
+    """The most turns that the model takes. null: until the tokens run out."""
     max_user_turns: Count | None = None
-    """Times that the model is answered."""
+    """The most times that tools or the environment answer the model."""
     max_turn_length: Count | None = None
     """Tokens in one turn of the model. A turn that is cut off there is still answered."""
-    max_parallel_calls: Count = 1
+    max_parallel_calls: Annotated[Count, HAS_TOOLS] = 1
     """Tool calls in one turn. Further ones get an error as their reply."""
-    max_tool_response_length: Count = 256
-    """Characters in a tool's reply."""
-    tool_response_truncate_side: Literal["left", "right", "middle"] = "middle"
-    """Where to cut a longer one."""
+    max_tool_response_length: Annotated[Count, HAS_TOOLS] = 256
+    """The most characters in a tool's reply."""
+    tool_response_truncate_side: Annotated[Literal["left", "right", "middle"], HAS_TOOLS] = "middle"
+    """Where to cut a longer reply."""
     timeout: Positive = 30.0
-    """Seconds for each call of a tool or of the environment."""
+    """The time limit for a call of a tool or of the environment, in seconds."""
     isolation: Literal["thread", "process"] = "thread"
-    """Where those calls run. With process, each conversation has a worker process to itself."""
+    """Where those calls run. process: in a separate worker process for each conversation."""
     environment: EnvironmentConfig = EnvironmentConfig()
+
+    @property
+    def has_replies(self) -> bool:
+        """Return whether tools or an environment are named to answer the model."""
+        return bool(self.function_tool_path or self.tool_config_path or self.environment.path)
 
 
 @dataclass(frozen=True)
@@ -441,13 +554,13 @@ class RolloutConfig:
     name: Literal["auto", "vllm", "hf", "sglang"] | str = "auto"
     """A key of ENGINES in rollout.py. hf is built in. auto: vllm where it has real kernels."""
     server_urls: tuple[str, ...] = ()
-    """Running servers of that kind, to use in place of an engine in each rank."""
+    """Addresses of running servers of that engine, to use in place of an engine in each rank."""
     enable_rollout_routing_replay: bool = False
     """The engine reports the experts that it chose, for router_replay.mode=R3."""
     mode: Literal["async"] = "async"
     """verl's name for how requests reach the engine. It has no other value."""
     n: Count = 1
-    """Samples for each prompt."""
+    """Samples per prompt."""
     temperature: NonNegative = 1.0
     """The policy's temperature, in the engine and in every log-probability."""
     top_k: int = -1
@@ -462,25 +575,25 @@ class RolloutConfig:
     """The engine's compute type."""
     max_num_seqs: Count = 256
     """Samples that an engine decodes at once."""
-    log_prob_max_token_len_per_gpu: Count | None = WIRED
+    log_prob_max_token_len_per_gpu: Annotated[Count | None, HAS_OLD_POLICY] = WIRED
     """Packed tokens in a micro-batch of the old-policy pass."""
     max_logprob_gap: Positive = 0.5
     """End the run if the engine's and the trainer's log-probabilities differ by more than this
     on average. Rounding in bfloat16 gives 0.02 to 0.1."""
     tensor_model_parallel_size: Count = 1
     """vLLM: ranks that share one engine."""
-    gpu_memory_utilization: Share = 0.5
-    """vLLM on a GPU: its share of the card's total memory while it generates."""
-    enforce_eager: bool = False
+    gpu_memory_utilization: Annotated[Share, VLLM_ON_GPU] = 0.5
+    """vLLM on a GPU: the fraction of the GPU's total memory that it takes while it generates."""
+    enforce_eager: Annotated[bool, VLLM_ON_GPU] = False
     """vLLM on a GPU: no compilation and no CUDA graphs."""
     limit_images: Count | None = None
-    """Pictures that a prompt may have. null: as many as any row has."""
-    nnodes: CountOrZero = 0
-    """separate_async: this times n_gpus_per_node further ranks, the last ones, only generate."""
-    n_gpus_per_node: Count | None = None
-    """null: as many as on each of the trainer's machines."""
-    val_kwargs: ValSamplingConfig = ValSamplingConfig()
-    multi_turn: MultiTurnConfig = MultiTurnConfig()
+    """The most images in a prompt. null: as many as any row has."""
+    nnodes: Annotated[CountOrZero, SEPARATE_ASYNC] = 0
+    """separate_async: the last nnodes times n_gpus_per_node ranks only generate."""
+    n_gpus_per_node: Annotated[Count | None, SEPARATE_ASYNC] = None
+    """separate_async: generating ranks per machine. null: as many as the trainer has."""
+    val_kwargs: Annotated[ValSamplingConfig, VALIDATES] = ValSamplingConfig()
+    multi_turn: Annotated[MultiTurnConfig, only_if("multi_turn.enable")] = MultiTurnConfig()
     engine_kwargs: EngineKwargsConfig = field(default_factory=EngineKwargsConfig)
 
     @property
@@ -501,7 +614,7 @@ class CustomClassConfig:
     """A data set written in Python."""
 
     path: str | None = None
-    """The file that defines it."""
+    """The Python file that defines the data set."""
     name: str | None = None
     """The class. It is called with data_files, tokenizer and config, and gives rows by index."""
 
@@ -511,8 +624,8 @@ class SamplerConfig:
     """A curriculum: a class that chooses each batch's rows."""
 
     path: str | None = None
-    """The file that defines it."""
-    name: str = "Sampler"
+    """The Python file that defines the sampler."""
+    name: Annotated[str, only_if("path")] = "Sampler"
     """The class. It may take rows and seed, and its sample(step, size) returns row indices."""
 
 
@@ -523,35 +636,37 @@ class DataConfig:
     train_files: tuple[str, ...] = ()
     """Parquet, JSON Lines, JSON, CSV or TSV files; globs; folders; or hub data set ids."""
     val_files: tuple[str, ...] = ()
-    """The same for validation. Empty: no validation."""
+    """As train_files, for validation. Empty: no validation."""
     encoding: str | None = None
     """The encoding of text files, such as cp1252. null: UTF-8 or UTF-16."""
     train_max_samples: CountOrOff = -1
     """Use only this many training rows: a random choice with data.shuffle, else the first."""
-    val_max_samples: CountOrOff = -1
-    """The same for validation."""
+    val_max_samples: Annotated[CountOrOff, VALIDATES] = -1
+    """As train_max_samples, for validation."""
     train_batch_size: Count = 1024
-    """Prompts for each step."""
-    gen_batch_size: Count | None = None
-    """Prompts for each try of algorithm.filter_groups. null: train_batch_size."""
+    """Prompts per step."""
+    gen_batch_size: Annotated[Count | None, only_if("algorithm.filter_groups.enable")] = None
+    """Prompts in each batch that algorithm.filter_groups draws. null: train_batch_size."""
     max_prompt_length: Count = 512
-    """Tokens in a prompt, with its template."""
+    """The most tokens in a prompt, with its chat template."""
     max_response_length: Count = 512
-    """Tokens in a response."""
+    """The most tokens in a response."""
     filter_overlong_prompts: bool = False
     """Drop the prompts that are longer than max_prompt_length."""
-    truncation: Literal["error", "left", "right", "middle"] = "error"
+    truncation: Annotated[
+        Literal["error", "left", "right", "middle"], unless("filter_overlong_prompts")
+    ] = "error"
     """Where to cut an overlong prompt that is not dropped."""
     shuffle: bool = True
     """Take the prompts in a new random order each epoch."""
-    seed: int | None = None
+    seed: Annotated[int | None, RANDOM_ORDER] = None
     """The seed of that order. null: trainer.seed."""
     prompt_key: str = "prompt"
     """The column with the prompt: text, or a list of messages."""
     messages_key: str | None = None
-    """A column of whole conversations. With it the run is SFT on the assistant's turns."""
+    """A column of complete conversations. With it the run is SFT on the assistant's turns."""
     continue_final_message: bool = False
-    """Where a prompt's last message is the assistant's, the model goes on with it."""
+    """If a prompt's last message is the assistant's, have the model continue it."""
     answer_key: str = "reward_model.ground_truth"
     """The column with the right answer. A dot reaches into a nested column."""
     reward_fn_key: str = "data_source"
@@ -565,27 +680,27 @@ class DataConfig:
     apply_chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments of the chat template, such as enable_thinking."""
     image_key: str | None = "images"
-    """The column with a picture for each <image> in the prompt. null: there is none."""
+    """The column with an image for each <image> in the prompt. null: there is none."""
     video_key: str | None = "videos"
-    """The same for <video>."""
+    """As image_key, for <video>."""
     audio_key: str | None = "audios"
-    """The same for <audio>."""
+    """As image_key, for <audio>."""
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of the model's processor, such as a size for pictures."""
+    """Further arguments of the model's processor, such as a size for images."""
     custom_cls: CustomClassConfig = CustomClassConfig()
     sampler: SamplerConfig = SamplerConfig()
 
 
 @dataclass(frozen=True)
 class CustomRewardConfig:
-    """A scorer of your own, for every data source."""
+    """A custom scorer, for every data source."""
 
     path: str | None = None
-    """The Python file that defines it."""
-    name: str | tuple[str, ...] = "compute_score"
-    """Its name, or several, whose scores are summed. Its parameters say what it gets."""
-    reward_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Further keyword arguments for it."""
+    """The Python file that defines the scorer."""
+    name: Annotated[str | tuple[str, ...], only_if("path")] = "compute_score"
+    """The function, or several whose scores are summed. It gets arguments by their names."""
+    reward_kwargs: Annotated[dict[str, Any], only_if("path")] = field(default_factory=dict)
+    """Further keyword arguments for the function."""
 
 
 @dataclass(frozen=True)
@@ -593,8 +708,8 @@ class RewardManagerConfig:
     """How the custom scorer is called."""
 
     name: Literal["naive", "dapo", "rate_limited", "group", "batch"] = "naive"
-    """group: once a prompt, with lists. batch: once, with lists. The others: once a sample;
-    under rate_limited, even a plain function is called as an async one is."""
+    """group: once per prompt, with lists. batch: once, with lists. The others: once per sample.
+    rate_limited calls a plain function concurrently, as if it were async."""
 
 
 @dataclass(frozen=True)
@@ -602,11 +717,11 @@ class SandboxConfig:
     """A Sandbox Fusion service, which scores codecontests, apps, codeforces and taco."""
 
     url: str | None = None
-    """Its address, with /run_code."""
-    max_concurrent: Count = 64
-    """Open requests, over all ranks."""
-    memory_limit_mb: Count = 1024
-    """For each program."""
+    """The sandbox's address, with /run_code."""
+    max_concurrent: Annotated[Count, only_if("url")] = 64
+    """The most requests in flight, over all ranks."""
+    memory_limit_mb: Annotated[Count, only_if("url")] = 1024
+    """The memory limit of each program."""
 
 
 @dataclass(frozen=True)
@@ -614,17 +729,17 @@ class RewardModelConfig:
     """A frozen sequence classifier as the scorer."""
 
     enable: bool = False
-    """Score with it."""
+    """Score with the reward model."""
     model_path: str | None = None
-    """Its model id or folder. It uses its own tokenizer and chat template."""
+    """A model id or folder. Samples are encoded with that model's tokenizer and chat template."""
     label: str | None = None
     """For a model with several labels: the one whose probability is the score."""
     weight: float = 1.0
-    """A factor on its score."""
-    add_rule_reward: bool = False
+    """The weight of the reward model's score."""
+    add_rule_reward: Annotated[bool, NO_CUSTOM_SCORER] = False
     """Add the data source's built-in score. A custom function's is always added."""
     micro_batch_size_per_gpu: Count = 16
-    """Samples in one of its passes."""
+    """Samples in a micro-batch of the reward model."""
     trust_remote_code: bool = False
     """As model.trust_remote_code."""
     fsdp_config: FsdpConfig = FsdpConfig()
@@ -635,11 +750,11 @@ class OverlongConfig:
     """DAPO's penalty for training responses that come near the length limit."""
 
     enable: bool = False
-    """Apply it."""
+    """Apply DAPO's penalty for overlong responses."""
     len: Count = 128
-    """It grows linearly over this many tokens before max_resp_len."""
+    """The penalty grows linearly over this many tokens before max_resp_len."""
     penalty_factor: NonNegative = 1.0
-    """Its size at max_resp_len."""
+    """The penalty at max_resp_len."""
 
 
 @dataclass(frozen=True)
@@ -655,30 +770,30 @@ class RewardShapingConfig:
 class RewardConfig:
     """Scoring."""
 
-    num_workers: CountOrZero = 8
+    num_workers: Annotated[CountOrZero, SCORER_CALLS] = 8
     """Scoring processes for each rank. 0: score in the rank itself, with no time limit, as a
     debugger or a scorer that uses the GPU needs."""
-    timeout: Positive = 60.0
-    """Seconds for each sample."""
-    timeout_score: float = 0.0
+    timeout: Annotated[Positive, SCORER_CALLS, only_if("num_workers")] = 60.0
+    """The time limit for scoring a sample, in seconds."""
+    timeout_score: Annotated[float, SCORER_CALLS, only_if("num_workers")] = 0.0
     """The score of a sample that runs out of time."""
     max_retries: CountOrZero = 3
-    """Times that a call which raises is repeated, after pauses of 1, 2, 4... seconds."""
+    """Retries of a call that raises, after pauses of 1, 2, 4... seconds."""
     error_score: float | None = None
-    """The score after that. null: the run saves and ends; under rate_limited, 0."""
-    max_concurrent: Count = 64
-    """Open calls of an async scorer, over all ranks."""
-    max_rpm: Positive | None = None
-    """Calls of a custom scorer that start in a minute, evenly, over all ranks."""
+    """The score if every retry fails. null: the run saves and ends; under rate_limited, 0."""
+    max_concurrent: Annotated[Count, CUSTOM_SCORER] = 64
+    """The most calls of an async scorer in flight, over all ranks."""
+    max_rpm: Annotated[Positive | None, CUSTOM_SCORER] = None
+    """The most calls of a custom scorer per minute, evenly spaced, over all ranks."""
     reward_weights: tuple[float, ...] = ()
-    """A factor for each custom function. Empty: all 1."""
-    gsm8k_method: Literal["value", "strict"] = "value"
+    """A weight for each custom function. Empty: all 1."""
+    gsm8k_method: Annotated[Literal["value", "strict"], NO_CUSTOM_SCORER, RULES] = "value"
     """value compares numbers. strict is verl's string match, for comparing curves."""
     custom_reward_function: CustomRewardConfig = field(default_factory=CustomRewardConfig)
     reward_manager: RewardManagerConfig = RewardManagerConfig()
-    reward_model: RewardModelConfig = RewardModelConfig()
-    reward_kwargs: RewardShapingConfig = RewardShapingConfig()
-    sandbox_fusion: SandboxConfig = SandboxConfig()
+    reward_model: Annotated[RewardModelConfig, only_if("reward_model.enable")] = RewardModelConfig()
+    reward_kwargs: Annotated[RewardShapingConfig, OVERLONG_PENALTY] = RewardShapingConfig()
+    sandbox_fusion: Annotated[SandboxConfig, NO_CUSTOM_SCORER] = SandboxConfig()
 
 
 @dataclass(frozen=True)
@@ -689,9 +804,9 @@ class KLControlConfig:
     """adaptive steers the KL towards target_kl."""
     kl_coef: NonNegative = 0.001
     """The weight, or its first value."""
-    target_kl: Positive = 0.1
-    """The wanted KL for each token."""
-    horizon: Count = 10000
+    target_kl: Annotated[Positive, unless("type", "fixed")] = 0.1
+    """The target KL per token."""
+    horizon: Annotated[Count, unless("type", "fixed")] = 10000
     """Samples over which the weight changes by about a fifth at most."""
 
 
@@ -699,19 +814,19 @@ class KLControlConfig:
 class RolloutCorrectionConfig:
     """Corrections for the gap between the engine's policy and the trainer's."""
 
-    rollout_is: Literal["token", "sequence"] | None = None
+    rollout_is: Annotated[Literal["token", "sequence"] | None, NO_PPO_BYPASS] = None
     """Weight the policy loss by trainer/engine probability ratios, at this level."""
-    rollout_is_threshold: float | str = 2.0
+    rollout_is_threshold: Annotated[float | str, NO_PPO_BYPASS, only_if("rollout_is")] = 2.0
     """A number caps the weights. low_high, as in 0.5_2.0, zeroes those outside the band."""
-    rollout_is_batch_normalize: bool = False
+    rollout_is_batch_normalize: Annotated[bool, NO_PPO_BYPASS, only_if("rollout_is")] = False
     """Scale the weights to a mean of 1."""
     rollout_rs: str | None = None
-    """Rejection rules, with commas: token_, seq_sum_, seq_mean_ or seq_max_, then k1, k2 or k3."""
-    rollout_rs_threshold: float | str | None = None
+    """Comma-separated rejection rules: token_, seq_sum_, seq_mean_ or seq_max_ + k1, k2 or k3."""
+    rollout_rs_threshold: Annotated[float | str | None, only_if("rollout_rs")] = None
     """One threshold for each rule, or one for all. k1 takes low_high, on engine/trainer."""
     bypass_mode: bool = False
     """Take the engine's log-probabilities as the old policy, and skip the old-policy pass."""
-    loss_type: Literal["ppo_clip", "reinforce"] = "ppo_clip"
+    loss_type: Annotated[Literal["ppo_clip", "reinforce"], only_if("bypass_mode")] = "ppo_clip"
     """The policy loss in bypass mode."""
 
 
@@ -721,34 +836,34 @@ class FilterGroupsConfig:
 
     enable: bool = False
     """Replace the groups whose rewards are all equal with new ones."""
-    metric: str = "reward"
+    metric: Annotated[str, only_if("enable")] = "reward"
     """What must differ: reward, score (before the overlong penalty), acc, or a scorer's key."""
-    max_num_gen_batches: int = 0
-    """Batches to try for each step. 0 or less: an epoch's worth, and at least 10."""
+    max_num_gen_batches: Annotated[int, only_if("enable")] = 0
+    """The most batches to draw per step. 0 or less: an epoch's worth, and at least 10."""
 
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
-    """From scores to advantages."""
+    """How scores become advantages."""
 
-    adv_estimator: str = "gae"
+    adv_estimator: Annotated[str, TASK_REWARDS] = "gae"
     """An estimator registered in algos.py: gae, grpo, gdpo, grpo_passk, rloo, opo, gpg, remax,
     reinforce_plus_plus, reinforce_plus_plus_baseline, optimal_token_baseline, or your own."""
-    gamma: Fraction = 1.0
-    """The discount for each token, in gae and reinforce_plus_plus."""
-    lam: Fraction = 1.0
+    gamma: Annotated[Fraction, TASK_REWARDS, DISCOUNTS] = 1.0
+    """The discount per token, in gae and reinforce_plus_plus."""
+    lam: Annotated[Fraction, TASK_REWARDS, for_estimators("gae")] = 1.0
     """GAE's lambda."""
-    norm_adv_by_std_in_grpo: bool = True
+    norm_adv_by_std_in_grpo: Annotated[bool, TASK_REWARDS, DIVIDES_BY_STD] = True
     """Divide by the group's standard deviation. false gives Dr. GRPO."""
-    gdpo_reward_keys: tuple[str, ...] = ()
+    gdpo_reward_keys: Annotated[tuple[str, ...], TASK_REWARDS, for_estimators("gdpo")] = ()
     """gdpo: the keys of the scorer's result to normalise one by one."""
-    gdpo_reward_weights: tuple[float, ...] = ()
+    gdpo_reward_weights: Annotated[tuple[float, ...], TASK_REWARDS, for_estimators("gdpo")] = ()
     """gdpo: their weights. Empty: all 1."""
     use_kl_in_reward: bool = False
-    """Take the KL to the reference off each token's reward."""
-    kl_penalty: KLEstimator = "kl"
+    """Subtract the KL to the reference from each token's reward."""
+    kl_penalty: Annotated[KLEstimator, only_if("use_kl_in_reward")] = "kl"
     """That KL's estimator."""
-    kl_ctrl: KLControlConfig = KLControlConfig()
+    kl_ctrl: Annotated[KLControlConfig, only_if("use_kl_in_reward")] = KLControlConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
 
@@ -760,25 +875,25 @@ class DistillationLossConfig:
     loss_mode: KLEstimator | Literal["forward_kl_topk", "reverse_kl_topk"] = "k3"
     """An estimator of KL(student, teacher) on the sampled token. Over the teacher's likeliest
     tokens, reverse_kl_topk is that KL, and forward_kl_topk is KL(teacher, student)."""
-    topk: Count = 32
-    """How many of those."""
+    topk: Annotated[Count, TOP_K_LOSS] = 32
+    """The topk losses: the number of the teacher's likeliest tokens."""
     use_task_rewards: bool = True
     """Add this to the policy loss. false: there is no policy loss, and no scorer is needed."""
-    distillation_loss_coef: NonNegative = 1.0
-    """Its weight beside the policy loss."""
+    distillation_loss_coef: Annotated[NonNegative, TASK_REWARDS] = 1.0
+    """The weight of the distillation loss beside the policy loss."""
     loss_max_clamp: Positive | None = None
     """Limit each token's loss to this size."""
-    log_prob_min_clamp: float | None = None
+    log_prob_min_clamp: Annotated[float | None, TOP_K_LOSS] = None
     """The topk losses: a floor under both models' log-probabilities."""
     use_policy_gradient: bool = False
     """Take minus the KL as each token's advantage, instead of following the KL's own gradient."""
-    policy_loss_mode: str = "vanilla"
+    policy_loss_mode: Annotated[str, only_if("use_policy_gradient")] = "vanilla"
     """The policy loss for those advantages."""
-    clip_ratio: Positive = 0.2
-    """Its clip range, on both sides."""
-    clip_ratio_low: Positive | None = WIRED
+    clip_ratio: Annotated[Positive, only_if("use_policy_gradient")] = 0.2
+    """That loss's clip range, on both sides."""
+    clip_ratio_low: Annotated[Positive | None, only_if("use_policy_gradient")] = WIRED
     """The range below 1."""
-    clip_ratio_high: Positive | None = WIRED
+    clip_ratio_high: Annotated[Positive | None, only_if("use_policy_gradient")] = WIRED
     """The range above 1."""
 
 
@@ -787,7 +902,7 @@ class DistillationConfig:
     """On-policy distillation: frozen teachers score each token that the policy samples."""
 
     enabled: bool = False
-    """Distil."""
+    """Train the policy towards the teachers."""
     teacher_models: dict[str, Any] = field(default_factory=dict)
     """Teachers under names of your choice, as in teacher_models.maths.model_path=PATH. With
     several, each also needs a key: the value of teacher_key in its rows."""
@@ -800,14 +915,16 @@ class DistillationConfig:
 
     @property
     def top_k(self) -> int:
-        """0 unless the loss reads the teacher's likeliest tokens."""
+        """Return how many of the teacher's likeliest tokens the loss reads, which may be 0."""
         loss = self.distillation_loss
-        return loss.topk if self.enabled and loss.loss_mode.endswith("topk") else 0
+        if self.enabled and loss.loss_mode.endswith("topk"):
+            return loss.topk
+        return 0
 
 
 @dataclass(frozen=True)
 class AsyncConfig:
-    """Unfinished responses go on under the next weights."""
+    """Generation runs ahead. Unfinished responses continue under the next weights."""
 
     num_warmup_batches: NonNegative = 1.0
     """Batches of prompts that are in flight besides the one that a step takes."""
@@ -818,7 +935,7 @@ class SeparateAsyncConfig(AsyncConfig):
     """Further ranks generate, while the others train."""
 
     parameter_sync_step: Count = 4
-    """Mini-batches a step. Times actor.ppo_mini_batch_size, it must be data.train_batch_size."""
+    """Mini-batches per step: data.train_batch_size divided by actor.ppo_mini_batch_size."""
 
 
 @dataclass(frozen=True)
@@ -826,9 +943,10 @@ class StalenessConfig:
     """How old the samples of an asynchronous run may be."""
 
     max_off_policy_threshold: Count | None = 8
-    """A group's greatest age: this step, less the one that sent it, plus 1. null: no limit."""
+    """The most steps that a group may take from launch to training, counting both.
+    null: no limit."""
     max_off_policy_strategy: Literal["drop", "wait"] = "drop"
-    """drop replaces an older group with a new prompt. wait holds the step for one at that age."""
+    """drop: a new prompt replaces a group past that limit. wait: the step waits for it."""
 
 
 @dataclass(frozen=True)
@@ -837,9 +955,11 @@ class ScheduleConfig:
 
     trainer_mode: str = "sync"
     """sync, colocate_async, separate_async, or a key of SCHEDULES in train_ppo.py."""
-    colocate_async: AsyncConfig = AsyncConfig()
-    separate_async: SeparateAsyncConfig = SeparateAsyncConfig()
-    sampler: StalenessConfig = StalenessConfig()
+    colocate_async: Annotated[AsyncConfig, only_if("trainer_mode", "colocate_async")] = (
+        AsyncConfig()
+    )
+    separate_async: Annotated[SeparateAsyncConfig, SEPARATE_ASYNC] = SeparateAsyncConfig()
+    sampler: Annotated[StalenessConfig, unless("trainer_mode", "sync")] = StalenessConfig()
 
 
 @dataclass(frozen=True)
@@ -848,7 +968,7 @@ class TrainerConfig:
 
     seed: int = 0
     """Decides the data order, every sample, and a new critic head."""
-    total_epochs: Count = 30
+    total_epochs: Annotated[Count, unless("total_training_steps")] = 30
     """Passes over the training prompts."""
     total_training_steps: Count | None = None
     """Steps. If set, it replaces total_epochs."""
@@ -856,16 +976,16 @@ class TrainerConfig:
     """The first step that updates the actor. Steps count from 1."""
     max_skipped_updates: Count = 3
     """End the run after this many non-finite gradients in a row."""
-    val_before_train: bool = True
+    val_before_train: Annotated[bool, VALIDATES] = True
     """Validate at step 0."""
-    test_freq: int = -1
+    test_freq: Annotated[int, VALIDATES] = -1
     """Validate every this many steps, as well as after the last. 0 or less: only then."""
     val_only: bool = False
     """Validate the checkpoint that would be resumed, else hf/, else model.path; and stop."""
     metric_for_best_model: str | None = None
     """A validation metric. The model with its best value so far is kept in best/."""
-    greater_is_better: bool = True
-    """That metric's direction."""
+    greater_is_better: Annotated[bool, only_if("metric_for_best_model")] = True
+    """Whether a higher value of that metric is better."""
     project_name: str = "picoverl"
     """Part of the default run folder's name."""
     experiment_name: str = "run"
@@ -876,24 +996,24 @@ class TrainerConfig:
     """A folder for each step's samples."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the final model in hf/."""
-    validation_data_dir: str | None = None
+    validation_data_dir: Annotated[str | None, VALIDATES] = None
     """A folder for each validation's samples."""
     logger: tuple[Literal["console", "tensorboard", "wandb"], ...] = ("console",)
     """Where progress goes, besides metrics.jsonl."""
-    log_val_generations: CountOrZero = 0
-    """Validation samples to show there."""
+    log_val_generations: Annotated[CountOrZero, VALIDATES] = 0
+    """Validation samples to show in those loggers."""
     save_freq: int = -1
     """Save a checkpoint every this many steps, and after the last. 0 or less: if it ends early."""
     max_actor_ckpt_to_keep: Count | None = None
     """Keep only this many of the newest checkpoints."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """auto: from the run folder's newest checkpoint. resume_path: from resume_from_path."""
-    resume_from_path: str | None = None
+    resume_from_path: Annotated[str | None, only_if("resume_mode", "resume_path")] = None
     """A global_step_N folder."""
     nnodes: Count | None = None
     """Machines. --check plans for this; a run refuses another number. null: as launched."""
     n_gpus_per_node: Count | None = None
-    """Ranks on each machine, in the same way."""
+    """Ranks on each machine. It is used as nnodes is."""
     nccl_timeout: Count = 7200
     """Seconds that a rank waits for the others, as it does for the slowest generation."""
     v1: ScheduleConfig = ScheduleConfig()
@@ -905,20 +1025,20 @@ class ProfilerConfig:
 
     steps: tuple[int, ...] = ()
     """The steps to trace."""
-    save_path: str = "outputs/profile"
-    """The folder for them: a file for each step and rank."""
+    save_path: Annotated[str, only_if("steps")] = "outputs/profile"
+    """The folder for the traces, with a file for each step and rank."""
 
 
 @dataclass(frozen=True)
 class ReuseConfig:
-    """Saved samples in place of the engine's, to try out what comes after it."""
+    """Saved samples in place of generation, for trying out the later stages quickly."""
 
     enable: bool = False
-    """Each of the steps loads its dump, or else samples and writes one."""
+    """Have each listed step load its dump. If there is none, it samples and writes one."""
     dump_dir: str = "~/.verl/rollout_dump"
     """Where the dumps are."""
     steps: tuple[int, ...] = ()
-    """Those steps."""
+    """The steps that load or write a dump."""
     action: Literal["cache", "repeat"] = "cache"
     """repeat: a step without a dump takes the nearest earlier one, or else a later one."""
 
@@ -927,7 +1047,7 @@ class ReuseConfig:
 class SkipConfig:
     """Work that is left out."""
 
-    rollout: ReuseConfig = ReuseConfig()
+    rollout: Annotated[ReuseConfig, only_if("rollout.enable")] = ReuseConfig()
 
 
 @dataclass(frozen=True)
@@ -938,16 +1058,19 @@ class Config:
     """
 
     model_engine: Literal["dp", "ddp", "megatron", "veomni", "torchtitan"] = "dp"
-    """dp shards each model with FSDP2, and ddp replicates it. The others add sizes to dp."""
+    """dp shards each model with FSDP2, and ddp replicates it. The others add tensor or expert
+    parallelism to dp."""
     model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
-    ref: RefConfig = RefConfig()
+    ref: Annotated[RefConfig, HAS_REFERENCE] = RefConfig()
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    critic: CriticConfig = WIRED
+    critic: Annotated[CriticConfig, HAS_CRITIC] = WIRED
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = AlgorithmConfig()
-    distillation: DistillationConfig = field(default_factory=DistillationConfig)
+    distillation: Annotated[DistillationConfig, only_if("distillation.enabled")] = field(
+        default_factory=DistillationConfig
+    )
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     skip: SkipConfig = SkipConfig()
@@ -1035,17 +1158,20 @@ class Config:
 
 
 def _base_configs(tree: dict[str, Any]) -> list[str]:
-    """Files whose values apply unless the user's own say otherwise."""
-    has_own_data = tree["data"]["train_files"] or (
-        tree["trainer"]["val_only"] and tree["data"]["val_files"]
-    )
-    files = [] if has_own_data else ["recipe/demo"]
+    """Return the files in configs/ whose values apply unless the user sets others."""
+    files = []
+    only_validates = tree["trainer"]["val_only"] and tree["data"]["val_files"]
+    if not tree["data"]["train_files"] and not only_validates:
+        files.append("recipe/demo")
     loss_file = f"policy_loss/{tree['actor']['policy_loss']['loss_mode']}"
-    return [*files, loss_file] if (CONFIG_DIR / f"{loss_file}.yaml").is_file() else files
+    if (CONFIG_DIR / f"{loss_file}.yaml").is_file():
+        files.append(loss_file)
+    return files
 
 
-def _with_implied_settings(command: Command) -> Command:
-    """Apply the settings that follow from a parallel layout, or from SFT."""
+def _load(argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command:
+    """Load one run's settings, and apply those that follow from a parallel layout or from SFT."""
+    command = Loader(Config, CONFIG_DIR, _base_configs).load(argv, settings)
     if _mentions_model_parallelism(command.config):
         from picoverl.extensions.model_parallel import settings as model_parallel
 
@@ -1071,15 +1197,20 @@ def _mentions_model_parallelism(config: Config) -> bool:
 
 
 def from_command_line(argv: Sequence[str]) -> Command:
-    return Loader(Config, CONFIG_DIR, _base_configs).load_sweep(argv, _with_implied_settings)
+    """Parse the arguments. --help, --cfg and --explain print their answer and exit."""
+    sweep = tuple(map(_load, sweep_command_lines(argv, Config)))
+    if sweep:
+        return replace(sweep[0], sweep=sweep)
+    return _load(argv)
 
 
 def from_dict(settings: Mapping[str, Any]) -> Command:
-    """By dotted keys. A section with a path and a name also takes the object itself."""
-    return _with_implied_settings(Loader(Config, CONFIG_DIR, _base_configs).load([], settings))
+    """Parse a dict with dotted keys. A section with a path and a name also takes the object."""
+    return _load([], settings)
 
 
 def load(settings: Mapping[str, Any]) -> Config:
+    """Return the config for a dict with dotted keys."""
     return from_dict(settings).config
 
 
@@ -1097,51 +1228,62 @@ class Plan:
 
 
 def make_plan(config: Config, needs: Collection[str], loss_needs: Collection[str] = ()) -> Plan:
-    """`needs` names the inputs of the advantage estimator, and `loss_needs` those of the loss."""
+    """Decide what to run, given the inputs that the advantage estimator and the loss need."""
     if config.trainer.val_only:
-        return Plan("", "", "", "")
+        return Plan(critic="", reference="", old_policy_pass="", greedy_baseline="")
+
+    def who_reads(name: str) -> str:
+        if name in needs:
+            return f"{config.algorithm.adv_estimator} reads {name}"
+        if name in loss_needs:
+            return f"the loss reads {name}"
+        return ""
+
+    critic = ""
+    if config.critic.enable:
+        critic = "critic.enable is true"
+    elif config.critic.enable is None:
+        critic = who_reads("values")
+
+    if config.algorithm.use_kl_in_reward:
+        reference = "the KL is in the reward"
+    elif config.actor.use_kl_loss:
+        reference = "the KL is in the loss"
+    else:
+        reference = who_reads("ref_log_probs")
+    return Plan(critic, reference, _old_policy_reason(config, needs), who_reads("baseline_scores"))
+
+
+def _old_policy_reason(config: Config, needs: Collection[str]) -> str:
+    """Return why the actor must compute log-probabilities before the update, or "".
+
+    With one update per step, the update's forward pass is the old policy already.
+    """
     actor, algorithm = config.actor, config.algorithm
     correction = algorithm.rollout_correction
-    estimator = algorithm.adv_estimator
-    corrects = correction.rollout_is or correction.rollout_rs
-
-    def first(*reasons: tuple[Any, str]) -> str:
-        return next((words for holds, words in reasons if holds), "")
-
-    def reads(name: str) -> str:
-        reader = first((name in needs, estimator), (name in loss_needs, "the loss"))
-        return reader and f"{reader} reads {name}"
-
-    trainer_is_old_policy = not correction.bypass_mode
-    many_updates = actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size
-    return Plan(
-        critic=first(
-            (config.critic.enable, "critic.enable is true"),
-            (config.critic.enable is None, reads("values")),
-        ),
-        reference=first(
-            (algorithm.use_kl_in_reward, "the KL is in the reward"),
-            (actor.use_kl_loss, "the KL is in the loss"),
-            (True, reads("ref_log_probs")),
-        ),
-        old_policy_pass=first(
-            ({"old_log_probs", "entropy", "sum_pi_squared"} & {*needs}, f"{estimator} reads it"),
-            (trainer_is_old_policy and many_updates, "there are several updates a step"),
-            (trainer_is_old_policy and algorithm.use_kl_in_reward, "the KL is in the reward"),
-            (trainer_is_old_policy and corrects, "rollout correction reads it"),
-        ),
-        greedy_baseline=reads("baseline_scores"),
-    )
+    if {"old_log_probs", "entropy", "sum_pi_squared"}.intersection(needs):
+        return f"{algorithm.adv_estimator} reads it"
+    if correction.bypass_mode:  # the engine's log-probabilities are the old policy
+        return ""
+    if actor.ppo_epochs > 1 or actor.ppo_mini_batch_size < config.data.train_batch_size:
+        return "there are several updates a step"
+    if algorithm.use_kl_in_reward:
+        return "the KL is in the reward"
+    if correction.rollout_is or correction.rollout_rs:
+        return "rollout correction reads it"
+    return ""
 
 
 def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
-    """The settings that must be the checkpoint's. Any other change is applied and reported."""
-    keys = ["model.path", "critic.model.path"] if plan.critic else ["model.path"]
+    """Return the keys that must match the checkpoint. Other changes are applied and reported."""
+    keys = ["model.path"]
+    if plan.critic:
+        keys.append("critic.model.path")
     keys += ["model.lora_rank", "model.lora_adapter_path"]
     if config.model.lora_rank:
         keys += ["model.lora_alpha", "model.target_modules", "model.exclude_modules"]
     if config.trainer.resume_mode == "auto" and not config.trainer.val_only:
-        # Nobody asked for this checkpoint, so it must not be taken from another run.
+        # The user did not name this checkpoint, so make sure that it is from the same experiment.
         keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
         keys += ["data.train_max_samples", "data.train_batch_size", "data.seed"]
         keys += ["data.gen_batch_size", "data.messages_key"]
@@ -1149,48 +1291,50 @@ def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
 
 
 def parse_bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:
-    """(None, high) for a number, and (low, high) for "low_high"."""
-    try:
-        *low, high = map(float, str(threshold).split("_", 1))
-        if high > 0 and all(0 <= each <= high for each in low):
-            return (low[0] if low else None), high
-    except ValueError:
-        pass
+    """Return (None, high) for a number, and (low, high) for "low_high"."""
+    with suppress(ValueError):
+        match list(map(float, str(threshold).split("_", 1))):
+            case [high] if high > 0:
+                return None, high
+            case [low, high] if high > 0 and 0 <= low <= high:
+                return low, high
     raise ConfigError(
         f"algorithm.rollout_correction.{setting} is {threshold!r}. "
         "Write a positive number, or low_high as in 0.5_2.0."
     )
 
 
+REJECTION_RULES = (
+    "token_k1", "token_k2", "token_k3", "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+    "seq_mean_k1", "seq_mean_k2", "seq_mean_k3", "seq_max_k2", "seq_max_k3",
+)  # fmt: skip
+
+
 def rejection_rules(cfg: RolloutCorrectionConfig) -> list[tuple[str, str, float, float]]:
-    """(scope, divergence, lowest, highest) for each rule."""
-    names = [name.strip() for name in cfg.rollout_rs.split(",")] if cfg.rollout_rs else []
+    """Return the scope, the divergence, and its lowest and highest value, for each rule."""
+    if not cfg.rollout_rs:
+        return []
+    key = "algorithm.rollout_correction.rollout_rs"
+    names = [name.strip() for name in cfg.rollout_rs.split(",")]
     thresholds = str(cfg.rollout_rs_threshold).split(",")
-    thresholds *= len(names) if len(thresholds) == 1 else 1
-    if names and len(thresholds) != len(names):
-        raise ConfigError(
-            "algorithm.rollout_correction.rollout_rs_threshold needs one entry for each rule, "
-            "or one for all."
-        )
-    known = [f"{scope}_k{k}" for scope in ("token", "seq_sum", "seq_mean") for k in (1, 2, 3)]
-    known += ["seq_max_k2", "seq_max_k3"]
+    if len(thresholds) == 1:
+        thresholds *= len(names)
+    if len(thresholds) != len(names):
+        raise ConfigError(f"{key}_threshold needs one entry for each rule, or one for all.")
     rules = []
-    for name, threshold in zip(names, thresholds, strict=False):
-        if name not in known:
-            raise ConfigError(
-                f"algorithm.rollout_correction.rollout_rs: no rule {name}. Use {', '.join(known)}."
-            )
+    for name, threshold in zip(names, thresholds, strict=True):
+        if name not in REJECTION_RULES:
+            raise ConfigError(f"{key}: no rule {name}. Use {', '.join(REJECTION_RULES)}.")
         scope, _, divergence = name.rpartition("_")
         low, high = parse_bounds(threshold, "rollout_rs_threshold")
-        if divergence == "k1":  # its bounds are on the ratio
-            low = 1 / high if low is None else low
+        if divergence == "k1":  # k1 is the log of the ratio, and its thresholds bound the ratio
+            if low is None:
+                low = 1 / high
             rules.append((scope, divergence, math.log(max(low, 1e-300)), math.log(high)))
         elif low is None:
             rules.append((scope, divergence, -math.inf, high))
         else:
-            raise ConfigError(
-                f"algorithm.rollout_correction.rollout_rs_threshold: {name} takes one number."
-            )
+            raise ConfigError(f"{key}_threshold: {name} takes one number.")
     return rules
 
 
@@ -1241,8 +1385,7 @@ def _rollout_problems(rollout: RolloutConfig) -> Iterator[str]:
     if "" in rollout.stop:
         yield "rollout.stop holds an empty text, which would end every turn at once. Drop it."
     key, turns = "rollout.multi_turn", rollout.multi_turn
-    has_tools = turns.function_tool_path or turns.tool_config_path
-    if turns.enable and not has_tools and not turns.environment.path:
+    if turns.enable and not turns.has_replies:
         yield f"{key}.enable needs its function_tool_path, tool_config_path or environment.path."
     if turns.environment.call_reset and not turns.environment.path:
         yield _needs(f"{key}.environment.call_reset", f"{key}.environment.path")

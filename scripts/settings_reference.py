@@ -1,10 +1,11 @@
-"""Prints docs/settings.md from the dataclasses in config.py. Run it through `make docs`."""
+"""Print docs/settings.md from the dataclasses in config.py. Run it through `make docs`."""
 
 import itertools
 import json
 
 from config import CONFIG_DIR, WIRED, Config
 from picoverl.compose import compose
+from picoverl.compose.values import dotted, leaves
 from picoverl.settings import schema
 
 HEADER = """# Settings
@@ -14,28 +15,24 @@ A default in `${...}` follows another setting.
 """
 
 
-def cell(text: str) -> str:
-    return text.replace("|", "\\|")
-
-
-def default_of(setting: schema.Setting) -> str:
-    value = schema.to_tree(setting.default)
-    wired = compose(CONFIG_DIR, "wiring")
-    for name in setting.key.split("."):
-        wired = wired.get(name, {})
-    value = wired or value
-    assert value != WIRED, f"configs/wiring.yaml lacks {setting.key}"
-    return value if isinstance(value, str) else json.dumps(value)
+def row(setting: schema.Setting, default: object) -> str:
+    assert default != WIRED, f"configs/wiring.yaml lacks {setting.key}"
+    if not isinstance(default, str):
+        default = json.dumps(default)
+    kind = schema.describe(setting.kind).replace("|", "\\|")
+    meaning = setting.help.replace("|", "\\|")
+    return f"| `{setting.key}` | `{kind}` | `{default}` | {meaning} |"
 
 
 def render() -> str:
+    wired = {dotted(keys): value for keys, value in leaves(compose(CONFIG_DIR, "wiring"))}
+    settings = schema.settings(Config)
     lines = [HEADER]
-    settings = schema.settings(Config).values()
-    for section, members in itertools.groupby(settings, lambda each: each.key.partition(".")[0]):
+    for section, keys in itertools.groupby(settings, lambda key: key.partition(".")[0]):
         lines += [f"## {section}\n", "| setting | type | default | meaning |", "|---|---|---|---|"]
-        for setting in members:
-            kind, default = cell(schema.describe(setting.kind)), default_of(setting)
-            lines.append(f"| `{setting.key}` | `{kind}` | `{default}` | {cell(setting.help)} |")
+        for key in keys:
+            default = wired.get(key, schema.to_tree(settings[key].default))
+            lines.append(row(settings[key], default))
         lines.append("")
     return "\n".join(lines)
 

@@ -1,4 +1,4 @@
-"""Hydra's composition and OmegaConf's interpolation, with neither installed."""
+"""Composes YAML files as Hydra does and interpolates as OmegaConf does, and needs neither."""
 
 from picoverl.compose.composer import Assignment, Composer, Override, compose
 from picoverl.compose.interpolate import resolve

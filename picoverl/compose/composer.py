@@ -1,7 +1,10 @@
-"""Hydra's composition without Hydra: `defaults` lists, packages, merging and overrides.
+"""Compose YAML files as Hydra does: `defaults` lists, packages, merging and overrides.
 
 `compose` merges the files that the root's `defaults` list leads to, in order, and then applies
-the overrides. `resolve` fills in the `${...}` afterwards.
+the overrides. `resolve` fills in each `${...}` afterwards.
+
+The words are Hydra's. A *group* is a folder, an *option* is a file in it, and a *package* is the
+place in the tree where a file's content goes. See https://hydra.cc/docs/advanced/defaults_list/.
 """
 
 import copy
@@ -24,7 +27,7 @@ OVERRIDE = re.compile(r"(\+\+|\+|~|)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.DOTALL)
 def compose(
     config_dir: str | Path, config_name: str, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The tree that Hydra makes of these files and overrides, not yet resolved."""
+    """Return the tree that Hydra makes of these files and overrides, before interpolation."""
     composer = Composer([Path(config_dir)])
     composer.add(config_name, [Override.parse(text) for text in overrides])
     tree: dict[str, Any] = plain(composer.tree)
@@ -33,22 +36,28 @@ def compose(
 
 @dataclass(frozen=True)
 class Override:
+    """An argument such as `key=value`, `+key=value` or `~key`."""
+
     action: str  # "" sets, "+" adds, "++" does either, "~" deletes
     key: str
     value: Any  # None only for a `~key` that names no value
-    where: str
+    where: str  # the argument as it was typed, for messages
 
     @classmethod
     def parse(cls, text: str) -> "Override":
         match = OVERRIDE.fullmatch(text)
-        if not match or (match[3] is None and match[1] != "~"):
-            raise ConfigError(f"Cannot read the argument {text!r}. Write key=value.")
-        return cls(match[1], match[2], None if match[3] is None else parse_value(match[3]), text)
+        if match:
+            action, key, value = match.groups()
+            if value is not None:
+                return cls(action, key, parse_value(value), text)
+            if action == "~":
+                return cls(action, key, None, text)
+        raise ConfigError(f"Cannot read the argument {text!r}. Write key=value.")
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One step in the history of a key."""
+    """A value that a file or an argument gave to a key."""
 
     keys: Keys
     value: Any
@@ -68,37 +77,41 @@ class _Entry:
     option: Any
     package: str  # where the content goes, from the tree's root
     where: str
-    has_own_package: bool = False  # an @package, which beats the file's header
+    has_explicit_package: bool = False  # an @package, which wins over the file's header
     is_choice: bool = False
     is_optional: bool = False
     is_override: bool = False
 
     @property
     def key(self) -> str:
-        """What an override calls this choice."""
+        """Return the name by which an override refers to this choice."""
         if self.package == self.group.replace("/", "."):
             return self.group
         return f"{self.group}@{self.package or '_global_'}"
 
 
 def _parse_entry(item: Any, folder: str, package: str, where: str) -> _Entry:
-    """Read an item in a file that lies in `folder` and whose content goes to `package`."""
+    """Read an item of `defaults`, in a file that is in `folder` and goes to `package`."""
+    head, option = item, None
     is_choice = isinstance(item, dict) and len(item) == 1
-    head, option = next(iter(item.items())) if is_choice else (item, None)
+    if is_choice:
+        [(head, option)] = item.items()
     match = re.fullmatch(r"((?:optional +|override +)*)([^@\s]+)(?:@(\S*))?", str(head))
     if not match or not isinstance(head, str):
         raise ConfigError(f"{where}: cannot read {item!r} in defaults. Write `group: option`.")
-    keywords, group, own_package = match.groups()
+    keywords, group, inner_package = match.groups()
     if not is_choice:
         group, option = posixpath.split(group)
-    default_package = group.strip("/").replace("/", ".")
+    has_explicit_package = inner_package is not None
+    if not has_explicit_package:
+        inner_package = group.strip("/").replace("/", ".")
     group = posixpath.normpath(posixpath.join("/", folder, group)).strip("/")
     return _Entry(
         group,
         option,
-        _join_packages(package, default_package if own_package is None else own_package, group),
+        _join_packages(package, inner_package, group),
         where,
-        has_own_package=own_package is not None,
+        has_explicit_package=has_explicit_package,
         is_choice=is_choice,
         is_optional="optional" in keywords,
         is_override="override" in keywords,
@@ -106,13 +119,14 @@ def _parse_entry(item: Any, folder: str, package: str, where: str) -> _Entry:
 
 
 def _join_packages(parent: str, child: str, group: str) -> str:
+    """Join two packages, and apply Hydra's keywords `_group_`, `_global_` and `_here_`."""
     path = f"{parent}.{child}".replace("_group_", group.replace("/", "."))
     parts = path.rpartition("_global_")[2].split(".")
     return ".".join(part for part in parts if part not in ("", "_here_"))
 
 
 def _header_package(text: str) -> str | None:
-    """The `# @package` of a file. An ordinary comment or a setting ends the header."""
+    """Return the `# @package` of a file. An ordinary comment or a setting ends the header."""
     for line in filter(str.strip, text.splitlines()):
         header = re.fullmatch(r"\s*#\s*@(\w+):?\s+(\S+)\s*", line)
         if not header:
@@ -123,63 +137,67 @@ def _header_package(text: str) -> str | None:
 
 
 class _DefaultsTree:
-    """Works out which files are merged, in which order and under which package."""
+    """Works out which files are merged, in which order and under which package.
+
+    `nested` holds (file, package) pairs, in lists that nest as the files include each other. In
+    the methods, `parents` are the files that led to the current one.
+    """
 
     def __init__(self, folders: Sequence[Path], root: str, overrides: list[Override]) -> None:
         self.folders = folders
-        self.wanted: dict[str, _Entry] = {}  # overridden choices; the first to ask wins
-        self.chosen: dict[str, Any] = {}
-        self.deferred: list[tuple[list[Any], _Entry]] = []
+        self.overridden: dict[str, _Entry] = {}  # the first override that is seen wins
+        self.chosen: dict[str, Any] = {}  # the option of each choice so far
+        self.deferred: list[tuple[list[Any], _Entry]] = []  # a list to fill later, and its entry
         self.files_read = 0
-        appended = []
+        entries = [_Entry("", root, "", "--config-name")]
         for override in overrides:
             entry = _parse_entry({override.key: plain(override.value)}, "", "", override.where)
             if override.action in ("+", "++"):
-                appended.append(entry)
+                entries.append(entry)
+            elif override.action == "~":
+                self.overridden[entry.key] = replace(entry, option=None)
             else:
-                option = None if override.action == "~" else entry.option
-                self.wanted[entry.key] = replace(entry, option=option)
-        self.nested = self.expand([_Entry("", root, "", "--config-name"), *appended], [])
-        # An interpolated option waits until the choices that it names are all known.
-        for slot, entry in self.deferred:
+                self.overridden[entry.key] = entry
+        self.nested = self.expand(entries, parents=[])
+        # An interpolated option has waited until the choices that it names are all known.
+        for placeholder, entry in self.deferred:
             option = resolve(self.chosen | {entry.key: entry.option})[entry.key]
-            slot += self.include(replace(entry, option=option), [])
-        self.unmatched = [entry for key, entry in self.wanted.items() if key not in self.chosen]
-
-    def layers(self, nested: list[Any]) -> Iterator[tuple[YamlFile, str]]:
-        for item in nested:
-            yield from self.layers(item) if isinstance(item, list) else [item]
+            placeholder += self.include(replace(entry, option=option), parents=[])
+        self.unmatched = [entry for key, entry in self.overridden.items() if key not in self.chosen]
 
     def expand(self, items: list[Any], parents: list[Path]) -> list[Any]:
-        """Walk backwards, so that an `override` is seen before the choice that it replaces."""
+        """Replace each entry of a `defaults` list with the files that it leads to."""
         nested: list[Any] = []
-        for item in reversed(items):
+        for item in reversed(items):  # so that an `override` comes before the choice it replaces
             if not isinstance(item, _Entry):
                 nested.append(item)
             elif item.is_override:
-                self.wanted.setdefault(item.key, item)
+                self.overridden.setdefault(item.key, item)
             else:
                 nested.append(self.choose(item, parents))
         return nested[::-1]
 
     def choose(self, entry: _Entry, parents: list[Path]) -> list[Any]:
+        """Apply any override to an entry, and include the option that results."""
         if entry.is_choice:
             if entry.key in self.chosen:
                 raise ConfigError(
                     f"{entry.where}: {entry.key} is chosen twice. "
                     f"Write `override {entry.key}: ...` for the later one."
                 )
-            asked = self.wanted.get(entry.key, entry)
-            entry = replace(entry, option=asked.option, where=asked.where)
+            if override := self.overridden.get(entry.key):
+                entry = replace(entry, option=override.option, where=override.where)
             self.chosen[entry.key] = entry.option
         if "${" not in str(entry.option):
             return self.include(entry, parents)
-        self.deferred.append(([], entry))
-        return self.deferred[-1][0]
+        placeholder: list[Any] = []
+        self.deferred.append((placeholder, entry))
+        return placeholder
 
     def include(self, entry: _Entry, parents: list[Path]) -> list[Any]:
+        """Read an entry's file, and return it among the files that its `defaults` lead to."""
         if isinstance(entry.option, list):
-            return [self.include(replace(entry, option=each), parents) for each in entry.option]
+            return [self.include(replace(entry, option=name), parents) for name in entry.option]
         path = self.find(entry, parents)
         if path is None:
             return []
@@ -191,34 +209,45 @@ class _DefaultsTree:
             )
         file = YamlFile(path)
         package, header = entry.package, _header_package(file.text)
-        if header is not None and not entry.has_own_package:
+        if header is not None and not entry.has_explicit_package:
             package = _join_packages("", header, entry.group)
 
-        listed = plain(file.tree.pop("defaults", []))
+        defaults = plain(file.tree.pop("defaults", []))
         where = f"{path}:{file.lines.get(('defaults',))}"
-        if not isinstance(listed, list) or listed.count("_self_") > 1:
+        if not isinstance(defaults, list) or defaults.count("_self_") > 1:
             raise ConfigError(f"{where}: defaults must be a list, with _self_ once at most.")
-        items = [
-            (file, package) if item == "_self_" else _parse_entry(item, entry.group, package, where)
-            for item in (listed if "_self_" in listed else [*listed, "_self_"])
-        ]
+        if "_self_" not in defaults:
+            defaults.append("_self_")
+        items: list[Any] = []
+        for item in defaults:
+            if item == "_self_":
+                items.append((file, package))
+            else:
+                items.append(_parse_entry(item, entry.group, package, where))
         return self.expand(items, [*parents, path])
 
     def find(self, entry: _Entry, parents: list[Path]) -> Path | None:
+        """Return an entry's file, or None if it is null, or optional and absent."""
         if entry.option is None:
             return None
         name = str(entry.option).removesuffix(".yaml")
-        folders = [folder / entry.group for folder in self.folders]
-        found = [path for folder in folders if (path := folder / f"{name}.yaml").is_file()]
-        # Passing over its includers lets a user's file build on ours of the same name.
-        for path in found:
-            if path not in parents:
+        including_itself = None
+        for folder in self.folders:
+            path = folder / entry.group / f"{name}.yaml"
+            if path in parents:  # look further: a user's file may build on ours of the same name
+                including_itself = including_itself or path
+            elif path.is_file():
                 return path
-        if found:
-            raise ConfigError(f"{entry.where}: {found[0]} includes itself. Break the cycle.")
+        if including_itself:
+            raise ConfigError(
+                f"{entry.where}: {including_itself} includes itself. Break the cycle."
+            )
         if entry.is_optional:
             return None
-        options = sorted({path.stem for folder in folders for path in folder.glob("*.yaml")})
+        stems: set[str] = set()
+        for folder in self.folders:
+            stems.update(path.stem for path in (folder / entry.group).glob("*.yaml"))
+        options = sorted(stems)
         raise ConfigError(
             f"{entry.where}: {entry.group or self.folders[0]} has no option {name}."
             f"{did_you_mean(name, options)} Choose from: {', '.join(options) or 'none'}."
@@ -229,101 +258,119 @@ class Composer:
     """Builds one `tree`, and keeps the `history` of every key in it.
 
     With `strict`, an override must say by its `+` whether its key is new, as in Hydra. A caller
-    that checks the keys against a schema of its own needs no such rule.
-    `translate` may rename or drop each assignment, and is told where that comes from.
+    that checks the keys against a schema needs no such rule. `translate` gets each assignment's
+    keys, value and source. It returns the keys and the value to use, or None to drop them.
     """
 
     def __init__(
         self,
         folders: Sequence[Path],
         strict: bool = True,
-        translate: Callable[[Keys, Any, str], tuple[Keys, Any] | None] = lambda *given: given[:2],
+        translate: Callable[[Keys, Any, str], tuple[Keys, Any] | None] = (
+            lambda keys, value, where: (keys, value)
+        ),
     ) -> None:
-        self.translate = translate
         self.folders = folders
         self.strict = strict
+        self.translate = translate
         self.tree: dict[str, Any] = {}
         self.history: list[Assignment] = []
 
     def add(self, config_name: str, overrides: Sequence[Override] = ()) -> None:
         """Merge a root file, with all that it includes, into the tree, and then the overrides."""
-        choices = [override for override in overrides if self.is_group(override)]
-        if not self.strict:  # a choice replaces the one in the files if there is one, else is added
-            choices = [replace(choice, action=choice.action.strip("+")) for choice in choices]
-        defaults = _DefaultsTree(self.folders, config_name, choices)
-        if defaults.unmatched and not self.strict:
-            absent = {entry.where for entry in defaults.unmatched}
-            choices = [replace(c, action="+") if c.where in absent else c for c in choices]
-            defaults = _DefaultsTree(self.folders, config_name, choices)
-        for entry in defaults.unmatched:
-            raise ConfigError(
-                f"{entry.where}: no defaults list before it chooses {entry.key}."
-                f"{did_you_mean(entry.key, defaults.chosen)} To add it, write +{entry.key}=..."
-            )
-        for file, package in defaults.layers(defaults.nested):
+        choices = list(filter(self.is_choice, overrides))
+        for file, package in _flattened(self.defaults_tree(config_name, choices).nested):
             self.merge_file(file, package)
         for override in overrides:
-            if not self.is_group(override):
-                for each in self.translated(override):
-                    self.apply(each)
+            if not self.is_choice(override):
+                for translated in self.translated(override):
+                    self.apply(translated)
 
-    def translated(self, override: Override) -> list[Override]:
-        *path, name = override.key.split(".")
-        given = [((*path, *keys), value) for keys, value in leaves({name: override.value})]
-        own = [self.translate(keys, value, override.where) for keys, value in given]
-        if own == given:
-            return [override]
-        return [replace(override, key=dotted(keys), value=x) for keys, x in filter(None, own)]
-
-    def is_group(self, override: Override) -> bool:
+    def is_choice(self, override: Override) -> bool:
+        """Return whether an override chooses a group's option, and does not set a value."""
         group = override.key.partition("@")[0]
         has_folder = any((folder / group).is_dir() for folder in self.folders)
         return has_folder and not isinstance(override.value, dict)
 
+    def defaults_tree(self, config_name: str, choices: list[Override]) -> _DefaultsTree:
+        if not self.strict:  # ignore any +, and first try each choice as a replacement
+            choices = [replace(choice, action=choice.action.strip("+")) for choice in choices]
+        defaults = _DefaultsTree(self.folders, config_name, choices)
+        if defaults.unmatched and not self.strict:  # add those that found nothing to replace
+            unmatched = {entry.where for entry in defaults.unmatched}
+            for index, choice in enumerate(choices):
+                if choice.where in unmatched:
+                    choices[index] = replace(choice, action="+")
+            defaults = _DefaultsTree(self.folders, config_name, choices)
+        if defaults.unmatched:
+            entry = defaults.unmatched[0]
+            raise ConfigError(
+                f"{entry.where}: no defaults list before it chooses {entry.key}."
+                f"{did_you_mean(entry.key, defaults.chosen)} To add it, write +{entry.key}=..."
+            )
+        return defaults
+
     def merge_file(self, file: YamlFile, package: str) -> None:
-        prefix = package.split(".") if package else []
-        entries = list(leaves(file.tree))
-        if not entries:  # an empty file still makes its package
-            self.tree = _merge(self.tree, _nested(tuple(prefix), {}))
-        for keys, value in entries:
+        prefix = tuple(filter(None, package.split(".")))
+        if not file.tree:  # an empty file still makes its package
+            self.tree = _merge(self.tree, _nested(prefix, {}))
+        for keys, value in leaves(file.tree):
             where = f"{file.path}:{file.lines.get(keys, 1)}"
-            if own := self.translate((*prefix, *keys), value, where):
-                self.history.append(Assignment(*own, where, file.path))
-                self.tree = _merge(self.tree, _nested(*own))
+            if translated := self.translate(prefix + keys, value, where):
+                keys, value = translated
+                self.history.append(Assignment(keys, value, where, file.path))
+                self.tree = _merge(self.tree, _nested(keys, value))
+
+    def translated(self, override: Override) -> list[Override]:
+        """Return the override, or one for each of its leaves if `translate` changes any."""
+        *path, name = override.key.split(".")
+        given = list(leaves({name: override.value}, tuple(path)))
+        translated = [self.translate(keys, value, override.where) for keys, value in given]
+        if translated == given:
+            return [override]
+        overrides = []
+        for keys, value in filter(None, translated):
+            overrides.append(replace(override, key=dotted(keys), value=value))
+        return overrides
 
     def apply(self, override: Override) -> None:
-        keys = override.key.split(".")
+        """Set, add or delete one key."""
+        keys, value, where = tuple(override.key.split(".")), override.value, override.where
         if len(keys) > MAX_DEPTH:
             raise ConfigError(f"A key is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-        for inner, value in leaves({keys[-1]: override.value}):
-            self.history.append(Assignment((*keys[:-1], *inner), value, override.where))
+        for leaf_keys, leaf in leaves({keys[-1]: value}, keys[:-1]):
+            self.history.append(Assignment(leaf_keys, leaf, where))
 
-        parent, key, exists = self.locate(keys, override)
+        parent, key, exists = self.locate(keys, where)
         old = parent[key] if exists else None
         if override.action == "~":
-            if exists and override.value is not None and plain(override.value) != plain(old):
-                raise ConfigError(f"{override.where}: cannot delete it: it is {plain(old)!r}.")
+            if exists and value is not None and plain(value) != plain(old):
+                raise ConfigError(f"{where}: cannot delete it: it is {plain(old)!r}.")
             if exists:
                 del parent[key]
             elif self.strict:
-                raise ConfigError(f"{override.where}: cannot delete it: there is no such key.")
+                raise ConfigError(f"{where}: cannot delete it: there is no such key.")
             return
-        is_mapping = isinstance(override.value, dict)
-        if self.strict and override.action == "" and not (exists and _has(old, override.value)):
-            raise ConfigError(f"{override.where}: no such key. To add it, write +{override.where}")
+        is_mapping = isinstance(value, dict)
+        if self.strict and override.action == "" and (not exists or _adds_keys(old, value)):
+            raise ConfigError(f"{where}: no such key. To add it, write +{where}")
         if self.strict and override.action == "+" and not is_mapping and plain(old) is not None:
-            raise ConfigError(f"{override.where}: the key exists already. Drop the +.")
-        parent[key] = copy.deepcopy(_merge(old, override.value) if is_mapping else override.value)
+            raise ConfigError(f"{where}: the key exists already. Drop the +.")
+        if is_mapping:
+            value = _merge(old, value)
+        parent[key] = copy.deepcopy(value)
 
-    def locate(self, keys: list[str], override: Override) -> tuple[Any, Any, bool]:
-        """The container of the last key, that key, and whether it is there. Makes the way to it."""
+    def locate(self, keys: Keys, where: str) -> tuple[Any, Any, bool]:
+        """Return the container of the last key, that key, and whether it is there.
+
+        Any missing mappings on the way are created.
+        """
         parent: Any = self.tree
-        for depth, name in enumerate(keys, start=1):
-            key: Any = name
+        for depth, key in enumerate(keys, start=1):
             if isinstance(parent, list):
-                if not name.isdecimal() or int(name) >= len(parent):
-                    raise ConfigError(f"{override.where}: the list has no item {name}.")
-                key = int(name)
+                if not key.isdecimal() or int(key) >= len(parent):
+                    raise ConfigError(f"{where}: the list has no item {key}.")
+                key = int(key)
             exists = isinstance(parent, list) or key in parent
             if depth < len(keys):
                 if not exists or not isinstance(parent[key], dict | list):
@@ -332,21 +379,33 @@ class Composer:
         return parent, key, exists
 
 
+def _flattened(nested: list[Any]) -> Iterator[tuple[YamlFile, str]]:
+    for item in nested:
+        if isinstance(item, list):
+            yield from _flattened(item)
+        else:
+            yield item
+
+
 def _nested(keys: Keys, value: Any) -> Any:
+    """Return a tree that has only this value, under these keys."""
     for key in reversed(keys):
         value = {key: value}
     return value
 
 
 def _merge(old: Any, new: Any) -> Any:
-    """Mappings merge key by key; `???` keeps what was there; anything else replaces it."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merge(old[key], new[key]) if key in old else new[key] for key in new}
-    return old if plain(new) == MISSING else new
-
-
-def _has(old: Any, new: Any) -> bool:
-    """Whether merging `new` adds no key to a mapping in `old`."""
+    """Merge mappings key by key. `???` keeps the old value, and anything else replaces it."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
-        return True
-    return all(key in old and _has(old[key], new[key]) for key in new)
+        return old if plain(new) == MISSING else new
+    merged = old | new
+    for key in old.keys() & new.keys():
+        merged[key] = _merge(old[key], new[key])
+    return merged
+
+
+def _adds_keys(old: Any, new: Any) -> bool:
+    """Return whether merging `new` would add a key to any mapping in `old`."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return False
+    return any(key not in old or _adds_keys(old[key], new[key]) for key in new)

@@ -1,4 +1,4 @@
-"""OmegaConf's interpolation: `${a.b}`, `${.sibling}`, `${oc.select:...}` and `${oc.env:...}`."""
+"""Interpolate as OmegaConf does: `${a.b}`, `${.sibling}`, `${oc.select:...}`, `${oc.env:...}`."""
 
 import os
 import re
@@ -7,36 +7,41 @@ from typing import Any
 from picoverl.compose.values import MISSING, Keys, dotted, interpolation_end, parse_value, plain
 from picoverl.errors import ConfigError
 
+# A few lines that refer to each other can expand exponentially, so all work is bounded.
 MAX_STEPS = 100_000
 MAX_CHAIN = 64
 MAX_CHARACTERS = 1_000_000  # of one value
-MAX_TOTAL_CHARACTERS = 10_000_000  # of all that are worked out on the way
+MAX_TOTAL_CHARACTERS = 10_000_000  # of all values, intermediate ones included
 
-_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")  # a ${, and the backslashes before it
 _ABSENT = object()
 
 
 def resolve(tree: dict[str, Any]) -> dict[str, Any]:
-    """A copy of the tree with every interpolation replaced by its value."""
+    """Return a copy of the tree with every interpolation replaced by its value."""
     resolved: dict[str, Any] = _Resolver(tree).resolve(tree, ())
     return resolved
 
 
 def escape(node: Any) -> Any:
-    """The inverse of `resolve`: protect each literal `${` in a tree that is to be saved."""
+    """Protect each literal `${` in a tree that is to be saved, so that `resolve` restores it."""
     if isinstance(node, dict):
         return {key: escape(child) for key, child in node.items()}
     if isinstance(node, list):
-        return [escape(child) for child in node]
+        return list(map(escape, node))
     if isinstance(node, str):
         return _OPENING.sub(lambda match: match[1] * 2 + "\\${", node)
     return node
 
 
 class _Resolver:
+    """Resolves one tree. In its methods, `here` is the path of the value being resolved."""
+
     def __init__(self, tree: dict[str, Any]) -> None:
         self.tree = tree
-        self.chain: list[tuple[Keys, str]] = []  # the interpolations being worked out
+        self.chain: list[
+            tuple[Keys, str]
+        ] = []  # the interpolations being resolved, outermost first
         self.steps = self.characters = 0
 
     def resolve(self, node: Any, here: Keys) -> Any:
@@ -46,7 +51,7 @@ class _Resolver:
                 f"{dotted(here)}: interpolation expands past {MAX_STEPS} values or "
                 f"{MAX_CHAIN} levels. Use fewer references."
             )
-        self.count(node, here)
+        self.count_characters(node, here)
         if isinstance(node, dict):
             return {key: self.resolve(child, (*here, key)) for key, child in node.items()}
         if isinstance(node, list):
@@ -62,17 +67,22 @@ class _Resolver:
         self.chain.pop()
         return value
 
-    def count(self, node: Any, here: Keys) -> None:
-        """Text counts each time that it is reached, since each copy is written out."""
-        texts = node if isinstance(node, dict) else [node]
-        self.characters += sum(len(str(x)) for x in texts if not isinstance(x, list))
+    def count_characters(self, node: Any, here: Keys) -> None:
+        """Count a text each time that it is reached, since each copy will be written out."""
+        if isinstance(node, dict):
+            self.characters += sum(len(str(key)) for key in node)
+        elif not isinstance(node, list):
+            self.characters += len(str(node))
         if self.characters > MAX_TOTAL_CHARACTERS:
+            if self.chain:
+                here, _ = self.chain[0]
             raise ConfigError(
-                f"{dotted(self.chain[0][0] if self.chain else here)}: with this, the settings "
-                f"expand past {MAX_TOTAL_CHARACTERS} characters. Use fewer references."
+                f"{dotted(here)}: with this, the settings expand past {MAX_TOTAL_CHARACTERS} "
+                "characters. Use fewer references."
             )
 
     def substitute(self, text: str, here: Keys) -> Any:
+        """Replace each `${...}` in a text with its value."""
         result, position = "", 0
         while match := _OPENING.search(text, position):
             pairs, is_escaped = divmod(len(match[1]), 2)
@@ -86,13 +96,14 @@ class _Resolver:
                 raise ConfigError(f"{dotted(here)}: {error}. Write \\${{ for the text.") from None
             value = self.evaluate(text[match.end() : position - 1].strip(), here)
             if match.span() == (0, 2) and position == len(text):
-                return value  # on its own, an interpolation keeps its type
+                return value  # an interpolation with no text around it keeps its type
             result += str(value)
             if len(result) > MAX_CHARACTERS:
                 raise ConfigError(f"{dotted(here)}: expands past {MAX_CHARACTERS} characters.")
         return result + text[position:]
 
     def evaluate(self, expression: str, here: Keys) -> Any:
+        """Return the value of what stands between `${` and `}`."""
         where = f"{dotted(here)}: ${{{expression}}}"
         call = re.fullmatch(r"([\w.]+)\s*:(.*)", expression, re.DOTALL)
         if not call:
@@ -103,26 +114,31 @@ class _Resolver:
                 raise ConfigError(f"{where} is still {MISSING}. Give it a value.")
             return value
 
-        arguments = plain(parse_value(f"[{call[2]}]"))
+        resolver, arguments = call[1], plain(parse_value(f"[{call[2]}]"))
         if not isinstance(arguments, list) or len(arguments) not in (1, 2):
             raise ConfigError(f"{where} takes a name and, after a comma, a default.")
-        name, *default = self.resolve(arguments, here)
-        if call[1] == "oc.select":
-            value = self.select(str(name), here)
+        has_default = len(arguments) == 2
+        arguments = self.resolve(arguments, here)
+        name = str(arguments[0])
+        default = arguments[1] if has_default else None
+        if resolver == "oc.select":
+            value = self.select(name, here)
             if value is _ABSENT or value == MISSING:
-                return default[0] if default else None
+                return default
             return value
-        if call[1] != "oc.env":
+        if resolver != "oc.env":
             raise ConfigError(f"{where}: unknown resolver. There are oc.select and oc.env.")
-        if str(name) in os.environ:
-            self.count(os.environ[str(name)], here)
-            return os.environ[str(name)]
-        if not default:
+        if name in os.environ:
+            self.count_characters(os.environ[name], here)
+            return os.environ[name]
+        if not has_default:
             raise ConfigError(f"{where}: set the environment variable {name}, or give a default.")
-        return None if default[0] is None else str(default[0])
+        if default is None:
+            return None
+        return str(default)
 
     def select(self, reference: str, here: Keys) -> Any:
-        """The resolved value that `reference` names. Each leading dot goes up one level."""
+        """Return the resolved value that `reference` names. Each leading dot goes up one level."""
         levels_up = len(reference) - len(reference.lstrip("."))
         if levels_up > len(here):
             return _ABSENT
@@ -138,4 +154,6 @@ class _Resolver:
             elif not isinstance(node, dict) or key not in node:
                 return _ABSENT
             node, keys = node[key], (*keys, key)
-        return node if is_resolved else self.resolve(node, keys)
+        if is_resolved:
+            return node
+        return self.resolve(node, keys)

@@ -1,7 +1,8 @@
-"""Hydra's grammar for a value on the command line: `1e-6`, `'a, b'`, `[x, y]`, `{k: v}`."""
+"""Parse a value on the command line by Hydra's grammar: `1e-6`, `'a, b'`, `[x, y]`, `{k: v}`."""
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ MISSING = "???"
 MAX_DEPTH = 32
 MAX_SWEEP = 1000  # runs
 
-Keys = tuple[Any, ...]  # the way from the root of a tree to one of its nodes
+Keys = tuple[Any, ...]  # the path from the root of a tree to one of its nodes
 
 _DIGITS = r"\d(_?\d)*"
-_WHOLE = r"(0|[1-9](_?\d)*)"
-_POINT = rf"({_WHOLE}\.|{_WHOLE}?\.{_DIGITS})"
-_INT = re.compile(rf"[+-]?{_WHOLE}", re.ASCII)
-_FLOAT = re.compile(rf"[+-]?({_POINT}|({_WHOLE}|{_POINT})e[+-]?{_DIGITS}|inf|nan)", re.I | re.ASCII)
+_INTEGER = r"(0|[1-9](_?\d)*)"
+_DECIMAL = rf"({_INTEGER}\.|{_INTEGER}?\.{_DIGITS})"
+_SCIENTIFIC = rf"({_INTEGER}|{_DECIMAL})e[+-]?{_DIGITS}"
+_INT = re.compile(rf"[+-]?{_INTEGER}", re.ASCII)
+_FLOAT = re.compile(rf"[+-]?({_DECIMAL}|{_SCIENTIFIC}|inf|nan)", re.IGNORECASE | re.ASCII)
 _WORDS = {"null": None, "true": True, "false": False}
 _ESCAPABLE = tuple("\\()[]{}:=, \t")
 
@@ -37,83 +39,99 @@ def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
-def leaves(tree: dict[Any, Any]) -> Iterator[tuple[Keys, Any]]:
+def leaves(tree: dict[Any, Any], prefix: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yield the keys and the value of each leaf. A list or an empty mapping is a leaf."""
     for key, value in tree.items():
         if isinstance(value, dict) and value:
-            yield from (((key, *keys), leaf) for keys, leaf in leaves(value))
+            yield from leaves(value, (*prefix, key))
         else:
-            yield (key,), value
+            yield (*prefix, key), value
 
 
 def plain(node: Any) -> Any:
-    """A copy of the tree in which every scalar is what its spelling suggests."""
+    """Return a copy of the tree in which each `Bare` is the value that its spelling suggests."""
     if isinstance(node, dict):
         return {key: plain(child) for key, child in node.items()}
     if isinstance(node, list):
-        return [plain(child) for child in node]
-    return node.value if isinstance(node, Bare) else node
+        return list(map(plain, node))
+    if isinstance(node, Bare):
+        return node.value
+    return node
 
 
 def parse_value(text: str) -> Any:
     """Parse one value. Whatever the grammar rejects (`a,b`, `[oops`) is taken as text."""
     reader = _Reader(text)
-    try:
+    with suppress(ValueError):
         value = reader.value(depth=0)
-    except ValueError:
-        return text
-    return value if reader.peek() == "" else text
+        if reader.is_at_end():
+            return value
+    return text
 
 
 def sweep(text: str) -> list[str]:
-    """The texts that `a,b`, `choice(a,b)` or `range(1,4)` stands for under --multirun."""
+    """Return the texts that `a,b`, `choice(a,b)` or `range(1,4)` stands for under --multirun."""
     if match := re.fullmatch(r"range\((-?\d+(?:, *-?\d+){0,2})\)", text):
-        start, *rest = map(int, match[1].split(","))
-        numbers = range(start, *rest) if 0 not in rest[1:] else range(0)
-        return list(map(str, numbers[: MAX_SWEEP + 1]))
-    reader, texts = _Reader(re.sub(r"(?s)\Achoice\((.*)\)\Z", r"\1", text)), list[str]()
-    try:
+        try:
+            numbers = range(*map(int, match[1].split(",")))
+        except ValueError:  # a step of 0
+            return []
+        return list(map(str, numbers[: MAX_SWEEP + 1]))  # enough for the caller to refuse
+    reader = _Reader(re.sub(r"(?s)\Achoice\((.*)\)\Z", r"\1", text))
+    texts: list[str] = []
+    with suppress(ValueError):
         while not texts or reader.take(","):
             start = reader.position
             reader.value(depth=0)
             texts.append(reader.text[start : reader.position].strip())
-    except ValueError:
-        return [text]
-    return texts if reader.peek() == "" else [text]
+        if reader.is_at_end():
+            return texts
+    return [text]
 
 
 def interpolation_end(text: str, start: int) -> int:
-    """The index just past the `}` that closes the `${` at `start`."""
-    depth, quote = 0, ""
+    """Return the index just past the `}` that closes the `${` at `start`."""
+    depth, open_quote = 0, ""
     for index in range(start + 1, len(text)):
         char = text[index]
         if text[index - 1] == "\\":
             continue
-        if quote:
-            quote = "" if char == quote else quote
+        if open_quote:
+            if char == open_quote:
+                open_quote = ""
         elif char in "'\"":
-            quote = char
-        elif char in "{}":
-            depth += 1 if char == "{" else -1
+            open_quote = char
+        elif char == "{":
+            depth += 1
+        elif char == "}":
+            depth -= 1
             if depth == 0:
                 return index + 1
     raise ValueError("a ${ is never closed")
 
 
 class _Reader:
+    """A recursive-descent parser. It raises `ValueError` where the grammar rejects the text."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
 
     def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
-        while self.text[self.position : self.position + 1] in (" ", "\t"):
+        """Skip spaces, and return the next character, or "" at the end."""
+        while self.text.startswith((" ", "\t"), self.position):
             self.position += 1
         return self.text[self.position : self.position + 1]
 
+    def is_at_end(self) -> bool:
+        return self.peek() == ""
+
     def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self.position += found
-        return found
+        """Move past this character if it is next, and return whether it was."""
+        if self.peek() != char:
+            return False
+        self.position += 1
+        return True
 
     def value(self, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -134,6 +152,7 @@ class _Reader:
         return self.scalar(until=",[]{}")
 
     def has_more(self, closer: str, so_far: list[Any] | dict[Any, Any]) -> bool:
+        """Move past a comma or the closing bracket, and return whether another item follows."""
         if self.take(closer):
             return False
         if so_far and not self.take(","):
@@ -141,6 +160,7 @@ class _Reader:
         return True
 
     def scalar(self, until: str) -> str | Bare:
+        """Read a quoted text, or else everything before the first character of `until`."""
         if self.peek() in ("'", '"'):
             return self.quoted()
         start, unescaped = self.position, ""
@@ -149,7 +169,8 @@ class _Reader:
             if self.text.startswith("${", self.position):
                 end = interpolation_end(self.text, self.position)
             elif self.text[self.position] == "\\" and self.text.startswith(_ESCAPABLE, end):
-                self.position, end = end, end + 1
+                self.position += 1  # drop the backslash, and keep the character after it
+                end += 1
             unescaped += self.text[self.position : end]
             self.position = end
         text = self.text[start : self.position].rstrip()
@@ -162,7 +183,7 @@ class _Reader:
         return Bare(_WORDS.get(text.lower(), unescaped.rstrip()), text)
 
     def quoted(self) -> str:
-        """Backslashes escape only where they stand before the quote character."""
+        """Read a quoted text. Backslashes escape only where they precede the quote character."""
         quote, result = self.text[self.position], ""
         self.position += 1
         for match in re.compile(rf"(\\*){quote}").finditer(self.text, self.position):

@@ -1,1 +1,1 @@
-"""From a command line and its files to the dataclasses of config.py."""
+"""Reads a command line and its YAML files into the dataclasses of config.py."""

@@ -1,16 +1,20 @@
-"""Turns a command line into overrides, so that `--a.b v` and `a.b=v` are the same thing."""
+"""Turn a command line into overrides, so that `--a.b v` and `a.b=v` mean the same.
+
+An *argument* here is a list of words: an override alone, or a flag with its values.
+"""
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
@@ -19,9 +23,7 @@ from picoverl.compose.composer import OVERRIDE, Override
 from picoverl.compose.values import MAX_SWEEP, Bare, parse_value, sweep
 from picoverl.errors import ConfigError, notice
 from picoverl.settings import schema
-from picoverl.extensions import verl
 from picoverl.settings.schema import Setting
-from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from config import Config
@@ -52,31 +54,30 @@ class Options:
 
 
 def parse_command_line(
-    argv: Sequence[str], defaults: Config, description: str
+    argv: Sequence[str], defaults: Config, rename: Callable[[str], str]
 ) -> tuple[Options, list[Override]]:
-    """The options, and the settings in the order given. `defaults` is a config dataclass."""
-    option_settings = schema.settings(Options())
+    """Return the options, and the settings in the order given.
+
+    `rename` returns our name for a key that is not one of ours, so that its type can be found.
+    """
+    option_settings = schema.settings(Options)
     known = schema.settings(defaults) | option_settings
     arguments = _split(argv, known)
-    flags = [words for words in arguments if _key(words[0]) in known or words[0] in _HELP]
-    parsed = _parse_flags(flags, defaults, description) if flags else {}
+    # tyro cannot know verl's spellings, or the keys inside a dict setting.
+    known_flags = []
+    for words in arguments:
+        if _flag_key(words[0]) in known or words[0] in _HELP:
+            known_flags += words
+    parsed = _parse_with_tyro(known_flags, defaults)
 
     options, overrides = {}, []
     for words in arguments:
-        key, where = _key(words[0]), " ".join(words)
+        key, where = _flag_key(words[0]), " ".join(words)
         if key in parsed:
-            override = Override("", key, _as_override(parsed[key].default), where)
+            override = Override("", key, _override_value(parsed[key]), where)
         else:
-            # tyro cannot know verl's spellings, or the keys under an open-ended setting. Other
-            # unknown keys are reported later, together with those from files.
-            override = Override("", key, None, where) if key else Override.parse(where)
-            setting = known.get(verl.own_name(override.key, known))
-            if key or "=" in where:
-                texts = words[1:] if key else where.split("=", 1)[1:]
-                override = replace(
-                    override, value=_value(texts, setting and setting.kind, bool(key))
-                )
-        if key in option_settings and key != "recipe":
+            override = _parse_argument(words, known, rename)
+        if key in option_settings and key != "recipe":  # a recipe is chosen as Hydra's groups are
             try:
                 options[key] = schema.parse(override.value, known[key].kind)
             except ValueError as error:
@@ -86,147 +87,183 @@ def parse_command_line(
     return Options(**options), overrides
 
 
-def combinations(argv: Sequence[str], defaults: Config) -> list[list[str]] | None:
-    """Under --multirun, a command line for each run, with the last setting changing fastest."""
-    arguments = _split(
-        ["--multirun" if x == "-m" else x for x in argv],
-        schema.settings(defaults) | schema.settings(Options()),
-    )
-    if ["--multirun"] not in arguments:
-        return None
-    choices = []
-    for words in (words for words in arguments if words != ["--multirun"]):
-        key, equals, text = words[0].partition("=")
-        if len(words) == 2:
-            choices.append([[words[0], each] for each in sweep(words[1])])
-        else:
-            choices.append([[f"{key}={each}"] for each in sweep(text)] if equals else [words])
-    if not 0 < math.prod(map(len, choices)) <= MAX_SWEEP:
-        raise ConfigError(f"--multirun: a sweep must have from 1 to {MAX_SWEEP} runs.")
-    return [[word for words in chosen for word in words] for chosen in itertools.product(*choices)]
-
-
 def as_overrides(settings: Mapping[str, Any]) -> list[Override]:
-    """Of a dict with dotted keys. Its values are taken as they are, and not as spellings."""
+    """Return an override for each item of a dict with dotted keys. Its texts are not parsed."""
     overrides = []
     for key, value in settings.items():
         try:
-            overrides.append(Override("", key, _as_override(value), f"{key}={value!r}"[:200]))
+            overrides.append(Override("", key, _override_value(value), f"{key}={value!r}"[:200]))
         except (ConfigError, TypeError, AttributeError):
             raise ConfigError(f"{key}: a setting cannot hold a {type(value).__name__}.") from None
     return overrides
 
 
-def _parse_flags(
-    flags: list[list[str]], defaults: Config, description: str
-) -> dict[str, Setting]:
-    """tyro makes the flags and --help of the real dataclasses, and `_rule` reads the words."""
-    rules = ConstructorRegistry()
-    rules.primitive_rule(_rule)
+def sweep_command_lines(argv: Sequence[str], root: type[Config]) -> list[list[str]]:
+    """Return a command line for each run of --multirun, with the last setting changing fastest.
+
+    Without --multirun, the list is empty.
+    """
+    argv = [{"-m": "--multirun"}.get(word, word) for word in argv]
+    arguments = _split(argv, schema.settings(root) | schema.settings(Options))
+    if ["--multirun"] not in arguments or any(word in _HELP for word in argv):
+        return []
+    variants = [_swept(words) for words in arguments if words != ["--multirun"]]
+    if not 0 < math.prod(map(len, variants)) <= MAX_SWEEP:
+        raise ConfigError(f"--multirun: a sweep must have from 1 to {MAX_SWEEP} runs.")
+    return [list(itertools.chain(*chosen)) for chosen in itertools.product(*variants)]
+
+
+def _swept(words: list[str]) -> list[list[str]]:
+    """Return the arguments that one argument of a sweep stands for."""
+    if len(words) == 2:
+        return [[words[0], text] for text in sweep(words[1])]
+    key, equals, texts = words[0].partition("=")
+    if equals:
+        return [[f"{key}={text}"] for text in sweep(texts)]
+    return [words]
+
+
+def _split(argv: Sequence[str], known: dict[str, Setting]) -> list[list[str]]:
+    """Group the words of a command line into arguments."""
+    arguments = []
+    remaining = list(argv)
+    while remaining:
+        word = remaining.pop(0)
+        if not word.startswith("--") or word in _HELP:
+            arguments.append([word])
+            continue
+        words = word.split("=", 1)
+        flag = words[0]
+        setting = known.get(_flag_key(flag))
+        if setting and len(words) == 1 and not setting.accepts(bool):
+            if not remaining or remaining[0].startswith("--"):
+                raise ConfigError(f"{flag} needs a value: {schema.describe(setting.kind)}.")
+            words.append(remaining.pop(0))
+        takes_many = setting is not None and setting.accepts(tuple)
+        while remaining and (takes_many or len(words) == 1) and _is_value(remaining[0]):
+            words.append(remaining.pop(0))
+        arguments.append(words)
+    return arguments
+
+
+def _flag_key(word: str) -> str:
+    """Return the key that a flag sets, or "" if the word is not a flag."""
+    if not word.startswith("--"):
+        return ""
+    return word.removeprefix("--").replace("-", "_")
+
+
+def _is_value(word: str) -> bool:
+    # A path such as runs/step=5 is a value, although it has an override's form.
+    is_override = OVERRIDE.fullmatch(word) and re.match(r"~|[^/]*=", word)
+    return not (is_override or word.startswith("--") or word in _HELP)
+
+
+def _parse_argument(
+    words: list[str], known: dict[str, Setting], rename: Callable[[str], str]
+) -> Override:
+    """Parse an override, or a flag that tyro does not know. The loader reports unknown keys."""
+    where = " ".join(words)
+    flag_key = _flag_key(words[0])
+    if flag_key:
+        override, texts = Override("", flag_key, None, where), words[1:]
+    else:
+        override, texts = Override.parse(where), where.split("=", 1)[1:]
+        if not texts:  # as in ~key
+            return override
+    kind = None
+    if setting := known.get(override.key) or known.get(rename(override.key)):
+        kind = setting.kind
+    return replace(override, value=_parse_words(texts, kind, is_flag=bool(flag_key)))
+
+
+def _parse_with_tyro(words: list[str], defaults: Config) -> dict[str, Any]:
+    """Return the value of every setting and option after these flags. This also answers --help."""
+    if not words:
+        return {}
+    registry = ConstructorRegistry()
+    registry.primitive_rule(_tyro_rule)
     unprefixed = tyro.conf.arg(name="")
-    both: Any = tuple[Annotated[Options, unprefixed], Annotated[type(defaults), unprefixed]]  # type: ignore[misc]
-    with warnings.catch_warnings(action="ignore"):  # that a wired default is not of its type
+    root = type(defaults)
+    both: Any = tuple[Annotated[Options, unprefixed], Annotated[root, unprefixed]]  # type: ignore[valid-type]
+    with warnings.catch_warnings(action="ignore"):  # tyro objects to an interpolation as a default
         options, config = tyro.cli(
             both,
-            args=[word for words in flags for word in words],
+            args=words,
             default=(Options(), defaults),
-            description=description,
-            registry=rules,
+            description=inspect.getdoc(root),
+            registry=registry,
             config=(tyro.conf.FlagConversionOff, tyro.conf.AvoidSubcommands),
         )
-    return schema.settings(config) | schema.settings(options)
+    return schema.values(config) | schema.values(options)
 
 
-def _rule(field: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
-    """One rule for the types of all settings, so that a flag reads as an override does."""
-    if not schema.is_own(field.type):
-        return None  # a section, or a type that tyro knows
+def _tyro_rule(field: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+    """Have tyro parse a flag's value as an override's is parsed."""
+    if not schema.is_parsed_here(field.type):
+        return None
 
     def read(words: list[str]) -> Any:
-        value = _value(words, field.type)
+        value = _parse_words(words, field.type, is_flag=True)
         try:
             return schema.instance(value, field.type)
         except ValueError:  # an interpolation or verl's spelling, or else the loader will object
             return value
+
+    def write(value: Any) -> list[str]:
+        if isinstance(value, str):
+            return [value]
+        return [json.dumps(schema.to_tree(value))]
 
     return PrimitiveConstructorSpec(
         nargs="*",
         metavar=schema.describe(field.type),
         instance_from_str=read,
         is_instance=lambda _: True,  # a default may be an interpolation
-        str_from_instance=lambda x: [x if isinstance(x, str) else json.dumps(schema.to_tree(x))],
+        str_from_instance=write,
     )
 
 
-def _as_override(value: Any) -> Any:
-    """In an override, a bare None would delete the key."""
-    if isinstance(value, dict):
-        return {schema.to_tree(key): _as_override(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_as_override(each) for each in value]
-    if value is None:
-        return Bare(None, "null")
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value if isinstance(value, Bare) else schema.to_tree(value)
-
-
-def _key(word: str) -> str | None:
-    return word[2:].replace("-", "_") if word.startswith("--") else None
-
-
-def _split(argv: Sequence[str], known: dict[str, Setting]) -> list[list[str]]:
-    """One list for each override, and one for each flag with its values."""
-    arguments: list[list[str]] = []
-    rest = list(argv)
-    while rest:
-        word = rest.pop(0)
-        if not word.startswith("--") or word in _HELP:
-            arguments.append([word])
-            continue
-        flag, has_value, value = word.partition("=")
-        words = [flag, value] if has_value else [flag]
-        setting = known.get(_key(flag) or "")
-        if setting and not has_value and not setting.accepts(bool):
-            if not rest or rest[0].startswith("--"):
-                raise ConfigError(f"{flag} needs a value: {schema.describe(setting.kind)}.")
-            words.append(rest.pop(0))
-        takes_many = setting is not None and setting.accepts(tuple)
-        while rest and (takes_many or len(words) == 1) and _is_value(rest[0]):
-            words.append(rest.pop(0))
-        arguments.append(words)
-    return arguments
-
-
-def _is_value(word: str) -> bool:
-    is_override = OVERRIDE.fullmatch(word) and re.match(r"~|[^/]*=", word)
-    return not (is_override or word.startswith("--") or word in _HELP)
-
-
-def _value(texts: list[str], kind: Any, is_flag: bool = True) -> Any:
-    """The words after a flag, or the text after an =, for a setting of this declared type."""
-
-    def parse(text: str) -> Any:
-        value = parse_value(text)
-        if not (isinstance(value, Bare) and isinstance(value.value, str) and "\\" in text):
-            return value
-        if is_flag:  # Hydra's escapes are for overrides
-            return Bare(text, text)
-        if value.value != value.text:
-            notice(
-                f"warning: as in Hydra, an override reads {text} as {value.value}. To keep the "
-                "backslashes, give it as a --flag, or put it in quotes that the shell passes on."
-            )
-        return value
-
+def _parse_words(texts: list[str], kind: Any, is_flag: bool) -> Any:
+    """Parse the words after a flag, or the text after an =, for a setting of this type."""
     if len(texts) > 1:
-        return list(map(parse, texts))
-    text = texts[0] if texts else "true"
-    value = parse(text)
+        return [_parse_word(text, is_flag) for text in texts]
+    (text,) = texts or ["true"]
+    value = _parse_word(text, is_flag)
     if not schema.accepts(kind, str):
         return value
     if isinstance(value, list) and schema.accepts(kind, tuple):
         return value
-    # Brackets and outer spaces are part of the text of a text setting.
-    is_unpadded_scalar = isinstance(value, str) or (isinstance(value, Bare) and value.text == text)
-    return value if is_unpadded_scalar else text
+    if isinstance(value, str) or (isinstance(value, Bare) and value.text == text):
+        return value
+    return text  # brackets and outer spaces are part of a text setting's value
+
+
+def _parse_word(text: str, is_flag: bool) -> Any:
+    value = parse_value(text)
+    is_unquoted_text = isinstance(value, Bare) and isinstance(value.value, str)
+    if not is_unquoted_text or "\\" not in text:
+        return value
+    if is_flag:  # Hydra's escapes are only for overrides
+        return Bare(text, text)
+    if value.value != value.text:
+        notice(
+            f"warning: as in Hydra, an override reads {text} as {value.value}. To keep the "
+            "backslashes, give it as a --flag, or put it in quotes that the shell passes on."
+        )
+    return value
+
+
+def _override_value(value: Any) -> Any:
+    """Return a Python value in the form that an override holds."""
+    if isinstance(value, dict):
+        return {schema.to_tree(key): _override_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_override_value, value))
+    if value is None:  # None itself would delete the key
+        return Bare(None, "null")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Bare):
+        return value
+    return schema.to_tree(value)

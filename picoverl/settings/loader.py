@@ -1,294 +1,371 @@
-"""From a command line to a config dataclass: merge, override, interpolate, parse by type."""
+"""Make a `Config` of a command line: merge the files, override, interpolate, and parse by type."""
 
 from __future__ import annotations
 
-import functools
-import inspect
+import hashlib
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_type_hints
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
+from picoverl import user_code
 from picoverl.compose import yaml_files
 from picoverl.compose.composer import Assignment, Composer, Override, compose
 from picoverl.compose.interpolate import escape, resolve
-from picoverl.compose.values import MISSING, Bare, dotted, leaves, plain
+from picoverl.compose.values import MISSING, Bare, Keys, dotted, leaves, plain
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
 from picoverl.settings import schema
-from picoverl.extensions import verl
-from picoverl.settings.flags import Options, as_overrides, combinations, parse_command_line
-
-import hashlib
-import json
-from collections.abc import Collection, Mapping
-from types import ModuleType
-from typing import Any
-
-from picoverl import user_code
-from picoverl.errors import ConfigError
-from typing import TYPE_CHECKING
+from picoverl.settings.flags import Options, as_overrides, parse_command_line
 
 if TYPE_CHECKING:
     from config import Config
+    from picoverl.extensions.verl import Translator
 
+_REFERENCED_KEY = re.compile(r"\$\{(?:oc\.select:)?(\w[\w.]*)")
+# These take any text, so their type cannot show that a value is in verl's spelling.
+_TEXT_THAT_VERL_SPELLS_OTHERWISE = (".optim.optimizer", ".filter_groups.metric")
 
 
 @dataclass(frozen=True)
 class Command:
+    """A parsed command line."""
+
     config: Config
     check_only: bool
-    given: list[str]  # the keys that the user set, rather than our own files
+    given: list[str]  # the keys that the user set, in arguments or in files outside configs/
     device: str | None = None  # verl's trainer.device, if it was given
     sweep: tuple[Command, ...] = ()  # under --multirun, all the runs
-    typed: tuple[str, ...] = ()  # those of `given` that are from no file
+    typed: tuple[str, ...] = ()  # the keys that arguments set
 
 
-@dataclass(frozen=True)
 class Loader:
-    """`base_configs` names files to put under the root file, given what is set so far."""
+    """Loads one command line.
 
-    root: type[Config]
-    config_dir: Path
-    base_configs: Callable[[dict[str, Any]], list[str]]
+    `base_configs` gets the tree of the user's settings, and names the files that lie under them.
+    """
 
-    def load_sweep(
-        self, argv: Sequence[str], settle: Callable[[Command], Command]
-    ) -> Command:
-        """As `load`, and with --multirun. `settle` makes any last changes to each run."""
-        lines = combinations(argv, self.defaults())
-        if lines is None or {"-h", "--help"} & {*argv}:
-            return settle(self.load(argv))
-        commands = tuple(settle(self.load(line)) for line in lines)
-        return replace(commands[0], sweep=commands)
-
-    def defaults(self) -> Config:
-        wiring = Composer([self.config_dir])
-        wiring.add("wiring")
-        return schema.build(self.root, self.parse(wiring.tree, wiring.history, pending_ok=True))
+    def __init__(
+        self,
+        root: type[Config],
+        config_dir: Path,
+        base_configs: Callable[[dict[str, Any]], list[str]],
+    ) -> None:
+        self.root = root
+        self.config_dir = config_dir
+        self.base_configs = base_configs
+        self.settings = schema.settings(root)
+        self.translator: Translator | None = None  # made when something may be verl's: see `verl`
 
     def load(self, argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command:
-        """Parse a command line. --help, --cfg and --explain print their answer and exit.
+        """Parse `argv` and then `settings`. --help, --cfg and --explain print and exit."""
+        options, overrides = self.read_arguments(argv, settings or {})
+        composer, tree = self.compose(options, overrides, base_configs=[])
+        # A base config must not fill in a ??? that the user was meant to fill in.
+        is_complete = all(value != MISSING for _, value in leaves(tree))
+        if is_complete and (base_configs := self.base_configs(tree)):
+            composer, tree = self.compose(options, overrides, base_configs)
+        device = None
+        if self.translator:
+            device = self.translator.device
+            if not_needed := ", ".join(self.translator.not_needed):
+                notice(f"note: accepted, and not needed here: {not_needed}.")
+        if options.cfg and not options.resolve:
+            _print_and_exit(yaml_files.dump(tree))
 
-        `settings` are by dotted key, and come last.
-        """
-        given = as_paths(settings or {}, schema.settings(self.root))
-        argv = [
-            *argv,
-            *(f"--{k}={given.pop(k)}" for k in ("config_path", "config_name") if k in given),
-        ]
-        description = inspect.getdoc(self.root) or ""
-        options, overrides = parse_command_line(argv, self.defaults(), description)
-        overrides += as_overrides(given)
+        history = composer.history
+        config = schema.build(self.root, self.parse(resolve(tree), history, is_resolved=True))
+        if options.cfg:
+            _print_and_exit(to_yaml(config))
+        if options.explain:
+            key = self.rename(options.explain.replace("-", "_"))
+            _print_and_exit(self.explain(key, config, history))
+        typed = tuple(assignment.key for assignment in history if not assignment.file)
+        return Command(config, options.check, self.given_keys(history, config), device, typed=typed)
+
+    def read_arguments(
+        self, argv: Sequence[str], settings: Mapping[str, Any]
+    ) -> tuple[Options, list[Override]]:
+        argv = list(argv)
+        settings = _with_objects_as_paths(settings, self.settings)
+        for option in ("config_path", "config_name"):
+            if option in settings:
+                argv.append(f"--{option}={settings.pop(option)}")
+        options, overrides = parse_command_line(argv, self.defaults(), self.rename)
         if options.multirun:
-            raise ConfigError("--multirun is only for train_ppo.py, of a release that has sweeps.")
+            raise ConfigError("--multirun takes no value. Write it alone.")
         if options.resolve and not options.cfg:
             raise ConfigError("--resolve goes with --cfg job.")
+        return options, overrides + as_overrides(settings)
 
-        translator = verl.Translator(schema.settings(self.root))
-        composer, tree = self.compose(options, overrides, [], translator)
-        is_filled = all(x != MISSING for _, x in leaves(tree))  # a base config must not fill it
-        if is_filled and (bases := self.base_configs(tree)):
-            composer, tree = self.compose(options, overrides, bases, translator)
-        if translator.not_needed:
-            notice(f"note: accepted, and not needed here: {', '.join(translator.not_needed)}.")
-        if options.cfg and not options.resolve:
-            _answer(yaml_files.dump(tree))
-        resolved = self.parse(resolve(tree), composer.history, pending_ok=False)
-        config = schema.build(self.root, resolved)
-        if options.cfg:
-            _answer(to_yaml(config))
-        if options.explain:
-            key = translator.own_name(options.explain.replace("-", "_"))
-            _answer(self.explain(key, config, composer.history))
-        typed = tuple(step.key for step in composer.history if not step.file)
-        keys = self.given(composer.history, config)
-        return Command(config, options.check, keys, translator.device, typed=typed)
+    def defaults(self) -> Config:
+        """Return the defaults that --help shows, in which a wired one is its interpolation."""
+        wiring = Composer([self.config_dir])
+        wiring.add("wiring")
+        return schema.build(self.root, self.parse(wiring.tree, wiring.history, is_resolved=False))
 
     def compose(
-        self,
-        options: Options,
-        overrides: list[Override],
-        base_configs: list[str],
-        translator: verl.Translator,
+        self, options: Options, overrides: list[Override], base_configs: list[str]
     ) -> tuple[Composer, dict[str, Any]]:
+        """Merge the files and the overrides. Return the composer, and its parsed tree."""
         folders = [self.config_dir]
         if options.config_path:
             folders.insert(0, Path(options.config_path).expanduser())
             if not folders[0].is_dir():
                 raise ConfigError(f"--config-path: there is no folder {options.config_path}.")
         problems = Problems()
-        for override in overrides:  # a refused group option would only be "not found"
-            if advice := translator.advice(override.key, override.value):
+        for override in overrides:  # for model_engine=fsdp, the composer would only find no file
+            if advice := self.advice(override.key, override.value):
                 problems.add(f"{override.where}: {advice}")
         problems.raise_if_any()
 
-        composer = Composer([self.config_dir], strict=False, translate=translator)
+        composer = Composer([self.config_dir], strict=False, translate=self.translate)
         for name in ["wiring", *base_configs]:
             composer.add(name)
         composer.folders = folders
         composer.add(options.config_name, overrides)
-        with translator.problems.collect():
-            tree = self.parse(composer.tree, composer.history, pending_ok=True)
-        translator.problems.raise_if_any()
+        if self.translator:
+            problems.add(*self.translator.refusals)
+        with problems.collect():
+            tree = self.parse(composer.tree, composer.history, is_resolved=False)
+        problems.raise_if_any()
         return composer, tree
 
     def parse(
-        self, tree: dict[str, Any], history: list[Assignment], pending_ok: bool
+        self, tree: dict[str, Any], history: list[Assignment], is_resolved: bool
     ) -> dict[str, Any]:
-        """A complete tree of plain values, with the dataclasses' defaults in the gaps.
+        """Return a complete tree of plain values, with the dataclasses' defaults in the gaps.
 
-        This runs before interpolation too, so that `${name}` takes `0123` as typed.
+        This runs before interpolation too, so that `${name}` gets `0123` as it was typed.
         """
-        settings = schema.settings(self.root)
         problems = Problems()
+        last_source = {}
         for assignment in history:
-            problems.add(*self.key_problems(assignment, settings))
+            last_source[assignment.key] = f"{assignment.key} ({assignment.where})"
+            if problem := self.key_problem(assignment):
+                problems.add(f"{last_source[assignment.key]}: {problem}")
         parsed: dict[str, Any] = {}
-        for key, setting in settings.items():
-            *sections, name = key.split(".")
-            source, target = tree, parsed
-            for section in sections:
-                source = source[section] if isinstance(source.get(section), dict) else {}
-                target = target.setdefault(section, {})
-            value = source.get(name, schema.to_tree(setting.default))
+        for key, setting in self.settings.items():
+            value = _get(tree, key, schema.to_tree(setting.default))
             try:
-                if pending_ok and schema.is_pending(value):
-                    target[name] = plain(value)
+                if not is_resolved and schema.is_pending(value):
+                    _set(parsed, key, plain(value))
                 elif plain(value) == MISSING:
                     raise ValueError(f"it is still {MISSING}. Give it a value.")
                 else:
-                    target[name] = schema.parse(value, setting.kind)
+                    _set(parsed, key, schema.parse(value, setting.kind))
             except ValueError as error:
-                places = [f" ({each.where})" for each in history if each.key == key]
-                advice = verl.ADVICE.get(f"{key}={plain(value)}", error)
-                problems.add(f"{key}{''.join(places[-1:])}: {advice}")
+                problems.add(f"{last_source.get(key, key)}: {self.advice(key, value) or error}")
         problems.raise_if_any()
         return parsed
 
-    def key_problems(self, step: Assignment, settings: dict[str, schema.Setting]) -> list[str]:
-        key, where = step.key, f"{step.key} ({step.where})"
-        name = "." + key.rpartition(".")[2]
-        if name == "._target_":
-            return [f"{where}: _target_ keys are not needed here. Delete it."]
-        if key in settings and len(step.keys) <= key.count("."):
-            return [f"{where}: in a file, nest the parts of a key instead of joining them by dots."]
-        if key in settings:
-            return []
-        if step.file and os.path.isdir(self.config_dir / key):
-            return [
-                f"{where}: this is a group. Choose it under defaults, as `override {key}: ...`."
-            ]
-        if parent := next((each for each in settings if key.startswith(each + ".")), None):
-            is_item = settings[parent].accepts(tuple) and name[1:].isdecimal()
-            if settings[parent].is_open or is_item:
-                return []
-        if inner := [each for each in settings if each.startswith(key + ".")]:
-            if step.value in (None, {}):  # deleted, or empty
-                return []
-            return [f"{where}: this is a section. Set a key in it, such as {inner[0]}, or drop it."]
-        return [f"{where}: no such setting.{_nearest(key, settings)}"]
+    def key_problem(self, assignment: Assignment) -> str | None:
+        """Return what is wrong with an assignment's key, if anything is."""
+        key = assignment.key
+        name = key.rpartition(".")[2]
+        if name == "_target_":
+            return "_target_ keys are not needed here. Delete it."
+        if key in self.settings:
+            if len(assignment.keys) <= key.count("."):
+                return "in a file, nest the parts of a key instead of joining them by dots."
+            return None
+        if assignment.file and os.path.isdir(self.config_dir / key):
+            return f"this is a group. Choose it under defaults, as `override {key}: ...`."
+        if owner := self.setting_that_holds(key):
+            is_list_item = owner.accepts(tuple) and name.isdecimal()
+            if is_list_item or owner.accepts(dict):
+                return None
+        for inner_key in self.settings:
+            if inner_key.startswith(f"{key}."):
+                if assignment.value in (None, {}):  # deleted, or empty
+                    return None
+                return f"this is a section. Set a key in it, such as {inner_key}, or drop it."
+        return self.no_such_setting(key)
 
-    def given(self, history: list[Assignment], config: Config) -> list[str]:
-        defaults, final = schema.settings(self.root), schema.settings(config)
-        # A saved config.yaml restates every default and every wired value.
-        restated = {key for key in final if final[key].default == defaults[key].default}
-        restated |= {step.key for step in history if step.file == self.config_dir / "wiring.yaml"}
-        keys = [
-            step.key
-            for step in history
-            if not (
-                step.file and (step.file.is_relative_to(self.config_dir) or step.key in restated)
-            )
-        ]
+    def setting_that_holds(self, key: str) -> schema.Setting | None:
+        """Return the setting with this key, or the dict or list of which the key names an item."""
+        while key and key not in self.settings:
+            key = key.rpartition(".")[0]
+        return self.settings.get(key)
+
+    def no_such_setting(self, key: str) -> str:
+        candidates = [known for known in self.settings if key.endswith(f".{known}")]
+        hint = did_you_mean(key, candidates or [*self.settings, *schema.settings(Options)])
+        return "no such setting." + (hint or " --help lists them all.")
+
+    def given_keys(self, history: list[Assignment], config: Config) -> list[str]:
+        """Return the keys that the user chose to set, in order."""
+        # A saved config.yaml restates every default and every wired value. Those are no choice.
+        restated = set()
+        for key, value in schema.values(config).items():
+            if value == self.settings[key].default:
+                restated.add(key)
+        keys = []
+        for assignment in history:
+            key, file = assignment.key, assignment.file
+            if file == self.config_dir / "wiring.yaml":  # it is always merged first
+                restated.add(key)
+            if not file or not (file.is_relative_to(self.config_dir) or key in restated):
+                keys.append(key)
         return list(dict.fromkeys(keys))
 
     def explain(self, key: str, config: Config, history: list[Assignment]) -> str:
-        defaults, final = schema.settings(self.root), schema.settings(config)
-        owner = next((each for each in final if f"{key}.".startswith(f"{each}.")), None)
-        if owner is None:
-            raise ConfigError(f"--explain {key}: no such setting.{_nearest(key, final)}")
-        lines = [f"{owner} = {_show(final[owner].default)}", f"  {final[owner].help}", ""]
+        """Return the answer to --explain."""
+        setting = self.setting_that_holds(key)
+        if setting is None:
+            raise ConfigError(f"--explain {key}: {self.no_such_setting(key)}")
+        value = schema.values(config)[setting.key]
+        lines = [f"{setting.key} = {_show(value)}", f"  {setting.help}", ""]
         lines.append("Set by, first to last:")
-        if defaults[owner].default != MISSING:
-            lines.append(f"  the default: {_show(defaults[owner].default)}")
-        for step in history:
-            if f"{step.key}.".startswith(f"{owner}."):
-                where = step.where if step.file else f"the argument {step.where}"
-                note = " (an interpolation)" if "${" in _show(step.value) else ""
-                value = "deleted" if step.value is None else _show(step.value)
-                lines.append(f"  {where}: {value}{note}")
+        if setting.default != MISSING:
+            lines.append(f"  the default: {_show(setting.default)}")
+        for assignment in history:
+            if self.setting_that_holds(assignment.key) is not setting:
+                continue
+            where, shown = assignment.where, _show(assignment.value)
+            if not assignment.file:
+                where = f"the argument {where}"
+            if assignment.value is None:
+                shown = "deleted"
+            elif "${" in shown:
+                shown += " (an interpolation)"
+            lines.append(f"  {where}: {shown}")
         return "\n".join(lines) + "\n"
+
+    # verl's spellings
+
+    def verl(self) -> Translator | None:
+        """Return the translator of verl's spellings, or None if that extension was deleted."""
+        if self.translator is None:
+            with suppress(ModuleNotFoundError):
+                from picoverl.extensions.verl import Translator
+
+                self.translator = Translator(self.settings)
+        return self.translator
+
+    def translate(self, keys: Keys, value: Any, where: str) -> tuple[Keys, Any] | None:
+        """Return an assignment in our spelling, or None if it sets nothing here."""
+        if self.may_be_verls(dotted(keys), value) and (translator := self.verl()):
+            return translator.translate(keys, value, where)
+        return keys, value
+
+    def may_be_verls(self, key: str, value: Any) -> bool:
+        references = _REFERENCED_KEY.findall(str(plain(value)))
+        if not self.settings.keys() >= {key, *references}:
+            return True
+        if isinstance(plain(value), str) and schema.is_pending(value):
+            return False
+        if key.endswith(_TEXT_THAT_VERL_SPELLS_OTHERWISE):
+            return bool(plain(value) != self.settings[key].default)
+        return not self.settings[key].allows(value)
+
+    def rename(self, key: str) -> str:
+        """Return our name for a key that may be verl's."""
+        if key not in self.settings and (translator := self.verl()):
+            return translator.rename(key)
+        return key
+
+    def advice(self, key: str, value: Any) -> str | None:
+        """Return what to use in place of a value that verl has and this setting lacks."""
+        if key not in self.settings or schema.is_pending(value):
+            return None
+        if not self.settings[key].allows(value) and (translator := self.verl()):
+            return translator.advice(key, value)
+        return None
 
 
 def fill_wired(config: Config, config_dir: Path) -> None:
-    """For `__post_init__`: what is still `???` follows wiring.yaml, as does a section that is."""
-    cls, unset = type(config), {name for name, x in vars(config).items() if x == MISSING}
-    settings = schema.settings(config)
-    if not unset and all(each.default != MISSING for each in settings.values()):
+    """Give each setting or section that is still `???` its value from wiring.yaml.
+
+    This is for a `Config` that is made in Python. One that `Loader` makes is already complete.
+    """
+    unset_sections = {name for name, section in vars(config).items() if section == MISSING}
+    values = schema.values(config)
+    if not unset_sections and MISSING not in values.values():
         return
     tree: dict[str, Any] = {}
-    wiring = {dotted(keys): value for keys, value in leaves(compose(config_dir, "wiring"))}
-    filled = [
-        key
-        for key in wiring.keys() & settings.keys()
-        if settings[key].default == MISSING or key.partition(".")[0] in unset
-    ]
-    for key, setting in settings.items():
-        *sections, name = key.split(".")
-        parent = functools.reduce(
-            lambda node, section: node.setdefault(section, {}), sections, tree
-        )
-        parent[name] = wiring[key] if key in filled else escape(schema.to_tree(setting.default))
-    tree, kinds = resolve(tree), get_type_hints(cls)
-    for name in {key.partition(".")[0] for key in filled} | unset:
+    for key, value in values.items():
+        _set(tree, key, escape(schema.to_tree(value)))
+    to_rebuild = set(unset_sections)
+    for keys, interpolation in leaves(compose(config_dir, "wiring")):
+        key = dotted(keys)
+        if key in values and (values[key] == MISSING or keys[0] in unset_sections):
+            _set(tree, key, interpolation)
+            to_rebuild.add(keys[0])
+    tree = resolve(tree)
+    kinds = schema.field_types(type(config))
+    for name in to_rebuild:  # the dataclass is frozen
         object.__setattr__(config, name, schema.build_field(kinds[name], tree[name]))
 
 
 def to_yaml(config: Config) -> str:
-    """YAML that loads back as an equal config."""
+    """Return YAML that loads back as an equal config."""
     return yaml_files.dump(escape(schema.to_tree(config)))
 
 
-def _nearest(key: str, settings: Mapping[str, schema.Setting]) -> str:
-    same_ending = [each for each in settings if key.endswith("." + each)]
-    known = [*settings, *schema.settings(Options())]
-    return did_you_mean(key, same_ending or known) or " --help lists them all."
-
-
-def _show(value: Any) -> str:
-    return value.text if isinstance(value, Bare) else str(plain(schema.to_tree(value)))
-
-
-def _answer(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(text, end="")
-    raise SystemExit(0)
-
-
-
-
-def as_paths(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The same settings, with each object put aside under a made-up path."""
-    found: dict[str, Any] = {}
+def _with_objects_as_paths(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Replace rows, functions and classes with made-up paths, under which `user_code` has them."""
+    result: dict[str, Any] = {}
     for key, value in settings.items():
         is_list = isinstance(value, list | tuple) and len(value) > 0
         if is_list and key.endswith("_files") and all(isinstance(row, dict) for row in value):
-            # By its content, so that a resumed run notices other rows.
+            # The path is a hash of the rows, so that a resumed run notices if they change.
             digest = hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:16]
-            found[key] = f"python:rows-{digest}"
-            user_code.IN_MEMORY[found[key]] = value
+            result[key] = f"python:rows-{digest}"
+            user_code.IN_MEMORY[result[key]] = value
         elif callable(value) or (is_list and all(map(callable, value))):
-            if not (f"{key}.path" in known and f"{key}.name" in known):
+            if f"{key}.path" not in known or f"{key}.name" not in known:
                 raise ConfigError(f"{key}: only a section with a path and a name takes an object.")
-            module, names = ModuleType(key), list[str]()
-            for each in value if is_list else [value]:
-                name = getattr(each, "__name__", type(each).__name__)
-                names.append(f"{name}_{len(names)}" if name in names else name)
-                setattr(module, names[-1], each)
-            found[f"{key}.path"] = path = f"python:{key}-{len(user_code.IN_MEMORY)}"
-            found[f"{key}.name"] = names if is_list else names[0]
-            user_code.IN_MEMORY[path] = module
+            path = f"python:{key}-{len(user_code.IN_MEMORY)}"
+            user_code.IN_MEMORY[path] = module = ModuleType(key)
+            result[f"{key}.path"] = path
+            if is_list:
+                result[f"{key}.name"] = _add_to_module(module, value)
+            else:
+                result[f"{key}.name"] = _add_to_module(module, [value])[0]
         else:
-            found[key] = value
-    return found
+            result[key] = value
+    return result
+
+
+def _add_to_module(module: ModuleType, objects: Sequence[Any]) -> list[str]:
+    """Set each object as an attribute of the module, and return their names."""
+    names: list[str] = []
+    for item in objects:
+        name = getattr(item, "__name__", type(item).__name__)
+        if name in names:  # two lambdas, for example
+            name = f"{name}_{len(names)}"
+        setattr(module, name, item)
+        names.append(name)
+    return names
+
+
+def _get(tree: Any, key: str, default: Any) -> Any:
+    for name in key.split("."):
+        if not isinstance(tree, dict) or name not in tree:
+            return default
+        tree = tree[name]
+    return tree
+
+
+def _set(tree: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        tree = tree.setdefault(section, {})
+    tree[name] = value
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Bare):
+        return value.text
+    return str(plain(schema.to_tree(value)))
+
+
+def _print_and_exit(text: str) -> NoReturn:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, end="")
+    raise SystemExit(0)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from config import Config
+from config import BUILT_IN_LOSSES, Config
 from picoverl.errors import notice
-from picoverl.settings import schema, unused
+from picoverl.settings import schema
 from picoverl.settings.loader import Command
 
 # With these values, a step is plain cross-entropy.
@@ -36,7 +36,7 @@ def with_implied_settings(command: Command) -> Command:
     """Apply the fixed settings, and warn of any that the user had set otherwise."""
     config = command.config
     fixed = FIXED_SETTINGS | {"actor.ppo_mini_batch_size": config.data.train_batch_size}
-    if config.actor.policy_loss.loss_mode in unused.LOSSES.split():  # a custom loss stays
+    if config.actor.policy_loss.loss_mode in BUILT_IN_LOSSES:  # a custom loss stays
         fixed["actor.policy_loss.loss_mode"] = "sft"
     values = schema.values(config)
     overruled = [key for key in command.given if key in fixed and values[key] != fixed[key]]
