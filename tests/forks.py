@@ -1,4 +1,4 @@
-"""Edits a copy of the seven files, as a researcher would, and trains on it."""
+"""Edit a copy of the stage files, as a researcher would, and import it."""
 
 import contextlib
 import re
@@ -7,43 +7,50 @@ import sys
 
 from harness import ROOT
 
-STAGES = [path.stem for path in ROOT.glob("*.py")]
+from picoverl.cli.fork import STAGE_FILES
+from picoverl.cli.in_python import swap_modules
 
 
 def edit_in_manual(heading):
+    """Return the diff under this heading of docs/forking.md."""
     section = (ROOT / "docs/forking.md").read_text().partition(f"## {heading}\n")[2]
     return re.search(r"```diff\n(.*?)```", section, re.DOTALL)[1]
 
 
-def copy(folder, *edits, source=ROOT):
-    """An edit is a diff as the manual writes it, or (file, old text, new text)."""
-    shutil.copytree(source / "configs", folder / "configs")
-    for name in STAGES:
-        shutil.copy(source / f"{name}.py", folder)
-    for edit in edits:
-        for name, old, new in _hunks(edit) if isinstance(edit, str) else [edit]:
-            text = (folder / name).read_text()
-            assert text.count(old) == 1, f"{name} has {text.count(old)} times:\n{old}"
-            (folder / name).write_text(text.replace(old, new))
+def copy(folder, *edits):
+    """Copy the stage files and configs/, but not the package, and apply these edits."""
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    for name in STAGE_FILES:
+        shutil.copy(ROOT / name, folder)
+    apply(folder, *edits)
     return folder
+
+
+def apply(folder, *edits):
+    """Apply each edit, which is a diff as the manual writes it, or (file, old text, new text)."""
+    for edit in edits:
+        replacements = _hunks(edit) if isinstance(edit, str) else [edit]
+        for name, old, new in replacements:
+            text = (folder / name).read_text()
+            assert text.count(old) == 1, f"{name} has this {text.count(old)} times:\n{old}"
+            (folder / name).write_text(text.replace(old, new))
 
 
 def _hunks(diff):
     for hunk in re.split("^--- ", diff, flags=re.MULTILINE)[1:]:
         name, *lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(x[1:] for x in lines if x[0] in signs) for signs in (" -", " +"))
+        old = "".join(line[1:] for line in lines if line[0] in " -")
+        new = "".join(line[1:] for line in lines if line[0] in " +")
         yield name.strip(), old, new
 
 
 @contextlib.contextmanager
 def imported(folder):
-    """Inside, `import algos` and the like give the fork's files."""
-    ours = {name: sys.modules.pop(name) for name in STAGES if name in sys.modules}
+    """Make `import algos` and the like give this folder's files, inside the block."""
+    originals = swap_modules({})
     sys.path.insert(0, str(folder))
     try:
         yield
     finally:
         sys.path.remove(str(folder))
-        for name in STAGES:
-            sys.modules.pop(name, None)
-        sys.modules.update(ours)
+        swap_modules(originals)

@@ -45,7 +45,7 @@ def in_bfloat16_without_a_mask(q, k, v, bias, options, attend=attention.attend):
 
 
 FAULTS = {
-    "nothing": (doctor, "WORDS", doctor.WORDS),
+    "nothing": (doctor, "INDENT", doctor.INDENT),
     "versions": (doctor, "_version", lambda _: "0.1"),
     "versions, the driver": (torch.cuda, "device_count", lambda: 1),
     "collectives": (torch.distributed, "all_reduce", lambda tensor: tensor.zero_()),

@@ -1,5 +1,6 @@
 """A fork's edit does what it says: those of docs/forking.md, and others that a researcher makes."""
 
+import collections
 import contextlib
 import itertools
 import os
@@ -14,7 +15,6 @@ import pytest
 import tiny
 import torch
 from forks import edit_in_manual
-from released import FORK
 from replay import Replay, assert_replays, policy_of
 from safetensors.torch import load_file
 
@@ -25,7 +25,7 @@ from picoverl.errors import ConfigError
 pytestmark = pytest.mark.device
 
 FLAT = "reward.custom_reward_function.name=constant"
-SAMPLED = "        batch, batches_drawn = self.schedule.next(before)  # which calls `sample`\n"
+SAMPLED = "batch, batches_drawn = self.collect(before.batches_drawn)\n"
 ADVANTAGES = "        batch, kl_coef = self.advantages("
 UPDATED = "            self.log.add(self.actor.update(batch, step))\n"
 ADAMW = "torch.optim.AdamW(parameters, cfg.lr, cfg.betas, cfg.eps, cfg.weight_decay, fused=True)"
@@ -37,8 +37,8 @@ def fork(tmp_path):
     with contextlib.ExitStack() as stack:
         folders = (tmp_path / f"fork{number}" for number in itertools.count())
 
-        def edit(*edits, **options):
-            folder = forks.copy(next(folders), *edits, **options)
+        def edit(*edits):
+            folder = forks.copy(next(folders), *edits)
             stack.enter_context(forks.imported(folder))
             return folder
 
@@ -69,26 +69,14 @@ def assert_resumes(toy, changes="", steps=4):
 
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])
 def test_two_prompts_may_share_a_baseline(toy, fork, estimator):
-    fork(
-        ("rollout.py", "torch.arange(len(prompts)) // n,", "torch.arange(len(prompts)) // n // 2,")
-    )
+    fork(("rollout.py", "group=group,", "group=group // 2,"))
     run = toy.train(f"algorithm.adv_estimator={estimator}")
     assert [sample["group"] for sample in run.rollouts(1)] == [0] * 6 + [1] * 6
     assert_replays(run)
 
 
-def test_so_they_may_in_an_old_fork(toy, fork):
-    edit = (
-        "rollout.py",
-        "torch.arange(len(prompts)) // n,",
-        "torch.arange(len(prompts)) // n // 2,",
-    )
-    fork(edit, source=FORK)
-    assert_replays(toy.train())
-
-
 def test_rows_may_be_shuffled_dropped_and_repeated(toy, fork, tmp_path):
-    scored = '        return self.setup.scorer.score(batch, training=split == "train")\n'
+    scored = "        return self.setup.scorer.score("
     edit = "        batch = batch.select([7, 0, 4, 9, 1, 6, 3, 0, 11, 2])\n"
     fork(("train_ppo.py", scored, edit + scored))
     rows = [tiny.row(f"{i}", "flat" if i else "1", "easy" if i else "hard") for i in range(4)]
@@ -203,7 +191,7 @@ def test_a_loss_that_reads_a_teacher_needs_one(toy, fork):
 def test_token_rewards_and_a_new_setting(toy, fork, estimator):
     class Paid(Replay):
         def token_rewards(self, s):
-            return torch.tensor([0.1 * (each in range(30)) for each in s["response_ids"]])
+            return torch.tensor([0.1 if token < 30 else 0.0 for token in s["response_ids"]])
 
     fork(edit_in_manual("A setting"), edit_in_manual("Rewards on tokens"))
     ids = " ".join(map(str, range(30)))  # with 0, which the padding holds too
@@ -242,13 +230,16 @@ def test_a_field_that_the_cache_cannot_hold_is_refused(toy, fork):
         toy.prepare()
 
 
-def test_a_sampler_hears_the_scores_and_resumes(toy, fork):
+def test_a_sampler_receives_the_scores_and_resumes(toy, fork):
     fork(edit_in_manual("A sampler"))
-    run, means = assert_resumes(toy), {}
-    for sample in (each for step in (1, 2, 3) for each in run.rollouts(step)):
-        means[sample["problem"]] = means.get(sample["problem"], 0) + sample["score"]
-    assert len(means) == 12
-    assert {each["problem"] for each in run.rollouts(4)} == set(sorted(means, key=means.get)[:4])
+    run = assert_resumes(toy)
+    totals = collections.Counter()
+    for step in (1, 2, 3):
+        for sample in run.rollouts(step):
+            totals[sample["problem"]] += sample["score"]
+    assert len(totals) == 12
+    hardest = set(sorted(totals, key=totals.get)[:4])
+    assert {sample["problem"] for sample in run.rollouts(4)} == hardest
 
 
 # State
@@ -321,7 +312,7 @@ def test_its_state_is_offloaded_by_its_own_keys(toy, fork):
         edit_in_manual("An optimizer"),
         after_sampling(
             "states = self.actor.optimizer.state.values()",
-            "shards = [each['momentum_buffer'].to_local() for each in states]",
+            "shards = [state['momentum_buffer'].to_local() for state in states]",
             "self.log.add({'held': sum(x.untyped_storage().nbytes() for x in shards)})",
             "self.log.add({'all': len(shards)})",
         ),
@@ -335,15 +326,15 @@ def test_a_checkpoint_from_before_the_first_update_resumes(toy, fork):
     assert_resumes(toy, f"{toy.ppo} trainer.critic_warmup=3")
 
 
-def test_state_that_is_no_tensor_resumes(toy, fork):
+def test_state_that_is_not_a_tensor_resumes(toy, fork):
     counting = """class Counting(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         (group,) = self.param_groups
         group["calls"] += 1
-        for each in group["params"]:
-            self.state[each]["n"] = n = self.state[each].get("n", 0) + 1
-            each -= group["lr"] * n * group["calls"] * each.grad
+        for p in group["params"]:
+            self.state[p]["n"] = n = self.state[p].get("n", 0) + 1
+            p -= group["lr"] * n * group["calls"] * p.grad
 
 
 def make_optimizer"""
@@ -363,22 +354,21 @@ def test_every_parameter_group_warms_up(toy, fork):
     harness.assert_same_tensors(last, first)
 
 
-def test_an_old_forks_sgd_keeps_its_momentum(toy, fork):
-    adam = re.search(r"AdamW\(.*?fused=True", (FORK / "workers.py").read_text(), re.DOTALL)[0]
-    fork(("workers.py", adam, "SGD(self.parameters, 0.02, momentum=0.9"), source=FORK)
+def test_momentum_resumes_when_only_the_weights_are_offloaded(toy, fork):
+    fork(("workers.py", ADAMW, "torch.optim.SGD(parameters, 0.02, momentum=0.9)"))
     assert_resumes(toy, "actor.fsdp_config.param_offload=true")
 
 
 def test_frozen_layers_stay_and_are_exported(toy, fork, tmp_path):
-    place = "        sharding.wrap_blocks(model, cfg, cfg.compile)\n"
+    place = "        wrap_blocks(model, config.model, config.model.compile)\n"
     fork(
         ("workers.py", place, "        model.model.model.layers[0].requires_grad_(False)\n" + place)
     )
     run = assert_resumes(toy)
     export(run.folder / "global_step_4", tmp_path / "hf")
     first, last, exported = (
-        load_file(each / "model.safetensors")
-        for each in (toy.model, run.folder / "hf", tmp_path / "hf")
+        load_file(model / "model.safetensors")
+        for model in (toy.model, run.folder / "hf", tmp_path / "hf")
     )
     harness.assert_same_tensors(exported, last)
     assert all(torch.equal(first[name], last[name]) == (".0." in name) for name in first)
@@ -434,7 +424,8 @@ def test_edits_on_two_ranks(toy, tmp_path):
 
 def test_every_edit_in_the_manual_is_run_here():
     manual = (harness.ROOT / "docs/forking.md").read_text()
-    headings = set(re.findall("^## (.*)", manual, re.MULTILINE)) - {"Stable names"}
+    sections = re.split("^## ", manual, flags=re.MULTILINE)
+    headings = {section.partition("\n")[0] for section in sections if "```diff" in section}
     with open(__file__) as file:
         assert headings == set(re.findall(r'edit_in_manual\("(\w.*?)"\)', file.read()))
 

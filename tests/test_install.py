@@ -1,4 +1,4 @@
-"""A wheel and a git URL, each in an environment without vLLM, used from a stranger's folder."""
+"""A wheel and a git URL install without vLLM, and work from a folder outside the checkout."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import forks
 import harness
 import pytest
 from harness import ROOT
@@ -43,7 +44,7 @@ def test_an_install(toy, tmp_path, source):
     assert "pip install vllm" in run(picoverl, "train", *arguments, "rollout.name=vllm", status=2)
     assert "adv_estimator: grpo" in run(picoverl, "train", "--recipe", "dapo", "--cfg", "job")
     run(picoverl, "export", folder / "global_step_2", "exported")
-    weights = [load_file(each / "model.safetensors") for each in (work / "exported", folder / "hf")]
+    weights = [load_file(path / "model.safetensors") for path in (work / "exported", folder / "hf")]
     harness.assert_same_tensors(*weights)
     assert "ok " in run(picoverl, "self-check")
     if source == "wheel":
@@ -53,17 +54,20 @@ def test_an_install(toy, tmp_path, source):
         assert "Training reward" in (work / "report.html").read_text()
 
     run(picoverl, "fork", "mine")
-    script = work / "mine/train_ppo.py"
-    script.write_text(
-        script.read_text().replace(
-            "    config = setup.config\n", "    print('edited')\n    config = setup.config\n"
-        )
-    )
-    assert "edited" in run(home / "bin/python", "train_ppo.py", *toy.arguments(), cwd=script.parent)
+    fork = work / "mine"
+    assert not (fork / "picoverl/stages").exists()
+    forks.apply(fork, ("train_ppo.py", "return train(setup)", "print('edited'); train(setup)"))
+    output = run(picoverl, "train", *toy.arguments(), cwd=fork)
+    assert "edited" in output and f"Running the fork in {fork}." in output
+
+    # The fork needs nothing of the installed package.
+    run(home / "bin/pip", "uninstall", "-y", "picoverl")
+    run(home / "bin/pip", "install", "-r", "picoverl-fork.txt", cwd=fork)
+    assert "edited" in run(home / "bin/python", fork / "train_ppo.py", *toy.arguments())
 
 
 def test_the_oldest_torch_and_transformers(tmp_path):
-    """The device tests, on the built-in engine. It downloads a few gigabytes."""
+    """Run the device tests on the built-in engine. This downloads a few gigabytes."""
     python = tmp_path / "bin/python"
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     packages = ["torch==2.11.0", "transformers==5.17.*", "pytest", "pytest-xdist", "hypothesis"]

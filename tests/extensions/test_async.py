@@ -1,60 +1,29 @@
-"""colocate_async and separate_async: honest tokens, the plain replay, and exact repeats."""
+"""Both asynchronous modes record true log-probabilities, equal the plain replay, and resume."""
 
 import collections
-import copy
+import math
+import shutil
 import sys
 
 import harness
 import pytest
 import tiny
-import torch
+from async_runs import COLOCATED, LONG, SEPARATE, V1, assert_replays_with_stale_tokens, resumed_from
 from conversations import KEY
 from hypothesis import given
 from hypothesis import strategies as st
-from replay import Replay, assert_replays, policy_outputs, sampled
+from replay import assert_replays
 
-import rollout
 from picoverl.errors import ConfigError
 from picoverl.extensions.asynchronous.backlog import Backlog, Group
+from picoverl.extensions.multi_turn import turn_loop
 
 pytestmark = pytest.mark.device
 
-V1 = "trainer.v1"
-# With these stop strings most responses are short, so that the longer ones are carried over.
-LONG = """data.max_response_length=32 trainer.total_training_steps=4 actor.optim.lr=3e-3
-    rollout.stop=[a,e,i,o,u,'1','5']"""
-COLOCATED = f"{V1}.trainer_mode=colocate_async {LONG}"
-SEPARATE = f"""{V1}.trainer_mode=separate_async {LONG} rollout.nnodes=1 rollout.n_gpus_per_node=1
-    actor.ppo_mini_batch_size=2 {V1}.separate_async.parameter_sync_step=2
-    {V1}.separate_async.num_warmup_batches=2"""
 LIMIT = f"{V1}.sampler.max_off_policy"
 OFF_POLICY = "training/off_policy"
-
-
-class WithStaleTokens(Replay):
-    """Keeps the model of each step, and recomputes each token under its recorded version."""
-
-    def step(self, step, samples):
-        versions = vars(self).setdefault("versions", [])
-        versions.append(copy.deepcopy(self.models["actor"]))
-        for s in samples:
-            recorded, own = sampled(s, s["policy_versions"]), sampled(s, s["rollout_log_probs"])
-            for version in recorded.unique():
-                with torch.no_grad():
-                    expected, _ = policy_outputs(versions[version], s, self.temperature)
-                its = recorded == version
-                torch.testing.assert_close(own[its], expected[its], atol=2e-4, rtol=0)
-        self.is_exact = False  # the engine's numbers are not all the present policy's
-        super().step(step, samples)
-        self.is_exact = True
-
-
-def assert_honest(run, adapter=None, is_carried=True):
-    steps = range(1, run.config["trainer"]["total_training_steps"] + 1)
-    versions = [(step, x["policy_versions"]) for step in steps for x in run.rollouts(step)]
-    assert any(each[0] < step - 1 for step, each in versions), "nothing is stale"
-    assert not is_carried or any(each[0] < each[-1] for _, each in versions)
-    assert_replays(run, adapter, WithStaleTokens)
+VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
+    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 
 
 def variants(toy):
@@ -72,19 +41,13 @@ def variants(toy):
 VARIANTS = ["grpo", "ppo", "lora, kl", "dynamic sampling", "corrected", "conversations"]
 
 
-def resumed_from(run, step):
-    return (
-        f"trainer.resume_mode=resume_path trainer.resume_from_path={run.folder}/global_step_{step}"
-    )
-
-
 @pytest.mark.parametrize("name", VARIANTS)
-def test_colocated_is_honest_and_resumes_with_responses_in_flight(toy, name):
+def test_colocated_replays_and_resumes_with_responses_in_flight(toy, name):
     changes = f"{variants(toy)[name]} {COLOCATED} {V1}.colocate_async.num_warmup_batches=2"
     run = toy.train(changes, "trainer.save_freq=1")
-    assert_honest(run, toy.adapter if "lora" in name else None)
+    assert_replays_with_stale_tokens(run, toy.adapter if "lora" in name else None)
     spans = (set(x["policy_versions"]) for step in (2, 3, 4) for x in run.rollouts(step))
-    in_flight = next(max(each) for each in spans if len(each) > 1)  # when that step was saved
+    in_flight = next(max(span) for span in spans if len(span) > 1)  # when that step was saved
     resumed = toy.train(changes, resumed_from(run, in_flight))
     harness.assert_same_tensors(resumed.state(), run.state())
 
@@ -119,9 +82,9 @@ def test_the_staleness_limit_holds_and_no_prompt_is_lost_in_silence(toy, tmp_pat
     run, trained = toy.train(changes), collections.Counter()
     assert max(run.series(f"{OFF_POLICY}/trajectory_staleness_worst/max")) == 1
     for step in range(1, 7):
-        own = collections.Counter(int(x["origin"].split()[-1]) for x in run.rollouts(step))
-        assert list(own.values()) == [3] * 4 and not own.keys() & trained.keys()
-        trained += own
+        counts = collections.Counter(int(x["origin"].split()[-1]) for x in run.rollouts(step))
+        assert list(counts.values()) == [3] * 4 and not counts.keys() & trained.keys()
+        trained += counts
     dropped = sum(run.series(f"{OFF_POLICY}/evicted_samples"))
     assert (dropped > 0) == (strategy == "drop")
     assert max(trained) <= 24 + dropped + 4 * ahead
@@ -131,18 +94,19 @@ def test_the_staleness_limit_holds_and_no_prompt_is_lost_in_silence(toy, tmp_pat
 
 @given(st.integers(1, 3), st.integers(0, 6), st.integers(0, 2), st.randoms(use_true_random=False))
 def test_under_wait_no_group_outlives_the_limit(size, ahead, slack, random):
-    limit = 1 + -(-ahead // size) + slack
-    backlog, sent, finished = Backlog(size, limit, waits=True), 0, set()
+    limit = 1 + math.ceil(ahead / size) + slack
+    backlog = Backlog(size, limit, waits=True)
+    launched = 0
+    unfinished = []
     for step in range(1, 12):
         while len(backlog.groups) < size + ahead:
-            backlog.groups.append(Group(sent, sent // 7, step, None, [], []))
-            sent += 1
-        while len(ready := backlog.ready(step, lambda x: x.serial in finished)) < size:
-            finished.add(
-                random.choice([x.serial for x in backlog.groups if x.serial not in finished])
-            )
+            backlog.groups.append(Group(launched, launched // 7, step, None, [], []))
+            unfinished.append(launched)
+            launched += 1
+        while len(ready := backlog.ready(step, unfinished)) < size:
+            unfinished.remove(random.choice(unfinished))
         assert all(step - group.sent_at + 1 <= limit for group in ready)
-        backlog.groups = [x for x in backlog.groups if x.serial not in {y.serial for y in ready}]
+        backlog.remove(ready)
         assert all(x.epoch >= y.epoch for x in backlog.groups for y in ready)
 
 
@@ -184,8 +148,8 @@ class Waiting(Environment):
 def test_conversations_do_not_wait_for_each_other(toy, tmp_path):
     (tmp_path / "waiting.py").write_text(WAITING)
     changes = f"{toy.game} trainer.total_training_steps=1"
-    own = f"{KEY}.environment.path={tmp_path}/waiting.py {KEY}.environment.name=Waiting"
-    run = toy.train(changes, own)
+    waiting = f"{KEY}.environment.path={tmp_path}/waiting.py {KEY}.environment.name=Waiting"
+    run = toy.train(changes, waiting)
     assert run.series("multi_turn/errors") == [0] == run.series("multi_turn/timeouts")
     assert run.responses(1) == toy.train(changes).responses(1)
 
@@ -193,12 +157,50 @@ def test_conversations_do_not_wait_for_each_other(toy, tmp_path):
 def test_slices_change_no_sample(toy, monkeypatch):
     changes = f"{toy.game} {KEY}.max_turn_length=20 trainer.total_training_steps=1"
     whole = toy.train(changes)
-    monkeypatch.setattr(sys.modules[rollout.Slices.__module__], "TOKENS", 3)
+    monkeypatch.setattr(turn_loop, "SLICE_TOKENS", 3)
     assert toy.train(changes).responses(1) == whole.responses(1)
 
 
-def launch_separately(toy, ranks, jobs):
-    """Each job is run, and then resumed from its second step."""
+PROGRAM = """import sys
+
+import config, data  # the program's own
+import picoverl
+
+for name in ("first", "second"):
+    picoverl.train({**config.SETTINGS, "trainer.default_local_dir": name})
+assert sys.modules["data"] is data and "train_ppo" not in sys.modules
+"""
+
+
+def test_it_runs_twice_in_a_program_with_its_own_config_and_data(toy, tmp_path):
+    settings = {
+        "model.path": str(toy.model),
+        "data.train_files": str(toy.data),
+        "data.train_batch_size": 4,
+        "data.max_prompt_length": 32,
+        "data.max_response_length": 12,
+        "actor.ppo_mini_batch_size": 4,
+        "algorithm.adv_estimator": "grpo",
+        "rollout.name": "hf",
+        "rollout.n": 3,
+        "reward.custom_reward_function.path": str(harness.SCORERS),
+        "reward.num_workers": 0,
+        "trainer.total_training_steps": 2,
+        "trainer.v1.trainer_mode": "colocate_async",
+    }
+    (tmp_path / "config.py").write_text(f"SETTINGS = {settings}")
+    (tmp_path / "data.py").touch()
+    (tmp_path / "program.py").write_text(PROGRAM)
+    result = harness.execute([sys.executable, "program.py"], cwd=tmp_path)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+    first, second = harness.Run(tmp_path / "first"), harness.Run(tmp_path / "second")
+    assert len(first.series("training/off_policy/evicted_samples")) == 2
+    assert first.untimed_metrics() == second.untimed_metrics()
+
+
+def launch_and_resume(toy, ranks, jobs):
+    """Run each job, and then resume it from its second step. Return both runs, by name."""
     runs = {name: harness.Run(toy.folder()) for name in jobs}
     resumed = {name: harness.Run(toy.folder()) for name in jobs}
     arguments = []
@@ -215,34 +217,48 @@ def launch_separately(toy, ranks, jobs):
 def separate(toy):
     jobs = {name: f"{job} {SEPARATE}" for name, job in variants(toy).items()}
     jobs["validated"] = f"{SEPARATE} data.val_files={toy.data} trainer.test_freq=1"
-    return launch_separately(toy, 2, jobs)
+    return launch_and_resume(toy, 2, jobs)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_separate_is_honest_and_resumes(toy, separate, name):
+def test_separate_replays_and_resumes(toy, separate, name):
     run, resumed = separate[name]
-    assert_honest(run, toy.adapter if "lora" in name else None)
+    assert_replays_with_stale_tokens(run, toy.adapter if "lora" in name else None)
     harness.assert_same_tensors(resumed.state(), run.state())
 
 
-def test_separate_repeats_and_validates_the_present_weights(toy, separate):
+def test_separate_repeats_and_validates_the_current_weights(toy, separate):
     run, key = separate["validated"][0], "val-core/toy/reward/mean@1"
     harness.assert_same_tensors(run.state(), separate["grpo"][0].state())
     alone = f"{LONG} data.val_files={toy.data} trainer.val_only=true {resumed_from(run, 2)}"
     assert toy.train(alone).series(key) == run.series(key)[2:3]
 
 
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_the_second_releases_checkpoint_resumes_with_its_groups_in_flight(second_release, mode):
+    work = second_release.parent
+    checkpoint = f"{mode}/global_step_2"
+    shutil.copytree(second_release / checkpoint, checkpoint)
+    arguments = [f"--config-path={checkpoint}", "--config-name=config"]
+    if mode == "colocate_async":
+        harness.train(arguments)
+    else:
+        command = harness.torchrun_command(2, harness.ROOT / "train_ppo.py", *arguments)
+        result = harness.execute(command, cwd=work)
+        assert result.returncode == 0, result.stderr[-6000:]
+    harness.assert_as_stored(harness.Run(work / mode), second_release / mode, first_step=3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
 @pytest.mark.parametrize(("mode", "ranks"), [("colocated", 1), ("colocated", 2), ("separate", 4)])
 def test_on_several_ranks_and_both_engines(toy, engine, mode, ranks):
-    from test_vllm import VLLM
-
     changes = COLOCATED if mode == "colocated" else f"{SEPARATE} rollout.n_gpus_per_node=2"
-    changes += f" {VLLM}" * (engine == "vllm")
+    if engine == "vllm":
+        changes += f" {VLLM}"
     jobs = {name: f"{variants(toy)[name]} {changes}" for name in ("ppo", "conversations")}
-    for run, resumed in launch_separately(toy, ranks, jobs).values():
-        assert_honest(run)
+    for run, resumed in launch_and_resume(toy, ranks, jobs).values():
+        assert_replays_with_stale_tokens(run)
         harness.assert_same_tensors(resumed.state(), run.state())
 
 
