@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import harness
 import pytest
 import tiny
 from harness import ROOT, assert_same_tensors, execute, torchrun_command
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import HuggingFaceStorageWriter
 from transformers import AutoTokenizer, GenerationConfig
 
 import rollout
@@ -28,6 +30,11 @@ pytestmark = pytest.mark.device
 
 SAVING = "trainer.total_training_steps=4 trainer.save_freq=1 actor.optim.lr_warmup_steps=2"
 SHORT = "trainer.save_freq=1 trainer.total_training_steps=1"
+IN_BACKGROUND = "actor.checkpoint.async_save=true"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def saved(folder):
@@ -64,7 +71,7 @@ def copy_up_to(toy, run, step):
 
 
 @pytest.mark.parametrize(
-    "more", ["", "algorithm.filter_groups.enable=true actor.checkpoint.async_save=true"]
+    "more", harness.cases(["", f"algorithm.filter_groups.enable=true {IN_BACKGROUND}"], quick=[""])
 )
 def test_resuming_at_every_step_is_bit_for_bit_the_same(toy, stateful, unbroken, more):
     if more:
@@ -99,7 +106,7 @@ def test_another_runs_checkpoints_are_left_alone(toy, stateful, unbroken):
         "trainer.seed=1": "trainer.seed was 0",
         "trainer.resume_mode=disable": "would mix",
         resume_from(unbroken.folder / "global_step_2"): "would mix",
-        resume_from(unbroken.folder): "no finished picoverl checkpoint",
+        resume_from(unbroken.folder): "not a finished picoverl checkpoint",
     }.items():
         with pytest.raises(ConfigError, match=words):
             toy.train(stateful, changes, folder=unbroken.folder)
@@ -152,7 +159,7 @@ def replace_in(path, old, new):
             "checksum of progress",
         ),
         (lambda _, manifest: manifest.write_text("{"), "cannot be read"),
-        (lambda _, manifest: manifest.unlink(), "no finished"),
+        (lambda _, manifest: manifest.unlink(), "not a finished"),
         (lambda _, manifest: manifest.write_text('{"format_version": 2}'), "Upgrade picoverl"),
     ],
 )
@@ -171,17 +178,19 @@ class Killed(BaseException):
     pass
 
 
-def test_a_kill_after_each_file_of_a_save_loses_only_that_save(toy, monkeypatch):
+@pytest.mark.parametrize("after", harness.cases(["each file", "the last file"], ["the last file"]))
+def test_a_kill_during_a_save_loses_only_that_save(toy, monkeypatch, after):
     changes = "trainer.save_freq=1 trainer.max_actor_ckpt_to_keep=1"
     unbroken, first = toy.train(changes), toy.train(changes, SHORT)
     fsync = os.fsync
-    for survivors in range(len(list((unbroken.folder / "global_step_2").rglob("*"))) + 1):
+    file_count = len(list((unbroken.folder / "global_step_2").rglob("*")))
+    for flushed in range(file_count + 1) if after == "each file" else [file_count]:
         folder, calls = shutil.copytree(first.folder, toy.folder()), []
 
-        def dying(descriptor, folder=folder, calls=calls, survivors=survivors):
+        def dying(descriptor, folder=folder, calls=calls, flushed=flushed):
             if (folder / ".partial-global_step_2/checkpoint.json").exists():
                 calls.append(descriptor)
-            if len(calls) > survivors:
+            if len(calls) > flushed:
                 raise Killed
             fsync(descriptor)
 
@@ -189,10 +198,25 @@ def test_a_kill_after_each_file_of_a_save_loses_only_that_save(toy, monkeypatch)
             patch.setattr(os, "fsync", dying)
             toy.train(changes, folder=folder)
         assert saved(folder) == [1]
-    with pytest.raises(ConfigError, match="no finished"):
+    with pytest.raises(ConfigError, match="not a finished"):
         toy.train(resume_from(files.partial(folder / "global_step_2")))
     assert_same_run(toy.train(changes, folder=folder), unbroken)
     assert saved(folder) == [2] and not list(folder.glob(".partial*"))
+
+
+@pytest.mark.parametrize("changes", ["", IN_BACKGROUND])
+def test_a_full_disk_keeps_the_earlier_checkpoint(toy, monkeypatch, changes):
+    folder, write_data = toy.folder(), HuggingFaceStorageWriter.write_data
+
+    def failing(writer, *arguments):
+        if "global_step_2" in str(writer.path):
+            raise OSError(28, "No space left on device")
+        return write_data(writer, *arguments)
+
+    monkeypatch.setattr(HuggingFaceStorageWriter, "write_data", failing)
+    with pytest.raises(ConfigError, match="Cannot write the checkpoint.*No space left"):
+        toy.train("trainer.save_freq=1 trainer.max_actor_ckpt_to_keep=1", changes, folder=folder)
+    assert saved(folder) == [1] and not list(folder.glob(".partial*"))
 
 
 def test_a_failed_export_keeps_the_old_one(toy, monkeypatch):
@@ -212,10 +236,10 @@ def test_a_failed_export_keeps_the_old_one(toy, monkeypatch):
     ("number", "owner", "method", "call", "step"),
     [
         (signal.SIGTERM, workers.Reference, "log_probs", 3, 2),  # nothing has changed in step 3
-        (signal.SIGTERM, forward.ValueModel, "forward", 12 + 12 + 2, 1),  # in mid-pass
+        slow(signal.SIGTERM, forward.ValueModel, "forward", 12 + 12 + 2, 1),  # in mid-pass
         (signal.SIGUSR1, workers.Actor, "update", 2, 3),  # the critic has: step 3 is finished
-        (signal.SIGINT, rollout.BuiltinEngine, "complete", 4, 2),  # in validation
-        (signal.SIGHUP, rollout.BuiltinEngine, "complete", 3, 1),
+        slow(signal.SIGINT, rollout.BuiltinEngine, "complete", 4, 2),  # in validation
+        slow(signal.SIGHUP, rollout.BuiltinEngine, "complete", 3, 1),
     ],
 )
 def test_a_signal_saves_the_last_consistent_state(
@@ -267,15 +291,21 @@ def test_format_version_1_still_loads(toy, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/reference/checkpoint_v1", tmp_path / "v1"))
     arguments = ["--config-path=run/global_step_2", "--config-name=config"]
     assert_same_tensors(harness.train(arguments).state(), load_file("state.safetensors"))
-    expected = json.loads(harness.Path("step_3.json").read_text())
+    expected = json.loads(Path("step_3.json").read_text())
     run = harness.train([*arguments, "trainer.total_training_steps=3"])
     assert run.series("actor/reward_kl_penalty_coeff")[-1] == expected["kl_coef"]
     assert [sample["prompt_ids"] for sample in run.rollouts(3)] == expected["prompt_ids"]
-    result = execute(
-        [sys.executable, "-m", "picoverl", "export", "run/global_step_2", "out"], cwd="."
-    )
+    export(Path("run/global_step_2"), Path("out"))
+    assert Path("out/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_export_command_is_quiet(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/reference/checkpoint_v1", tmp_path / "v1")
+    command = [sys.executable, "-m", "picoverl", "export", "run/global_step_2", "out"]
+    result = execute(command, cwd=folder)
     assert (result.returncode, result.stderr) == (0, "")
-    assert harness.Path("out/model.safetensors").exists()
+    assert (folder / "out/model.safetensors").exists()
 
 
 @pytest.fixture(scope="module")
@@ -288,13 +318,14 @@ def two_ranks(toy, stateful):
         toy.arguments(stateful, folder=broken),
         [
             failing,
-            *toy.arguments(stateful, "actor.checkpoint.async_save=true", folder=broken_async),
+            *toy.arguments(stateful, IN_BACKGROUND, folder=broken_async),
         ],
     ]
     output = harness.launch(2, jobs, toy.root).stdout
     return harness.Run(unbroken), harness.Run(broken), broken_async, output
 
 
+@pytest.mark.slow
 def test_a_full_disk_on_one_rank_is_told_to_all_and_the_run_resumes(two_ranks):
     unbroken, broken, broken_async, output = two_ranks
     for rank in (0, 1):
@@ -304,7 +335,8 @@ def test_a_full_disk_on_one_rank_is_told_to_all_and_the_run_resumes(two_ranks):
     assert_same_run(broken, unbroken)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_goes_on_with_another_number_of_ranks(toy, stateful, two_ranks, ranks):
     unbroken = two_ranks[0]
     jobs = {
@@ -342,7 +374,7 @@ def test_torchrun_restarts_after_a_rank_is_ended_in_mid_step(toy, stateful, two_
     assert harness.Run(folder).untimed_metrics() == two_ranks[0].untimed_metrics()
 
 
-def test_a_background_save_builds_no_model_beside_the_training(toy, monkeypatch):
+def test_a_background_save_resumes_and_builds_no_model_in_its_thread(toy, monkeypatch):
     threads, empty = set(), ModelSource.empty
 
     def recording(*arguments):
@@ -350,5 +382,6 @@ def test_a_background_save_builds_no_model_beside_the_training(toy, monkeypatch)
         return empty(*arguments)
 
     monkeypatch.setattr(ModelSource, "empty", recording)
-    toy.train("trainer.save_freq=1 actor.checkpoint.async_save=true")
+    run = toy.train("trainer.save_freq=1", IN_BACKGROUND)
     assert threads == {threading.main_thread()}
+    assert_same_run(toy.train("trainer.save_freq=1", folder=copy_up_to(toy, run, 1)), run)

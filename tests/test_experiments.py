@@ -50,7 +50,7 @@ def test_eval_of_a_run_a_checkpoint_and_a_model(toy, evaluated):
     assert modification_times(run.folder) == before
 
 
-@pytest.mark.parametrize("changes", ["", "model.lora_rank=2"])
+@pytest.mark.parametrize("changes", harness.cases(["", "model.lora_rank=2"], quick=[""]))
 def test_a_run_without_a_checkpoint_stands_for_its_export(toy, evaluated, changes):
     run = toy.train(validating(toy), changes)
     first, *_, last = run.series(MEAN)

@@ -21,6 +21,7 @@ import workers
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
 from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.earlier import read_metrics
 
 pytestmark = pytest.mark.device
 
@@ -50,7 +51,7 @@ def unbroken(toy, job):
     return toy.train(job)
 
 
-@pytest.mark.parametrize("phase", faults.PHASES)
+@pytest.mark.parametrize("phase", harness.cases(faults.PHASES, ["in a block", "actor", "export"]))
 def test_an_error_in_any_phase_keeps_the_finished_steps(toy, job, unbroken, phase):
     folder = toy.folder()
     with faults.failing(phase), pytest.raises(ZeroDivisionError, match="Injected"):
@@ -150,6 +151,7 @@ def test_nohup_is_respected(toy, monkeypatch):
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_when_torchrun_is_killed_the_ranks_save_and_nothing_is_left(toy, tmp_path):
     (tmp_path / "stalling.py").write_text(
         "import os, subprocess\n"
@@ -173,7 +175,7 @@ def test_when_torchrun_is_killed_the_ranks_save_and_nothing_is_left(toy, tmp_pat
     assert saved(tmp_path / "run") == ["global_step_1"]
 
 
-@pytest.mark.parametrize("other", ["model", "data", "rate", "nothing"])
+@pytest.mark.parametrize("other", harness.cases(["model", "data", "rate", "nothing"], ["rate"]))
 def test_a_second_job_keeps_the_results_of_the_first(toy, job, unbroken, tmp_path, other):
     changes = {
         "model": f"model.path={tiny.save(tmp_path / 'other', tiny.model(seed=9))}",
@@ -231,10 +233,17 @@ def test_val_only_fills_a_gap(toy):
 
 
 @pytest.mark.parametrize("damage", [bytes(90), b"\xff\xfe", b"[]", b'{"step": "x"}', b"{}"])
-def test_a_damaged_log_stops_nothing(toy, capsys, damage):
+def test_a_damaged_line_of_metrics_is_left_out(tmp_path, capsys, damage):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(damage + b'\n{"step": 2, "loss": null}\n{"step": 3, "cut sh')
+    assert read_metrics(path) == {2: {"step": 2, "loss": None}}
+    assert "metrics.jsonl has 1 damaged lines" in capsys.readouterr().err
+
+
+def test_a_damaged_log_stops_nothing(toy, capsys):
     folder = toy.train("trainer.save_freq=2").folder
     last = (folder / "metrics.jsonl").read_bytes().split(b"\n")[1]
-    (folder / "metrics.jsonl").write_bytes(damage + b"\n" + last + b"\n")
+    (folder / "metrics.jsonl").write_bytes(bytes(90) + b"\n" + last + b"\n")
     run = toy.train("trainer.total_training_steps=3", folder=folder)
     assert run.series("step") == [2, 3] and run.metrics[0] == json.loads(last)
     assert "metrics.jsonl has 1 damaged lines" in capsys.readouterr().err

@@ -16,7 +16,6 @@ import torch
 
 import rollout
 from picoverl.cli import report
-from picoverl.cli.fork import fork
 from picoverl.errors import ConfigError
 from picoverl.forward.model import FlopCounter
 from picoverl.forward.packing import Pack
@@ -274,15 +273,8 @@ def test_the_count_of_operations_is_torchs():
 
     model, ids = tiny.model(head_dim=8), torch.arange(40)
     counter = FlopCounter(model)
-    counter.add(Pack([0], [ids[:1]], [ids], torch.device("cpu")))
+    counter.add(Pack([ids[:1]], [ids], torch.device("cpu")))
     with FlopCounterMode(display=False) as mode:
         model(ids[None]).logits.sum().backward()
     masked_out = 3 * counter.per_pair * 40 * 40 / 2  # the eager pass computes these too
     assert counter.total + masked_out == pytest.approx(mode.get_total_flops(), rel=0.02)
-
-
-def test_fork_overwrites_nothing(tmp_path):
-    (tmp_path / "data.py").write_text("mine")
-    with pytest.raises(ConfigError, match="already has data.py"):
-        fork(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["data.py"]

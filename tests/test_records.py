@@ -122,19 +122,20 @@ def test_tensors_arrays_and_records_come_back_as_they_were(tmp_path):
 
 
 def test_a_mesh_numbers_the_ranks_along_each_axis(monkeypatch):
+    def new_subgroups(groups, timeout):
+        (local_group,) = [group for group in groups if distributed.rank() in group]
+        return local_group, groups
+
+    monkeypatch.setattr(torch.distributed, "new_subgroups_by_enumeration", new_subgroups)
     monkeypatch.setattr(distributed, "size", lambda: 12)
-    monkeypatch.setattr(distributed, "_group", distributed._group.__wrapped__)
+    monkeypatch.setattr(distributed, "_group", distributed._group.__wrapped__)  # without its cache
+    axes, grid = ("dp", "ep", "tp"), np.arange(12).reshape(2, 3, 2)
     for rank in range(12):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
-        monkeypatch.setattr(
-            torch.distributed,
-            "new_subgroups_by_enumeration",
-            lambda groups, timeout, rank=rank: [group for group in groups if rank in group],
-        )
-        mesh, grid = distributed.Mesh(ep=3, tp=2), np.arange(12).reshape(2, 3, 2)
-        dp, ep, tp = (mesh.rank(axis) for axis in ("dp", "ep", "tp"))
+        mesh = distributed.Mesh(ep=3, tp=2)
+        dp, ep, tp = map(mesh.rank, axes)
         assert grid[dp, ep, tp] == rank and (mesh.size("sp"), mesh.rank("sp")) == (1, 0)
         lines = (grid[:, ep, tp], grid[dp, :, tp], grid[dp, ep])
-        assert [mesh.group(axis) for axis in ("dp", "ep", "tp")] == [x.tolist() for x in lines]
+        assert list(map(mesh.group, axes)) == [line.tolist() for line in lines]
     with pytest.raises(ConfigError, match="12 ranks"):
         distributed.Mesh(tp=5)

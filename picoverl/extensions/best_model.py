@@ -63,7 +63,7 @@ def archive_if_from_another_job(folder: RunFolder, first_step: int) -> None:
     with files.writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         path.rename(destination)
-    notice(f"{path} is of an earlier job, and goes to {destination}.")
+    notice(f"{path} is from an earlier job, and is moved to {destination}.")
 
 
 def _read_record(model: Path) -> dict[str, Any] | None:

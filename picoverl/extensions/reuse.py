@@ -41,8 +41,8 @@ def problems(config: Config) -> Iterator[str]:
     """Yield a message for each setting that skip.rollout cannot work with."""
     if config.trainer.v1.trainer_mode != "sync":
         yield (
-            "skip.rollout.enable needs whole steps to save. Set trainer.v1.trainer_mode=sync, or "
-            "drop it."
+            "skip.rollout.enable works only with synchronous steps. Set "
+            "trainer.v1.trainer_mode=sync, or drop it."
         )
     if not config.skip.rollout.steps:
         yield "skip.rollout.enable needs skip.rollout.steps, such as [1,2]."
@@ -153,6 +153,6 @@ def read_dump(folder: Path, vocab_size: int) -> tuple[Batch, int]:
         return Batch(prompts=prompts_by_row, **fields), draws
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise ConfigError(
-            f"skip.rollout.dump_dir: {folder} is damaged, or no dump for this run: "
+            f"skip.rollout.dump_dir: {folder} is damaged, or does not fit this run: "
             f"{first_line(error)}. Delete it, and the step samples afresh."
         ) from None

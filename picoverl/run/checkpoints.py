@@ -57,8 +57,8 @@ class Checkpoint:
         """Read the manifest and check the files' sizes. With `verify`, check their checksums."""
         if not (path / MANIFEST).is_file() or path.name.startswith(files.PARTIAL):
             raise ConfigError(
-                f"{path} is no finished picoverl checkpoint, a global_step_N folder with a "
-                f"{MANIFEST}. Name another, or move it out of the run folder."
+                f"{path} is not a finished picoverl checkpoint, which is a global_step_N folder "
+                f"with a {MANIFEST}. Name another, or move it out of the run folder."
             )
         try:
             manifest = json.loads((path / MANIFEST).read_text())

@@ -49,7 +49,7 @@ def archive_for(path: Path) -> Path:
 
 
 def archive_records(folder: Path, step: int, lines: Lines, sample_folders: Iterable[Path]) -> None:
-    """Copy an earlier job's records to earlier/, before a new job goes on from `step`.
+    """Copy an earlier job's records to earlier/, before a new job continues from `step`.
 
     The model in hf/ stays where it is until there is a new one: see `destination_of_old_model`.
     """
@@ -71,9 +71,7 @@ def archive_records(folder: Path, step: int, lines: Lines, sample_folders: Itera
                     shutil.copytree(folder / name, draft / name)
                 elif (folder / name).exists():
                     shutil.copy2(folder / name, draft / name)
-        notice(
-            f"{folder} holds an earlier job's results. What this one replaces goes to {archive}."
-        )
+        notice(f"{folder} holds an earlier job's results. They are kept in {archive}.")
     for sample_folder in sample_folders:
         _archive_sample_files(sample_folder, step, archive)
 
@@ -92,7 +90,7 @@ def _archive_sample_files(folder: Path, step: int, run_archive: Path | None) -> 
         archive.mkdir(parents=True, exist_ok=True)
         for path in replaced:
             path.rename(archive / path.name)
-    notice(f"An earlier job's files in {folder} go to {archive}.")
+    notice(f"An earlier job's files in {folder} are moved to {archive}.")
 
 
 def destination_of_old_model(model: Path) -> Path | None:

@@ -70,7 +70,7 @@ def save_on_failure(trainer: Trainer) -> Iterator[None]:
 
 
 def _save(trainer: Trainer, failures: list[_Failure]) -> None:
-    """Save the last step that every rank completed, and tell the user how to go on."""
+    """Save the last step that every rank completed, and tell the user how to resume."""
     folder = trainer.folder
     trainer.progress = min(failures, key=lambda failure: failure.step).progress
     step = trainer.progress.step
@@ -101,7 +101,7 @@ def _save(trainer: Trainer, failures: list[_Failure]) -> None:
         )
     else:
         notice(
-            f"Step {step} is saved. To go on, run the same command with {KEY}={folder.path} and "
+            f"Step {step} is saved. To resume, run the same command with {KEY}={folder.path} and "
             "trainer.resume_mode=auto."
         )
 

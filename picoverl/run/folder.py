@@ -98,7 +98,7 @@ class RunFolder:
                 f"{KEY}: another run is using {self.path}. Stop it, or choose another folder."
             ) from None
         except OSError:
-            notice(f"warning: {self.path} is on a file system without locks. Give it to one run.")
+            notice(f"warning: {self.path} cannot be locked. Make sure that no other run uses it.")
         for leftover in self.path.glob(files.PARTIAL + "*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -127,9 +127,9 @@ class RunFolder:
         if self.config.trainer.val_only and (has_steps or has_model):
             self._begin_evaluation(step, lines)
         else:
-            self._begin_own_run(step, lines)
+            self._begin_new_records(step, lines)
 
-    def _begin_own_run(self, step: int, lines: earlier.Lines) -> None:
+    def _begin_new_records(self, step: int, lines: earlier.Lines) -> None:
         """Write the settings, and drop the records of the steps that will be run again."""
         trainer = self.config.trainer
         # If the checkpoint came from another folder, all the records here are another job's.
@@ -158,7 +158,7 @@ class RunFolder:
             best_model.archive_if_from_another_job(self, step)
         if trainer.resume_mode != "resume_path":
             for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
-                notice(f"Starting at step {step + 1}, and not from {path}, which is no whole step.")
+                notice(f"Starting at step {step + 1}, and not from {path}, which is mid-step.")
 
     def _delete_examples_after(self, step: int) -> None:
         for path in self.path.glob("samples/*.json"):
@@ -194,7 +194,7 @@ class RunFolder:
         else:
             self.path = _new_folder_in(self.path / "evaluations")
             self._write_settings_and_code(step)
-            notice(f"The run's own records stay as they are. These go to {self.path}.")
+            notice(f"The training run's records stay as they are. These go to {self.path}.")
         self._rewrite_metrics()
 
     def _write_settings_and_code(self, step: int) -> None:
@@ -368,7 +368,7 @@ def find_checkpoint(
     refused = [change for key, change in checkpoint.changes(config).items() if key in fixed_keys]
     if refused:
         raise ConfigError(
-            f"The checkpoint {checkpoint.path} is of another run: {'; '.join(refused)}. "
+            f"The checkpoint {checkpoint.path} belongs to another run: {'; '.join(refused)}. "
             f"Change that back, or start afresh in another {KEY}."
         )
     if config.trainer.val_only:
@@ -380,7 +380,7 @@ def find_checkpoint(
         )
     if checkpoint.progress["step"] > steps:
         raise ConfigError(
-            f"{checkpoint.path} lies beyond this run's {steps} steps. "
+            f"{checkpoint.path} is beyond this run's {steps} steps. "
             f"Raise trainer.total_training_steps, or choose another {KEY}."
         )
     return checkpoint

@@ -100,14 +100,15 @@ def room_for_activations(setup: Setup, need: Memory) -> float:
 
 def set_activation_budget(setup: Setup, actor: Actor, critic: Critic | None) -> None:
     """Tell the models how many activations they may keep. All ranks use the smallest budget."""
-    room = min(distributed.gather_lists([room_for_activations(setup, estimate(setup))]))
-    _set_budget(setup, actor, setup.config.model, room)
+    local_budget = room_for_activations(setup, estimate(setup))
+    budget = min(distributed.gather_lists([local_budget]))
+    _set_budget(setup, actor, setup.config.model, budget)
     if critic:
-        _set_budget(setup, critic, setup.config.critic.model, room)
+        _set_budget(setup, critic, setup.config.critic.model, budget)
 
 
 def _set_budget(
-    setup: Setup, learner: Learner, cfg: ModelConfig | CriticModelConfig, room: float
+    setup: Setup, learner: Learner, cfg: ModelConfig | CriticModelConfig, budget: float
 ) -> None:
     if not cfg.enable_gradient_checkpointing or cfg.enable_activation_offload:
         return
@@ -115,7 +116,7 @@ def _set_budget(
     products, everything = activations_per_token(text_config, learner.mesh.size("tp"))
     itemsize = _itemsize(setup)
     recomputation = learner.model.recomputation
-    recomputation.room = room
+    recomputation.room = budget
     recomputation.bytes_a_token = (itemsize * products, itemsize * everything)
     if setup.config.layout(learner.role).expert_group_size > 1:
         # Ranks with different micro-batches run collectives inside a block. They must recompute
