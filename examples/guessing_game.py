@@ -12,7 +12,7 @@ class Environment:
         self.misses = 0
 
     def step(self, message: str) -> tuple[str, float, bool]:
-        """Answer the model's message with an observation, a reward, and whether it has won."""
+        """Answer the model's message with an observation, a reward, and whether it is done."""
         if re.findall(r"\d+", message) == [str(self.secret)]:
             return "Yes.", 1.0, True
         self.misses += 1

@@ -61,8 +61,28 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
+class ScriptedEngine(rollout.Engine):
+    """Says the same turns, given as token ids, in every conversation."""
+
+    def __init__(self, setup, turns):
+        super().__init__(setup.config, setup.policy, setup.interaction)
+        self.turns = iter(turns)
+
+    def load(self, weights):
+        pass
+
+    def sleep(self):
+        pass
+
+    def complete(self, requests, sampling):
+        assert len(requests) == sampling.n  # the conversations' turns share one batch
+        turn = next(self.turns)
+        ids = torch.tensor(turn[: requests[0].max_tokens])
+        return [rollout.Response(ids, -torch.ones(len(ids)), len(ids) < len(turn))] * sampling.n
+
+
 def player(toy, tmp_path):
-    """The scored batch of an engine that says `script`, a turn at a time, in every conversation."""
+    """Return `play`, which returns the scored batch of a model that says the turns of `script`."""
 
     def play(script, changes=TOOLS, template=CHATML, rows=None, n=1, stops=(), special=()):
         """A turn ends with the eos, unless it ends with one of `stops`."""
@@ -70,8 +90,8 @@ def player(toy, tmp_path):
         words.add_special_tokens({"extra_special_tokens": [*words.extra_special_tokens, *special]})
         model = tiny.model(vocab_size=280, max_position_embeddings=4096)
         model.generation_config.eos_token_id = words.convert_tokens_to_ids(list(stops)) or None
-        for each in (model, words):
-            each.save_pretrained(tmp_path / "model")
+        model.save_pretrained(tmp_path / "model")
+        words.save_pretrained(tmp_path / "model")
         data = tiny.write_rows(tmp_path / "rows.jsonl", rows or [tiny.row("Hi")])
         setup = toy.prepare(
             f"""model.path={tmp_path}/model data.train_files={data} data.train_batch_size=1
@@ -79,17 +99,10 @@ def player(toy, tmp_path):
             changes,
         )
         distributed.start(60)
-        engine = rollout.make_engine(setup.config, setup.policy, True, setup.counterpart)
-        turns = iter(script)
-
-        def complete(requests, _sampling):
-            assert len(requests) == n  # one batch a turn
-            text = next(turns)
-            whole = words(text if text.endswith(stops) else text + words.eos_token)["input_ids"]
-            ids = torch.tensor(whole[: requests[0].max_tokens])
-            return [rollout.Response(ids, -torch.ones(len(ids)), len(ids) < len(whole))] * n
-
-        engine.complete = complete
+        turns = []
+        for text in script:
+            turns.append(words(text if text.endswith(stops) else text + words.eos_token).input_ids)
+        engine = ScriptedEngine(setup, turns)
         weights = iter(model.state_dict().items())
         batch = engine.generate(setup.prompts.batch(0), rollout.Sampling(n, 1.0), 0, weights)
         setup.scorer.start(words, setup.policy.stop_ids)
@@ -100,8 +113,10 @@ def player(toy, tmp_path):
 
 
 def heard(batch, row=0):
+    """Return the text of each observation in a conversation."""
     return [m["content"] for m in batch.messages[row] if m["role"] != "assistant"]
 
 
 def counts(batch):
+    """Return the batch's counts of calls and failures, without those that are 0."""
     return {k: int(x.sum()) for k, x in batch.turn_totals.items() if x.any() and k != "num_turns"}

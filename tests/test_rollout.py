@@ -2,15 +2,20 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import tiny
 import torch
+from engines import WITH_STOP_STRINGS, assert_ends_at_stop_strings
+from replay import assert_replays
 
 import rollout
 import workers
 from picoverl import distributed
-from picoverl.engines import fusing
+from picoverl.engines import vllm_setup
+from picoverl.engines.stop_strings import StopStrings
+from picoverl.errors import ConfigError
 from picoverl.forward import cpu
 from picoverl.models.source import ModelSource
 from rollout import Sampling
@@ -19,7 +24,7 @@ pytestmark = pytest.mark.device
 
 
 def scripted(toy, monkeypatch, script, *changes):
-    """A run whose engine samples these tokens, with their true log-probabilities."""
+    """Return a run whose engine samples these tokens, with their true log-probabilities."""
     calls = []
 
     def sample(logits, sampling, uniform):
@@ -32,7 +37,7 @@ def scripted(toy, monkeypatch, script, *changes):
     return toy.train("trainer.total_training_steps=1", *changes)
 
 
-A, B, AB = (tiny.TOKENS.index(each) for each in ("a", "b", "ab"))
+A, B, AB = (tiny.TOKENS.index(token) for token in ("a", "b", "ab"))
 
 
 @pytest.mark.parametrize(
@@ -44,12 +49,7 @@ A, B, AB = (tiny.TOKENS.index(each) for each in ("a", "b", "ab"))
         ([7, 8, tiny.EOS], 3, [7, 8, tiny.EOS], "stop"),
         ([tiny.EOS], 3, [tiny.EOS], "stop"),
         ([A, B, tiny.EOS], 4, [A, B, tiny.EOS], "stop"),  # which would encode as [AB, EOS]
-        (
-            [tiny.PAD, 62, tiny.EOS],
-            4,
-            [tiny.PAD, 62, tiny.EOS],
-            "stop",
-        ),  # 62 is beyond the tokenizer
+        ([tiny.PAD, 62, tiny.EOS], 4, [tiny.PAD, 62, tiny.EOS], "stop"),  # the tokenizer lacks 62
     ],
 )
 def test_the_trainer_sees_the_sampled_ids(toy, monkeypatch, script, limit, response, reason):
@@ -65,14 +65,14 @@ def test_the_trainer_sees_the_sampled_ids(toy, monkeypatch, script, limit, respo
     torch.cuda.is_available() or not cpu.can_reorder(torch.zeros(512, 512)), reason="for x86"
 )
 def test_reordered_weights_are_renewed_for_each_generation_and_then_dropped(toy, monkeypatch):
-    reorder, copies = fusing.prepare, []
+    reorder, copies = cpu.reorder_weights, []
 
     def counting(model):
         reorder(model)
         copies.append(sum("forward" in vars(layer) for layer in model.modules()))
 
     monkeypatch.setattr(cpu, "SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(fusing, "prepare", counting)
+    monkeypatch.setattr(cpu, "reorder_weights", counting)
     run = toy.train("actor.optim.lr=1e-2")
     assert copies == [15, 0, 15, 0] and max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
 
@@ -82,6 +82,35 @@ def test_ignore_eos(toy, monkeypatch):
         toy, monkeypatch, [tiny.EOS] * 3, "data.max_response_length=3 rollout.ignore_eos=true"
     )
     assert set(run.responses(1)) == {(tiny.EOS,) * 3}
+
+
+def test_a_turn_ends_on_the_token_that_completes_a_stop_string(toy):
+    stopped = toy.train(WITH_STOP_STRINGS)
+    assert_ends_at_stop_strings(stopped, toy.train())
+    assert_replays(stopped)
+    with pytest.raises(ConfigError, match="rollout.stop holds an empty text"):
+        toy.prepare('rollout.stop=[""]')
+
+
+def test_a_stop_string_may_span_tokens_and_end_inside_one():
+    words = tiny.tokenizer()
+    ids = torch.tensor(words("xy ab cd", add_special_tokens=False)["input_ids"])
+    cut = StopStrings(["y a"], words).cut(rollout.Response(ids, torch.zeros(len(ids)), True))
+    assert words.decode(cut.ids) == "xy ab" and not cut.truncated
+
+
+def test_prefill(toy, tmp_path, capsys):
+    begun = [{"role": "user", "content": "1+"}, {"role": "assistant", "content": "it is"}]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row(begun), tiny.row("2+")] * 2)
+
+    def prompts(changes):
+        run = toy.train(f"data.train_files={rows} trainer.total_training_steps=1", changes)
+        return {tiny.tokenizer().decode(sample["prompt_ids"]) for sample in run.rollouts(1)}
+
+    assert prompts("data.continue_final_message=true") == {"<s>u:1+<end>a:it is", "<s>u:2+<end>a:"}
+    assert "continue_final_message" not in "".join(capsys.readouterr())
+    assert "<s>u:1+<end>a:it is<end>a:" in prompts("")
+    assert "data.continue_final_message" in "".join(capsys.readouterr())
 
 
 def test_stop_ids_come_from_either_file(tmp_path):
@@ -130,8 +159,8 @@ def test_every_generation_has_the_trainers_weights_and_none_outlive_it(toy, monk
         return generate(self, *arguments)
 
     def checking_complete(self, *arguments):
-        own = self.model.state_dict()
-        checked.append(all(torch.equal(own[k], x) for k, x in actors[-1].weights(torch.float32)))
+        loaded = self.model.state_dict()
+        checked.append(all(torch.equal(loaded[k], x) for k, x in actors[-1].weights(torch.float32)))
         return complete(self, *arguments)
 
     monkeypatch.setattr(
@@ -160,9 +189,7 @@ def test_a_bad_sync_ends_the_run(toy, monkeypatch, change, words):
 
 
 class SleepyLLM:
-    """vLLM's sleep mode as its source has it, for the order of calls that only a GPU makes."""
-
-    llm_engine = None
+    """Imitates vLLM's sleep mode, to check the order of the calls that are made only on a GPU."""
 
     def __init__(self, reset_works=True):
         self.awake, self.weights, self.reset_works = {"weights", "kv_cache"}, None, reset_works
@@ -187,17 +214,17 @@ class SleepyLLM:
 
 
 def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
-    setup, llm, seen = toy.prepare(), SleepyLLM(), []
-    monkeypatch.setattr(
-        "picoverl.engines.vllm_setup.start", lambda options, *_: seen.append(options) or llm
-    )
+    setup, llm = toy.prepare(), SleepyLLM()
+    vllm = mock.Mock(**{"LLM.return_value": llm})
+    monkeypatch.setattr(vllm_setup, "import_vllm", lambda: vllm)
+    monkeypatch.setattr(vllm_setup, "wake_for_shutdown", lambda _: None)
+    monkeypatch.setattr(rollout, "_vllm_instances", {})
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         cfg = toy.command("rollout.gpu_memory_utilization=0.3 rollout.enforce_eager=true").config
         engine = rollout.VllmEngine(cfg, setup.policy, None)
-    assert [
-        seen[0][k] for k in ("enable_sleep_mode", "gpu_memory_utilization", "enforce_eager")
-    ] == [True, 0.3, True]
+    expected = {"enable_sleep_mode": True, "gpu_memory_utilization": 0.3, "enforce_eager": True}
+    assert {name: vllm.LLM.call_args.kwargs[name] for name in expected} == expected
 
     def complete(requests, _sampling):
         assert llm.awake == {"weights", "kv_cache"} and llm.weights

@@ -5,8 +5,8 @@ import sys
 import harness
 import pytest
 import tiny
+from engines import VLLM, WITH_STOP_STRINGS, assert_ends_at_stop_strings
 from replay import Replay, assert_replays
-from test_generating import assert_ends_at_stop_strings
 
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
@@ -16,10 +16,6 @@ pytestmark = [
     pytest.mark.device,
     pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed"),
 ]
-
-# Several engines live in one process here, so each gets a small cache.
-VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
-    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +34,7 @@ def one_rank(toy):
         "rollout.max_logprob_gap=9 trainer.total_training_steps=1",
         "lora": f"model.lora_adapter_path={toy.adapter} actor.fsdp_config.param_offload=true",
         "overridden": "model.override_config.rms_norm_eps=0.1 trainer.total_training_steps=1",
-        "stop strings": f"{toy.ppo} rollout.stop=[a,z1,q,'7','x:',o,'4']",
+        "stop strings": f"{toy.ppo} {WITH_STOP_STRINGS}",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2', tiny.model('gemma2'))}",
     }
     folders = {name: toy.folder() for name in [*jobs, "resumed from 1", "resumed from 2"]}

@@ -1,9 +1,12 @@
 """Conversations: tools, environments, turn boundaries and masks."""
 
+import shutil
+
 import harness
 import pytest
 import tiny
 import torch
+import yaml
 from conversations import (
     CHATML,
     GAME,
@@ -24,10 +27,12 @@ from replay import assert_replays
 
 from examples.calculator import calculate
 from picoverl.errors import ConfigError
-from picoverl.extensions.multi_turn import tools
 from picoverl.extensions.multi_turn.chat import Chat
+from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, calls_in
 
 pytestmark = pytest.mark.device
+
+USER_CODE = ROOT / "tests/own_code.py"
 
 
 @pytest.mark.parametrize("template", [CHATML, LLAMA3, QWEN3])
@@ -38,7 +43,7 @@ def test_a_conversation_reads_as_its_template_writes_it(play, template):
     assert heard(batch) == ["3", "é", "7"] and counts(batch) == {"tool_calls": 3}
     assert batch.turn_totals["num_turns"] == 6 and not batch.truncated
     expected = play.setup.policy.tokenizer.apply_chat_template(
-        prompt.messages + batch.messages[0], tools=play.setup.counterpart.schemas, tokenize=False
+        prompt.messages + batch.messages[0], tools=play.setup.interaction.schemas, tokenize=False
     )
     assert words.decode(torch.cat([prompt.ids, batch.response(0)])) == expected.rstrip("\n")
     assert words.decode(batch.response_ids[batch.mask]) == end.join([*script, ""])
@@ -180,8 +185,13 @@ def test_refused_before_any_weights_load(toy, changes, words):
     st.lists(st.sampled_from(["<tool_call>", "</tool_call>", '{"name":', '"add"', "}", "[" * 999]))
 )
 def test_any_text_parses_to_calls_or_complaints(pieces):
-    found = list(tools.Tools(ROOT / "tests/toy_tools.py").calls_in("".join(pieces), 2))
-    assert bool(found) == ("<tool_call>" in pieces) and len(found) <= 3
+    found = calls_in("".join(pieces), SYNTAXES["hermes"])
+    assert bool(found) == ("<tool_call>" in pieces) and len(found) <= pieces.count("<tool_call>")
+
+
+def test_all_calls_beyond_the_limit_get_one_reply(play):
+    batch = play(["<tool_call>" * 5, "."], f"{TOOLS} {KEY}.max_parallel_calls=2")
+    assert len(heard(batch)) == 3 and counts(batch) == {"malformed_calls": 2, "surplus_calls": 1}
 
 
 def test_the_calculator():
@@ -189,6 +199,87 @@ def test_the_calculator():
     for text in ("__import__('os')", "9**9**9", "'a' * 3", "1+" * 200 + "1"):
         with pytest.raises(ValueError):
             calculate(text)
+
+
+# Tool classes, and environments with a reset
+
+
+def tool_file(folder, **changes):
+    shutil.copy(USER_CODE, folder / "beside.py")
+    parameters = {"type": "object", "properties": {"key": {"type": "string"}}}
+    schema = {"type": "function", "function": {"name": "lookup", "parameters": parameters}}
+    entry = {"class_name": "beside.Lookup", "tool_schema": schema}
+    entry["config"] = {"type": "native", "log": str(folder / "log")}
+    (folder / "tools.yaml").write_text(yaml.safe_dump({"tools": [entry | changes]}))
+    return f"{KEY}.enable=true {KEY}.tool_config_path={folder}/tools.yaml"
+
+
+@pytest.mark.parametrize("isolation", ["thread", pytest.param("process", marks=pytest.mark.slow)])
+def test_verls_tool_classes(play, tmp_path, isolation):
+    (tmp_path / "scorer.py").write_text(
+        "def compute_score(extra_info): return {'score': 7, 'got': extra_info['tool_rewards']}"
+    )
+    changes = f"""{tool_file(tmp_path)} {KEY}.isolation={isolation}
+        reward.custom_reward_function.path={tmp_path}/scorer.py"""
+    extra_info = {"tools_kwargs": {"lookup": {"create_kwargs": {"table": {"a": "found"}}}}}
+    script = [call("lookup", key="a"), call("lookup", key="b"), "done"]
+    batch = play(script, changes, QWEN3, [tiny.row("Hi", extra_info=extra_info)])
+    play.setup.interaction.close()
+    assert heard(batch) == ["found", "Error: KeyError: 'b'"]
+    assert counts(batch) == {"tool_calls": 2, "errors": 1}
+    assert (tmp_path / "log").read_text() == "create execute release " * 2
+    assert batch.scores == 7 and batch.info == [{"got": [0.25, 0]}]
+    assert '"name": "lookup"' in play.words.decode(batch.prompts[0].ids)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"class_name": "beside.Absent"}, "has no class Absent"),
+        ({"class_name": "absent.Lookup"}, "absent"),
+        ({"class_name": None}, "needs a class_name"),
+        ({"config": {"type": "mcp"}}, "Only native"),
+        ({"tool_schema": None}, "needs a tool_schema"),
+    ],
+)
+def test_a_bad_tool_file_is_refused(toy, tmp_path, changes, words):
+    with pytest.raises(ConfigError, match=f"tool_config_path: tool 1 of .*{words}"):
+        toy.prepare(tool_file(tmp_path, **changes))
+
+
+def environment(name, resets=True):
+    key = f"{KEY}.environment"
+    return f"{KEY}.enable=true {key}.path={USER_CODE} {key}.name={name} {key}.call_reset={resets}"
+
+
+def test_an_environment_in_trls_form(play):
+    rows = [tiny.row("Count.", target=5, unit="twos")]
+    changes = f"{environment('Counter')} reward.custom_reward_function.name=constant"
+    script = [call("increase", by=2), call("increase", by=3), "done"]
+    batch = play(script, changes, QWEN3, rows, n=2)
+    prompt = play.words.decode(batch.prompts[1].ids)
+    assert "user\nCount. Reach 5 in twos.<|im_end|>" in prompt
+    assert '"name": "increase"' in prompt and "get_reward" not in prompt and "reset" not in prompt
+    assert heard(batch, 1) == ["2", "5"] and batch.scores.tolist() == [3.7, 3.7]
+    assert play(script[1:], changes, QWEN3, rows).scores == 0.7
+
+
+def test_reset_is_checked_and_is_not_called_unasked(toy, play, capsys):
+    with pytest.raises(RuntimeError, match="row 1, reset gave the samples of one group different"):
+        play(["done"], environment("Fickle"), QWEN3, n=2)
+    with pytest.raises(ConfigError, match="reset takes target, which is no column"):
+        play([], environment("Counter"), QWEN3)
+    batch = play(["1"] * 9, environment("Opened", False) + f" {KEY}.max_assistant_turns=1")
+    assert batch.prompts[0].messages[0]["content"] == "Hi"
+    assert "only rollout.multi_turn.environment.call_reset calls" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "remax"])
+def test_training_on_what_a_reset_has_opened(toy, estimator):
+    run = toy.train(toy.game, environment("Opened"), f"algorithm.adv_estimator={estimator}")
+    assert all(sample["input"].removesuffix("a:")[-1].isdigit() for sample in run.rollouts(1))
+    if estimator == "grpo":
+        assert_replays(run)
 
 
 # Real training

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picoverl.errors import ConfigError
-from picoverl.extensions.multi_turn.syntaxes import MOST_MALFORMED, SYNTAXES, ToolCall, calls_in
+from picoverl.extensions.multi_turn.syntaxes import MAX_MALFORMED, SYNTAXES, ToolCall, calls_in
 
 RULES = "reward.custom_reward_function.path=null"
 TYPED = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/typed_tools.py"
@@ -56,13 +56,13 @@ THINKING = chatml(HERMES_CALL, "<think>\n")
 
 
 def written(syntax, name, **arguments):
-    spelt = {k: x if isinstance(x, str) else json.dumps(x) for k, x in arguments.items()}
+    as_text = {k: x if isinstance(x, str) else json.dumps(x) for k, x in arguments.items()}
     if syntax == "qwen3_coder":
-        body = "".join(f"<parameter={k}>\n{x}\n</parameter>\n" for k, x in spelt.items())
+        body = "".join(f"<parameter={k}>\n{x}\n</parameter>\n" for k, x in as_text.items())
         return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
     if syntax == "glm":
         body = "".join(
-            f"<arg_key>{k}</arg_key>\n<arg_value>{x}</arg_value>\n" for k, x in spelt.items()
+            f"<arg_key>{k}</arg_key>\n<arg_value>{x}</arg_value>\n" for k, x in as_text.items()
         )
         return f"<tool_call>{name}\n{body}</tool_call>"
     if syntax == "gpt-oss":
@@ -118,7 +118,7 @@ def test_any_text_survives_as_an_argument_and_none_upsets_the_reader(syntax, fir
 
 def test_a_model_that_loops_is_not_read_again_for_each_round():
     looping = "<tool_call><function=f><parameter=a>" * 3000
-    assert calls_in(looping, SYNTAXES["qwen3_coder"]) == [None] * MOST_MALFORMED
+    assert calls_in(looping, SYNTAXES["qwen3_coder"]) == [None] * MAX_MALFORMED
 
 
 @pytest.mark.parametrize("ending", ["<|observation|>", "<|user|>", "<|im_end|>"])
