@@ -1,25 +1,17 @@
-"""Responses to scores."""
+"""The built-in rules, and how a batch is scored."""
 
 import json
 import os
-import time
-from contextlib import closing
 from fractions import Fraction
 
 import numpy as np
 import pytest
-import tiny
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scoring_helpers import FUNCTION, NO_FUNCTION, score
 
 import rewards
-from data import Batch, Prompt
-from picoverl import distributed
 from picoverl.errors import ConfigError
-from picoverl.runner.pool import TIMED_OUT, Pool
-
-FUNCTION = "reward.custom_reward_function"
 
 
 @pytest.mark.parametrize(
@@ -65,53 +57,31 @@ def test_numbers_compare_by_exact_value(number, form, noise):
 
 
 def test_gsm8k_agrees_with_every_published_mark(gsm8k):
-    marks = []
+    count, disagreements = 0, []
     for line in (gsm8k / "example_model_solutions.jsonl").read_text().splitlines():
         problem = json.loads(line)
         truth = problem["ground_truth"].rpartition("A:")[2].strip()
-        for each in filter(lambda value: isinstance(value, dict), problem.values()):
-            ours = bool(rewards.gsm8k(each["solution"].replace("A:", "####"), truth, False))
-            marks.append(ours == each["is_correct"] or (each["solution"][-60:], truth))
-    assert len(marks) == 5276 and [mark for mark in marks if mark is not True] == []
+        for attempt in problem.values():
+            if not isinstance(attempt, dict):
+                continue
+            count += 1
+            response = attempt["solution"].replace("A:", "####")
+            if bool(rewards.gsm8k(response, truth, False)) != attempt["is_correct"]:
+                disagreements.append((response[-60:], truth))
+    assert count == 5276 and disagreements == []
 
 
 def test_the_demos_rule():
-    assert rewards.arithmetic("59 + 28 = 87.", "87", False) and rewards.arithmetic(
-        "It is -4", "-4", False
-    )
+    assert rewards.arithmetic("59 + 28 = 87.", "87", False)
+    assert rewards.arithmetic("It is -4", "-4", False)
     assert not rewards.arithmetic("59 + 28 = 87", "87", True)
     assert not rewards.arithmetic("87 + 1", "87", False)
 
 
-def score(toy, samples, *changes, source="toy", training=True):
-    """`samples` are (response, ground truth). The prompt holds an answer that must not count."""
-    scorer, words = (
-        rewards.Scorer(toy.command("reward.num_workers=2", *changes).config),
-        tiny.tokenizer(),
-    )
-    distributed.start(60)
-    messages = [{"role": "user", "content": "#### 18"}]
-    prompt_ids = torch.tensor(words("#### 18")["input_ids"])
-    prompts = [
-        Prompt(prompt_ids, messages, source, truth, {"n": row}, f"file, row {row}")
-        for row, (_, truth) in enumerate(samples)
-    ]
-    ids = [torch.tensor([*words(text)["input_ids"][1:], tiny.EOS]) for text, _ in samples]
-    lengths = torch.tensor([len(each) for each in ids])
-    padded = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
-    scorer.start(words)
-    with closing(scorer):
-        batch = Batch(prompts, torch.arange(len(ids)), padded, lengths, None, lengths < 0, None)
-        return scorer.score(batch, training)
-
-
 def test_rules_see_the_response_alone(toy):
-    samples, rules = (
-        [("#### 18.", "18"), ("no idea", "18"), ("#### 18", "18")],
-        f"{FUNCTION}.path=null",
-    )
-    assert score(toy, samples, rules, source="openai/gsm8k").scores.tolist() == [1, 0, 1]
-    strict = score(toy, samples, rules, "reward.gsm8k_method=strict", source="openai/gsm8k")
+    samples = [("#### 18.", "18"), ("no idea", "18"), ("#### 18", "18")]
+    assert score(toy, samples, NO_FUNCTION, source="openai/gsm8k").scores.tolist() == [1, 0, 1]
+    strict = score(toy, samples, NO_FUNCTION, "reward.gsm8k_method=strict", source="openai/gsm8k")
     assert strict.scores.tolist() == [0, 0, 1]
 
 
@@ -154,16 +124,14 @@ def test_competition_maths(toy):
     assert rewards.competition_maths(r"So \boxed{\frac{\sqrt2}{2}}.", r"\frac{1}{\sqrt{2}}", False)
     assert rewards.competition_maths("Answer: 25", "025", False)
     samples = [("it is $2/4$", r"\frac12"), ("it is $3$", 4), ("", "1")]
-    assert score(toy, samples, f"{FUNCTION}.path=null", source="math").scores.tolist() == [1, 0, 0]
+    assert score(toy, samples, NO_FUNCTION, source="math").scores.tolist() == [1, 0, 0]
 
 
 def test_custom_functions_plain_async_and_batched(toy):
     samples = [("x" * length, "1") for length in (3, 1, 4, 2)]
     batch = score(toy, samples, f"{FUNCTION}.name=echo")
-    assert (batch.scores.tolist(), batch.score_parts["extra"].tolist()) == (
-        [3, 1, 4, 2],
-        [0, 1, 2, 3],
-    )
+    assert batch.scores.tolist() == [3, 1, 4, 2]
+    assert batch.score_parts["extra"].tolist() == [0, 1, 2, 3]
     assert len(set(batch.score_parts["pid"].tolist()) - {os.getpid()}) == 2
     for workers in (0, 2):
         changes = (
@@ -174,43 +142,14 @@ def test_custom_functions_plain_async_and_batched(toy):
     assert batched.scores.tolist() == [403, 401, 404, 402]
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_each_call_is_made_once_when_some_in_a_share_hang(tmp_path, workers):
-    hanging = (0, 3, 299)
-
-    def call(number):
-        with (tmp_path / "calls").open("a") as file:
-            print(number, file=file)
-        time.sleep(600 if number in hanging else 0)
-        return -number
-
-    with closing(Pool(call, workers)) as pool:
-        results = pool.map(range(300), timeout=1)
-    assert results == [TIMED_OUT if number in hanging else -number for number in range(300)]
-    assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(300))
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_call_may_use_up_an_answer_that_its_group_shares(workers):
-    with closing(Pool(list.pop, workers)) as pool:
-        assert pool.map([["a", "b"]] * 20, timeout=30) == ["b"] * 20
-
-
-def test_the_time_limit_is_for_each_call_and_not_for_a_share():
-    with closing(Pool(time.sleep, 1)) as pool:
-        assert pool.map([0.25] * 8 + [0] * 40, timeout=1.5) == [None] * 48
-
-
 def test_an_endless_loop_is_stopped_and_counted(toy, capsys):
     samples = [("x", truth) for truth in ("ok", "loop", "alarm", "ok")]
     changes = (
         f"{FUNCTION}.name=as_told reward.timeout=1 reward.timeout_score=-2 reward.num_workers=1"
     )
     batch = score(toy, samples, changes)
-    assert (batch.scores.tolist(), batch.score_parts["timed_out"].tolist()) == (
-        [1, -2, 1, 1],
-        [0, 1, 0, 0],
-    )
+    assert batch.scores.tolist() == [1, -2, 1, 1]
+    assert batch.score_parts["timed_out"].tolist() == [0, 1, 0, 0]
     assert "reward.timeout" in capsys.readouterr().err
 
 
@@ -242,41 +181,3 @@ def test_the_overlong_penalty(toy):
     changes += f" {section}.overlong_buffer_cfg={{enable:true,len:4,penalty_factor:2}}"
     assert score(toy, samples, changes).scores.tolist() == [1, 0.5, -1]
     assert score(toy, samples, changes, training=False).scores.tolist() == [1, 1, 1]
-
-
-@pytest.mark.device
-def test_a_reward_model_gives_its_own_logits_alone_or_added(toy, tmp_path):
-    samples, section = (
-        [("#### 18", "18"), ("no", "18"), ("a longer one", "18")],
-        "reward.reward_model",
-    )
-    words = tiny.tokenizer(template="{% for m in messages %}{{ m.content }}?{% endfor %}")
-
-    def expected(made):
-        texts = [f"#### 18?{response}?" for response, _ in samples]
-        return torch.cat(
-            [made(torch.tensor([words(t)["input_ids"][1:]])).logits for t in texts]
-        ).detach()
-
-    def scores(made, name, *changes):
-        model = (
-            f"{section}.enable=true {section}.model_path={tiny.save(tmp_path / name, made, words)}"
-        )
-        return score(
-            toy, samples, model, f"{FUNCTION}.path=null", *changes, source="gsm8k"
-        ).scores.float()
-
-    one, two = tiny.classifier(), tiny.classifier(labels=2)
-    torch.testing.assert_close(scores(one, "one"), expected(one)[:, 0])
-    added = scores(one, "one", f"{section}.add_rule_reward=true {section}.weight=0.5")
-    torch.testing.assert_close(added, torch.tensor([1, 0, 0]) + expected(one)[:, 0] / 2)
-    torch.testing.assert_close(
-        scores(two, "two", f"{section}.label=LABEL_0"), expected(two).softmax(-1)[:, 0]
-    )
-    model = f"{section}.enable=true {section}.model_path={tmp_path}/one"
-    parts = score(toy, [("x" * 600, "1"), ("x", "1")], model).score_parts
-    assert parts["reward_model_truncated"].tolist() == [1, 0]
-    with pytest.raises(ConfigError, match="LABEL_0, LABEL_1"):
-        scores(two, "two")
-    with pytest.raises(ConfigError, match="no sequence classifier"):
-        scores(tiny.model(), "lm")

@@ -18,7 +18,7 @@ def run_code(
 
     A program that fails or runs out of time is a result. A service that fails raises an exception.
     """
-    body = {
+    body: dict[str, Any] = {
         "code": code,
         "stdin": stdin,
         "language": "python",

@@ -14,17 +14,17 @@ import pytest
 import servers as local
 import tiny
 import torch
+from async_runs import COLOCATED, SEPARATE, assert_replays_with_stale_tokens
+from engines import WITH_STOP_STRINGS, assert_ends_at_stop_strings
 from replay import assert_replays, load
-from test_async import COLOCATED, SEPARATE, assert_honest
-from test_generating import assert_ends_at_stop_strings
 from transformers import AutoModelForCausalLM
 
-from picoverl.extensions import servers
 from picoverl.errors import ConfigError
+from picoverl.extensions import servers
 
 
 class Sglang:
-    """As after --enable-deterministic-inference. `fault(path)` may answer in its place."""
+    """Acts as with --enable-deterministic-inference. `fault(path)` may answer in its place."""
 
     lock = threading.Lock()  # transformers cannot load two models at once
 
@@ -53,28 +53,24 @@ class Sglang:
 
     def generate(self, input_ids, sampling_params, return_logprob):
         self.requests += 1
-        own, scored, reason = sampling_params, [], "length"
-        generator = torch.Generator().manual_seed(own.get("sampling_seed", 42))
-        while len(scored) < own["max_new_tokens"] and reason == "length":
+        options, scored, reason = sampling_params, [], "length"
+        generator = torch.Generator().manual_seed(options.get("sampling_seed", 42))
+        while len(scored) < options["max_new_tokens"] and reason == "length":
             logits = self.model(torch.tensor([input_ids + [x[1] for x in scored]])).logits[0, -1]
-            probs = (logits / (own["temperature"] or 1e-9)).softmax(-1)
+            probs = (logits / (options["temperature"] or 1e-9)).softmax(-1)
             token = int(torch.multinomial(probs, 1, generator=generator))
             scored.append([float(probs[token].log()), token, None])
-            reason = "stop" if token in own["stop_token_ids"] and not own["ignore_eos"] else reason
+            if token in options["stop_token_ids"] and not options["ignore_eos"]:
+                reason = "stop"
         about = {"finish_reason": {"type": reason}, "weight_version": self.version}
         about |= {"output_token_logprobs": scored} if return_logprob else {}
         return 200, {"output_ids": [x[1] for x in scored], "meta_info": about}
 
 
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(servers, "PAUSES", (0.01,) * 4)
-
-
 @contextlib.contextmanager
 def sglang(*mocks):
     with contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(local.serving(each)) for each in mocks]
+        urls = [stack.enter_context(local.serving(mock)) for mock in mocks]
         yield f"rollout.name=sglang rollout.server_urls=[{','.join(urls)}]"
 
 
@@ -83,13 +79,15 @@ def test_two_servers_share_the_load_and_the_run_replays(toy):
     with sglang(*both) as settings:
         run = toy.train(settings, f"data.val_files={toy.data}")
     assert_replays(run)
-    assert len(set(run.responses(1))) == 12 and min(each.requests for each in both) >= 12
+    assert len(set(run.responses(1))) == 12 and min(server.requests for server in both) >= 12
     assert not list(run.folder.glob(".weights*"))
 
 
 def test_conversations_in_an_asynchronous_run(toy):
     with sglang(Sglang(toy.model)) as settings:
-        assert_honest(toy.train(settings, toy.game, COLOCATED, "trainer.total_training_steps=3"))
+        assert_replays_with_stale_tokens(
+            toy.train(settings, toy.game, COLOCATED, "trainer.total_training_steps=3")
+        )
 
 
 def test_refused_at_the_start(toy, tmp_path):
@@ -108,11 +106,12 @@ def test_refused_at_the_start(toy, tmp_path):
 
 
 def in_step_two(act):
-    """A fault that calls `act` for each request of the second rollout."""
+    """Return a fault that calls `act` for each request of the second rollout."""
     updates = []
 
     def fault(path):
-        updates.extend([1] * ("update" in path))
+        if "update" in path:
+            updates.append(path)
         return act() if len(updates) == 2 and path == "/generate" else None
 
     return fault
@@ -128,6 +127,19 @@ def test_a_failure_is_retried_and_then_the_run_saves_and_ends(toy):
     ):
         toy.train(settings, folder=(folder := toy.folder()))
     assert not answers and (folder / "global_step_1").is_dir()
+
+
+def test_a_server_that_cannot_load_the_weights_ends_the_run(toy):
+    def refuses(path):
+        return (200, {"success": False, "message": "no room"}) if "update" in path else None
+
+    folder = toy.folder()
+    with (
+        sglang(Sglang(toy.model), Sglang(toy.model, refuses)) as settings,
+        pytest.raises(RuntimeError, match="failed, also on 4 more tries: no room"),
+    ):
+        toy.train(settings, folder=folder)
+    assert not list(folder.glob(".weights*"))
 
 
 def test_a_restart_with_old_weights_is_noticed(toy):
@@ -164,10 +176,12 @@ def vllm(toy):
 def test_a_run_through_vllm_serve_replays(toy, vllm):
     run = toy.train(vllm, f"data.val_files={toy.data}")
     assert_replays(run)
-    assert_ends_at_stop_strings(toy.train(vllm, "rollout.stop=[a,z1,q,'7','x:',o,'4']"), run)
+    assert_ends_at_stop_strings(toy.train(vllm, WITH_STOP_STRINGS), run)
     assert_replays(toy.launch(2, {"": f"{vllm} {toy.game}"})[""])
-    assert_honest(toy.train(vllm, COLOCATED), is_carried=False)
-    assert_honest(toy.launch(2, {"": f"{vllm} {SEPARATE}"})[""], is_carried=False)
+    assert_replays_with_stale_tokens(toy.train(vllm, COLOCATED), is_carried=False)
+    assert_replays_with_stale_tokens(
+        toy.launch(2, {"": f"{vllm} {SEPARATE}"})[""], is_carried=False
+    )
     with pytest.raises(ConfigError, match="takes 300 tokens"):
         toy.prepare(vllm, "data.max_response_length=99")
 
@@ -178,11 +192,11 @@ def test_that_fails_if_the_sync_or_the_reset_is_skipped(toy, vllm, monkeypatch, 
     ask, loads = servers.Server.ask, []
 
     def skipping(self, path, body=None):
-        loads.extend([1] * (path == route))
+        if path == route:
+            loads.append(path)
         return {"success": True} if path == route and len(loads) > 1 else ask(self, path, body)
 
     monkeypatch.setattr(servers.Server, "ask", skipping)
-    monkeypatch.setattr(servers.VllmServer, "ask", skipping)
     run = toy.train(vllm, "rollout.max_logprob_gap=99")
     assert run.series("rollout_corr/logprob_diff_max")[0] < 1e-4 and Path(run.folder, "hf").is_dir()
     with pytest.raises(AssertionError, match="not close"):

@@ -1,0 +1,101 @@
+"""Programs that are scored in a stand-in for the Sandbox Fusion service."""
+
+import json
+import threading
+import time
+
+import harness
+import pytest
+import servers
+import tiny
+from conversations import CHATML, KEY, byte_tokenizer, call, heard
+from scoring_helpers import NO_FUNCTION, score
+
+from picoverl.errors import ConfigError
+
+
+def in_sandbox(toy, texts, truth, answer=servers.sandbox_fusion, changes=""):
+    with servers.serving(answer) as url:
+        changes += f" {NO_FUNCTION} reward.sandbox_fusion.url={url}/run_code"
+        samples = [(text, truth) for text in texts]
+        batch = score(toy, samples, changes, source="codeforces", tokenizer=byte_tokenizer(CHATML))
+    return batch.scores.tolist()
+
+
+def block(code):
+    return f"```python\n{code}\n```"
+
+
+def test_a_program_scores_its_share_of_the_first_ten_cases(toy):
+    numbers = range(12)
+    cases = {"inputs": [f"{x}\n" for x in numbers], "outputs": [f"{x * x}\n" for x in numbers]}
+    texts = [
+        block("print(0)") + " or rather " + block("print(int(input()) ** 2)"),
+        block("print(int(input()) * 2)"),
+        block("print(int(input()) ** 2); raise SystemExit(1)"),
+        block("forever"),
+        "print(int(input()) ** 2)",
+    ]
+    assert in_sandbox(toy, texts, json.dumps(cases)) == [1, 0.2, 0, 0, 0]
+
+
+def test_cases_may_call_a_function_or_assert(toy):
+    texts = [block("def f(a, b): return [gcd(a, b)]"), block("def f(a, b): return [a]")]
+    texts.append(block("class Solution:\n  def f(self, a, b): return [b - a]"))
+    calls = {"fn_name": "f", "inputs": ["2\n4", "6\n9"], "outputs": ["[2]", "[3]"]}
+    assert in_sandbox(toy, texts, calls) == [1, 0.5, 1]
+    asserts = {"assert_case": ["assert f(2, 4) == [2]", "assert f(6, 9) == [3]"]}
+    assert in_sandbox(toy, texts[1:2], asserts) == [0.5]
+
+
+@pytest.mark.parametrize(
+    "reply", [(429, {}), (504, b""), (200, b""), (200, {"status": "SandboxError"}), (200, {})]
+)
+def test_a_failing_sandbox_is_never_a_wrong_answer(toy, reply):
+    cases, texts = {"inputs": [""], "outputs": ["1"]}, [block("print(1)")]
+    with pytest.raises(RuntimeError, match="reward.sandbox_fusion.url"):
+        in_sandbox(toy, texts, cases, lambda *_: reply)
+    once = [reply]
+
+    def fails_once(path, body):
+        return once.pop() if once else servers.sandbox_fusion(path, body)
+
+    assert in_sandbox(toy, texts, cases, fails_once) == [1]
+
+
+def test_the_sandboxs_limits(toy):
+    meeting, open_calls, seen = threading.Barrier(3, timeout=20), [], set()
+
+    def answer(path, body):
+        open_calls.append(1)
+        meeting.wait()
+        time.sleep(0.05)
+        seen.add((len(open_calls) <= 3, body["memory_limit_MB"]))
+        open_calls.pop()
+        return servers.sandbox_fusion(path, body)
+
+    limits = "reward.sandbox_fusion.max_concurrent=3 reward.sandbox_fusion.memory_limit_mb=77"
+    cases = {"inputs": [""] * 3, "outputs": ["1"] * 3}
+    assert in_sandbox(toy, [block("print(1)")] * 2, cases, answer, limits) == [1, 1]
+    assert seen == {(True, 77)}
+
+
+def test_rows_of_code_are_checked_at_the_start(toy, tmp_path):
+    rows = tiny.write_rows(tmp_path / "code.jsonl", [tiny.row("a", '{"inputs": []}', "apps")] * 4)
+    changes = f"{NO_FUNCTION} data.train_files={rows} reward.sandbox_fusion.url="
+    for url, words in [
+        ("null", "no scorer"),
+        ("localhost:1", "Write one such as"),
+        ("http://127.0.0.1:1", "row 1.*lists of one length"),
+    ]:
+        with pytest.raises(ConfigError, match=words):
+            toy.prepare(changes + url)
+
+
+def test_the_example_tool_runs_code_in_the_sandbox(play, monkeypatch):
+    tool = f"{KEY}.enable=true {KEY}.function_tool_path={harness.ROOT}/examples/sandbox.py"
+    script = [call("python", code=code) for code in ("print(6 * 7)", "1 / 0", "forever")]
+    with servers.serving(servers.sandbox_fusion) as url:
+        monkeypatch.setenv("SANDBOX_URL", f"{url}/run_code")
+        printed, failed, late = heard(play([*script, "done"], tool))
+    assert printed == "42\n" and "ZeroDivisionError" in failed and "out of time" in late
