@@ -81,7 +81,9 @@ def shard(
 ) -> Offload:
     """Shard a model that is on the meta device, and fill each rank's shards from `weights`.
 
-    No rank ever holds the full model. Use it inside the `on_device()` of the result.
+    No rank ever holds the full model. FSDP gathers one block at a time, in the compute type.
+    `role` names the section of the config that may ask for tensor or expert parallelism.
+    The model's weights may be offloaded, so run it inside the `on_device()` of the result.
     """
     device = distributed.device()
     compute_dtype = distributed.dtype_of(config.model.dtype)
@@ -164,6 +166,7 @@ def full_tensors(state: Tensors, dtype: torch.dtype | None = None) -> Weights:
 
 
 def _start_all_gathers(state: Tensors, dtype: torch.dtype | None) -> Weights:
+    """Yield each tensor as soon as its all-gather has been started."""
     last_name = {id(tensor): name for name, tensor in state.items()}
     tied: dict[int, Tensor] = {}  # a tensor with two names is gathered once
     for name, tensor in state.items():
@@ -274,6 +277,7 @@ class Worker:
 
 
 def copy_to_host(micro_batches: list[tuple[list[int], Tensors]], outputs: Tensors) -> None:
+    """Write each micro-batch's outputs into its rows of `outputs`."""
     for rows, micro_outputs in micro_batches:
         for name, output in micro_outputs.items():
             outputs[name][rows] = output.cpu()
@@ -314,6 +318,10 @@ def clip_gradients(parameters: list[nn.Parameter], max_norm: float) -> float:
     return norm
 
 
+def as_floats(metrics: Tensors) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items()}
+
+
 class Learner(Worker, ABC):
     """A worker with an optimizer. Its weights and the optimizer's state are float32."""
 
@@ -349,8 +357,8 @@ class Learner(Worker, ABC):
             for index, mini in enumerate(self.mini_batches(batch)):
                 loss_metrics = self.add_gradient(mini, is_first=index == 0)
                 step_metrics = self.optimizer_step(steps_done=step - self.first_step)
-                for name, value in {**loss_metrics, **step_metrics}.items():
-                    series[name].append(float(value))
+                for name, value in (as_floats(loss_metrics) | step_metrics).items():
+                    series[name].append(value)
         self.version += 1
 
         metrics = {name: fmean(values) for name, values in series.items()}
@@ -498,6 +506,7 @@ class Actor(Learner):
         self.loss_generator = torch.Generator()  # for losses that draw random numbers
 
     def update(self, batch: Batch, step: int) -> dict[str, float]:
+        """Make sure that the batch has an old policy if it needs one, and run `Learner.update`."""
         old_policy_metrics: Tensors = {}
         if self.needs_old_policy(batch):  # only if a fork changed the batch, or updates twice
             if self.is_fresh(batch).all():
@@ -506,7 +515,7 @@ class Actor(Learner):
                 batch = replace(batch, old_log_probs=batch.rollout_log_probs)
         self.loss_generator = distributed.generator(self.config.trainer.seed, "loss", step)
         metrics = super().update(batch, step)
-        return metrics | {name: float(value) for name, value in old_policy_metrics.items()}
+        return metrics | as_floats(old_policy_metrics)
 
     def add_gradient(self, mini: Batch, is_first: bool) -> Tensors:
         def objective(batch: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:

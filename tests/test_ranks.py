@@ -13,19 +13,16 @@ from replay import assert_replays
 pytestmark = pytest.mark.device
 
 NEW_HEAD = "algorithm.adv_estimator=gae critic.optim.lr=0 trainer.total_training_steps=1"
-REPLAYED = [
-    "grpo",
+# The runs that are compared with the replay.
+QUICK = [
     "grpo, one sample per pass, with KL",
     "grpo, replicated",
     "grpo, static",
-    "ppo",
     "ppo, small budget",
-    "ppo, replicated",
     "ppo, a rank without a sample",
     "uneven",
-    "gemma2",
-    *tiny.RECENT,
 ]
+SLOW = ["grpo", "ppo", "ppo, replicated", "gemma2", *tiny.RECENT]
 # These jobs run inside the context of that name in tests/jobs.py.
 PATCHES = {"ppo, small budget": "in_small_pieces", "infinite": "infinite_gradient_on_rank_one"}
 
@@ -35,9 +32,9 @@ def budget(tokens):
 
 
 @pytest.fixture(scope="module")
-def launch(toy):
+def launch(toy, request):
     uneven = tiny.write_rows(toy.root / "uneven.jsonl", [tiny.row("x" * 24), tiny.row("y")])
-    jobs = {
+    replayed = {
         "grpo": "",
         "grpo, one sample per pass, with KL": f"""{budget(1)} actor.use_kl_loss=true
             actor.kl_loss_coef=0.3""",
@@ -52,6 +49,8 @@ def launch(toy):
             actor.ppo_mini_batch_size=2 {budget(50)}""",
         "gemma2": f"model.path={tiny.save(toy.root / 'gemma2-ranks', tiny.model('gemma2'))}",
         **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
+    }
+    jobs = harness.selected(request, replayed) | {
         "new head": NEW_HEAD,
         "new head, replicated": f"{NEW_HEAD} model_engine=ddp",
         "random": f"""reward.custom_reward_function.name=logged_random reward.num_workers=2
@@ -74,7 +73,7 @@ def runs(launch):
     return launch.runs
 
 
-@pytest.mark.parametrize("name", REPLAYED)
+@pytest.mark.parametrize("name", harness.cases(QUICK + SLOW, QUICK))
 def test_replay(runs, name):
     assert_replays(runs[name])
 
@@ -155,6 +154,7 @@ def test_a_bad_setting_is_reported_once(toy):
     assert result.returncode != 0 and result.stderr.count("no such setting") == 1
 
 
+@pytest.mark.slow
 def test_a_missing_model_and_file_end_plain_python_with_status_2(toy):
     arguments = toy.arguments("model.path=/no/model data.train_files=absent.jsonl")
     result = execute([sys.executable, "train_ppo.py", *arguments])

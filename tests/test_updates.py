@@ -65,7 +65,7 @@ def test_truncated_samples_keep_their_advantages_and_leave_the_loss(toy, mode):
     assert_replays(run, kind=WithoutTruncatedSamples)
 
 
-@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize("role", harness.cases(["actor", "critic"], quick=["actor"]))
 def test_each_epoch_shuffles_whole_groups_anew(toy, monkeypatch, role):
     mini_batches, backward = [], workers.Learner.backward  # each is a list of its samples' groups
 
@@ -119,6 +119,13 @@ def test_metrics_in_chunks_equal_those_of_the_full_batch(toy, monkeypatch, has_u
     harness.assert_same_tensors(chunked.state(), full.state())
     for line, expected in zip(chunked.untimed_metrics(), full.untimed_metrics(), strict=True):
         assert line == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_an_unknown_way_to_combine_a_metric_is_named(toy, monkeypatch):
+    monkeypatch.setattr(distributed, "TOKENS_PER_CHUNK", 12)
+    monkeypatch.setitem(algos.METRIC_REDUCTIONS, "actor/pg_loss", "total")
+    with pytest.raises(ValueError, match="METRIC_REDUCTIONS has 'total' for actor/pg_loss"):
+        toy.train()
 
 
 def test_a_stray_resume_path_only_gets_a_warning(toy, capsys):
