@@ -401,8 +401,7 @@ def main(command: Command) -> Path | None:
     setup = prepare_on_all_ranks(command)
     config = setup.config
     engine = rollout.engine_name(config, setup.on_gpu)
-    methods = [algos.chosen_estimator(config).function, algos.chosen_loss(config).function]
-    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu, methods):
+    for warning in unused.warnings(command, setup.plan, engine, setup.on_gpu):
         notice(f"warning: {warning}")
     if command.check_only or config.trainer.logger:
         notice(describe(setup, engine), sys.stdout)

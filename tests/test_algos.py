@@ -53,10 +53,10 @@ def test_gpg_ignores_a_constant_added_to_every_reward():
 
 def test_whitening_ignores_padding_and_survives_one_token():
     x, mask = torch.tensor([[1.0, 2, 99], [3, 6, math.nan]]), torch.tensor([[1, 1, 0]] * 2).bool()
-    assert algos.whiten(x, mask)[mask].tolist() == pytest.approx(
+    assert algos.masked_whiten(x, mask)[mask].tolist() == pytest.approx(
         [-0.9258, -0.4629, 0, 1.3887], abs=1e-4
     )
-    assert algos.whiten(x, x == 2).isfinite().all()
+    assert algos.masked_whiten(x, x == 2).isfinite().all()
 
 
 def test_no_value_leaks_from_beyond_the_last_token():
@@ -214,7 +214,7 @@ def test_under_dynamic_sampling_an_epoch_is_one_pass(toy, tmp_path, truths, epoc
 
 
 def faulty_batch_mean(log_probs, advantages, mask):
-    return -(advantages - algos.mean(advantages, mask)) * log_probs
+    return -(advantages - algos.masked_mean(advantages, mask)) * log_probs
 
 
 def faulty_width(log_probs, advantages):

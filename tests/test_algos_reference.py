@@ -140,7 +140,7 @@ def kl_in_reward(x, cfg):
 def rollout_correction(x, cfg):
     arguments = x["old_log_probs"], x["rollout_log_probs"], x["response_mask"]
     weights, kept, metrics = algos.rollout_correction(*arguments, cfg.algorithm.rollout_correction)
-    metrics |= algos.engine_gap(*arguments)
+    metrics |= algos.mismatch_metrics(*arguments)
     return {"rollout_is_weights": weights, "response_mask": kept, "metrics": metrics}
 
 

@@ -14,7 +14,7 @@ from picoverl.prompts import tokens
 
 
 def load(toy, file, *changes):
-    one_row = "data.train_batch_size=1 actor.ppo_mini_batch_size=1"
+    one_row = "data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_prompt_length=400"
     prompts = toy.prepare(one_row, f"data.train_files={file}", *changes).prompts
     return prompts.take(range(len(prompts)))
 

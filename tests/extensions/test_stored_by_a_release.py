@@ -22,4 +22,5 @@ def test_a_rollout_dump_is_trained_on_without_generating(second_release):
     stored = harness.read_jsonl(second_release / "dumping" / "1.jsonl")
     for sample, expected in zip(run.rollouts(1), stored, strict=True):
         assert sample.pop("advantages") == pytest.approx(expected.pop("advantages"), abs=1e-5)
-        assert sample == expected
+        # Which weights drew a loaded sample is unknown.
+        assert sample == expected | {"policy_versions": [-1] * len(sample["response_ids"])}
