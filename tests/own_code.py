@@ -38,17 +38,17 @@ def ranked(solution_strs, ground_truths):
 def trl_echo(prompts, completions, completion_ids, level, trainer_state, **others):
     lists = zip(prompts, completions, completion_ids, level, strict=True)
     return [
-        {"score": 0.5, "seen": [*each, trainer_state.global_step, len(prompts), sorted(others)]}
-        for each in lists
+        {"score": 0.5, "seen": [*sample, trainer_state.global_step, len(prompts), sorted(others)]}
+        for sample in lists
     ]
 
 
 def length(completion_ids, **_):
-    return [float(len(each)) for each in completion_ids]
+    return [float(len(ids)) for ids in completion_ids]
 
 
 async def hard_only(completions, level, **_):
-    return [1.0 if each else None for each in level]
+    return [1.0 if value else None for value in level]
 
 
 async def judge(solution_str, url):
