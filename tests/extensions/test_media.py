@@ -18,7 +18,8 @@ import tiny
 import tiny_media
 import torch
 import transformers
-from async_runs import COLOCATED, WithStaleTokens, resumed_from
+from async_runs import COLOCATED, assert_replays_with_stale_tokens, resumed_from
+from engines import VLLM
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -29,8 +30,6 @@ from picoverl.errors import ConfigError
 from picoverl.extensions.media import decoders, processing, store
 
 pytestmark = pytest.mark.device
-VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
-    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 HAS_TORCHVISION = bool(importlib.util.find_spec("torchvision"))  # which Qwen's processors need
 CASES = ["idefics3 image", "gemma3 image", "qwen2_audio audio"]
 CASES += [
@@ -140,13 +139,8 @@ def test_qwens_families_with_torchvision(tmp_path):
 @pytest.mark.parametrize("case", [x for x in CASES if x.startswith(("gemma3", "qwen3_vl image"))])
 def test_conversations_that_are_carried_over(toy, case):
     run = toy.train(job(toy, case), toy.game, COLOCATED, "rollout.stop=[a,e,i,o,u,b,c,d,f,g,h,k,l]")
-    assert any(
-        sample["policy_versions"][0] < step - 1
-        for step in range(1, run.config["trainer"]["total_training_steps"] + 1)
-        for sample in run.rollouts(step)
-    ), "nothing is stale"
     with by_transformers(run):
-        replay.assert_replays(run, None, WithStaleTokens)
+        assert_replays_with_stale_tokens(run, is_carried=False)
 
 
 def test_an_image_is_encoded_once_for_its_group_and_a_sampled_placeholder_is_a_token(
