@@ -86,11 +86,7 @@ class PromptCache:
         return fields
 
     def columns(self, *names: str) -> Iterator[tuple[Any, ...]]:
-        """Yield these fields of every row."""
-        if not set(names) <= set(_FIELD_COLUMNS):  # slower, as each row is decoded in full
-            for row in map(self.row, range(len(self.table))):
-                yield tuple(row[name] for name in names)
-            return
+        """Yield these fields of every row. Each must be in `_FIELD_COLUMNS`."""
         for batch in self.table.data.table.select(list(names)).to_batches():
             chunk = batch.to_pydict()
             if "ground_truth" in chunk:
