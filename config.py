@@ -638,7 +638,7 @@ class DataConfig:
     val_files: tuple[str, ...] = ()
     """As train_files, for validation. Empty: no validation."""
     encoding: str | None = None
-    """The encoding of text files, such as cp1252. null: UTF-8 or UTF-16."""
+    """The encoding of text files without a byte-order mark, such as cp1252. null: UTF-8."""
     train_max_samples: CountOrOff = -1
     """Use only this many training rows: a random choice with data.shuffle, else the first."""
     val_max_samples: Annotated[CountOrOff, VALIDATES] = -1
@@ -943,8 +943,7 @@ class StalenessConfig:
     """How old the samples of an asynchronous run may be."""
 
     max_off_policy_threshold: Count | None = 8
-    """The most steps that a group may take from launch to training, counting both.
-    null: no limit."""
+    """The most steps from a group's launch to its training, counting both. null: no limit."""
     max_off_policy_strategy: Literal["drop", "wait"] = "drop"
     """drop: a new prompt replaces a group past that limit. wait: the step waits for it."""
 
@@ -1058,8 +1057,7 @@ class Config:
     """
 
     model_engine: Literal["dp", "ddp", "megatron", "veomni", "torchtitan"] = "dp"
-    """dp shards each model with FSDP2, and ddp replicates it. The others add tensor or expert
-    parallelism to dp."""
+    """dp shards each model with FSDP2, and ddp replicates it. The others add parallel axes."""
     model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
     ref: Annotated[RefConfig, HAS_REFERENCE] = RefConfig()

@@ -27,7 +27,7 @@ def write(folder, files):
 
 
 def typed(tree):
-    """1, 1.0 and true are all different in JSON."""
+    """Return the tree as JSON, in which 1, 1.0 and true all differ."""
     return json.dumps(tree, sort_keys=True)
 
 
@@ -118,7 +118,7 @@ def test_trees_that_hydra_composes_are_the_same(tmp_path_factory, entries, overr
     import hydra
     from omegaconf import OmegaConf
 
-    root = f"defaults: {'' if entries else '[]'}\n" + "".join(f"  - {each}\n" for each in entries)
+    root = yaml.safe_dump({"defaults": list(map(yaml.safe_load, entries))})
     folder = write(tmp_path_factory.mktemp("tree"), _GROUPS | {"root.yaml": root + "v: root\n"})
     try:
         with hydra.initialize_config_dir(str(folder), version_base=None):

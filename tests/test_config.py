@@ -4,18 +4,20 @@ import json
 import re
 import shlex
 import sys
+from dataclasses import is_dataclass, replace
 
 import harness
 import pytest
 import tiny
 import yaml
 
+import algos
 import config
 import train_ppo
 from picoverl.errors import ConfigError
 from picoverl.models.source import ModelSource
 from picoverl.settings import schema, unused
-from picoverl.settings.loader import to_yaml
+from picoverl.settings.loader import Command, to_yaml
 from scripts import settings_reference
 
 SETTINGS = schema.settings(config.Config())
@@ -75,10 +77,26 @@ def test_punctuation_stays_as_typed(text):
     assert load("", f"data.system_prompt={text}").data.system_prompt == text
 
 
+@pytest.mark.parametrize("text", [r"Write maths as \(x\).", r"\[x\]", r"a\\b", r"C:\ d\,e", r"\{"])
+def test_a_flag_keeps_its_backslashes(text, capsys):
+    kwargs = "--reward.custom-reward-function.reward-kwargs.pattern"
+    flags = ["--data.prompt-suffix", text, f"--data.system-prompt={text}", kwargs, text]
+    made = config.from_command_line([*flags, "--data.val-files", text, text]).config
+    assert made.data.prompt_suffix == made.data.system_prompt == text
+    assert made.data.val_files == (text, text)
+    assert made.reward.custom_reward_function.reward_kwargs == {"pattern": text}
+    assert "backslashes" not in capsys.readouterr().err
+
+
+def test_an_override_that_loses_backslashes_says_so(capsys):
+    assert load("", r"data.prompt_suffix=\(x\)").data.prompt_suffix == "(x)"
+    assert "To keep the backslashes" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_every_boolean_and_optional_can_be_undone(tmp_path):
-    booleans = [key for key, each in SETTINGS.items() if each.accepts(bool)]
-    optionals = [key for key, each in SETTINGS.items() if each.accepts(type(None))]
+    booleans = [key for key, setting in SETTINGS.items() if setting.accepts(bool)]
+    optionals = [key for key, setting in SETTINGS.items() if setting.accepts(type(None))]
     saved = own_file(tmp_path, to_yaml(load(" ".join(f"--{key}" for key in booleans))))
     assert all(schema.settings(load(saved))[key].default is True for key in booleans)
     for keys, words, expected in (
@@ -177,6 +195,13 @@ def test_a_saved_config_loads_back_equal(tmp_path, recipe):
 def test_refused_while_parsing(line, words):
     with pytest.raises(ConfigError, match=re.escape(words)):
         load(line)
+
+
+def test_a_mistake_is_named_even_without_the_verl_extension(monkeypatch):
+    monkeypatch.setitem(sys.modules, "picoverl.extensions.verl", None)  # importing it now fails
+    with pytest.raises(ConfigError, match=r"Did you mean actor.optim.lr\?"):
+        load("actor.optim.lrr=1")
+    assert load("rollout.engine_kwargs.vllm.a=1").rollout.engine_kwargs.vllm == {"a": 1}
 
 
 @pytest.mark.parametrize(
@@ -305,7 +330,7 @@ def test_check_plans_for_a_cluster_without_weights(toy, capsys, monkeypatch):
 
 
 def warnings_of(command):
-    needs = train_ppo.algos.ESTIMATORS[command.config.algorithm.adv_estimator].needs
+    needs = algos.ESTIMATORS[command.config.algorithm.adv_estimator].needs
     return list(unused.warnings(command, config.make_plan(command.config, needs), "hf", False))
 
 
@@ -319,12 +344,62 @@ def warnings_of(command):
         ("actor.tau_pos=2", "actor.policy_loss.loss_mode=sapo"),
         ("actor.ppo_micro_batch_size_per_gpu=2", "actor.use_dynamic_bsz=false"),
         ("rollout.val_kwargs.top_k=1", "rollout.val_kwargs.do_sample=true"),
+        ("rollout.multi_turn.environment.path=game.py", "rollout.multi_turn.enable=true"),
+        ("distillation.teacher_models.maths.model_path=x", "distillation.enabled=true"),
     ],
 )
 def test_a_setting_without_effect_gets_a_warning(setting, switch):
     (warning,) = warnings_of(config.from_command_line([setting]))
     assert warning.startswith(setting.partition("=")[0] + " has no effect")
     assert warnings_of(config.from_command_line([setting, switch])) == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "beside"),
+    [
+        ("trainer.total_epochs=3", ""),
+        ("reward.gsm8k_method=strict", ""),
+        ("rollout.val_kwargs.top_p=0.9", "data.val_files=x"),
+        ("rollout.val_kwargs.do_sample=true", "data.val_files=x rollout.val_kwargs.temperature=0"),
+        ("trainer.val_before_train=false", ""),
+        ("rollout.multi_turn.isolation=process", ""),
+        ("rollout.multi_turn.environment.name=Game", "rollout.multi_turn.enable=true"),
+        ("reward.reward_kwargs.overlong_buffer_cfg.len=3", ""),
+        ("reward.reward_model.add_rule_reward=true", "reward.reward_model.enable=true"),
+    ],
+)
+def test_a_setting_without_effect_is_named(toy, setting, beside):
+    warnings = warnings_of(toy.command(beside, setting))
+    assert any(line.startswith(f"{setting.partition('=')[0]} has no effect") for line in warnings)
+
+
+def test_a_warning_names_the_setting_that_is_the_reason():
+    assert warnings_of(
+        config.from_command_line(["actor.optim.min_lr=0", "data.train_files=x"])
+    ) == [
+        "actor.optim.min_lr has no effect in this run: actor.optim.lr_scheduler_type is constant."
+    ]
+
+
+def test_every_condition_can_be_evaluated_and_an_idle_section_is_idle_throughout():
+    defaults = config.Config()
+    plan = config.make_plan(defaults, needs=())
+
+    def evaluate_all(run):
+        for name, kind in schema.field_types(type(run.section)).items():
+            for condition in schema.annotations_of(kind, unused.Condition):
+                condition.holds(run)  # a misspelt key raises
+            if is_dataclass(inner := getattr(run.section, name)):
+                evaluate_all(replace(run, section=inner))
+
+    evaluate_all(unused.Run(defaults, plan, "hf", False, section=defaults))
+    everything = Command(defaults, check_only=False, given=list(SETTINGS))
+    warned = {warning.split()[0] for warning in unused.warnings(everything, plan, "hf", False)}
+    idle = ("critic.", "ref.", "distillation.", "reward.reward_model.", "rollout.multi_turn.")
+    left = {key for key in SETTINGS if key.startswith(idle)} - warned
+    assert all(key.endswith((".enable", ".enabled")) for key in left)
+    assert set(config.BUILT_IN_ESTIMATORS) == set(algos.ESTIMATORS)
+    assert set(config.BUILT_IN_LOSSES) == set(algos.LOSSES)
 
 
 def test_warnings_come_from_ones_own_file_but_not_from_a_saved_one(tmp_path):
@@ -346,7 +421,7 @@ def test_cfg_job_prints_yaml_and_checks_only_keys_and_types(capsys):
 def test_explain_lists_each_source_in_order(capsys):
     text = answer("--explain rollout.n --recipe dapo --rollout.n 4", capsys)
     pattern = (
-        r"rollout.n = 4.*Samples for each.*default: 1.*gsm8k_grpo.yaml:\d+: 5.*dapo.yaml:\d+: 16"
+        r"rollout.n = 4.*Samples per prompt.*default: 1.*gsm8k_grpo.yaml:\d+: 5.*dapo.yaml:\d+: 16"
     )
     assert re.search(pattern + ".*--rollout.n 4", text, re.DOTALL)
     assert "${model.path} (an interpolation)" in answer("--explain critic.model.path", capsys)

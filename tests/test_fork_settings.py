@@ -1,4 +1,4 @@
-"""A setting that a fork adds is its own, whatever its type or its name."""
+"""A fork can add a setting of any ordinary type, under any name."""
 
 import contextlib
 import datetime
@@ -7,28 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import forks
-import harness
 import pytest
-from released import FORK
 
 from picoverl.errors import ConfigError
-from picoverl.settings import schema, unused
 from picoverl.settings.loader import to_yaml
 
 IMPORTS = "import datetime, enum\nColour = enum.Enum('Colour', 'red green')\nCONFIG_DIR ="
 
 
-@pytest.fixture(params=[harness.ROOT, FORK], ids=["today", "old fork"])
-def config_with(request, tmp_path):
-    """Gives config.py with these edits."""
+@pytest.fixture
+def config_with(tmp_path):
+    """Return a function that imports config.py with some edits."""
     with contextlib.ExitStack() as stack:
         folders = (tmp_path / f"fork{number}" for number in itertools.count())
 
         def edit(*edits):
             edits = [("config.py", "CONFIG_DIR =", IMPORTS), *edits]
-            stack.enter_context(
-                forks.imported(forks.copy(next(folders), *edits, source=request.param))
-            )
+            stack.enter_context(forks.imported(forks.copy(next(folders), *edits)))
             import config
 
             return config
@@ -54,8 +49,11 @@ TYPES = [
 ]
 
 
-@pytest.mark.parametrize("config_with", [harness.ROOT], indirect=True, ids=["today"])
-@pytest.mark.parametrize(("declared", "text", "value", "bad"), TYPES, ids=[x[0] for x in TYPES])
+@pytest.mark.parametrize(
+    ("declared", "text", "value", "bad"),
+    [*TYPES[:3], *(pytest.param(*case, marks=pytest.mark.slow) for case in TYPES[3:])],
+    ids=[case[0] for case in TYPES],
+)
 def test_a_field_of_any_ordinary_type(config_with, tmp_path, declared, text, value, bad):
     config = config_with(new_field(f"mine: {declared}"))
     made = config.from_command_line(["--rollout.mine", text]).config
@@ -100,7 +98,7 @@ def test_a_field_with_a_name_of_verls(config_with, capsys, name):
 
 def test_a_mapping_with_a_name_of_verls(config_with):
     config = config_with(
-        new_field("sglang: dict[str, Any] = field(default_factory=dict)", "    vllm: dict")
+        new_field("sglang: dict[str, Any] = field(default_factory=dict)", "    vllm: ")
     )
     made = config.from_command_line(["actor_rollout_ref.rollout.engine_kwargs.sglang.a=1"]).config
     assert made.rollout.engine_kwargs.sglang == {"a": 1}
@@ -129,47 +127,30 @@ def mine(rewards, mask, cfg):
         new_field("lambda_mine: int = 0", "    gamma:"),
         new_field("mine: int = 0", "    cliprange_value:"),
     )
-    own = "actor.tau_mine=1 algorithm.lambda_mine=1 critic.mine=1 algorithm.gamma=0.5 --check"
+    added = "actor.tau_mine=1 algorithm.lambda_mine=1 critic.mine=1 algorithm.gamma=0.5 --check"
     for estimator, warned in (("mine", []), ("grpo", ["algorithm.gamma"])):
         import train_ppo
 
-        train_ppo.main(toy.command(own, f"algorithm.adv_estimator={estimator}"))
+        train_ppo.main(toy.command(added, f"algorithm.adv_estimator={estimator}"))
         keys = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
-        assert [key for key in keys if key != "critic.optim.eps"] == warned
+        # A new field has no condition but its section's, and this run has no critic.
+        assert keys == ["critic.optim.eps", "critic.mine", *warned]
 
 
-def test_no_warning_of_what_an_edited_method_reads(toy, tmp_path, capsys):
-    edit = (
-        "algos.py",
-        'scores, group) / spread\n\n\n@estimator("gdpo',
-        'scores, group) * cfg.gamma\n\n\n@estimator("gdpo',
+def test_a_fork_declares_when_a_setting_has_an_effect(config_with, toy, capsys):
+    config_with(
+        ("config.py", 'for_estimators("gae", "rein', 'for_estimators("grpo", "gae", "rein'),
+        new_field('mine: Annotated[int, only_if("ignore_eos")] = 0'),
     )
-    with forks.imported(forks.copy(tmp_path, edit)):
-        import train_ppo
+    import train_ppo
 
-        train_ppo.main(toy.command("algorithm.gamma=0.5 algorithm.lam=0.5 --check"))
+    train_ppo.main(toy.command("algorithm.gamma=0.5 algorithm.lam=0.5 rollout.mine=1 --check"))
     said = capsys.readouterr().err
     assert "algorithm.lam has no effect" in said and "gamma" not in said
+    assert "rollout.mine has no effect in this run: rollout.ignore_eos is false." in said
 
 
-def test_the_rules_of_unused_name_real_keys_and_all_of_an_idle_section():
-    import algos
-    import config
-
-    values = {key: each.default for key, each in schema.settings(config.Config()).items()}
-    plan = config.Plan("", "", "", "")
-    rules = [*unused._models(values, plan), *unused._terms(values), *unused._methods(values)]
-    rules += unused._sampling(values, "hf", False)
-    named = {f"{section}.{name}" for *_, section, names in rules for name in names.split()}
-    assert all(key in values or key.endswith(".optimizer_offload") for key in named)
-    idle = ("critic.", "ref.", "distillation.", "reward.reward_model.", "rollout.multi_turn.")
-    left = {key for key in values if key.startswith(idle)} - named
-    assert all(key.endswith((".enable", ".enabled")) for key in left)
-    assert set(unused.ESTIMATORS.split()) == set(algos.ESTIMATORS)
-    assert set(unused.LOSSES.split()) == set(algos.LOSSES)
-
-
-def test_a_config_made_in_python_is_whole():
+def test_a_config_made_in_python_is_complete():
     import config
 
     files = config.DataConfig(train_files=("x",))

@@ -71,9 +71,7 @@ def unless(key: str, *values: Any) -> Condition:
     return Condition(lambda run: not run.matches(key, values), lambda run: run.describe(key))
 
 
-def warnings(
-    command: Command, plan: Plan, engine: str, on_gpu: bool, methods: object = ()
-) -> Iterator[str]:
+def warnings(command: Command, plan: Plan, engine: str, on_gpu: bool) -> Iterator[str]:
     """Yield a warning for each given setting that does nothing, or not what was meant."""
     config = command.config
     for key in command.given:

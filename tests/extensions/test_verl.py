@@ -1,4 +1,4 @@
-"""verl's commands, as they are."""
+"""verl's commands run as they are."""
 
 import json
 import os
@@ -18,8 +18,8 @@ import config
 from picoverl.compose import compose, resolve
 from picoverl.compose.values import dotted, leaves
 from picoverl.errors import ConfigError
-from picoverl.settings import schema
 from picoverl.extensions import verl
+from picoverl.settings import schema
 
 SETTINGS = schema.settings(config.Config())
 
@@ -39,7 +39,8 @@ def launches():
     path = Path(os.environ.get("PICOVERL_SHARED", ""), "reference/verl_commands.json")
     if not path.is_file():
         pytest.skip("set PICOVERL_SHARED to a folder that holds reference/verl_commands.json")
-    return {each["name"]: each["overrides"] for each in json.loads(path.read_text())["commands"]}
+    commands = json.loads(path.read_text())["commands"]
+    return {command["name"]: command["overrides"] for command in commands}
 
 
 @pytest.mark.slow
@@ -51,24 +52,25 @@ def test_every_launch_composes_with_its_values_intact(launches, capsys):
         with pytest.raises(SystemExit, match="0"):
             load(*overrides, "--cfg", "job", "--resolve")
         printed = capsys.readouterr()
-        tree, parsed = (
-            yaml.safe_load(printed.out),
-            OverridesParser.create().parse_overrides(overrides),
-        )
-        for key, value in {each.key_or_group: each.value() for each in parsed}.items():
+        tree = yaml.safe_load(printed.out)
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        expected = {override.key_or_group: override.value() for override in parsed}
+        for key, value in expected.items():
             if verl.class_of(key, SETTINGS) in ("same", "renamed"):
-                assert value_of(tree, verl.own_name(key, SETTINGS)) in (value, [value]), key
+                assert value_of(tree, verl.our_name(key, SETTINGS)) in (value, [value]), key
             else:
                 assert key in printed.err
 
 
 def made_small(toy, overrides, ranks):
-    """The same launch with another model, files, sizes and logger."""
+    """Return the same launch with another model, files, sizes and logger."""
     rows = toy.root / "verl.parquet"
     if not rows.exists():
         problems = [tiny.row(f"{i}+1", str(i + 1), "openai/gsm8k") for i in range(8)]
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(problems), rows)
-    static = "ppo_micro_batch_size=" in " ".join(overrides)
+    micro_batch = ""
+    if "ppo_micro_batch_size=" in " ".join(overrides):
+        micro_batch = "actor_rollout_ref.actor.ppo_micro_batch_size=2"
     # One launch leaves RLOO with one sample a prompt, which is refused here.
     small = f"""actor_rollout_ref.rollout.n=2
         actor_rollout_ref.model.path={toy.model} critic.model.path={toy.model}
@@ -77,9 +79,9 @@ def made_small(toy, overrides, ranks):
         actor_rollout_ref.actor.ppo_mini_batch_size=2 trainer.total_training_steps=2
         actor_rollout_ref.rollout.tensor_model_parallel_size=1 trainer.logger=console
         trainer.nnodes=1 trainer.n_gpus_per_node={ranks} trainer.default_local_dir={toy.folder()}
-        {"actor_rollout_ref.actor.ppo_micro_batch_size=2" * static}
+        {micro_batch}
         +actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
-    return [*(each for each in overrides if "override_config" not in each), *small.split()]
+    return [*(word for word in overrides if "override_config" not in word), *small.split()]
 
 
 KINDS = (
@@ -139,6 +141,8 @@ def test_a_plain_command_trains(toy, tmp_path):
         ("reward_model.model.path=rm", "reward.reward_model.model_path", "rm"),
         ("reward_model.enable=null", "reward.reward_model.enable", False),
         ("actor_rollout_ref.nccl_timeout=5", "trainer.nccl_timeout", 5),
+        ("actor.optim.optimizer=sgd", "actor.optim.optimizer", "SGD"),
+        ("algorithm.filter_groups.metric=seq_reward", "algorithm.filter_groups.metric", "score"),
         ("trainer.logger=[console,mlflow]", "trainer.logger", ["console"]),
     ],
 )  # fmt: skip
@@ -178,6 +182,11 @@ def test_what_would_change_the_result_is_refused_by_name(word):
     assert str(refusal.value).startswith(word.strip("+").partition("=")[0])
 
 
+def test_an_entry_of_a_dict_setting_is_kept():
+    made = load("+actor_rollout_ref.actor.optim.override_optimizer_config.momentum=0.9")
+    assert made.actor.optim.override_optimizer_config == {"momentum": 0.9}
+
+
 def test_a_mistake_behind_the_prefix_is_still_one():
     with pytest.raises(ConfigError, match=r"Did you mean actor.optim.lr\?"):
         load("actor_rollout_ref.actor.optim.lrr=1")
@@ -210,7 +219,7 @@ def verls_defaults(verls_configs):
 def test_every_setting_of_verls_has_a_class_and_its_default_is_accepted(verls_defaults, tmp_path):
     assert len(verls_defaults) > 700
     for key, value in verls_defaults.items():
-        name = verl.own_name(key, SETTINGS)
+        name = verl.our_name(key, SETTINGS)
         if verl.class_of(key, SETTINGS) in ("same", "renamed"):
             assert name in SETTINGS or name.startswith("distillation.teacher_models."), key
         for part in reversed(key.split(".")):
@@ -225,7 +234,7 @@ def test_each_default_is_verls_or_is_listed_as_differing(verls_defaults):
     listed = page.partition("## Defaults that differ")[2].partition("\n## ")[0]
     differing = set()
     for key, value in verls_defaults.items():
-        name, is_old_name = verl.own_name(key, SETTINGS), verl.class_of(key, SETTINGS) == "renamed"
+        name, is_old_name = verl.our_name(key, SETTINGS), verl.class_of(key, SETTINGS) == "renamed"
         is_set = name in SETTINGS and not (is_old_name and value is None)
         if is_set and value_of(ours, name) not in (value, [value], value or []):
             differing.add(name)
