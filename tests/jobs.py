@@ -64,12 +64,12 @@ def troubled(how, rank):
     owner, name = (rewards.Scorer, "score") if rank == "0" else (rollout.Engine, "awake")
     original, calls = getattr(owner, name), itertools.count(1)
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         if next(calls) == 3 + int(rank):
             if how == "error":
                 raise ZeroDivisionError("Injected")
             signal.raise_signal(signal.SIGTERM)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     return mock.patch.object(owner, name, failing)
 
