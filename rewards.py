@@ -358,19 +358,13 @@ def parts_by_name(results: Sequence[Result]) -> dict[str, Tensor]:
 
 def summed_token_rewards(batch: Batch, results: Sequence[Result]) -> Tensor | None:
     """Return the batch's token rewards plus the scorer's, or None if neither has any."""
-    total = batch.token_rewards
-    rewards = None
+    if all(result.token_rewards is None for result in results):
+        return batch.token_rewards
+    rewards = torch.zeros(batch.response_ids.shape)
     for row, result in enumerate(results):
-        if result.token_rewards is None:
-            continue
-        if rewards is None:
-            rewards = torch.zeros(batch.response_ids.shape)
-        rewards[row, : len(result.token_rewards)] = torch.tensor(result.token_rewards)
-    if rewards is None:
-        return total
-    if total is None:
-        return rewards
-    return total + rewards
+        if result.token_rewards:
+            rewards[row, : len(result.token_rewards)] = torch.tensor(result.token_rewards)
+    return rewards if batch.token_rewards is None else batch.token_rewards + rewards
 
 
 def warn_of_timeouts(results: Sequence[Result], timeout: float) -> None:
@@ -490,7 +484,7 @@ class CustomScorer:
     def start(self, reader: Reader) -> Pool:
         """Start the workers, each of which imports the user's file for itself."""
         self.reader = reader
-        targets: dict[Any, Any] = {function.name: function for function in self.functions}
+        targets: dict[Any, Any] = dict(zip(self.names, self.functions, strict=True))
         for judge in self.judges.values():
             targets[judge.name] = judge
         call_target = functools.partial(dispatch, targets)

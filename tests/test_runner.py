@@ -19,7 +19,9 @@ from picoverl.runner import calls
 from picoverl.runner.pool import Pool
 from picoverl.runner.threads import Threads
 
-both_runners = pytest.mark.parametrize("runner_class", [Threads, Pool])
+both_runners = pytest.mark.parametrize(
+    "make_runner", [Threads, lambda function: Pool(function, 2)], ids=["threads", "processes"]
+)
 
 
 def values(outcomes):
@@ -29,7 +31,7 @@ def values(outcomes):
 
 @both_runners
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_call_returns_raises_or_times_out(runner_class, is_async):
+def test_a_call_returns_raises_or_times_out(make_runner, is_async):
     def plain(seconds):
         time.sleep(seconds)
         return 1 / seconds
@@ -38,7 +40,7 @@ def test_a_call_returns_raises_or_times_out(runner_class, is_async):
         await asyncio.sleep(seconds)
         return 1 / seconds
 
-    with closing(runner_class(awaiting if is_async else plain, 2)) as runner:
+    with closing(make_runner(awaiting if is_async else plain)) as runner:
         late, failed, fine = runner.run([30, 0, 0.01], timeout=0.5)
     assert late.timed_out and isinstance(late.error, TimeoutError)
     assert not failed.timed_out and "division by zero" in str(failed.error)
@@ -46,8 +48,8 @@ def test_a_call_returns_raises_or_times_out(runner_class, is_async):
 
 
 @both_runners
-def test_a_key_keeps_its_thread_or_process_until_it_is_released(runner_class):
-    with closing(runner_class(lambda _: threading.get_native_id(), 2)) as runner:
+def test_a_key_keeps_its_thread_or_process_until_it_is_released(make_runner):
+    with closing(make_runner(lambda _: threading.get_native_id())) as runner:
         first = values(runner.run([0, 0, 0], 30, keys="abc"))
         assert len(set(first)) == 3
         assert values(runner.run([0, 0, 0], 30, keys="cba")) == first[::-1]

@@ -25,8 +25,8 @@ class Runner(ABC):
     """Calls one function, plain or async, on many arguments at the same time.
 
     A call may have a key, such as its conversation. A key keeps one thread or process to itself
-    until it is released, so state such as a database connection lasts from call to call. Several
-    threads may use a runner at once, provided that they use different keys.
+    until `release(key)` or `close()`, so state such as a database connection lasts from call to
+    call. Several threads may use a runner at once, provided that they use different keys.
     """
 
     @abstractmethod
@@ -41,18 +41,6 @@ class Runner(ABC):
         """Wait for all the calls, and return their outcomes in order."""
         by_index = dict(self.outcomes(arguments, timeout, keys))
         return [by_index[index] for index in range(len(arguments))]
-
-    @abstractmethod
-    def keys(self) -> list[Any]:
-        """Return the keys that hold a thread or a process."""
-
-    @abstractmethod
-    def release(self, key: Hashable) -> None:
-        """Give up this key's thread or process, if it has one."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """End all threads or processes."""
 
 
 def attempts(max_retries: int) -> Iterator[int]:

@@ -75,16 +75,13 @@ class _RunningCall(NamedTuple):
 
 
 class Threads(Runner):
-    """A runner with up to `size` calls at once. By default, each argument is a function to call.
+    """A runner with up to MAX_THREADS calls at once. By default, each argument is itself called.
 
     A call without a key gets a new thread. The keys of one `run` must all differ.
     """
 
-    def __init__(
-        self, function: Callable[[Any], Any] = operator.call, size: int = MAX_THREADS
-    ) -> None:
+    def __init__(self, function: Callable[[Any], Any] = operator.call) -> None:
         self.function = function
-        self.size = size
         self.threads: dict[Hashable, Executor] = {}
 
     def outcomes(
@@ -96,7 +93,7 @@ class Threads(Runner):
         loop = _shared_loop().loop
         has_timeouts = False
         while waiting or running:
-            while waiting and len(running) < self.size:
+            while waiting and len(running) < MAX_THREADS:
                 index = waiting.popleft()
                 thread = Executor(1)
                 if keys is not None:
