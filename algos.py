@@ -524,8 +524,8 @@ def kl_cov(
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, kind: str) -> Tensor:
     """Estimate, from each token, KL(policy, reference). http://joschu.net/blog/kl-approx.html
 
-    As a loss only k2 has that KL's gradient: k1's is 0 on average, and k3's is the reverse
-    KL's. A trailing + keeps an estimator's value and gives it k2's gradient.
+    As a loss only k2 has that KL's gradient: k1's is 0 on average, and k3's is that of
+    KL(reference, policy). A trailing + keeps an estimator's value and gives it k2's gradient.
     """
     k1 = log_probs - ref_log_probs
     k2 = k1**2 / 2
@@ -710,7 +710,10 @@ def with_rewards(
 
 
 def with_rollout_correction(batch: Batch, cfg: RolloutCorrectionConfig) -> tuple[Batch, Tensors]:
-    """Add importance weights and mask rejected tokens. In bypass mode, `_loss_inputs` does it."""
+    """Add importance weights and mask rejected tokens. In bypass mode, `_loss_inputs` does it.
+
+    Rejected tokens leave the batch's mask, so the estimator and the critic skip them too.
+    """
     if cfg.bypass_mode or not (cfg.rollout_is or cfg.rollout_rs):
         return batch, {}
     old, engine = batch.old_log_probs, batch.rollout_log_probs
@@ -865,6 +868,7 @@ def actor_loss(
     for name, per_token in token_metrics.items():
         metrics[f"actor/{name}"] = masked_mean(per_token.to(log_probs.dtype), mask)
 
+    # In bypass mode `weights` leaves out the rejected tokens. These terms still cover them.
     if cfg.entropy_coeff:
         metrics["actor/entropy_loss"] = weighted_sum(outputs["entropy"], batch.loss_weights)
         loss = loss - cfg.entropy_coeff * metrics["actor/entropy_loss"]

@@ -57,7 +57,7 @@ class Prompt:
     data_source: str  # chooses the scorer
     ground_truth: Any
     extra_info: dict[str, Any]
-    origin: str  # its file and row, for error messages
+    origin: str  # its file and row, which identify it, also in error messages
     teacher_key: str = ""  # chooses among several teachers
     position: int = -1  # among its split's prompts
     columns: dict[str, Any] = field(default_factory=dict)  # the whole row, as it was read

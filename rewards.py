@@ -4,8 +4,8 @@
 by the user's reward functions. A reward model and an environment may add to that score.
 
 Each sample is scored once, on one rank, and the scores are then gathered, so a scorer may be random
-or costly. Calls run in worker processes. One that fails is retried, and one that times out is
-counted, so that neither passes for a wrong answer.
+or costly. Calls run in worker processes. One that fails is retried. One that times out gets
+reward.timeout_score, and is counted in the metrics.
 """
 
 import functools
@@ -108,7 +108,7 @@ def overlong_penalty(lengths: Tensor, cfg: RewardShapingConfig) -> Tensor:
 
 
 class Scorer:
-    """Making one only checks the settings. `start` takes the processes and the memory."""
+    """Scores batches. The constructor only checks settings: `start` loads workers and models."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -123,7 +123,7 @@ class Scorer:
         self.custom: CustomScorer | None = None
         if cfg.custom_reward_function.path:
             self.custom = CustomScorer(cfg, config.data.prompt_key)
-        self.uses_rules = not self.custom
+        self.uses_rules = not self.custom  # whether the built-in rules are applied at all
         if cfg.reward_model.enable and not cfg.reward_model.add_rule_reward:
             self.uses_rules = False
         self.sandbox: Sandbox | None = None
@@ -134,9 +134,9 @@ class Scorer:
 
         multi_turn = config.rollout.multi_turn
         has_environment = multi_turn.enable and bool(multi_turn.environment.path)
-        # With an environment or a teacher, rows need no scoring rule.
+        # Whether a row that has no rule is an error. It is not with an environment or a teacher.
         self.needs_rules = self.uses_rules and config.uses_task_rewards and not has_environment
-        # Only pure distillation may have no scores. `check` sets this if it finds a rule in use.
+        # Whether there are scores to show. Pure distillation has none, unless `check` finds a rule.
         has_other_scorer = bool(self.custom or self.model or has_environment)
         self.gives_scores = config.uses_task_rewards or has_other_scorer
 
@@ -202,7 +202,8 @@ class Scorer:
             results.update(zip(rows, with_retries(run, samples, origins, self.cfg), strict=True))
 
         programs = self.sandbox.rows_in(batch) if self.sandbox else []
-        if self.sandbox and 0 in share:  # one rank sends all, so max_concurrent holds for the job
+        has_first_row = 0 in share  # true on exactly one rank
+        if self.sandbox and has_first_row:  # it sends all, so max_concurrent holds for the job
             score_rows(programs, self.sandbox.outcomes)
         other_rows = sorted(set(share) - set(programs))
         score_rows(other_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
@@ -304,9 +305,6 @@ def make_scorer(config: Config, splits: Mapping[str, Prompts], problems: Problem
         for function in scorer.custom.functions:
             with problems.collect():
                 function.check_columns(columns)
-    if "train" in splits:
-        steps_in_all_epochs = config.trainer.total_epochs * splits["train"].batches_per_epoch
-        scorer.total_steps = config.trainer.total_training_steps or steps_in_all_epochs
     return scorer
 
 
@@ -539,7 +537,8 @@ class CustomScorer:
         # functions would otherwise score one row on different ranks.
         scopes_differ = any(other.scope != function.scope for other in self.functions)
         if self.judges or scopes_differ:
-            return list(calls.values()) if 0 in share else []
+            has_first_row = 0 in share
+            return list(calls.values()) if has_first_row else []
         return [rows for rows in calls.values() if rows[0] in share]
 
     def _make_call(

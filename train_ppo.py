@@ -132,7 +132,9 @@ class Trainer:
 
     def run(self) -> None:
         """Take steps until the run is finished, and export the final model."""
-        with save_on_failure(self):  # an error or a signal saves the last completed step
+        # An error or a signal saves the last completed step. If the next one has already changed
+        # the weights, they are saved apart, as an unfinished step.
+        with save_on_failure(self):
             self.validate_if_due()
             while not self.is_finished():
                 self.take_step()
@@ -146,7 +148,7 @@ class Trainer:
     def step(self, before: Progress) -> Progress:
         """Sample, run the models that the algorithm needs, estimate advantages, and update."""
         step = before.step + 1
-        if self.schedule:  # a fork's own timing: see docs/forking.md
+        if self.schedule:  # None by default: see `Schedule` below
             batch, batches_drawn = self.schedule.next(before)
         else:
             batch, batches_drawn = self.collect(before.batches_drawn)
@@ -186,7 +188,7 @@ class Trainer:
     def sample(self, prompts: list[Prompt], sampling: Sampling, split: str, number: int) -> Batch:
         """Load the actor's current weights into the engine, generate, and score."""
         seed = distributed.derive_seed(self.config.trainer.seed, split, number)
-        weights = self.actor.weights(self.engine.dtype)
+        weights = self.actor.weights(self.engine.dtype)  # lazy: gathered as the engine loads them
         batch = self.engine.generate(prompts, sampling, seed, weights)
         batch = replace(batch, policy_version=torch.full([len(batch)], self.actor.version))
         return self.setup.scorer.score(batch, training=split == "train", step=self.progress.step)
@@ -204,7 +206,8 @@ class Trainer:
 
     def needs_old_policy(self, batch: Batch, step: int) -> bool:
         """Return whether the actor must compute log-probabilities before the update."""
-        # During the critic's warm-up, no other pass would compare the actor with the engine.
+        # The plan knows what the settings need, and the actor what this batch needs. During the
+        # critic's warm-up, no other pass would compare the actor with the engine.
         if self.setup.plan.old_policy_pass or step < self.config.trainer.critic_warmup:
             return True
         return self.actor.needs_old_policy(batch)
@@ -366,7 +369,7 @@ class Trainer:
 
 
 class Schedule:
-    """The base class for a fork that decides when samples are generated."""
+    """Subclass this in your fork of picoverl to change when samples are drawn: docs/forking.md."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -448,13 +451,14 @@ def prepare(command: Command) -> Setup:
     splits = data.read_splits(config, models, interaction, problems)
     scorer = rewards.make_scorer(config, splits, problems)
     problems.raise_if_any()
-    assert models.policy and scorer
 
     models = roles.with_media_towers(config, models, splits)
+    assert models.policy and scorer
     steps = 0
     if prompts := splits.get("train"):
         steps_in_all_epochs = config.trainer.total_epochs * prompts.batches_per_epoch
         steps = config.trainer.total_training_steps or steps_in_all_epochs
+    scorer.total_steps = steps
     return Setup(
         config=config,
         plan=plan,
