@@ -50,7 +50,7 @@ class Request(NamedTuple):
     prompt_ids: Tensor  # with any earlier turns
     max_tokens: int
     seed: int
-    offset: int = 0  # built-in engine only: the seed's random numbers that are used up already
+    offset: int = 0  # built-in engine only: how many of the seed's random numbers to skip
 
 
 class Response(NamedTuple):
@@ -84,7 +84,7 @@ class Engine(ABC):
         self, prompts: Sequence[Prompt], sampling: Sampling, seed: int, weights: Weights
     ) -> Batch:
         """Draw `sampling.n` samples for each prompt. Every rank returns the whole batch."""
-        if self.interaction:
+        if self.interaction:  # tools or an environment answer the model
             from picoverl.extensions.multi_turn import turn_loop
 
             return turn_loop.generate(self, prompts, sampling, seed, weights)
@@ -182,7 +182,7 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
 
 
 class StreamingEngine(Engine):
-    """An engine that takes new requests while others run, as a multi-turn run can use."""
+    """An engine that takes new requests while others run. Multi-turn runs make use of that."""
 
     def complete(self, requests: list[Request], sampling: Sampling) -> list[Response]:
         request_ids = [self.submit(request, sampling) for request in requests]
@@ -224,7 +224,7 @@ class VllmEngine(StreamingEngine):
     def start(self) -> Any:
         """Return a `vllm.LLM` with dummy weights."""
         config, cfg = self.config, self.config.rollout
-        options = {
+        options: dict[str, Any] = {
             "model": self.model.folder(),
             "trust_remote_code": self.model.source.trust_remote_code,
             "dtype": str(self.dtype).removeprefix("torch."),
@@ -355,7 +355,7 @@ def vllm_sampling_options(
 
 
 class BuiltinEngine(Engine):
-    """Needs only transformers. It runs each prompt once for its group, and drops finished rows."""
+    """Decodes with transformers' model. It runs a group's prompt once, and drops finished rows."""
 
     def __init__(
         self,
@@ -369,7 +369,7 @@ class BuiltinEngine(Engine):
         # A decoder holds the KV cache of some rows, and returns the logits of their next tokens.
         self.make_decoder: Any = SharedPromptDecoder if is_packed else UnpackedDecoder
         attention.choose(self.model, attention.NAME if is_packed else "eager")
-        self.prefix_cache: PrefixCache | None = None  # set where responses go on, as over turns
+        self.prefix_cache: PrefixCache | None = None  # only multi-turn and async runs set it
         max_length = config.data.max_prompt_length + config.data.max_response_length
         self.cache_bytes_per_row = max_length * model.cache_elements_per_token * self.dtype.itemsize
         self.max_rows = config.rollout.max_num_seqs
@@ -520,4 +520,4 @@ def problems(config: Config, on_gpu: bool) -> Iterator[str]:
     else:
         from picoverl.extensions import verl  # the name may be one of verl's
 
-        yield verl.unknown_choice("rollout.name", name, ENGINES)
+        yield verl.unknown_choice("rollout.name", name, sorted({*ENGINES, "sglang"}))

@@ -202,16 +202,17 @@ class SharedPromptDecoder:
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Attend from each row's newest token to its prompt and to its own tokens."""
+        """Attend from each row's newest token to its prompt and to its response so far."""
         rows, heads = k.shape[:2]
         head_size = q.shape[3]
         prompt_k, prompt_v = self.prompt_cache[layer]
-        own_k, own_v = self._append_to_cache(layer, k, v)
+        response_k, response_v = self._append_to_cache(layer, k, v)
 
         # Scores are float32, as in fused kernels: a bfloat16 score is too coarse to exponentiate.
         scale = head_size**-0.5 if options.scale is None else options.scale
         q = q.reshape(rows, heads, -1, head_size).float() * scale  # [R, H, Q, D]
-        scores = torch.cat([self._times_prompt(q, prompt_k.float().mT), q @ own_k.float().mT], -1)
+        scores = self._times_prompt(q, prompt_k.float().mT)
+        scores = torch.cat([scores, q @ response_k.float().mT], -1)
         if options.softcap:
             scores = scale_and_cap(scores, head_size, options._replace(scale=1.0))
         if len(self.prompts) > 1:
@@ -223,8 +224,8 @@ class SharedPromptDecoder:
         if options.sinks is not None:  # a sink takes its share of the attention from the keys
             left_for_keys = (scores.logsumexp(-1) - options.sinks.view(heads, -1)).sigmoid()
             probs *= left_for_keys[..., None]
-        prompt_probs, own_probs = probs.to(v.dtype).split([self.width, self.written], -1)
-        output = self._times_prompt(prompt_probs, prompt_v) + own_probs @ own_v
+        prompt_probs, response_probs = probs.to(v.dtype).split([self.width, self.written], -1)
+        output = self._times_prompt(prompt_probs, prompt_v) + response_probs @ response_v
         return output.reshape(rows, 1, -1, v.shape[3])
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
@@ -232,7 +233,7 @@ class SharedPromptDecoder:
         return output
 
     def _append_to_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the newest token's key and value, and return those of all the rows' own tokens."""
+        """Store the newest token's key and value, and return those of the responses so far."""
         if layer in self.own_cache:
             keys, values = self.own_cache[layer]
         else:
@@ -311,9 +312,9 @@ class SharedPromptDecoder:
         for layer, (prompt_k, prompt_v) in self.prompt_cache.items():
             keys, values = prompt_k[index, :, -len(prompt) :], prompt_v[index, :, -len(prompt) :]
             if self.written:
-                own_k, own_v = self.own_cache[layer]
-                keys = torch.cat([keys, own_k[row, :, : self.written]], 1)
-                values = torch.cat([values, own_v[row, :, : self.written]], 1)
+                response_k, response_v = self.own_cache[layer]
+                keys = torch.cat([keys, response_k[row, :, : self.written]], 1)
+                values = torch.cat([values, response_v[row, :, : self.written]], 1)
             state[layer] = [keys, values]
         return torch.cat([prompt, self.tokens[row, : self.written].cpu()]), state
 

@@ -193,7 +193,7 @@ class VllmModel:
 
     def extra_options(self, dtype: torch.dtype, max_length: int) -> dict[str, Any]:
         """Return the options of `vllm.LLM` that media or a CPU need."""
-        options = {}
+        options: dict[str, Any] = {}
         if self.source.media:
             from picoverl.extensions.media import for_vllm
 

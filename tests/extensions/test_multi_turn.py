@@ -252,16 +252,20 @@ def environment(name, resets=True):
     return f"{KEY}.enable=true {key}.path={USER_CODE} {key}.name={name} {key}.call_reset={resets}"
 
 
-def test_an_environment_in_trls_form(play):
+@pytest.mark.parametrize("isolation", ["thread", pytest.param("process", marks=pytest.mark.slow)])
+def test_an_environment_in_trls_form(play, isolation):
     rows = [tiny.row("Count.", target=5, unit="twos")]
     changes = f"{environment('Counter')} reward.custom_reward_function.name=constant"
+    changes += f" {KEY}.isolation={isolation}"
     script = [call("increase", by=2), call("increase", by=3), "done"]
     batch = play(script, changes, QWEN3, rows, n=2)
+    play.setup.interaction.close()
     prompt = play.words.decode(batch.prompts[1].ids)
     assert "user\nCount. Reach 5 in twos.<|im_end|>" in prompt
     assert '"name": "increase"' in prompt and "get_reward" not in prompt and "reset" not in prompt
     assert heard(batch, 1) == ["2", "5"] and batch.scores.tolist() == [3.7, 3.7]
     assert play(script[1:], changes, QWEN3, rows).scores == 0.7
+    play.setup.interaction.close()
 
 
 def test_reset_is_checked_and_is_not_called_unasked(toy, play, capsys):

@@ -78,9 +78,7 @@ class InProcesses:
         return self.run_tools(key, [function])[0]  # a worker has only one thread
 
     def keys(self) -> list[str]:
-        if not self.pool:
-            return []
-        return self.pool.keys()
+        return self.pool.keys() if self.pool else []
 
     def release(self, key: str) -> None:
         if self.pool:

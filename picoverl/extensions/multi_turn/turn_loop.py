@@ -359,14 +359,16 @@ def _with_dialogues(batch: Batch, local: list[Dialogue]) -> Batch:
     records = []
     for dialogue in local:
         changed_prompt = dialogue.prompt if dialogue.opening else None
-        results = (dialogue.messages, dialogue.totals(), dialogue.tool_rewards)
-        records.append((*results, dialogue.opening, changed_prompt))
+        totals = dialogue.totals()
+        records.append(
+            (dialogue.messages, totals, dialogue.tool_rewards, dialogue.opening, changed_prompt)
+        )
     records = distributed.gather_lists(records)
-    messages, totals, tool_rewards, openings, changed_prompts = zip(*records, strict=True)
+    messages, all_totals, tool_rewards, openings, changed_prompts = zip(*records, strict=True)
 
     turn_totals = {}
-    for name in totals[0]:
-        turn_totals[name] = torch.tensor([row[name] for row in totals], dtype=torch.float64)
+    for name in all_totals[0]:
+        turn_totals[name] = torch.tensor([row[name] for row in all_totals], dtype=torch.float64)
 
     # The samples of a group share one prompt object: that of the group's first row.
     prompts = []
