@@ -20,9 +20,11 @@ from picoverl.errors import ConfigError
 from picoverl.models.source import ModelSource
 
 pytestmark = pytest.mark.device
+ALL_FAMILIES = sorted({*tiny.RECENT, *tiny.WRAPPERS})
+QUICK_FAMILIES = ("qwen3_5", "gpt_oss", "gemma3")  # recurrent layers, sinks and sliding windows
 
 
-@pytest.mark.parametrize("family", sorted({*tiny.RECENT, *tiny.WRAPPERS}))
+@pytest.mark.parametrize("family", harness.cases(ALL_FAMILIES, QUICK_FAMILIES))
 def test_a_run_replays_and_its_export_can_replace_the_original(toy, family, capsys, tmp_path):
     run = toy.train(f"model.path={toy.family(family)} trainer.save_freq=2")
     assert "unpacked forward pass" not in capsys.readouterr().err
@@ -33,12 +35,12 @@ def test_a_run_replays_and_its_export_can_replace_the_original(toy, family, caps
     assert_same_tensors(tensors(tmp_path / "hf"), tensors(run.folder / "hf"))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("family", harness.cases(["qwen3_5", "gpt_oss"], ["qwen3_5"]))
 def test_conversations_replay(toy, family):
     assert_replays(toy.train(f"model.path={toy.family(family)}", toy.game))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", harness.cases(["qwen3_5", "gemma3"], ["gemma3"]))
 def test_ppo_and_a_teacher_take_a_wrapper_too(toy, family):
     path = toy.family(family)
     run = toy.train(
@@ -122,7 +124,7 @@ def overridden(path, changes):
     return source.text_config
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", harness.cases(["qwen2", "qwen3_5", "gemma3"], ["qwen2"]))
 def test_yarn_is_switched_on_by_either_key(toy, family):
     path, found = toy.family(family), []
     for key in ("type", "rope_type"):

@@ -5,8 +5,12 @@ import subprocess
 import harness
 import pytest
 import tiny
+import torch
 from harness import ROOT
 from replay import assert_replays
+
+from picoverl import distributed
+from picoverl.errors import ConfigError
 
 pytestmark = pytest.mark.device
 
@@ -97,6 +101,36 @@ def test_offloaded_state_is_saved_and_restored(toy, runs, name):
     start = f"trainer.resume_mode=resume_path trainer.resume_from_path={saved.folder}/global_step_2"
     loaded = toy.train(toy.ppo, OFFLOADED, start, "trainer.total_training_steps=2")
     harness.assert_same_tensors(loaded.state(), saved.state())
+
+
+def test_a_machine_that_would_listen_on_loopback_is_named(monkeypatch):
+    """Two ranks take turns in this process. test_machines.py does it in network namespaces."""
+    store = torch.distributed.HashStore()
+    addresses = {"alpha": "192.0.2.1", "beta": "127.0.1.1"}
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setattr("socket.getaddrinfo", lambda name, *_, **__: [[(addresses[name],)] * 5])
+
+    def check(host, rank, size):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        distributed._refuse_loopback(store, rank, size)
+
+    check("beta", rank=0, size=1)
+    check("beta", rank=1, size=2)  # on one machine, loopback will do
+    with pytest.raises(ConfigError, match="The name of beta leads to loopback"):
+        check("alpha", rank=1, size=2)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    check("beta", rank=0, size=2)
+
+
+def test_a_problem_names_its_machine_unless_all_have_it(monkeypatch):
+    found = [("No model.", "alpha"), ("No model.", "beta"), ("A bad row.", "beta")]
+    monkeypatch.setattr(distributed, "launched", lambda: (2, 1))
+    monkeypatch.setattr(distributed, "size", lambda: 2)
+    monkeypatch.setattr(distributed, "start", lambda _: None)
+    monkeypatch.setattr(distributed, "gather_lists", lambda _: found)
+    with pytest.raises(ConfigError) as caught:
+        distributed.collect_problems(60, lambda: None)
+    assert caught.value.args == ("No model.", "On beta: A bad row.")
 
 
 @pytest.mark.slow

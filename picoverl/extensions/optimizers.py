@@ -47,7 +47,7 @@ def make(model: nn.Module, cfg: "OptimConfig", key: str = "optim") -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     overrides = _overrides(cfg)
     options: dict[str, Any] = {"lr": cfg.lr, "weight_decay": cfg.weight_decay}
-    adam_options = options | {"betas": cfg.betas, "eps": cfg.eps}
+    adam_options: dict[str, Any] = options | {"betas": cfg.betas, "eps": cfg.eps}
     if cls is torch.optim.AdamW and not overrides:  # this is the default optimizer after all
         return torch.optim.AdamW(parameters, **adam_options, fused=True)
     if cls is torch.optim.Muon:

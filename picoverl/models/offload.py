@@ -61,15 +61,14 @@ class Offload:
             self.on_host[storage] = host_copy
             storage.resize_(0)
 
-    @torch.no_grad()
     def with_offloaded_views(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Replace each offloaded tensor with a view of its host copy, to read or to write."""
-        views: dict[int, Tensor] = {}  # by identity, so that tied tensors stay tied
-        for tensor in tensors.values():
-            views[id(tensor)] = self._view(tensor)
+        """Replace each offloaded tensor with a view of its host copy. Tied tensors stay tied."""
+        views = {id(tensor): self.view(tensor) for tensor in tensors.values()}
         return {name: views[id(tensor)] for name, tensor in tensors.items()}
 
-    def _view(self, tensor: Tensor) -> Tensor:
+    @torch.no_grad()
+    def view(self, tensor: Tensor) -> Tensor:
+        """Return the tensor, or a view of its host copy if it is offloaded, to read or to write."""
         shard = local(tensor)
         host_copy = self.on_host.get(shard.untyped_storage())
         if host_copy is None:

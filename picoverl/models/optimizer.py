@@ -113,11 +113,9 @@ class OptimizerState:
         self.may_be_blank = False
 
     def _is_zero_on_all_ranks(self) -> bool:
-        nonzero = torch.tensor(0)
-        for tensor in _state_tensors(self.optimizer):
-            view = self.with_offloaded_views({"state": tensor})["state"]
-            nonzero += bool(local(view).any())
-        return not distributed.total(nonzero)
+        tensors = _state_tensors(self.optimizer)
+        has_values = any(local(self.offload.view(tensor)).any() for tensor in tensors)
+        return not distributed.total(torch.tensor(int(has_values)))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the entries that are not tensors, and the optimizer's changes to its groups."""

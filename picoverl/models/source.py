@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -298,7 +299,8 @@ class ModelSource:
         if weights is not None:
             weight_files.write(folder, self._tensors_to_save(weights))
         if self.is_wrapped:
-            wrappers.copy_processor(self.path, folder)
+            for name, file in wrappers.processor_files(self.path).items():
+                shutil.copyfile(file, folder / name)
         if self.media and weights is None:
             (folder / WITH_TOWERS).touch()
         if self.adapter:

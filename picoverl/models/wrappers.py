@@ -5,7 +5,6 @@ A run on text removes the towers, and holds the language model alone.
 
 import copy
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -115,11 +114,6 @@ def processor_files(path: str) -> dict[str, Path]:
         if file:
             files[name] = file
     return files
-
-
-def copy_processor(path: str, folder: Path) -> None:
-    for name, file in processor_files(path).items():
-        shutil.copyfile(file, folder / name)
 
 
 def processor_chat_template(path: str) -> str | None:
