@@ -81,9 +81,10 @@ def shard(
 ) -> Offload:
     """Shard a model that is on the meta device, and fill each rank's shards from `weights`.
 
-    No rank ever holds the full model. FSDP gathers one block at a time, in the compute type.
-    `role` names the section of the config that may ask for tensor or expert parallelism.
-    The model's weights may be offloaded, so run it inside the `on_device()` of the result.
+    Weights are read one at a time, so a rank holds only its shards; under DDP those are the whole
+    model. `ModelSource` builds it in float32, so the shards are the master weights. FSDP casts each
+    block to the compute type as it gathers it. `role` names the section of the config that may ask
+    for tensor or expert parallelism. Run the model inside the `on_device()` of the result.
     """
     device = distributed.device()
     compute_dtype = distributed.dtype_of(config.model.dtype)
@@ -156,13 +157,19 @@ def full_tensors(state: Tensors, dtype: torch.dtype | None = None) -> Weights:
 
     On a GPU the next all-gather is under way while the caller works on the current tensor.
     """
-    gathers = itertools.chain(_start_all_gathers(state, dtype), [None])
-    for current, _next in itertools.pairwise(gathers):
-        assert current is not None
-        name, full = current
-        if isinstance(full, AsyncCollectiveTensor):
-            full = full.wait()
-        yield name, full
+    previous = None
+    for started in _start_all_gathers(state, dtype):
+        if previous:
+            yield _wait_for(*previous)
+        previous = started
+    if previous:
+        yield _wait_for(*previous)
+
+
+def _wait_for(name: str, full: Tensor) -> tuple[str, Tensor]:
+    if isinstance(full, AsyncCollectiveTensor):
+        full = full.wait()
+    return name, full
 
 
 def _start_all_gathers(state: Tensors, dtype: torch.dtype | None) -> Weights:
@@ -241,6 +248,7 @@ class Worker:
                     on_device.clear()
             reshard(self.model)
 
+        # Each rank has zeros in the others' rows, so an all-reduce of the real tokens gathers them.
         is_token = batch.is_token()
         return {name: distributed.gather_tokens(outputs[name], is_token) for name in names}
 
@@ -252,7 +260,8 @@ class Worker:
         outputs = pack.unpack(self.model(pack, names), batch.is_token(rows))
         self.model.flops.add(pack, self.mesh.size("tp"))
         if loss:
-            # A rank without samples adds a gradient of 0, but must join FSDP's collectives.
+            # A rank without samples must still join FSDP's collectives. Its output has no rows,
+            # so the sum is 0, and so is its gradient.
             micro_loss = loss(rows, outputs) if rows else outputs[names[0]].sum()
             # The mini-batch's loss is the sum over all micro-batches, but FSDP averages the
             # gradients over the ranks. This factor turns its mean into that sum.
@@ -312,7 +321,8 @@ def clip_gradients(parameters: list[nn.Parameter], max_norm: float) -> float:
         # Row by row, because a float32 sum over a whole embedding table loses digits.
         row_norms = torch.linalg.vector_norm(gradient, dim=-1).double()
         squares.append(row_norms.square().sum() / replicas_of(parameter))
-    norm = math.sqrt(distributed.total(torch.stack(squares).sum().cpu()))
+    local_sum = torch.stack(squares).sum().cpu()
+    norm = math.sqrt(distributed.total(local_sum))  # `total` all-reduces: it sums over the ranks
     if norm > max_norm:
         torch._foreach_mul_(gradients, max_norm / (norm + 1e-6))
     return norm
@@ -325,7 +335,9 @@ def as_floats(metrics: Tensors) -> dict[str, float]:
 class Learner(Worker, ABC):
     """A worker with an optimizer. Its weights and the optimizer's state are float32."""
 
-    first_step = 1  # the first step of the run that updates it
+    # The run's first step that updates it. The learning rate's schedule starts there, but keeps the
+    # length of the whole run: a critic's warm-up shifts the actor's, and does not shorten it.
+    first_step = 1
 
     def __init__(
         self,
@@ -395,40 +407,75 @@ class Learner(Worker, ABC):
         """Call `backward` with this model's loss, and return the metrics."""
 
     def backward(
-        self, mini: Batch, names: tuple[str, ...], objective: Objective, rows: Tensor
+        self, mini: Batch, names: tuple[str, ...], objective: Objective, at_once: Tensor
     ) -> tuple[Tensors, Tensors]:
         """Add the gradient of the mini-batch's loss. Return the outputs and the loss's metrics.
 
-        `rows` is true for the samples that are expected to have a gradient. That is only a hint:
-        the loss is checked, so a term that a fork adds gets its gradient too.
+        Where `at_once` is true, a sample's forward pass is followed by its backward pass. The other
+        samples are deferred, not dropped: they are backpropagated if they prove to have a gradient.
         """
-        budget = self.update_budget(mini)
-        top_k = self.config.distillation.top_k
-        # A micro-batch can take its own part of the loss only if that is a sum over samples.
-        if not objectives.is_sum_over_samples(objective, mini, rows, names, top_k):
-            rows = torch.zeros_like(rows)
-
-        def micro_loss(micro_rows: list[int], outputs: Tensors) -> Tensor:
-            loss, _ = objective(mini.select(micro_rows).to(self.device), outputs)
-            return loss
-
-        # Allocated among the activations, the gradients would fragment the memory. Replicated
-        # parameters are left out, since FSDP accumulates those in buffers of its own.
+        # Allocate the gradients now: among the activations, they would fragment the memory.
+        # Replicated parameters are left out, since FSDP accumulates those in buffers of its own.
         for parameter in self.parameters:
             if replicas_of(parameter) == 1:
                 local_gradient(parameter)
 
-        # The usual case: one forward and backward pass over the rows that have a gradient.
-        outputs = self.run(mini, names, budget, micro_loss, rows)
-        # The other rows take a forward pass alone, for the metrics and for the check below.
-        if not rows.all():
-            for name, other_rows in self.run(mini, names, budget, rows=~rows).items():
-                outputs[name] += other_rows
-        # Any of those that turn out to have a gradient take a second pass.
-        review = objectives.review(objective, mini, outputs, rows, algos.METRIC_REDUCTIONS)
-        if review.missed_rows.any():
-            self.run(mini, names, budget, review.chain_rule or micro_loss, review.missed_rows)
-        return outputs, review.metrics
+        # A micro-batch can take its own part of the loss only if that is a sum over samples.
+        top_k = self.config.distillation.top_k
+        is_sum = objectives.is_sum_over_samples(objective, mini, at_once, names, top_k)
+        if not is_sum or not at_once.any():
+            return self.backward_in_two_passes(mini, names, objective)
+
+        def micro_loss(rows: list[int], outputs: Tensors) -> Tensor:
+            loss, _ = objective(mini.select(rows).to(self.device), outputs)
+            return loss
+
+        def measure(chunk: Batch, outputs: Tensors) -> Tensors:
+            _, metrics = objective(chunk, outputs)
+            return metrics
+
+        outputs = self.run(mini, names, self.update_budget(mini), micro_loss, at_once)
+        if not at_once.all():
+            self.run_deferred(mini, ~at_once, outputs, objective, micro_loss)
+        metrics = objectives.metrics_in_chunks(measure, mini, outputs, algos.METRIC_REDUCTIONS)
+        return outputs, metrics
+
+    def run_deferred(
+        self, mini: Batch, rows: Tensor, outputs: Tensors, objective: Objective, loss: MicroLoss
+    ) -> None:
+        """Fill in the outputs of rows that should have no gradient, and check that they have none.
+
+        A term that a fork adds to the loss may give some a gradient. Those take a second pass.
+        """
+        names, budget = tuple(outputs), self.update_budget(mini)
+        for name, output in self.run(mini, names, budget, rows=rows).items():
+            outputs[name] += output
+        missed_rows = objectives.search_for_gradients(objective, mini, outputs, among=rows)
+        if missed_rows.any():
+            self.run(mini, names, budget, loss, missed_rows)
+
+    def backward_in_two_passes(
+        self, mini: Batch, names: tuple[str, ...], objective: Objective
+    ) -> tuple[Tensors, Tensors]:
+        """Do what `backward` does, for a loss that needs all of the mini-batch's outputs at once.
+
+        The first pass computes the outputs, and from them the loss's gradient at each output. By
+        the chain rule, the second can then backpropagate sum(output * that gradient) in any parts.
+        """
+        budget = self.update_budget(mini)
+        outputs = self.run(mini, names, budget)
+        gradients, metrics = objectives.output_gradients(objective, mini, outputs)
+
+        def micro_loss(rows: list[int], micro_outputs: Tensors) -> Tensor:
+            terms = []
+            for name, gradient in gradients.items():
+                terms.append((micro_outputs[name] * gradient[rows].to(self.device)).sum())
+            return torch.stack(terms).sum()
+
+        rows = objectives.has_gradient(gradients, mini)
+        if rows.any():
+            self.run(mini, names, budget, micro_loss, rows)
+        return outputs, metrics
 
     def optimizer_step(self, steps_done: int) -> dict[str, float]:
         """Set the learning rate, clip the gradient, and apply it unless it is not finite."""
@@ -441,6 +488,8 @@ class Learner(Worker, ABC):
         is_finite = math.isfinite(norm)  # all ranks have the same norm, so all decide alike
         if is_finite:
             interrupt.hold()  # the weights change now, so a signal must wait for the step's end
+            # A blank state was made for checkpoints to load into. If none did, the optimizer
+            # makes its own, which need not start from zeros.
             self.optimizer_state.drop_if_blank()
             self.optimizer.step()
             self.skipped_in_a_row.zero_()
@@ -512,6 +561,8 @@ class Actor(Learner):
             if self.is_fresh(batch).all():
                 batch, old_policy_metrics = self.with_old_policy(batch)
             else:
+                # `Trainer.step` runs that pass before any update. By now the weights have moved,
+                # and a pass would reset the clipping, so the engine's record stands in for it.
                 batch = replace(batch, old_log_probs=batch.rollout_log_probs)
         self.loss_generator = distributed.generator(self.config.trainer.seed, "loss", step)
         metrics = super().update(batch, step)
@@ -526,15 +577,15 @@ class Actor(Learner):
             needs.add("log_probs_at_top")
         names = tuple(name for name in algos.MODEL_OUTPUTS if name in needs)
 
-        outputs, metrics = self.backward(mini, names, objective, self.rows_with_gradient(mini))
+        outputs, metrics = self.backward(mini, names, objective, self.rows_at_once(mini))
         if is_first and mini.old_log_probs is None:  # no earlier pass has made this comparison
             metrics |= self.compare_with_engine(mini, outputs)
         return metrics
 
-    def rows_with_gradient(self, mini: Batch) -> Tensor:
-        """Return [B]: true where a sample can be backpropagated alone, and needs to be."""
+    def rows_at_once(self, mini: Batch) -> Tensor:
+        """Return [B]: true where a sample should have a gradient, and its own outputs decide it."""
         loss = algos.chosen_loss(self.config)
-        if loss.whole_batch:  # it needs every output before it has any gradient
+        if loss.whole_batch:  # it needs every output first, so every backward pass is deferred
             return torch.zeros(len(mini), dtype=torch.bool)
         rows = mini.mask.any(-1) & mini.loss_weights.any(-1)
         if loss.skippable:  # it has no gradient where the advantage is 0
@@ -545,6 +596,7 @@ class Actor(Learner):
         """Return false for one update on fresh samples, where the old policy is the current one."""
         if batch.old_log_probs is not None or self.config.algorithm.rollout_correction.bypass_mode:
             return False
+        # The settings would not tell the count, since a fork may cut mini-batches in its own way.
         has_several_updates = len(list(itertools.islice(self.mini_batches(batch), 2))) > 1
         return has_several_updates or not self.is_fresh(batch).all()
 
@@ -635,7 +687,7 @@ class Critic(Learner):
         def objective(batch: Batch, outputs: Tensors) -> tuple[Tensor, Tensors]:
             return algos.critic_loss(batch, outputs, self.config.critic)
 
-        _, metrics = self.backward(mini, ("values",), objective, rows=mini.mask.any(-1))
+        _, metrics = self.backward(mini, ("values",), objective, at_once=mini.mask.any(-1))
         return metrics
 
 

@@ -8,7 +8,7 @@ backward pass. A fork may add any term to the loss, so both are tested on the lo
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from picoverl.forward import packing
 if TYPE_CHECKING:
     from algos import Tensors
     from data import Batch
-    from workers import MicroLoss, Objective
+    from workers import Objective
 
 MIN_CHUNKS = 4  # a batch with fewer is measured all at once
 
@@ -37,11 +37,11 @@ def is_sum_over_samples(
         return True
     probe = batch.select(sorted({0, *with_gradient[:2], *with_gradient[-2:], len(batch) - 1}))
     outputs = _made_up_outputs(probe, names, top_k)
-    together, _ = _output_gradients(objective, probe, outputs)
+    together, _ = output_gradients(objective, probe, outputs)
 
     for start in (0, 1):
         half = list(range(start, len(probe), 2))
-        apart, _ = _output_gradients(objective, probe.select(half), _select(outputs, half))
+        apart, _ = output_gradients(objective, probe.select(half), _select(outputs, half))
         for name, gradient in apart.items():
             expected = together.get(name, torch.zeros_like(outputs[name]))[half]
             if not torch.allclose(gradient, expected, rtol=1e-4, atol=1e-10, equal_nan=True):
@@ -63,64 +63,22 @@ def _made_up_outputs(batch: Batch, names: Collection[str], top_k: int) -> Tensor
     return outputs
 
 
-class Review(NamedTuple):
-    metrics: Tensors
-    missed_rows: Tensor  # [B]; true where a sample has a gradient but has had no backward pass
-    # For a loss that may be no sum over samples: a micro-batch loss with the same gradient.
-    chain_rule: MicroLoss | None
-
-
-def review(
-    objective: Objective,
-    batch: Batch,
-    outputs: Tensors,
-    done_rows: Tensor,
-    reductions: Mapping[str, str],
-) -> Review:
-    """Evaluate the loss on the outputs of a whole mini-batch, and find the rows that were missed.
-
-    `done_rows` is true where a sample has been backpropagated. All ranks call this together.
-    """
-    if done_rows.any():  # then the loss is a sum over samples, and can be taken in chunks
-
-        def measure(chunk: Batch, chunk_outputs: Tensors) -> Tensors:
-            _, metrics = objective(chunk, chunk_outputs)
-            return metrics
-
-        metrics = metrics_in_chunks(measure, batch, outputs, reductions)
-        missed_rows = _search_for_gradients(objective, batch, outputs, among=~done_rows)
-        return Review(metrics, missed_rows, chain_rule=None)
-
-    gradients, metrics = _output_gradients(objective, batch, outputs)
-
-    def chain_rule(rows: list[int], micro_outputs: Tensors) -> Tensor:
-        """Return the sum of each output times the full loss's gradient at that output."""
-        terms = []
-        for name, gradient in gradients.items():
-            terms.append((micro_outputs[name] * gradient[rows].to(distributed.device())).sum())
-        return torch.stack(terms).sum()
-
-    return Review(metrics, _has_gradient(gradients, batch), chain_rule)
-
-
-def _search_for_gradients(
+def search_for_gradients(
     objective: Objective, batch: Batch, outputs: Tensors, among: Tensor
 ) -> Tensor:
     """Return [B]: true where a row of `among` has a gradient. The ranks share the work."""
-    if not among.any():
-        return among
     rows_per_chunk = distributed.row_chunks(batch.mask)[0].stop
     chunks = among.nonzero()[:, 0].split(rows_per_chunk)
     found = torch.zeros(len(batch), dtype=torch.int64)
     for index in distributed.share(len(chunks)):
         rows = chunks[index].tolist()
         chunk = batch.select(rows)
-        gradients, _ = _output_gradients(objective, chunk, _select(outputs, rows))
-        found[rows] = _has_gradient(gradients, chunk).long()
+        gradients, _ = output_gradients(objective, chunk, _select(outputs, rows))
+        found[rows] = has_gradient(gradients, chunk).long()
     return distributed.total(found).bool()
 
 
-def _output_gradients(
+def output_gradients(
     objective: Objective, batch: Batch, outputs: Tensors
 ) -> tuple[Tensors, Tensors]:
     """Return the loss's gradient at each model output that it reads, and the loss's metrics."""
@@ -132,7 +90,7 @@ def _output_gradients(
     return gradients, {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
 
 
-def _has_gradient(gradients: Tensors, batch: Batch) -> Tensor:
+def has_gradient(gradients: Tensors, batch: Batch) -> Tensor:
     """Return [B]: true where any token of the sample has a gradient other than 0."""
     is_token = batch.is_token()
     rows = torch.zeros(len(batch), dtype=torch.bool)

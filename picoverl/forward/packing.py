@@ -62,7 +62,6 @@ class Pack:
         self.responses = responses
         self.mesh = mesh or Mesh()
         self.sp_size = self.mesh.size("sp")
-        self.sp_rank = self.mesh.rank("sp")
 
         shifted_responses = []
         for prompt, response in zip(prompts, responses, strict=True):
@@ -82,7 +81,8 @@ class Pack:
 
         # Without sequence parallelism, this slice is the whole row.
         size = len(is_response) // self.sp_size
-        self.local_slice = local = slice(self.sp_rank * size, (self.sp_rank + 1) * size)
+        start = self.mesh.rank("sp") * size
+        self.local_slice = local = slice(start, start + size)
         self.targets_before = int(is_response[: local.start].sum())
         self.targets_after = int(is_response[local.stop :].sum())
         targets = targets[self.targets_before : len(targets) - self.targets_after]
