@@ -1,8 +1,8 @@
 """Prompts to responses, on vLLM or on the built-in engine.
 
 `Engine.generate` loads the trainer's weights before it samples, so an engine is never stale. Each
-sample has its own seed and is generated on one engine, so the samples do not depend on the number
-of ranks. Token ids go in and come out: nothing is decoded and encoded again.
+sample is generated on one engine, from a seed that depends only on its place in the batch, and not
+on the number of ranks. Token ids go in and come out: nothing is decoded and encoded again.
 
 Shapes are named in data.py.
 """
@@ -89,6 +89,7 @@ class Engine(ABC):
 
             return turn_loop.generate(self, prompts, sampling, seed, weights)
 
+        # The batch has a row for each sample, and each engine takes an equal range of the rows.
         rows = distributed.share(len(prompts) * sampling.n, self.tp_size)
         requests = []
         for row in rows:
@@ -110,7 +111,10 @@ class Engine(ABC):
 
     @contextmanager
     def awake(self, weights: Weights) -> Iterator[None]:
-        """Hold these weights inside the block, and sleep after it."""
+        """Hold these weights inside the block, and sleep after it.
+
+        An exception skips the sleep: the run is ending, and the engine may be in mid-step.
+        """
         self.load(checked_weights(self.meta_model, weights))
         yield
         self.sleep()
@@ -159,7 +163,7 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
     for row, response in responses.items():
         lengths[row] = len(response.ids)
         truncated[row] = response.truncated
-    distributed.total(lengths)
+    distributed.total(lengths)  # an all-reduce, in place
     distributed.total(truncated)
 
     is_token = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -169,15 +173,19 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
         ids[row, : len(response.ids)] = response.ids
         log_probs[row, : len(response.ids)] = response.log_probs
 
+    # These are all-reduces too, which send only the tokens and not the padding.
+    ids = distributed.gather_tokens(ids, is_token)
+    log_probs = distributed.gather_tokens(log_probs, is_token)
+
     group = torch.arange(size) // n
     return Batch(
         prompts=[prompts[slot] for slot in group.tolist()],
         group=group,
-        response_ids=distributed.gather_tokens(ids, is_token),
+        response_ids=ids,
         lengths=lengths,
         mask=is_token,
         truncated=truncated.bool(),
-        rollout_log_probs=distributed.gather_tokens(log_probs, is_token),
+        rollout_log_probs=log_probs,
     )
 
 
@@ -261,6 +269,7 @@ class VllmEngine(StreamingEngine):
         if self.is_asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
+        # vLLM's worker is in this process, so this is a plain call and nothing is pickled.
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if self.is_asleep:  # the KV cache wakes last, to leave room for the gathered tensors
             torch.cuda.empty_cache()
