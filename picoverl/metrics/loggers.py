@@ -100,11 +100,8 @@ class Console:
         for result in validation.results(metrics):
             text = f"{label}  {result.source}: {self._describe(result)}"
             if self.has_scores:
-                outcomes = []
-                for name, count in result.counts.items():
-                    if count:
-                        outcomes.append(f"{count} {name.replace('_', ' ')}")
-                text += "; " + ", ".join(outcomes)
+                outcomes = [f"{count} {name}" for name, count in result.counts.items() if count]
+                text += "; " + ", ".join(outcomes).replace("_", " ")
             self.say(text)
         if "val/loss" in metrics:
             self.say(f"{label}  validation loss: {metrics['val/loss']:.3f}")
@@ -194,10 +191,8 @@ class Wandb:
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         entries: dict[str, Any] = {"step": step, **metrics}
-        rows = []
-        for sample in samples:
-            rows.append([sample[name] for name in SAMPLE_FIELDS])
-        if rows:
+        if samples:
+            rows = [[sample["input"], sample["output"], sample["score"]] for sample in samples]
             entries["val/generations"] = self.make_table(columns=list(SAMPLE_FIELDS), data=rows)
         self.run.log(entries)
 

@@ -70,13 +70,8 @@ class Checkpoint:
             _check_sizes(path, manifest)
             if verify and manifest.get("sha256"):  # the first release wrote no checksums
                 _check_checksums(path, manifest)
-            return cls(
-                path=path,
-                progress=manifest["progress"],
-                settings=manifest["settings"],
-                roles=manifest["roles"],
-                launch=manifest["launch"],
-            )
+            progress, settings = manifest["progress"], manifest["settings"]
+            return cls(path, progress, settings, manifest["roles"], manifest["launch"])
         except (ValueError, KeyError, TypeError, AttributeError, OSError, SafetensorError) as error:
             raise _damaged(path, f"it cannot be read ({first_line(error)})") from None
 
@@ -188,10 +183,7 @@ def launch_id() -> str:
 
 def in_folder(folder: Path) -> list[Path]:
     """Return a run folder's checkpoints, oldest first."""
-    found = []
-    for path in folder.glob("global_step_*"):
-        if re.fullmatch(r"global_step_\d+", path.name):
-            found.append(path)
+    found = [path for path in folder.glob("*") if re.fullmatch(r"global_step_\d+", path.name)]
     return sorted(found, key=step_of)
 
 

@@ -86,14 +86,8 @@ def _ranks(setup: Setup, engine: str) -> Lines:
 def _models(setup: Setup) -> Lines:
     plan = setup.plan
     yield "Actor", setup.policy.path
-    if setup.critic:
-        yield "Critic", f"{setup.critic.path}, because {plan.critic}"
-    else:
-        yield "Critic", "none"
-    if plan.reference:
-        yield "Reference", f"a frozen actor, because {plan.reference}"
-    else:
-        yield "Reference", "none"
+    yield "Critic", f"{setup.critic.path}, because {plan.critic}" if setup.critic else "none"
+    yield "Reference", f"a frozen actor, because {plan.reference}" if plan.reference else "none"
     for key, teacher in setup.teachers.items():
         if len(setup.teachers) > 1:
             yield "Teacher", f"{teacher.path}, for {key}"

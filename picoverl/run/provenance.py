@@ -27,8 +27,8 @@ def running_code() -> Job:
     if loop_file:
         folder = Path(loop_file).resolve().parent
 
-    digests = checksums(folder, _python_files(folder, "*.py"))
-    for name, digest in checksums(package, _python_files(package, "**/*.py")).items():
+    digests = _digests(folder, "*.py")
+    for name, digest in _digests(package, "**/*.py").items():
         if not name.startswith("stages/"):  # an installed package holds the stage files there
             digests[f"picoverl/{name}"] = digest
     return {
@@ -39,12 +39,9 @@ def running_code() -> Job:
     }
 
 
-def _python_files(folder: Path, pattern: str) -> list[str]:
-    names = []
-    for path in folder.glob(pattern):
-        if path.is_file():  # an editor's lock file may be a link to nowhere
-            names.append(str(path.relative_to(folder)))
-    return sorted(names)
+def _digests(folder: Path, pattern: str) -> dict[str, str]:
+    paths = filter(Path.is_file, folder.glob(pattern))  # an editor's lock may be a link to nowhere
+    return checksums(folder, sorted(str(path.relative_to(folder)) for path in paths))
 
 
 def _git_commit(folder: Path) -> str | None:
@@ -88,10 +85,8 @@ def changes_since(checkpoint: Path) -> list[str]:
     if not jobs:  # an earlier release wrote it
         return []
     old, new = jobs[-1], running_code()
-    changed = []
-    for name in {*old["files"], *new["files"]}:
-        if old["files"].get(name) != new["files"].get(name):
-            changed.append(name)
+    all_names = {*old["files"], *new["files"]}
+    changed = [name for name in all_names if old["files"].get(name) != new["files"].get(name)]
     if not changed:
         return []
 
