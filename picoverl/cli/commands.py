@@ -4,11 +4,10 @@ import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Callable
 
 import tyro
 
-from picoverl.cli.fork import STAGES, enter_fork, fork
+from picoverl.cli.fork import STAGES, enter_fork
 from picoverl.errors import ConfigError, did_you_mean, exit_on_config_error
 
 COMMANDS = ("train", "eval", "serve", "doctor", "report", "export", "self-check", "fork")
@@ -41,29 +40,13 @@ def main() -> None:
             evaluate(arguments)
         elif name == "serve":
             serve(arguments)
+        elif name == "self-check":
+            tyro.cli(self_check, args=arguments, prog="picoverl self-check")
+        elif name in COMMANDS:  # each of the others is a function in a module of the same name
+            function = getattr(importlib.import_module(f"picoverl.cli.{name}"), name)
+            tyro.cli(function, args=arguments, prog=f"picoverl {name}")
         else:
-            tyro.cli(function_of(name), args=arguments, prog=f"picoverl {name}")
-
-
-def function_of(name: str) -> Callable[..., None]:
-    """Return the function whose parameters are this command's arguments."""
-    if name == "doctor":
-        from picoverl.cli.doctor import doctor
-
-        return doctor
-    if name == "report":
-        from picoverl.cli.report import report
-
-        return report
-    if name == "export":
-        from picoverl.cli.export import export
-
-        return export
-    if name == "fork":
-        return fork
-    if name == "self-check":
-        return self_check
-    raise ConfigError(f"There is no command {name}.{did_you_mean(name, COMMANDS)}\n{USAGE}")
+            raise ConfigError(f"There is no command {name}.{did_you_mean(name, COMMANDS)}\n{USAGE}")
 
 
 def train(arguments: list[str]) -> None:

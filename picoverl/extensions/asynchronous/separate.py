@@ -6,8 +6,6 @@ https://arxiv.org/abs/2410.18252
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -43,8 +41,11 @@ class SeparateAsyncTrainer(AsyncTrainer):
         # Repeat a checkpoint's unfinished job before the step takes its snapshot of the state. A
         # step that is rolled back then never needs the lagging weights, which it overwrites.
         if self.ahead and not self.remote.is_busy:
-            with self.using_lagging_weights():
+            self.swap_weights()
+            try:
                 self.start_job(*self.ahead)
+            finally:
+                self.swap_weights()
         super().take_step()
 
     def collect(self, drawn: int) -> tuple[Batch, int]:
@@ -101,15 +102,8 @@ class SeparateAsyncTrainer(AsyncTrainer):
                 weights[f"lagging/{name}"] = tensor
         return weights
 
-    @contextmanager
-    def using_lagging_weights(self) -> Iterator[None]:
-        self.swap_weights()
-        try:
-            yield
-        finally:
-            self.swap_weights()
-
     def swap_weights(self) -> None:
+        """Exchange the actor's weights with the lagging ones."""
         for name, tensor in self.live_weights().items():
             live, lagging = local(tensor), local(self.lagging_weights[name])
             previous = live.clone()
