@@ -10,6 +10,7 @@ import pytest
 import tiny
 from async_runs import COLOCATED, LONG, SEPARATE, V1, assert_replays_with_stale_tokens, resumed_from
 from conversations import KEY
+from engines import VLLM
 from hypothesis import given
 from hypothesis import strategies as st
 from replay import assert_replays
@@ -22,8 +23,6 @@ pytestmark = pytest.mark.device
 
 LIMIT = f"{V1}.sampler.max_off_policy"
 OFF_POLICY = "training/off_policy"
-VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
-    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 
 
 def variants(toy):
@@ -38,7 +37,10 @@ def variants(toy):
     }
 
 
-VARIANTS = ["grpo", "ppo", "lora, kl", "dynamic sampling", "corrected", "conversations"]
+VARIANTS = harness.cases(
+    ["grpo", "ppo", "lora, kl", "dynamic sampling", "corrected", "conversations"],
+    quick=["grpo", "ppo", "dynamic sampling", "conversations"],
+)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -214,8 +216,10 @@ def launch_and_resume(toy, ranks, jobs):
 
 
 @pytest.fixture(scope="module")
-def separate(toy):
-    jobs = {name: f"{job} {SEPARATE}" for name, job in variants(toy).items()}
+def separate(request, toy):
+    jobs = {"grpo": SEPARATE}
+    for name, changes in harness.selected(request, variants(toy)).items():
+        jobs[name] = f"{changes} {SEPARATE}"
     jobs["validated"] = f"{SEPARATE} data.val_files={toy.data} trainer.test_freq=1"
     return launch_and_resume(toy, 2, jobs)
 
@@ -253,7 +257,10 @@ def test_the_second_releases_checkpoint_resumes_with_its_groups_in_flight(second
 @pytest.mark.parametrize("engine", ["hf", "vllm"])
 @pytest.mark.parametrize(("mode", "ranks"), [("colocated", 1), ("colocated", 2), ("separate", 4)])
 def test_on_several_ranks_and_both_engines(toy, engine, mode, ranks):
-    changes = COLOCATED if mode == "colocated" else f"{SEPARATE} rollout.n_gpus_per_node=2"
+    if mode == "colocated":  # with one batch ahead, no conversation happens to be paused
+        changes = f"{COLOCATED} {V1}.colocate_async.num_warmup_batches=2"
+    else:
+        changes = f"{SEPARATE} rollout.n_gpus_per_node=2"
     if engine == "vllm":
         changes += f" {VLLM}"
     jobs = {name: f"{variants(toy)[name]} {changes}" for name in ("ppo", "conversations")}
