@@ -32,6 +32,11 @@ def own_file(tmp_path, text, line=""):
     return f"--config-path {tmp_path} --config-name mine {line}"
 
 
+def slow_but_first(cases):
+    """Mark all cases but the first as slow. tyro takes half a second for each line with a flag."""
+    return [cases[0], *(pytest.param(case, marks=pytest.mark.slow) for case in cases[1:])]
+
+
 def answer(line, capsys):
     with pytest.raises(SystemExit) as stop:
         load(line)
@@ -60,7 +65,9 @@ def test_the_demo_runs_only_without_data():
     assert (own.data.train_batch_size, own.data.val_files, own.rollout.n) == (1024, (), 1)
 
 
-@pytest.mark.parametrize("text", ["no", "0123", "2025_01_02", "12:30", "1e-6", "true", "1.10"])
+@pytest.mark.parametrize(
+    "text", slow_but_first(["0123", "no", "2025_01_02", "12:30", "1e-6", "true", "1.10"])
+)
 def test_text_stays_as_typed(tmp_path, text):
     lines = [f"trainer.experiment_name={text}", f"--trainer.experiment-name {text}"]
     for line in [*lines, own_file(tmp_path, f"trainer:\n  experiment_name: {text}\n")]:
@@ -70,7 +77,7 @@ def test_text_stays_as_typed(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["[INST]", "a, b=c", " padded ", "{{ x }}", "- it's", "~/x", "a\\nb"]
+    "text", slow_but_first(["[INST]", "a, b=c", " padded ", "{{ x }}", "- it's", "~/x", "a\\nb"])
 )
 def test_punctuation_stays_as_typed(text):
     assert load("", "--data.system-prompt", text).data.system_prompt == text
@@ -96,6 +103,8 @@ def test_an_override_that_loses_backslashes_says_so(capsys):
 @pytest.mark.slow
 def test_every_boolean_and_optional_can_be_undone(tmp_path):
     booleans = [key for key, setting in SETTINGS.items() if setting.accepts(bool)]
+    # These are refused unless model_engine names their section.
+    booleans = [key for key in booleans if not re.search("megatron|veomni|torchtitan", key)]
     optionals = [key for key, setting in SETTINGS.items() if setting.accepts(type(None))]
     saved = own_file(tmp_path, to_yaml(load(" ".join(f"--{key}" for key in booleans))))
     assert all(schema.settings(load(saved))[key].default is True for key in booleans)
@@ -155,7 +164,7 @@ def test_a_saved_config_loads_back_equal(tmp_path, recipe):
     )
     assert cfg.data.system_prompt == "None" and cfg.data.prompt_suffix == "cost: ${x}\nend"
     assert load(own_file(tmp_path, to_yaml(cfg))) == cfg
-    assert load(own_file(tmp_path, to_yaml(cfg), "--model-engine ddp")).model_engine == "ddp"
+    assert load(own_file(tmp_path, to_yaml(cfg), "model_engine=ddp")).model_engine == "ddp"
 
 
 @pytest.mark.parametrize(

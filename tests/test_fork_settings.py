@@ -79,21 +79,23 @@ def test_an_enum_has_its_help_and_is_stored(config_with, capsys, toy):
     assert (run.config["rollout"]["mine"], run.config["rollout"]["where"]) == ("green", "/a")
 
 
-@pytest.mark.parametrize("name", ["seed", "max_model_len", "repetition_penalty", "prompt_length"])
-def test_a_field_with_a_name_of_verls(config_with, capsys, name):
-    config = config_with(new_field(f"{name}: int = 1"))
-    for argument in (
-        f"rollout.{name}=7",
-        f"+actor_rollout_ref.rollout.{name}=7",
-        f"--rollout.{name}=7",
-    ):
-        made = config.from_command_line([argument, f"rollout.n=${{rollout.{name}}}"]).config
-        assert (getattr(made.rollout, name), made.rollout.n) == (7, 7)
+def test_a_field_with_a_name_of_verls(config_with, capsys):
+    names = ["seed", "max_model_len", "repetition_penalty", "prompt_length"]
+    config = config_with(*(new_field(f"{name}: int = 1") for name in names))
+    for form in ("rollout.{}=7", "+actor_rollout_ref.rollout.{}=7", "--rollout.{}=7"):
+        arguments = [form.format(name) for name in names]
+        references = ",".join(f"${{rollout.{name}}}" for name in names)
+        made = config.from_command_line(
+            [*arguments, f"global_profiler.steps=[{references}]"]
+        ).config
+        assert [getattr(made.rollout, name) for name in names] == [7] * 4
+        assert made.global_profiler.steps == (7,) * 4
         assert (made.trainer.seed, made.data.max_prompt_length) == (0, 64)
     assert capsys.readouterr().err == ""
-    with pytest.raises(SystemExit):
-        config.from_command_line([f"--explain=rollout.{name}"])
-    assert capsys.readouterr().out.startswith(f"rollout.{name} = 1")
+    for name in names:
+        with pytest.raises(SystemExit):
+            config.from_command_line([f"--explain=rollout.{name}"])
+        assert capsys.readouterr().out.startswith(f"rollout.{name} = 1")
 
 
 def test_a_mapping_with_a_name_of_verls(config_with):

@@ -60,15 +60,16 @@ def parse_command_line(
 
     `rename` returns our name for a key that is not one of ours, so that its type can be found.
     """
-    option_settings = schema.settings(Options)
-    known = schema.settings(defaults) | option_settings
+    settings, option_settings = schema.settings(defaults), schema.settings(Options)
+    known = settings | option_settings
     arguments = _split(argv, known)
-    # tyro cannot know verl's spellings, or the keys inside a dict setting.
-    known_flags = []
+    # tyro cannot know verl's spellings, or the keys inside a dict setting. It also takes half a
+    # second, which a command line with only overrides and options need not wait for.
+    setting_flags = []
     for words in arguments:
-        if _flag_key(words[0]) in known or words[0] in _HELP:
-            known_flags += words
-    parsed = _parse_with_tyro(known_flags, defaults)
+        if _flag_key(words[0]) in settings or words[0] in _HELP:
+            setting_flags += words
+    parsed = _parse_with_tyro(setting_flags, defaults)
 
     options, overrides = {}, []
     for words in arguments:
@@ -162,7 +163,7 @@ def _is_value(word: str) -> bool:
 def _parse_argument(
     words: list[str], known: dict[str, Setting], rename: Callable[[str], str]
 ) -> Override:
-    """Parse an override, or a flag that tyro does not know. The loader reports unknown keys."""
+    """Parse an override, or a flag that tyro was not given. The loader reports unknown keys."""
     where = " ".join(words)
     flag_key = _flag_key(words[0])
     if flag_key:
@@ -178,7 +179,7 @@ def _parse_argument(
 
 
 def _parse_with_tyro(words: list[str], defaults: Config) -> dict[str, Any]:
-    """Return the value of every setting and option after these flags. This also answers --help."""
+    """Return the value of every setting after these flags. This also answers --help."""
     if not words:
         return {}
     registry = ConstructorRegistry()
@@ -187,7 +188,7 @@ def _parse_with_tyro(words: list[str], defaults: Config) -> dict[str, Any]:
     root = type(defaults)
     both: Any = tuple[Annotated[Options, unprefixed], Annotated[root, unprefixed]]  # type: ignore[valid-type]
     with warnings.catch_warnings(action="ignore"):  # tyro objects to an interpolation as a default
-        options, config = tyro.cli(
+        _, config = tyro.cli(
             both,
             args=words,
             default=(Options(), defaults),
@@ -195,7 +196,7 @@ def _parse_with_tyro(words: list[str], defaults: Config) -> dict[str, Any]:
             registry=registry,
             config=(tyro.conf.FlagConversionOff, tyro.conf.AvoidSubcommands),
         )
-    return schema.values(config) | schema.values(options)
+    return schema.values(config)
 
 
 def _tyro_rule(field: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:

@@ -35,6 +35,7 @@ _SCALAR_NAMES = {bool: "true|false", int: "INT", float: "FLOAT", str: "TEXT", No
 # Each type of list that may be declared, and the class that is made for it.
 _LISTS = {tuple: tuple, list: list, set: set, frozenset: frozenset, abc.Sequence: tuple}
 _MAPPINGS = (dict, abc.Mapping)
+_type_hints = functools.cache(typing.get_type_hints)
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,10 @@ def settings(section: Any, prefix: str = "") -> dict[str, Setting]:
     """Return every setting under a config dataclass or an instance of one, by dotted key."""
     is_class = isinstance(section, type)
     cls = section if is_class else type(section)
+    kinds = field_types(cls)
     found: dict[str, Setting] = {}
     for field in dataclasses.fields(cls):
-        key, kind = prefix + field.name, field_types(cls)[field.name]
+        key, kind = prefix + field.name, kinds[field.name]
         value = _default(field) if is_class else getattr(section, field.name)
         if inner_class := _section_class(kind):
             if value == MISSING:  # the whole section is wired
@@ -125,7 +127,7 @@ def replaced(section: Any, changes: dict[str, Any]) -> Any:
 
 def build(cls: type[T], tree: dict[str, Any]) -> T:
     """Return the dataclass for a complete tree of parsed values."""
-    kinds = field_types(typing.cast(type, cls))
+    kinds = field_types(cls)
     return cls(**{name: build_field(kind, tree[name]) for name, kind in kinds.items()})
 
 
@@ -168,10 +170,9 @@ def limit_problems(config: Config) -> list[str]:
     return messages
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     """Return the declared type of each field, with what `Annotated` adds to it."""
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = _type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
