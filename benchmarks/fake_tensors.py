@@ -139,7 +139,7 @@ def measure(
                 actor.model(pack, ("log_probs", "entropy"))["log_probs"].sum().backward()
             actor.optimizer.step()
         peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    spare = memory.room_for_activations(setup, estimate) if fills else 0
+    spare = memory.spare_for_activations(setup, estimate) if fills else 0
     return held, peak, estimate.held + estimate.updating + spare
 
 

@@ -185,7 +185,7 @@ def test_the_built_in_engines_cache_grows_with_the_tokens(monkeypatch):
     decoder.start()
     for written, token in enumerate(ids[3:]):
         logits = decoder.advance(token[None])
-        capacity = max(keys.shape[2] for keys, _ in decoder.own_cache.values())
+        capacity = max(keys.shape[2] for keys, _ in decoder.response_cache.values())
         assert capacity <= 2 + 1.5 * written
     torch.testing.assert_close(logits[0], tiny.model()(ids[None]).logits[0, -1], atol=5e-5, rtol=0)
 

@@ -100,7 +100,7 @@ def test_with_more_room_less_is_recomputed_and_no_bit_changes(toy, monkeypatch):
             return metrics
 
         monkeypatch.setattr(workers.Actor, "update", counting)
-        monkeypatch.setattr(memory, "room_for_activations", lambda *_: room)
+        monkeypatch.setattr(memory, "spare_for_activations", lambda *_: room)
         return toy.train("trainer.total_training_steps=1").gradients()[0]
 
     flops = []

@@ -76,7 +76,9 @@ def _source_to_save(source: ModelSource, base: ModelSource, saved: Checkpoint) -
 
     if source.is_wrapped:
         stored = saved.reader().read_metadata().state_dict_metadata
-        if any(PREFIX + name not in stored for name, _ in source.whole().named_parameters()):
+        if any(
+            PREFIX + name not in stored for name, _ in source.empty_with_towers().named_parameters()
+        ):
             raise ConfigError(
                 f"--base: the vision tower is in no checkpoint, and {base.path} no longer holds "
                 "the model. Name the folder that does."

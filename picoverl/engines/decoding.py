@@ -100,7 +100,7 @@ class SharedPromptDecoder:
 
         # Each attention layer has a pair of keys and values for the prompts, and one for the rows.
         self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
-        self.own_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
+        self.response_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
         # Each recurrent layer has a state per prompt during the prefill, and then one per row.
         self.prompt_states: dict[nn.Module, dict[int, recurrent.State]] = {}
         self.states: dict[nn.Module, recurrent.State] = {}  # [R, ...]
@@ -167,7 +167,7 @@ class SharedPromptDecoder:
         from picoverl.extensions.media import inputs
 
         sequences = map(inputs.Sequence, layout.prompts, layout.row.places())
-        arguments, layout.pictures = inputs.for_row(self.model, ids, positions, sequences)
+        arguments, layout.image_numbers = inputs.for_row(self.model, ids, positions, sequences)
         for index, prompt in zip(layout.indices, layout.prompts, strict=True):
             self.first_positions[index] += inputs.shift_of(self.model, prompt)
         hidden: Tensor = self.model.get_decoder()(**arguments, use_cache=False, layout=layout)[0]
@@ -234,8 +234,8 @@ class SharedPromptDecoder:
 
     def _append_to_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store the newest token's key and value, and return those of the responses so far."""
-        if layer in self.own_cache:
-            keys, values = self.own_cache[layer]
+        if layer in self.response_cache:
+            keys, values = self.response_cache[layer]
         else:
             shape = (*k.shape[:2], min(FIRST_TOKENS, self.max_new_tokens))
             keys, values = k.new_empty(*shape, k.shape[3]), v.new_empty(*shape, v.shape[3])
@@ -243,7 +243,7 @@ class SharedPromptDecoder:
         if capacity < self.written:
             padding = (0, 0, 0, min(capacity // 2 + 1, self.max_new_tokens - capacity))
             keys, values = F.pad(keys, padding), F.pad(values, padding)
-        self.own_cache[layer] = [keys, values]
+        self.response_cache[layer] = [keys, values]
 
         keys, values = keys[:, :, : self.written], values[:, :, : self.written]
         keys[:, :, -1:] = k
@@ -285,7 +285,7 @@ class SharedPromptDecoder:
         count = int(is_live.sum())
         gaps = (~is_live[:count]).nonzero()[:, 0]
         moved = is_live[count:].nonzero()[:, 0] + count
-        for caches in self.own_cache.values():
+        for caches in self.response_cache.values():
             for index, cache in enumerate(caches):
                 cache[gaps, :, : self.written] = cache[moved, :, : self.written]
                 caches[index] = cache[:count]
@@ -312,7 +312,7 @@ class SharedPromptDecoder:
         for layer, (prompt_k, prompt_v) in self.prompt_cache.items():
             keys, values = prompt_k[index, :, -len(prompt) :], prompt_v[index, :, -len(prompt) :]
             if self.written:
-                response_k, response_v = self.own_cache[layer]
+                response_k, response_v = self.response_cache[layer]
                 keys = torch.cat([keys, response_k[row, :, : self.written]], 1)
                 values = torch.cat([values, response_v[row, :, : self.written]], 1)
             state[layer] = [keys, values]

@@ -86,7 +86,7 @@ def _linear_names(model: Any) -> tuple[str, ...]:
 
 def _require_all_names_to_match(policy: ModelSource, cfg: "ModelConfig") -> None:
     """Catch a mistyped module name. peft itself is content if any one name matches."""
-    adapted, with_towers = policy.empty_policy(), policy.whole()
+    adapted, with_towers = policy.empty_policy(), policy.empty_with_towers()
     modules = [*dict(with_towers.named_modules()), *dict(adapted.named_modules())]
     known = {name.rpartition(".")[2] for name in _linear_names(with_towers)}
     problems = Problems()

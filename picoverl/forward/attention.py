@@ -99,15 +99,15 @@ class PackedLayout:
     """Each segment attends to the keys of its prefixes, followed by its own.
 
     The cost is linear in the samples of a group, where one mask for the row would be quadratic.
-    `pictures` is for a model in which the tokens of an image all see each other: it numbers each
-    token's image from 1, and is 0 for text.
+    `image_numbers` is for a model in which the tokens of an image all see each other: it numbers
+    each token's image from 1, and is 0 for text.
 
     This is no dataclass because FSDP copies those, and the layers share what it caches.
     """
 
-    def __init__(self, segments: Sequence[Segment], pictures: Tensor | None = None) -> None:
+    def __init__(self, segments: Sequence[Segment], image_numbers: Tensor | None = None) -> None:
         self.segments = segments
-        self.pictures = pictures
+        self.image_numbers = image_numbers
         self.lengths = [segment.length for segment in segments]
         self.paths = [path_to(index, segments) for index in range(len(segments))]
         self.options_seen: set[AttentionOptions] = set()  # for the check at the start
@@ -119,7 +119,7 @@ class PackedLayout:
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
         self.options_seen.add(options._replace(sinks=None))
-        if has_varlen_kernel(q, v, options) and self.pictures is None:
+        if has_varlen_kernel(q, v, options) and self.image_numbers is None:
             return self._attend_with_varlen_kernel(q, k, v, options)
         return self._attend_with_masks(q, k, v, options)
 
@@ -217,8 +217,8 @@ class PackedLayout:
         """Return the call's additive mask [queries, keys], or None if it is simply causal."""
         queries = self._tokens_in(call.query_segments)
         images = None
-        if self.pictures is not None:
-            images = _concatenate(self.pictures.split(self.lengths), call.key_segments, dim=0)
+        if self.image_numbers is not None:
+            images = _concatenate(self.image_numbers.split(self.lengths), call.key_segments, dim=0)
             images_of_queries = images[len(images) - queries :, None]
         has_image = images is not None and bool(images_of_queries.any())
         if len(call.query_segments) == 1 and not has_image:

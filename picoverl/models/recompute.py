@@ -85,8 +85,8 @@ class Recomputation:
         self.block_count = len(blocks)
         self.can_keep_products = can_keep_products
         # run/memory.py sets these two once the models are loaded.
-        self.room = 0.0  # the bytes that the blocks may keep, besides their inputs
-        self.bytes_a_token = (1.0, 2.0)  # in one block: for its products, and for everything
+        self.budget_bytes = 0.0  # the bytes that the blocks may keep, besides their inputs
+        self.bytes_per_token = (1.0, 2.0)  # in one block: for its products, and for everything
         self.tokens = 0  # the micro-batch size to plan for; 0: that of each micro-batch
         for index, block in enumerate(blocks):
             place_from_end = len(blocks) - index
@@ -94,12 +94,12 @@ class Recomputation:
 
     def counts(self, tokens: int) -> tuple[float, float]:
         """Return how many of the last blocks keep everything, and how many at least products."""
-        product_bytes = tokens * self.bytes_a_token[0]
-        all_bytes = tokens * self.bytes_a_token[1]
+        product_bytes = tokens * self.bytes_per_token[0]
+        all_bytes = tokens * self.bytes_per_token[1]
         if not self.can_keep_products:
-            return self.room / all_bytes, 0
-        left_after_products = self.room - self.block_count * product_bytes
-        return left_after_products / (all_bytes - product_bytes), self.room / product_bytes
+            return self.budget_bytes / all_bytes, 0
+        left_after_products = self.budget_bytes - self.block_count * product_bytes
+        return left_after_products / (all_bytes - product_bytes), self.budget_bytes / product_bytes
 
     def _forward(
         self, place_from_end: int, forward: Callable[..., Any], *args: Any, **kwargs: Any

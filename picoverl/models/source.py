@@ -189,7 +189,7 @@ class ModelSource:
         """Build the model with its weights on the meta device, real buffers, and dropout off."""
         has_text_only_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if auto_class is AutoModelForCausalLM and (self.media or not has_text_only_class):
-            model = self.whole(dtype)
+            model = self.empty_with_towers(dtype)
         else:
             model = self._build(auto_class, dtype)
         if self.is_wrapped and self.media:
@@ -198,7 +198,7 @@ class ModelSource:
             wrappers.remove_towers(model)
         return model
 
-    def whole(self, dtype: torch.dtype = torch.float32) -> Any:
+    def empty_with_towers(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the empty language model, with its wrapper and towers if it has them."""
         if wrappers.is_for_audio(self.config):
             return self._build(AutoModelForMultimodalLM, dtype)
@@ -289,7 +289,7 @@ class ModelSource:
         adapter: dict[str, Tensor] | None = None,
     ) -> None:
         """Write a Hugging Face folder, with or without weights."""
-        model = self.whole(dtype)
+        model = self.empty_with_towers(dtype)
         model.config.architectures = [type(model).__name__]
         model.config.dtype = dtype
         if not type(model).__module__.startswith("transformers."):  # it came with its own code
@@ -320,7 +320,7 @@ class ModelSource:
         """
         original = self.original()
         if original is None:
-            model = self.whole()
+            model = self.empty_with_towers()
             return weight_files.as_stored(_without_tied_copies(weights, model), model)
         model = self.empty(AutoModelForCausalLM)
         return weight_files.replace_stored(

@@ -124,7 +124,7 @@ def _memory(setup: Setup, engine: str) -> Lines:
     estimate = memory.estimate(setup, engine)
     yield "Memory", str(estimate)
     model = setup.config.model
-    spare_gb = memory.room_for_activations(setup, estimate) / 1e9
+    spare_gb = memory.spare_for_activations(setup, estimate) / 1e9
     recomputes = model.enable_gradient_checkpointing and not model.enable_activation_offload
     if recomputes and spare_gb >= 0.1:
         yield "Spare", f"the update may fill {spare_gb:.1f} GB more, and so recompute less"

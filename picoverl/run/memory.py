@@ -90,7 +90,7 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
 # What the estimate is used for
 
 
-def room_for_activations(setup: Setup, need: Memory) -> float:
+def spare_for_activations(setup: Setup, need: Memory) -> float:
     """Return the memory that the update may use beyond its need, to recompute less."""
     if setup.on_gpu:
         return max(0.0, CARD_SHARE * card_bytes() - need.held - need.updating)
@@ -100,7 +100,7 @@ def room_for_activations(setup: Setup, need: Memory) -> float:
 
 def set_activation_budget(setup: Setup, actor: Actor, critic: Critic | None) -> None:
     """Tell the models how many activations they may keep. All ranks use the smallest budget."""
-    local_budget = room_for_activations(setup, estimate(setup))
+    local_budget = spare_for_activations(setup, estimate(setup))
     budget = min(distributed.gather_lists([local_budget]))
     _set_budget(setup, actor, setup.config.model, budget)
     if critic:
@@ -116,8 +116,8 @@ def _set_budget(
     products, everything = activations_per_token(text_config, learner.mesh.size("tp"))
     itemsize = _itemsize(setup)
     recomputation = learner.model.recomputation
-    recomputation.room = budget
-    recomputation.bytes_a_token = (itemsize * products, itemsize * everything)
+    recomputation.budget_bytes = budget
+    recomputation.bytes_per_token = (itemsize * products, itemsize * everything)
     if setup.config.layout(learner.role).expert_group_size > 1:
         # Ranks with different micro-batches run collectives inside a block. They must recompute
         # the same blocks, so they all plan for one size.

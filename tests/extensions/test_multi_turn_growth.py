@@ -13,7 +13,7 @@ from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 
 def test_a_huge_observation_is_never_tokenised_whole():
     chat, said = Chat(tiny.tokenizer(), [tiny.END], {}), [{"role": "user", "content": "x" * 10**6}]
-    assert 100 <= len(chat.ids_between(said, tiny.END, said, room=100)) < 10_000
+    assert 100 <= len(chat.ids_between(said, tiny.END, said, max_tokens=100)) < 10_000
 
 
 @pytest.mark.device

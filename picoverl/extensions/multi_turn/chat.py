@@ -106,12 +106,12 @@ class Chat:
         prompt: Messages,
         last_sampled: int,
         observations: Messages,
-        room: int = 2**30,
+        max_tokens: int = 2**30,
         called: Sequence[str] = (),
     ) -> list[int]:
         """Return the ids from the end of the model's turn to the start of its next one.
 
-        Text far beyond `room` tokens is not tokenised. `called` names the tools that were called.
+        Text far beyond `max_tokens` is not tokenised. `called` names the tools that were called.
         """
         if observations[0]["role"] == "tool" and not self.has_tool_role:
             replies = []
@@ -122,7 +122,7 @@ class Chat:
             called = ()
         text = self._text_after_turn(prompt, list(map(self._escaped, observations)), called)
 
-        limit = max(room, 1024)
+        limit = max(max_tokens, 1024)
         ids, _ = tokens.encode_enough(lambda size: self._encode(text[:size]), limit, len(text))
         if last_sampled in self.stop_ids:
             return self._without_turn_end(ids, last_sampled)
