@@ -5,6 +5,7 @@ exceptions are `picoverl.cli` and `picoverl.extensions`, which may import anythi
 """
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,10 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # Micro-batches differ in length, which would fragment a GPU's memory. torch reads either name.
 if "PYTORCH_ALLOC_CONF" not in os.environ:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+# If a fork has deleted its extensions, an editable install would silently supply the checkout's.
+if not Path(__file__).with_name("extensions").is_dir():
+    sys.modules["picoverl.extensions"] = None  # type: ignore[assignment]  # importing it now fails
 
 
 def train(settings: Mapping[str, Any]) -> Path:

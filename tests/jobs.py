@@ -1,6 +1,7 @@
 """The script that `harness.launch` starts. A job is a run's arguments, after an optional fault."""
 
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -37,10 +38,11 @@ def infinite_gradient_on_rank_one():
 
 @contextlib.contextmanager
 def loading_no_extension():
-    """An editable install could supply an extension that the copy under test lacks."""
+    """Check that the job ran the copy under test, which has no extensions."""
     yield
     assert Path(distributed.__file__).parents[1] == Path(workers.__file__).parent
-    assert [name for name in sys.modules if name.startswith("picoverl.extensions")] == []
+    with pytest.raises(ModuleNotFoundError):  # nor may an editable install supply them
+        importlib.import_module("picoverl.extensions.lora")
 
 
 def in_small_pieces():

@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT
 from packaging.requirements import Requirement
 
+from picoverl.cli import in_python
 from picoverl.cli.fork import MARKER, STAGE_FILES, enter_fork, fork
 from picoverl.errors import ConfigError
 
@@ -141,3 +142,18 @@ class TestWhereNoForkIsRun:
         (folder / STAGE_FILES[0]).unlink()
         enter_fork(["train"])
         assert capsys.readouterr().err == ""
+
+
+def test_a_program_in_a_fork_does_not_train_with_other_code(folder, monkeypatch):
+    monkeypatch.chdir(folder / "configs")
+    with pytest.raises(ConfigError, match="Set PYTHONPATH=.*my fork"):
+        in_python.train({"recipe": "missing"})
+
+
+def test_a_forks_deleted_extensions_do_not_come_from_the_install(toy, folder):
+    shutil.rmtree(folder / "picoverl/extensions")
+    settings = dict(word.split("=") for word in toy.arguments())
+    settings = {key: settings[key] for key in ("model.path", "data.train_files")}
+    program = f"import picoverl; picoverl.train({settings | {'model.lora_rank': 2}})"
+    result = harness.execute([sys.executable, "-c", program], cwd=folder)
+    assert "ModuleNotFoundError: import of picoverl.extensions halted" in result.stderr

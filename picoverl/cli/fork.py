@@ -128,6 +128,16 @@ def enter_fork(arguments: list[str]) -> None:
         )
 
 
+def refuse_other_fork() -> None:
+    """Raise if the working folder is in a fork that is not this code. A program cannot switch."""
+    folder = _enclosing_trainer()
+    if folder and (folder / MARKER).is_file() and folder.resolve() != STAGES.resolve():
+        raise ConfigError(
+            f"This program runs in the fork in {folder}, but has imported {PACKAGE}. Set "
+            f"PYTHONPATH={folder} to use the fork, or run the program outside it."
+        )
+
+
 def _enclosing_trainer() -> Path | None:
     """Return the nearest folder, from the working one upwards, that holds a copy of the trainer."""
     try:

@@ -14,13 +14,14 @@ from types import ModuleType
 from typing import Any
 
 import picoverl
-from picoverl.cli.fork import STAGE_MODULES, STAGES
+from picoverl.cli.fork import STAGE_MODULES, STAGES, refuse_other_fork
 
 EXTENSIONS = "picoverl.extensions"
 _our_modules: dict[str, ModuleType] = {}  # kept between runs, with what they have cached
 
 
 def train(settings: Mapping[str, Any]) -> Path:
+    refuse_other_fork()
     with stage_files() as train_ppo:
         return train_ppo.main(train_ppo.settings.from_dict(settings))
 
@@ -48,7 +49,9 @@ def stage_files() -> Iterator[Any]:
 def swap_modules(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
     """Replace the loaded stage files and extensions with these, and return the replaced ones."""
     replaced = {}
-    for name in list(sys.modules):
+    for name, module in list(sys.modules.items()):
+        if module is None:  # it blocks an import: see picoverl/__init__.py
+            continue
         if name in STAGE_MODULES or name == EXTENSIONS or name.startswith(f"{EXTENSIONS}."):
             replaced[name] = sys.modules.pop(name)
     sys.modules.update(modules)
