@@ -505,8 +505,9 @@ class EnvironmentConfig:
     """The Python file that defines the environment."""
     name: Annotated[str, only_if("path")] = "Environment"
     """The class. Its step(message) returns an observation, a reward, and whether it is done."""
-    call_reset: bool = False
-    """Call its reset before the first turn, and add any text from that to the prompt."""
+    call_reset: bool | None = None
+    """Call its reset before the first turn, and add any text from that to the prompt. null: if it
+    has one."""
 
 
 @dataclass(frozen=True)
@@ -531,8 +532,8 @@ class MultiTurnConfig:
     """Tokens in one turn of the model. A turn that is cut off there is still answered."""
     max_parallel_calls: Annotated[Count, HAS_TOOLS] = 1
     """Tool calls in one turn. Further ones get an error as their reply."""
-    max_tool_response_length: Annotated[Count, HAS_TOOLS] = 256
-    """The most characters in a tool's reply."""
+    max_tool_response_length: Annotated[Count | None, HAS_TOOLS] = None
+    """The most characters in a tool's reply. null: all that fit in the response."""
     tool_response_truncate_side: Annotated[Literal["left", "right", "middle"], HAS_TOOLS] = "middle"
     """Where to cut a longer reply."""
     timeout: Positive = 30.0
@@ -665,8 +666,9 @@ class DataConfig:
     """The column with the prompt: text, or a list of messages."""
     messages_key: str | None = None
     """A column of complete conversations. With it the run is SFT on the assistant's turns."""
-    continue_final_message: bool = False
-    """If a prompt's last message is the assistant's, have the model continue it."""
+    continue_final_message: bool | None = None
+    """If a prompt's last message is the assistant's, have the model continue it. false: a new turn
+    opens after it. null: such a prompt is refused."""
     answer_key: str = "reward_model.ground_truth"
     """The column with the right answer. A dot reaches into a nested column."""
     reward_fn_key: str = "data_source"
@@ -775,12 +777,15 @@ class RewardConfig:
     debugger or a scorer that uses the GPU needs."""
     timeout: Annotated[Positive, SCORER_CALLS, only_if("num_workers")] = 60.0
     """The time limit for scoring a sample, in seconds."""
-    timeout_score: Annotated[float, SCORER_CALLS, only_if("num_workers")] = 0.0
-    """The score of a sample that runs out of time."""
+    timeout_score: float | None = None
+    """The score of a sample whose scorer or environment runs out of time. null: the sample is left
+    out of the baseline and the loss."""
     max_retries: CountOrZero = 3
     """Retries of a call that raises, after pauses of 1, 2, 4... seconds."""
     error_score: float | None = None
-    """The score if every retry fails. null: the run saves and ends; under rate_limited, 0."""
+    """The score of a sample whose scorer fails on every retry, or whose environment raises. null: a
+    scorer's error ends the run, but under rate_limited, and for an environment, the sample is left
+    out of the baseline and the loss."""
     max_concurrent: Annotated[Count, CUSTOM_SCORER] = 64
     """The most calls of an async scorer in flight, over all ranks."""
     max_rpm: Annotated[Positive | None, CUSTOM_SCORER] = None
@@ -944,7 +949,7 @@ class StalenessConfig:
 
     max_off_policy_threshold: Count | None = 8
     """The most steps from a group's launch to its training, counting both. null: no limit."""
-    max_off_policy_strategy: Literal["drop", "wait"] = "drop"
+    max_off_policy_strategy: Literal["drop", "wait"] = "wait"
     """drop: a new prompt replaces a group past that limit. wait: the step waits for it."""
 
 
@@ -983,8 +988,8 @@ class TrainerConfig:
     """Validate the checkpoint that would be resumed, else hf/, else model.path; and stop."""
     metric_for_best_model: str | None = None
     """A validation metric. The model with its best value so far is kept in best/."""
-    greater_is_better: Annotated[bool, only_if("metric_for_best_model")] = True
-    """Whether a higher value of that metric is better."""
+    greater_is_better: Annotated[bool | None, only_if("metric_for_best_model")] = None
+    """Whether a higher value of that metric is better. null: as the metric's name implies."""
     project_name: str = "picoverl"
     """Part of the default run folder's name."""
     experiment_name: str = "run"

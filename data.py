@@ -84,6 +84,8 @@ class Batch:
     # From the scorer
     scores: Tensor = LATER  # [B]
     score_parts: dict[str, Tensor] = field(default_factory=dict)  # [B] each; NaN where absent
+    failure: list[str] | None = None  # [B]; "error" or "timeout" if scoring failed, else ""
+    scored: Tensor | None = None  # [B]; false after a failure for which the user set no score
     baseline_scores: Tensor = LATER  # [B]; the score of the prompt's greedy response
     # From the models, before the update; all [B, T]
     old_log_probs: Tensor = LATER
