@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from picoverl import distributed
+from picoverl import distributed, fingerprints
 from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
 from picoverl.models import weight_files
 from picoverl.models.source import ModelSource, reading
@@ -34,6 +34,8 @@ TRAINED = "default"
 INITIAL = "start"  # a frozen copy of a loaded adapter, which the reference uses
 
 FILE = "adapter_model.safetensors"
+FILE_NAMES = (FILE, "adapter_model.bin")
+BASE_FILE = "base_fingerprint.txt"  # of the weights that an exported adapter was trained on
 FILE_PREFIX = "base_model.model."
 # These options of peft's change the model in ways that `merged` cannot fold into its weights.
 _UNMERGEABLE = ("modules_to_save", "lora_bias", "layer_replication", "trainable_token_indices")
@@ -55,8 +57,11 @@ def with_adapter(policy: ModelSource, cfg: "ModelConfig") -> ModelSource:
     if cfg.lora_adapter_path:
         path = str(Path(cfg.lora_adapter_path).expanduser())
         with reading("model.lora_adapter_path", path):
-            policy = replace(policy, adapter=Adapter.read(path))
+            adapter = Adapter.read(path)
+        policy = replace(policy, adapter=adapter)
         policy.empty_policy()
+        if policy.is_downloaded:  # otherwise this waits until the weights are loaded
+            adapter.require_base(policy)
     else:
         policy = replace(policy, adapter=new_adapter(policy, cfg))
         _require_all_names_to_match(policy, cfg)
@@ -145,6 +150,29 @@ class Adapter:
         config.inference_mode = False
         return cls(config, path)
 
+    def fingerprint(self) -> str | None:
+        """Return the fingerprint of the initial weights and their scale. A new adapter has none."""
+        if not self.path:
+            return None
+        with reading("model.lora_adapter_path", self.path):
+            weights = fingerprints.of_weights(weight_files.files_at(self.path, FILE_NAMES))
+        config = self.config
+        scale = [float(config.lora_alpha), config.alpha_pattern or {}, bool(config.use_rslora)]
+        return fingerprints.of_values([weights, scale])
+
+    def require_base(self, base: ModelSource) -> None:
+        """Raise if the adapter's folder says that it was trained on other weights than these."""
+        # `save` needs it for a new adapter too, and by then the files may have been replaced.
+        fingerprint = base.fingerprint()
+        file = weight_files.find(self.path, BASE_FILE) if self.path else None
+        if file and file.read_text().strip() != fingerprint:
+            raise ConfigError(
+                f"model.lora_adapter_path: {self.path} was trained on other weights than those now "
+                f"at {base.path}. Set model.path to the model that was at "
+                f"{self.config.base_model_name_or_path} then. To put the adapter on other weights "
+                f"on purpose, delete its {BASE_FILE}."
+            )
+
     def add_to(self, model: Any) -> None:
         """Wrap the target layers of an empty model, and freeze all but the trained adapter."""
         key, names = "model.target_modules", [TRAINED]
@@ -186,15 +214,16 @@ class Adapter:
                 name = f"{module}.base_layer.{kind}"
             yield name, tensor
 
-    def save(self, folder: Path, base_path: str, weights: dict[str, Tensor] | None) -> None:
+    def save(self, folder: Path, base: ModelSource, weights: dict[str, Tensor] | None) -> None:
         """Write a folder for `PeftModel.from_pretrained`, with or without weights."""
         config = copy.deepcopy(self.config)
-        config.base_model_name_or_path = base_path
+        config.base_model_name_or_path = base.path
         config.inference_mode = True
         config.save_pretrained(str(folder))
         if weights:
             tensors = {_file_key(name): tensor.cpu() for name, tensor in weights.items()}
             save_file(tensors, folder / FILE)
+            (folder / BASE_FILE).write_text(base.fingerprint() + "\n")
 
 
 def _new_values(layers: dict[str, Any], seed: int) -> Weights:
@@ -210,7 +239,7 @@ def _new_values(layers: dict[str, Any], seed: int) -> Weights:
 
 def _stored_values(path: str, model: Any) -> Weights:
     """Yield a stored adapter's tensors twice: to be trained, and as the frozen copy."""
-    files = weight_files.readers(path, (FILE, "adapter_model.bin"))
+    files = weight_files.readers(path, FILE_NAMES)
     stored = {_unwrapped(key): read for key, read in files.items()}
     _, expected = split(model.state_dict())
     expected_keys = {_unwrapped(_file_key(name)) for name in expected}

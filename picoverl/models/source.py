@@ -27,6 +27,7 @@ from transformers import (
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.initialization import no_init_weights
 
+from picoverl import fingerprints
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import overrides, weight_files, wrappers
 from picoverl.models.weight_files import Weights
@@ -183,6 +184,33 @@ class ModelSource:
             per_token = self.cache_elements_per_token // config.num_hidden_layers
         return int(cached_tokens * per_token)
 
+    # Recognising it by its content
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Return whether the weights are on this machine, so that `fingerprint` fetches nothing."""
+        return weight_files.are_downloaded(self.path)
+
+    def fingerprint(self) -> str:
+        """Return the fingerprint of the stored weights, without any adapter.
+
+        It stays that of the first call, even if the files are replaced during a run.
+        """
+        return self._first_fingerprint
+
+    @functools.cached_property
+    def _first_fingerprint(self) -> str:
+        with reading(self.key, self.path):
+            return fingerprints.of_weights(weight_files.files_at(self.path))
+
+    def tokenizer_fingerprint(self) -> str:
+        """Return the fingerprint of what turns text into ids, without the chat template."""
+        return fingerprints.of_tokenizer(self.tokenizer)
+
+    def adapter_fingerprint(self) -> str | None:
+        """Return the fingerprint of the adapter at model.lora_adapter_path, if there is one."""
+        return self.adapter.fingerprint() if self.adapter else None
+
     # Empty models, and the weights that fill them
 
     def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
@@ -241,6 +269,7 @@ class ModelSource:
         """Yield the tensors that fill `empty_policy`. The seed initialises a new adapter."""
         weights = self.weights(AutoModelForCausalLM)
         if self.adapter:
+            self.adapter.require_base(self)
             return self.adapter.with_initial_values(self.empty_policy(), weights, seed)
         return weights
 
@@ -304,7 +333,7 @@ class ModelSource:
         if self.media and weights is None:
             (folder / WITH_TOWERS).touch()
         if self.adapter:
-            self.adapter.save(folder / "adapter", self.path, adapter)
+            self.adapter.save(folder / "adapter", self, adapter)
         self.tokenizer.save_pretrained(folder)
 
         generation_config = copy.deepcopy(self.generation_config)

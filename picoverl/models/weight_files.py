@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -25,6 +26,7 @@ from transformers.utils import cached_file
 Weights = Iterator[tuple[str, Tensor]]
 Readers = dict[str, Callable[[], Tensor]]  # a function that reads each tensor, by its stored key
 
+FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 FILE_BYTES = 2 * 10**9  # the size of an exported file, and so of the memory that an export takes
 
 
@@ -39,7 +41,7 @@ def find(path: str, name: str) -> Path | None:
 
 def stored_at(path: str) -> Readers:
     """Return a model's tensors. Any in MXFP4, such as gpt-oss's experts, are read unpacked."""
-    stored = readers(path, ("model.safetensors", "pytorch_model.bin"))
+    stored = readers(path)
     for key in list(stored):
         name = key.removesuffix("_blocks")
         if key.endswith("_blocks") and f"{name}_scales" in stored:
@@ -56,23 +58,44 @@ def stored_names(path: str) -> list[str]:
     return list(stored_at(path))
 
 
-def readers(path: str, names: tuple[str, ...]) -> Readers:
-    """Return the tensors of the first of these files that exists, whole or split with an index."""
+def files_at(path: str, names: tuple[str, ...] = FILE_NAMES) -> list[Path]:
+    """Return the first of these files that exists, or the parts that its index lists."""
     for name in names:
         file = find(path, name)
         if file:
-            return _file_readers(file)
+            return [file]
         index = find(path, f"{name}.index.json")
         if index is None:
             continue
-        found: Readers = {}
+        parts = []
         for part in sorted(set(json.loads(index.read_text())["weight_map"].values())):
             file = find(path, part)
             if file is None:
                 raise OSError(f"It has no {part}.")
-            found |= _file_readers(file)
-        return found
+            parts.append(file)
+        return parts
     raise OSError(f"It has no {names[0]}.")
+
+
+def are_downloaded(path: str) -> bool:
+    """Return whether a model's weights are in a local folder, or all in the hub's cache."""
+    try:
+        if not Path(path).is_dir():
+            config = try_to_load_from_cache(path, "config.json")
+            if not isinstance(config, str):
+                return False
+            path = str(Path(config).parent)
+        return bool(files_at(path))
+    except (OSError, ValueError):  # a file is missing, or this is not a valid id
+        return False
+
+
+def readers(path: str, names: tuple[str, ...] = FILE_NAMES) -> Readers:
+    """Return the tensors in `files_at(path, names)`."""
+    found: Readers = {}
+    for file in files_at(path, names):
+        found |= _file_readers(file)
+    return found
 
 
 def _file_readers(file: Path) -> Readers:
