@@ -7,6 +7,9 @@ SANDBOX_URL=http://localhost:8080/run_code torchrun train_ppo.py ... \\
 import os
 
 from picoverl.scoring.sandbox import run_code
+from picoverl.tools import BrokenToolError
+
+_URL = os.environ["SANDBOX_URL"]
 
 
 def python(code: str) -> str:
@@ -15,7 +18,10 @@ def python(code: str) -> str:
     Args:
         code: The program.
     """
-    run = run_code(os.environ["SANDBOX_URL"], code)
+    try:
+        run = run_code(_URL, code)
+    except (OSError, RuntimeError) as error:  # the service has failed, and not the program
+        raise BrokenToolError(error) from error
     if run["status"] != "Finished":
         return "Error: the program ran out of time."
     return (run.get("stdout") or "") + (run.get("stderr") or "")

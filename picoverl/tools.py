@@ -1,9 +1,14 @@
-"""The classes that a tool in verl's form is written with: see docs/multi-turn.md."""
+"""The classes that tools are written with: see docs/multi-turn.md."""
 
 import copy
 import uuid
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, final
+
+
+@final  # it is recognised by its name, which is all that comes back from a worker process
+class BrokenToolError(Exception):
+    """Raise this for a failure that is not the model's doing, so that its sample is not scored."""
 
 
 class OpenAIFunctionToolSchema(dict[str, Any]):

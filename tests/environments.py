@@ -32,3 +32,29 @@ class Demanding:
     def __init__(self, board): ...
 
     def step(self, message): ...
+
+
+class Rewarding:
+    def reset(self):
+        return " Go."
+
+    def step(self, message):
+        return "", 1.0, True
+
+    def get_reward(self):
+        return 10.0
+
+
+class Helped(Rewarding):
+    def get_reward(self, message):
+        return 10.0
+
+
+class Unreliable(Environment):
+    """Every step costs, so a failure that scored 0 would be the best sample of its group."""
+
+    def step(self, message):
+        observation, reward, is_done = super().step(message)
+        if self.state % 11 < 2:
+            raise OSError("the sandbox is down")
+        return observation, reward - 1, is_done

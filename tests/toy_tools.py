@@ -5,6 +5,8 @@ import threading
 import time
 from math import sqrt  # noqa: F401  # imported, so no tool
 
+from picoverl.tools import BrokenToolError
+
 _threads, _tasks = threading.Barrier(6), asyncio.Barrier(6)
 
 
@@ -26,6 +28,10 @@ def act(how: str):
     """
     if how == "raise":
         raise KeyError("its own mistake")
+    if how == "broken":
+        raise BrokenToolError("the service is down")
+    if how.startswith("long"):
+        return _long_text(int(how.split()[1]))
     if how == "exit":
         raise SystemExit(3)
     if how == "sleep":
@@ -45,3 +51,7 @@ async def _later(how):
     while how == "async loop":
         pass
     return {"did": how}
+
+
+def _long_text(length):
+    return ("abcdefghijklmnopqrstuvw" * (length // 23 + 1))[:length]

@@ -1,5 +1,6 @@
 """Conversations: tools, environments, turn boundaries and masks."""
 
+import re
 import shutil
 
 import harness
@@ -24,6 +25,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from replay import assert_replays
+from toy_tools import _long_text as long_text
 
 from examples.calculator import calculate
 from picoverl.errors import ConfigError
@@ -97,7 +99,9 @@ def test_a_reply_cannot_end_its_own_turn(play):
     ],
 )
 def test_a_failure_is_an_observation_and_is_counted(play, said, kind, words):
-    batch = play([said, call("act", how="async"), "Done."], f"{TOOLS} {KEY}.timeout=0.5")
+    changes = f"{TOOLS} {KEY}.timeout=0.5 {KEY}.max_parallel_calls=1"
+    batch = play([said, call("act", how="async"), "Done."], changes)
+    assert batch.failure == [""]
     assert words in heard(batch)[-2] and heard(batch)[-1] == '{"did": "async"}'
     assert {k: x for k, x in counts(batch).items() if k != "tool_calls"} == {kind: 1}
 
@@ -118,7 +122,64 @@ def test_the_calls_of_all_conversations_run_at_once(play, how):
 )
 def test_a_long_reply_is_shortened(play, side, reply):
     changes = f"{KEY}.max_tool_response_length=4 {KEY}.tool_response_truncate_side={side}"
-    assert heard(play([call("act", how="abcdefgh"), "."], f"{TOOLS} {changes}")) == [reply]
+    batch = play([call("act", how="abcdefgh"), call("act", how="abcd"), "."], f"{TOOLS} {changes}")
+    assert heard(batch) == [reply, "abcd"]
+    assert counts(batch) == {"tool_calls": 2, "shortened_replies": 1}
+
+
+def test_a_reply_that_fits_is_heard_whole(play):
+    batch = play([call("act", how="long 419"), "."], f"{TOOLS} data.max_response_length=1000")
+    assert heard(batch) == [long_text(419)] and counts(batch) == {"tool_calls": 1}
+    assert long_text(419) in play.words.decode(batch.response(0))
+
+
+@pytest.mark.parametrize(("changes", "reserve"), [("", 1 / 4), (f"{KEY}.max_turn_length=200", 0)])
+def test_replies_that_do_not_fit_are_cut_to_leave_room_for_an_answer(play, changes, reserve):
+    said = "".join(call("act", how=how) for how in ("long 3000000", "short", "long 5000"))
+    batch = play([said, "Done."], f"{TOOLS} data.max_response_length=2000 {changes}")
+    huge, short, long = heard(batch)
+    assert (
+        short == "short" and "(truncated)" in huge and huge in play.words.decode(batch.response(0))
+    )
+    assert long.startswith(long_text(300)) and long.endswith(long_text(5000)[-300:])
+    assert counts(batch) == {"tool_calls": 3, "shortened_replies": 2} and not batch.truncated
+
+    remaining = 2000 - len(play.words(said).input_ids) - 1
+    left_for_the_model = remaining - int((~batch.mask).sum())
+    assert 0 <= left_for_the_model - (reserve * remaining or 200) < 10
+
+
+def test_a_reply_within_a_stated_limit_is_not_cut_further(play):
+    batch = play(
+        [call("act", how="long 5000"), "."], f"{TOOLS} {KEY}.max_tool_response_length=9000"
+    )
+    assert batch.truncated and heard(batch) == [] and counts(batch) == {"tool_calls": 1}
+
+
+ONLY_THE_LAST_REPLY = CHATML.replace(
+    "{{ m.content }}", "{{ m.content if m.role != 'tool' or loop.last }}"
+)
+
+
+@pytest.mark.parametrize("template", [CHATML, ONLY_THE_LAST_REPLY], ids=["all", "last"])
+def test_all_calls_of_a_turn_are_made_and_heard(play, template):
+    said = "".join(call("add", a=7000, b=b) for b in range(20))
+    batch = play([said, "."], f"{TOOLS} data.max_response_length=2000", template)
+    assert counts(batch) == {"tool_calls": 20}
+    between = play.words.decode(batch.response_ids[~batch.mask])
+    assert re.findall(r"\d+", between) == [str(7000 + b) for b in range(20)]
+
+
+def test_the_mistakes_of_the_last_turn_are_counted(play):
+    said = f"<tool_call>[1]</tool_call>{call('sqrt', x=1)}"
+    batch = play([said], f"{TOOLS} {KEY}.max_assistant_turns=1")
+    assert counts(batch) == {"malformed_calls": 1, "unknown_tools": 1}
+
+
+def test_a_template_that_cannot_show_the_tools_is_refused(play):
+    no_system_role = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(ConfigError, match="would not be told of its tools"):
+        play([], template=no_system_role)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +208,7 @@ def test_a_rule_does_not_see_what_a_tool_said(play):
     assert play([echo, "#### 18"], rules, rows=rows).scores == 1
 
 
-def test_an_environment_needs_no_scorer_and_is_closed(play, tmp_path, capsys):
+def test_an_environment_needs_no_scorer_and_is_closed(play, tmp_path):
     def logged(how, more=""):
         rows = [tiny.row("Hi", how, extra_info={"log": str(tmp_path / "log")})]
         changes = f"""{GAME} {KEY}.environment.name=Logged {KEY}.max_assistant_turns=3
@@ -160,10 +221,8 @@ def test_an_environment_needs_no_scorer_and_is_closed(play, tmp_path, capsys):
     assert heard(batch, 0) == heard(batch, 1)  # a group shares its seed
     assert (tmp_path / "log").read_text() == "closed\n" * 4
     assert logged("play", TOOLS).scores.tolist() == [0.5, 0.5]  # the tool answers the first turn
-    assert counts(logged("raise")) == {"errors": 6}
-    assert capsys.readouterr().err.count("the sandbox is down") == 1
-    with pytest.raises(RuntimeError, match=r"row 1, step returned None"):
-        logged("nonsense")
+    assert logged("raise").failure == ["error"] * 2
+    assert (tmp_path / "log").read_text() == "closed\n" * 8
 
 
 @pytest.mark.parametrize(
@@ -191,7 +250,7 @@ def test_any_text_parses_to_calls_or_complaints(pieces):
 
 def test_all_calls_beyond_the_limit_get_one_reply(play):
     batch = play(["<tool_call>" * 5, "."], f"{TOOLS} {KEY}.max_parallel_calls=2")
-    assert len(heard(batch)) == 3 and counts(batch) == {"malformed_calls": 2, "surplus_calls": 1}
+    assert len(heard(batch)) == 3 and counts(batch) == {"malformed_calls": 2, "surplus_calls": 3}
 
 
 def test_the_calculator():
@@ -232,6 +291,13 @@ def test_verls_tool_classes(play, tmp_path, isolation):
     assert '"name": "lookup"' in play.words.decode(batch.prompts[0].ids)
 
 
+def test_a_tool_class_earns_its_reward_in_the_last_turn(play, tmp_path):
+    extra_info = {"tools_kwargs": {"lookup": {"create_kwargs": {"table": {"a": "found"}}}}}
+    changes = f"{tool_file(tmp_path)} {KEY}.max_assistant_turns=1"
+    batch = play([call("lookup", key="a")], changes, QWEN3, [tiny.row("Hi", extra_info=extra_info)])
+    assert batch.tool_rewards == [[0.25]] and counts(batch) == {"tool_calls": 1}
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -247,7 +313,7 @@ def test_a_bad_tool_file_is_refused(toy, tmp_path, changes, words):
         toy.prepare(tool_file(tmp_path, **changes))
 
 
-def environment(name, resets=True):
+def environment(name, resets="null"):
     key = f"{KEY}.environment"
     return f"{KEY}.enable=true {key}.path={USER_CODE} {key}.name={name} {key}.call_reset={resets}"
 
@@ -268,14 +334,23 @@ def test_an_environment_in_trls_form(play, isolation):
     play.setup.interaction.close()
 
 
-def test_reset_is_checked_and_is_not_called_unasked(toy, play, capsys):
-    with pytest.raises(RuntimeError, match="row 1, reset gave the samples of one group different"):
+def test_reset_is_checked_and_can_be_turned_off(play):
+    with pytest.raises(ConfigError, match="row 1, reset gave .* different .*call_reset=false"):
         play(["done"], environment("Fickle"), QWEN3, n=2)
-    with pytest.raises(ConfigError, match="reset takes target, which is no column"):
+    with pytest.raises(ConfigError, match="reset takes target, which is no column.*call_reset"):
         play([], environment("Counter"), QWEN3)
     batch = play(["1"] * 9, environment("Opened", False) + f" {KEY}.max_assistant_turns=1")
     assert batch.prompts[0].messages[0]["content"] == "Hi"
-    assert "only rollout.multi_turn.environment.call_reset calls" in capsys.readouterr().err
+
+
+def test_get_reward_beside_step_and_reset_is_never_guessed_at(play):
+    changes = f"{GAME} reward.custom_reward_function.path=null {KEY}.environment.name="
+    with pytest.raises(ConfigError, match="call_reset: Rewarding has reset, step and get_reward"):
+        play([], f"{changes}Rewarding")
+    assert play(["."], f"{changes}Rewarding {KEY}.environment.call_reset=true").scores == 11
+    assert play(["."], f"{changes}Rewarding {KEY}.environment.call_reset=false").scores == 1
+    helped = play(["."], f"{changes}Helped")
+    assert helped.scores == 1 and helped.prompts[0].messages[0]["content"] == "Hi Go."
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])

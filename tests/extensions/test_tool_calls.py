@@ -135,7 +135,7 @@ def test_a_reply_to_gpt_oss_names_its_tool(play):
     assert between == "<|start|>functions.add<|message|>42<|end|><|start|>assistant"
 
 
-def test_an_unknown_syntax_is_refused_and_the_setting_overrides_the_template(play, capsys):
+def test_an_unknown_syntax_is_refused_and_the_setting_overrides_the_template(play):
     pythonic = chatml("[{{ c.name }}(**{{ c.arguments }})]")
     with pytest.raises(ConfigError, match=f"{KEY}.format"):
         play([], template=pythonic)
@@ -144,8 +144,22 @@ def test_an_unknown_syntax_is_refused_and_the_setting_overrides_the_template(pla
             [written("glm", "add", a=19, b=23), "."], f"{TOOLS} {KEY}.format=glm", template
         )
         assert heard(batch) == ["42"]
-    assert "format is glm, but the chat template's is hermes" in capsys.readouterr().err
     assert SYNTAXES["glm"].form in play.words.decode(batch.prompts[0].ids)
+
+
+def test_a_call_as_the_template_teaches_it_is_made_whatever_the_setting(play):
+    script = [written(syntax, "add", a=19, b=23) for syntax in ("qwen3_coder", "hermes")]
+    batch = converse(play, "qwen3_coder", [*script, "."], f"{TOOLS} {KEY}.format=hermes")
+    assert heard(batch) == ["42", "42"]
+
+
+def test_any_syntax_is_read_if_the_template_teaches_none(play):
+    script = [written(syntax, "add", a=19, b=23) for syntax in SYNTAXES]
+    unclosed = call("add", a=19, b=23).removesuffix("</tool_call>")
+    script += [unclosed, written("llama3_json", "no_tool")]
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML
+    batch = play(script, template=template)
+    assert counts(batch) == {"tool_calls": len(SYNTAXES), "malformed_calls": 1}
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)

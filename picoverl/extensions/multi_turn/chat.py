@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from picoverl.errors import ConfigError, notice
+from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn import syntaxes
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
@@ -47,6 +47,8 @@ class Chat:
         shows_bare_reply = self._shows_role("tool")
         self.reply_needs_call = not shows_bare_reply and self._shows_role("tool", called=["tool"])
         self.has_tool_role = shows_bare_reply or self.reply_needs_call
+        called = ["tool", "tool"] if self.reply_needs_call else []
+        self.shows_several_replies = self._shows_role("tool", called, count=2)
 
         finished = self.render([_QUESTION, _SAMPLED_TURN], add_generation_prompt=False)
         self.turn_end_ids = self._encode(finished.partition(_MARKER)[2])
@@ -60,21 +62,21 @@ class Chat:
 
     # What the template can do
 
-    def _shows_role(self, role: str, called: Sequence[str] = ()) -> bool:
-        """Return whether the template writes a message of this role after the model's turn."""
-        observation = {"role": role, "content": _PROBE}
+    def _shows_role(self, role: str, called: Sequence[str] = (), count: int = 1) -> bool:
+        """Return whether the template writes `count` messages of this role after a model's turn."""
+        observations = [{"role": role, "content": _PROBE}] * count
         try:
-            return _PROBE in self._text_after_turn([_QUESTION], [observation], called)
+            return self._text_after_turn([_QUESTION], observations, called).count(_PROBE) >= count
         except ValueError:
             return False
 
     def shows_tools(self, schemas: list[Any]) -> bool:
         return self.render([_QUESTION], tools=schemas) != self.render([_QUESTION], tools=None)
 
-    def syntax(self, schemas: list[Any]) -> str | None:
-        """Return the syntax in which the template writes a call, or else describes one.
+    def syntax_names(self, schemas: list[Any]) -> list[str]:
+        """Return the syntaxes in which this template may lead the model to write a call.
 
-        Return None if it writes calls in a syntax that is not known.
+        There are none if it writes calls in a syntax that is not known.
         """
         example = syntaxes.ToolCall("probing", {"first": "one", "second": "two"})
         for arguments in (example.arguments, json.dumps(example.arguments)):  # templates differ
@@ -82,15 +84,16 @@ class Chat:
                 messages = [_QUESTION, _message_with_call(example.name, arguments)]
                 text = self.render(messages, tools=schemas, add_generation_prompt=False)
                 if example.name in text:
-                    return syntaxes.syntax_of(text.rpartition(_QUESTION["content"])[2], example)
+                    after_question = text.rpartition(_QUESTION["content"])[2]
+                    written = syntaxes.syntax_of(after_question, example)
+                    return [written] if written else []
 
         described = syntaxes.syntax_described_in(self.render([_QUESTION], tools=schemas))
-        if described is None and self.shows_tools(schemas):
-            notice(
-                "warning: the chat template lists tools, but shows no way to call one. Reading "
-                "calls as hermes, unless rollout.multi_turn.format names another syntax."
-            )
-        return described or "hermes"
+        if described:
+            return [described]
+        if not self.shows_tools(schemas):
+            return ["hermes"]  # the template is extended to describe it
+        return ["hermes", *syntaxes.SYNTAXES]  # the model is not told, and uses the one it knows
 
     # Between text and tokens
 
@@ -118,6 +121,9 @@ class Chat:
             for message in observations:
                 replies.append(f"<tool_response>\n{message['content']}\n</tool_response>")
             observations = [{"role": "user", "content": "\n".join(replies)}]
+        elif len(observations) > 1 and not self.shows_several_replies:
+            replies = [message["content"] for message in observations]
+            observations = [{"role": "tool", "content": "\n".join(replies)}]
         if not self.reply_needs_call:
             called = ()
         text = self._text_after_turn(prompt, list(map(self._escaped, observations)), called)
@@ -138,8 +144,8 @@ class Chat:
             return self.render([*prompt, _SAMPLED_TURN, *observations]).partition(_MARKER)[2]
 
         messages = [*prompt, _message_with_call(called[0], {"sampled": _MARKER})]
-        for message in observations:
-            messages.append(message | {"name": called[0], "tool_call_id": _CALL_ID})
+        for message, name in zip(observations, called, strict=False):
+            messages.append(message | {"name": name, "tool_call_id": _CALL_ID})
         text = self.render(messages).partition(_MARKER)[2]
         # Skip the rest of the made-up call, which ends at the first stop token.
         end_of_call = len(text)

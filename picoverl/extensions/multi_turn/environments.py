@@ -5,18 +5,14 @@ import functools
 import inspect
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from config import EnvironmentConfig
 from picoverl import user_code
-from picoverl.errors import ConfigError, did_you_mean, notice
+from picoverl.errors import ConfigError, did_you_mean
 from picoverl.extensions.multi_turn import tools
-from picoverl.extensions.multi_turn.isolation import (
-    EnvironmentProxy,
-    Function,
-    InProcesses,
-    Isolation,
-)
+from picoverl.extensions.multi_turn.isolation import EnvironmentProxy, InProcesses, Isolation
 from picoverl.runner.calls import Outcome
 
 if TYPE_CHECKING:
@@ -25,6 +21,15 @@ if TYPE_CHECKING:
 KEY = "rollout.multi_turn.environment"
 INPUTS = ("data_source", "ground_truth", "extra_info", "messages", "seed")  # `__init__` takes any
 _NOT_TOOLS = ("reset", "get_reward", "close")
+RESET_ADVICE = f"If reset is not meant to be called, set {KEY}.call_reset=false."
+
+
+class SampleFailed(Exception):
+    """A call has failed without which a conversation cannot be scored."""
+
+    def __init__(self, name: str, outcome: Outcome) -> None:
+        self.name = name  # of the method or the tool
+        self.outcome = outcome
 
 
 class Environments:
@@ -49,10 +54,10 @@ class Environments:
         for name, method in inspect.getmembers(user_class, inspect.isroutine):
             if not name.startswith("_"):
                 self.methods[name] = method
-        self.calls_reset = cfg.call_reset
+        self.calls_reset = "reset" in self.methods if cfg.call_reset is None else cfg.call_reset
         self.has_step = "step" in self.methods
         # In a class with a step, get_reward may be just a helper of that step.
-        may_ask_for_reward = self.calls_reset or not self.has_step
+        may_ask_for_reward = bool(cfg.call_reset) or not self.has_step
         self.calls_get_reward = may_ask_for_reward and "get_reward" in self.methods
         self.action_names = ["step"]  # the methods that the model's turns lead to
         if not self.has_step:
@@ -73,8 +78,15 @@ class Environments:
                 f"{KEY}.name: {name} does not fit: {error}. It must be a class, and may take "
                 f"any of {', '.join(INPUTS)}."
             ) from None
-        if "reset" in self.methods and not self.calls_reset:
-            notice(f"warning: {name} has a reset, which only {KEY}.call_reset calls.")
+        if self.calls_reset and "get_reward" in self.methods and not self.calls_get_reward:
+            takes_only_self = len(user_code.required_names(self.methods["get_reward"])) <= 1
+            if takes_only_self:
+                raise ConfigError(
+                    f"{KEY}.call_reset: {name} has reset, step and get_reward. Set it to true to "
+                    "have reset called and the result of get_reward added to those of step, or to "
+                    "false for neither. If get_reward is a helper, start its name with an "
+                    "underscore."
+                )
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Note the data's columns, and raise if `reset` needs an argument that none supplies."""
@@ -86,7 +98,7 @@ class Environments:
             if name not in known:
                 raise ConfigError(
                     f"{KEY}: reset takes {name}, which is no column."
-                    f"{did_you_mean(name, known)} It may take {', '.join(known)}."
+                    f"{did_you_mean(name, known)} It may take {', '.join(known)}. {RESET_ADVICE}"
                 )
 
     def tools(self) -> list[tools.Tool]:
@@ -99,33 +111,33 @@ class Environments:
             found.append(tools.Tool("method", KEY, tools.schema_of(KEY, method), method))
         return found
 
-    # The life of an instance
+    # The life of an instance. Up to `close`, each of these may raise SampleFailed.
 
     def open(self, dialogue: "Dialogue") -> str:
         """Make the dialogue's instance if it has none, and return the text from its `reset`."""
         if dialogue.key in self.instances:
             return dialogue.opening
-        if dialogue.history:
-            self._restore(dialogue)
-            return dialogue.opening
+        reply = self._restore(dialogue) if dialogue.history else self._start(dialogue)
+        text = "" if reply is None else user_code.as_text(reply)
+        if dialogue.messages and text != dialogue.opening:  # the model has been shown another game
+            error = ValueError("it gave another text after the resume than before")
+            raise SampleFailed("reset", Outcome(error=error))
+        return text
 
+    def _start(self, dialogue: "Dialogue") -> Any:
+        """Make a new instance, and return the result of its `reset`."""
         inputs = self._inputs(dialogue)
         init_arguments = {name: copy.deepcopy(inputs[name]) for name in self.init_names}
         self._make(dialogue, init_arguments)
         dialogue.history.append(("__init__", [], init_arguments))
         if not self.calls_reset:
-            return ""
+            return None
 
         reset_arguments = {}
         for name in user_code.accepted_names(self.methods["reset"], inputs):
             if name != "self":  # a column may have this name
                 reset_arguments[name] = copy.deepcopy(inputs[name])
-        dialogue.history.append(("reset", [], reset_arguments))
-        reset = self._bound(dialogue, "reset", [], reset_arguments)
-        text = self._run_or_raise(dialogue, reset, f"The reset of {KEY}")
-        if text is None:
-            return ""
-        return user_code.as_text(text)
+        return self.act(dialogue, "reset", **reset_arguments).value
 
     def _inputs(self, dialogue: "Dialogue") -> dict[str, Any]:
         """Return all that the instance may ask for. A column that its row lacks is None."""
@@ -142,35 +154,44 @@ class Environments:
 
     def _make(self, dialogue: "Dialogue", arguments: dict[str, Any]) -> None:
         make = functools.partial(self.make_instance, **copy.deepcopy(arguments))
-        self.instances[dialogue.key] = self._run_or_raise(dialogue, make, f"Making {KEY}")
+        outcome = self.isolation.run_method(dialogue.key, make, on_event_loop=self.is_async)
+        if outcome.error:
+            raise SampleFailed("__init__", outcome)
+        self.instances[dialogue.key] = outcome.value
         dialogue.environment = True
 
-    def _restore(self, dialogue: "Dialogue") -> None:
-        """Rebuild the instance of a dialogue from a checkpoint, by repeating its calls."""
+    def _restore(self, dialogue: "Dialogue") -> Any:
+        """Repeat the calls of a dialogue from a checkpoint, and return the result of `reset`."""
         (_, _, init_arguments), *calls = dialogue.history
         self._make(dialogue, init_arguments)
+        results = {}
         for name, args, kwargs in calls:
-            method = self._bound(dialogue, name, args, kwargs)
-            self.isolation.run_method(dialogue.key, method, self.is_async and name == "reset")
+            results[name] = self._call(dialogue, name, args, kwargs).value
+        return results.get("reset")
 
     def act(self, dialogue: "Dialogue", name: str, /, *args: Any, **kwargs: Any) -> Outcome:
-        """Call `step`, or a method that is a tool, and record the call."""
+        """Call a method that may change the instance, and record the call."""
         dialogue.history.append((name, list(args), kwargs))
-        method = self._bound(dialogue, name, list(args), kwargs)
-        return self.isolation.run_method(dialogue.key, method)
+        return self._call(dialogue, name, list(args), kwargs)
+
+    def step(self, dialogue: "Dialogue", message: str) -> tuple[str, float, bool]:
+        """Return the observation, the reward, and whether the conversation is done."""
+        result = self.act(dialogue, "step", message).value
+        with suppress(TypeError, ValueError, OverflowError):
+            observation, reward, is_done = result
+            if math.isfinite(reward):
+                return user_code.as_text(observation), float(reward), bool(is_done)
+        raise _unusable("step", result, "(observation, reward, done), with a finite reward")
 
     def final_reward(self, dialogue: "Dialogue") -> float:
         """Return the result of `get_reward`, or 0 if that is not to be called."""
-        if not self.calls_get_reward or dialogue.is_lost:
+        if not self.calls_get_reward:
             return 0.0
-        get_reward = self._bound(dialogue, "get_reward", [], {})
-        reward = self._run_or_raise(dialogue, get_reward, f"The get_reward of {KEY}")
-        if not (hasattr(reward, "__float__") and math.isfinite(reward)):
-            raise RuntimeError(
-                f"{KEY}: on {dialogue.prompt.origin}, get_reward returned {reward!r}. "
-                "Return a finite number."
-            )
-        return float(reward)
+        reward = self._call(dialogue, "get_reward", [], {}).value
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(reward):
+                return float(reward)
+        raise _unusable("get_reward", reward, "a finite number")
 
     def close(self, key: str, is_lost: bool) -> Outcome:
         """Forget an instance, and call its `close` unless its process has died."""
@@ -179,16 +200,21 @@ class Environments:
             return Outcome()
         return self.isolation.run_method(key, instance.close, on_event_loop=self.is_async)
 
-    def _bound(
+    def _call(
         self, dialogue: "Dialogue", name: str, args: list[Any], kwargs: dict[str, Any]
-    ) -> Function:
-        """Bind a method to a copy of its arguments, so that it cannot change the history."""
+    ) -> Outcome:
+        """Call a method. Only one that is a tool may fail, and only if the instance survives."""
         method = getattr(self.instances[dialogue.key], name)
-        return functools.partial(method, *args, **copy.deepcopy(kwargs))
+        kwargs = copy.deepcopy(kwargs)  # so that the method cannot change the history
+        bound = functools.partial(method, *args, **kwargs)
+        on_event_loop = self.is_async and name not in self.action_names
+        outcome = self.isolation.run_method(dialogue.key, bound, on_event_loop)
+        is_tool = name in self.action_names and not self.has_step
+        if outcome.error and (not is_tool or self.isolation.has_killed_worker(outcome)):
+            raise SampleFailed(name, outcome)
+        return outcome
 
-    def _run_or_raise(self, dialogue: "Dialogue", function: Function, what: str) -> Any:
-        """Make a call without which there is no sample, so that its failure ends the run."""
-        outcome = self.isolation.run_method(dialogue.key, function, on_event_loop=self.is_async)
-        if outcome.error:
-            raise RuntimeError(f"{what} failed on {dialogue.prompt.origin}.") from outcome.error
-        return outcome.value
+
+def _unusable(name: str, result: Any, expected: str) -> SampleFailed:
+    error = ValueError(f"{name} returned {repr(result)[:200]}. Return {expected}.")
+    return SampleFailed(name, Outcome(error=error))

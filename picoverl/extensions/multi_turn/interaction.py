@@ -1,14 +1,18 @@
 """Answers the model's turns: tools answer a turn that calls them, and the environment any other.
 
 Each turn is answered in a thread of its own, so that turn_loop.py can go on generating.
+
+A tool's error is an observation for the model. A failure of the environment ends the conversation
+and marks it as failed, since its reward would then say nothing about what the model did.
 """
 
 import copy
 import functools
 import math
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,20 +20,36 @@ import torch
 
 from config import Config
 from data import Prompt
-from picoverl.errors import ConfigError, notice, say
+from picoverl.errors import ConfigError, say, say_traceback
 from picoverl.extensions.multi_turn import isolation, syntaxes, tool_classes, tools
 from picoverl.extensions.multi_turn.chat import Chat
-from picoverl.extensions.multi_turn.environments import KEY, Environments
-from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, ToolCall
+from picoverl.extensions.multi_turn.environments import (
+    KEY,
+    RESET_ADVICE,
+    Environments,
+    SampleFailed,
+)
+from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
 from picoverl.prompts.tokens import Messages
 from picoverl.runner.calls import Outcome
-from picoverl.runner.pool import CallError, Crash
+from picoverl.runner.pool import CallError
 from picoverl.runner.threads import MAX_THREADS, Executor
+from picoverl.tools import BrokenToolError
 from picoverl.user_code import as_text
 
-COUNTS = ("tool_calls", "malformed_calls", "unknown_tools", "surplus_calls", "errors", "timeouts")
+COUNTS = (
+    "tool_calls",
+    "malformed_calls",
+    "unknown_tools",
+    "surplus_calls",
+    "shortened_replies",
+    "errors",
+    "timeouts",
+)
+CALLS_AT_ONCE = 16  # of one turn, if no setting limits them. A model that loops writes hundreds
+MAX_CHARACTERS_PER_TOKEN = 16  # on average, in a reply that has to be cut
 
 Observation = list[int] | None  # the token ids that follow a turn; None ends the conversation
 
@@ -53,6 +73,8 @@ class Dialogue:
     is_lost: bool = False  # whether the process that held its environment has died
     last_heard: list[int] = field(default_factory=list)  # the ids of the latest observation
     called: list[str] = field(default_factory=list)  # the tools that the latest turn has called
+    failure: str = ""  # "error" or "timeout", if the sample cannot be scored
+    error: str = ""  # the reason for that
 
     def totals(self) -> dict[str, float]:
         """Return the reward and the counts, for the batch."""
@@ -79,7 +101,7 @@ class Interaction:
         max_answers = cfg.max_user_turns or math.inf
         self.max_turns = min(cfg.max_assistant_turns or math.inf, max_answers + 1)
         self.turn_threads = Executor(MAX_THREADS)
-        self.errors_shown: set[str] = set()  # by their class's name
+        self.errors_shown: set[tuple[str, str]] = set()  # by their effect and their class's name
 
         self.isolation: isolation.Isolation = isolation.InThreads(cfg.timeout)
         if cfg.isolation == "process":
@@ -95,10 +117,9 @@ class Interaction:
         tokenizer = policy.tokenizer
         self.chat = Chat(tokenizer, policy.stop_ids, config.data.apply_chat_template_kwargs)
         if self.tools:
-            self.syntax = SYNTAXES[self._syntax_name()]
+            self.syntaxes = self._choose_syntaxes()
             if not self.chat.shows_tools(self.schemas):
-                template = tokenizer.get_chat_template()
-                tokenizer.chat_template = tools.with_tools_in_system_message(template, self.syntax)
+                self._extend_template()
 
     def _load_tools(self) -> dict[str, tools.Tool]:
         found = []
@@ -118,22 +139,36 @@ class Interaction:
             by_name[tool.name] = tool
         return by_name
 
-    def _syntax_name(self) -> str:
-        """Return the syntax that the format setting names, or else that of the chat template."""
-        key, chosen = "rollout.multi_turn.format", self.cfg.format
-        detected = self.chat.syntax(self.schemas)
-        if chosen != "auto":
-            if chosen != detected and self.chat.shows_tools(self.schemas):
-                other = detected or "another"
-                notice(f"warning: {key} is {chosen}, but the chat template's is {other}.")
-            return chosen
-        if detected is None:
+    def _choose_syntaxes(self) -> list[Syntax]:
+        """Return the syntax that the format setting names, and then those of the chat template.
+
+        A model that does as its template tells it is thus never ignored.
+        """
+        names = self.chat.syntax_names(self.schemas)
+        if self.cfg.format != "auto":
+            if not self.chat.shows_tools(self.schemas):
+                names = []  # the model is told of the named syntax alone
+            names.insert(0, self.cfg.format)
+        if not names:
             raise ConfigError(
-                f"{key}: the chat template writes a tool call in a syntax that is none of "
-                f"{', '.join(SYNTAXES)}. Set model.custom_chat_template to one that does, "
-                "or name the syntax that your prompt asks for."
+                "rollout.multi_turn.format: the chat template writes a tool call in a syntax that "
+                f"is none of {', '.join(SYNTAXES)}. Set model.custom_chat_template to one that "
+                "does, or name the syntax that your prompt asks for."
             )
-        return detected
+        return [SYNTAXES[name] for name in dict.fromkeys(names)]
+
+    def _extend_template(self) -> None:
+        """Make a chat template that ignores tools describe them in its system message."""
+        tokenizer = self.chat.tokenizer
+        template = tokenizer.get_chat_template()
+        tokenizer.chat_template = tools.with_tools_in_system_message(template, self.syntaxes[0])
+        with suppress(ValueError):
+            if self.chat.shows_tools(self.schemas):
+                return
+        raise ConfigError(
+            "rollout.multi_turn: the chat template writes neither tools nor a system message, so "
+            "the model would not be told of its tools. Set model.custom_chat_template."
+        )
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Raise if the environment needs a column that the data lacks."""
@@ -144,16 +179,24 @@ class Interaction:
 
     def open(self, dialogues: Sequence[Dialogue]) -> list[str]:
         """Make and reset the dialogues' environments, and return the text from each `reset`."""
-        assert self.environments
-        futures = []
-        for dialogue in dialogues:
-            futures.append(self.turn_threads.submit(self.environments.open, dialogue))
+        futures = [self.turn_threads.submit(self._open, dialogue) for dialogue in dialogues]
         return [future.result() for future in futures]
+
+    def _open(self, dialogue: Dialogue) -> str:
+        with self._recording_failure(dialogue):
+            if self.environments and not dialogue.failure:
+                return self.environments.open(dialogue)
+        return ""
 
     def add_opening(self, dialogue: Dialogue, text: str) -> None:
         """Append text to the last user message of a dialogue's prompt, and tokenise it again."""
         if not text:
             return
+        if dialogue.prompt.ids.min() < 0:
+            raise ConfigError(
+                f"{dialogue.prompt.origin}: the text of {KEY}'s reset cannot be added to a prompt "
+                f"with media. Have it return None. {RESET_ADVICE}"
+            )
         messages = copy.deepcopy(dialogue.prompt.messages)
         user_messages = [message for message in messages if message["role"] == "user"]
         last_message = (user_messages or messages)[-1]
@@ -165,7 +208,7 @@ class Interaction:
         if len(ids) > self.data_cfg.max_prompt_length:
             raise ConfigError(
                 f"{dialogue.prompt.origin}: with the text of {KEY}'s reset, the prompt has "
-                f"{len(ids)} tokens. Raise data.max_prompt_length."
+                f"{len(ids)} tokens. Raise data.max_prompt_length. {RESET_ADVICE}"
             )
         dialogue.prompt = replace(dialogue.prompt, messages=messages, ids=torch.tensor(ids))
         dialogue.opening = text
@@ -178,51 +221,66 @@ class Interaction:
 
     def _answer(self, turn: Turn) -> Observation:
         dialogue = turn.dialogue
-        if self.environments:
-            self.environments.open(dialogue)
         text = self.chat.text_of(turn.ids)
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
-
         dialogue.unread = []
-        if calls := self._parse_calls(dialogue, text):
-            will_be_read = not turn.is_last and turn.remaining_tokens > 0
-            dialogue.unread = self._call_tools(dialogue, calls, will_be_read)
-        elif self.environments and self.environments.has_step:
-            # The environment gets the last turn too, since that may earn a reward.
-            outcome = self.environments.act(dialogue, "step", text)
-            dialogue.unread = self._step_messages(dialogue, outcome)
 
-        if not dialogue.unread or turn.is_last or dialogue.is_lost:
+        self._open(dialogue)
+        if not dialogue.failure:
+            with self._recording_failure(dialogue):
+                dialogue.unread = self._observations(turn, text)
+        if not dialogue.unread or turn.is_last:
             self._finish(dialogue)
             return None
-        dialogue.last_heard = self.chat.ids_between(
-            dialogue.prompt.messages,
-            turn.ids[-1],
-            dialogue.unread,
-            turn.remaining_tokens,
-            dialogue.called,
-        )
-        if len(dialogue.last_heard) >= turn.remaining_tokens:  # the turn loop will cut it off
-            self._finish(dialogue)
-        return dialogue.last_heard
 
-    def _step_messages(self, dialogue: Dialogue, outcome: Outcome) -> Messages:
-        """Add the reward of an environment's step, and return its observation unless it is done."""
-        if outcome.error:
-            return [{"role": "user", "content": self._report_failure(dialogue, outcome)}]
-        try:
-            observation, reward, is_done = outcome.value
-            if not math.isfinite(reward):
-                raise ValueError
-        except (TypeError, ValueError):
-            raise RuntimeError(
-                f"{KEY}: on {dialogue.prompt.origin}, step returned {outcome.value!r}. "
-                "Return (observation, reward, done), with a finite reward."
-            ) from None
-        dialogue.reward += float(reward)
-        if is_done:
-            return []
-        return [{"role": "user", "content": as_text(observation)}]
+        ids = self._ids_of(turn, dialogue.unread)
+        may_cut = dialogue.unread[0]["role"] == "tool" and not self.cfg.max_tool_response_length
+        if len(ids) >= turn.remaining_tokens and may_cut:
+            ids = self._cut_to_fit(turn)
+        if len(ids) >= turn.remaining_tokens:  # the turn loop will end it, as truncated
+            self._finish(dialogue)
+        dialogue.last_heard = ids
+        return ids
+
+    def _observations(self, turn: Turn, text: str) -> Messages:
+        """Return the tools' replies to a turn, or else the environment's, unless that is done."""
+        dialogue = turn.dialogue
+        if calls := self._parse_calls(dialogue, text):
+            will_be_read = not turn.is_last and turn.remaining_tokens > 0
+            return self._call_tools(dialogue, calls, will_be_read)
+        if self.environments and self.environments.has_step:
+            # The environment gets the last turn too, since that may earn a reward.
+            observation, reward, is_done = self.environments.step(dialogue, text)
+            dialogue.reward += reward
+            if not is_done:
+                return [{"role": "user", "content": observation}]
+        return []
+
+    def _ids_of(self, turn: Turn, observations: Messages) -> list[int]:
+        prompt, called = turn.dialogue.prompt.messages, turn.dialogue.called
+        return self.chat.ids_between(
+            prompt, turn.ids[-1], observations, turn.remaining_tokens, called
+        )
+
+    def _cut_to_fit(self, turn: Turn) -> list[int]:
+        """Cut the longest unread replies so that the model has room to go on. Return the ids."""
+        dialogue = turn.dialogue
+        reserve = math.ceil(turn.remaining_tokens / 4)  # for the model's next turn
+        room = turn.remaining_tokens - min(reserve, self.cfg.max_turn_length or reserve)
+        replies = [message["content"] for message in dialogue.unread]
+        side = self.cfg.tool_response_truncate_side
+
+        limit = min(max(map(len, replies)), MAX_CHARACTERS_PER_TOKEN * room)
+        while True:
+            texts = [tools.shortened(reply, limit, side) for reply in replies]
+            dialogue.unread = [{"role": "tool", "content": text} for text in texts]
+            ids = self._ids_of(turn, dialogue.unread)
+            if len(ids) <= room or limit == 0:
+                break
+            limit = limit * room // len(ids)
+        if len(ids) < turn.remaining_tokens:
+            dialogue.counts["shortened_replies"] += sum(len(reply) > limit for reply in replies)
+        return ids
 
     # Calling tools
 
@@ -235,7 +293,7 @@ class Interaction:
         if dialogue.last_heard:
             ids_before = torch.tensor(dialogue.last_heard)
         closer = self.chat.reader.awaited(ids_before, dialogue.prompt.messages + dialogue.messages)
-        calls = syntaxes.calls_in(text, self.syntax, closer)
+        calls = syntaxes.calls_in_any(text, self.syntaxes, self.tools, closer)
         dialogue.called = [call.name if call else "unknown" for call in calls]
         return calls
 
@@ -243,26 +301,24 @@ class Interaction:
         self, dialogue: Dialogue, calls: list[ToolCall | None], will_be_read: bool
     ) -> Messages:
         """Make a turn's calls, count them, and return a reply to each."""
-        limit = self.cfg.max_parallel_calls
+        limit = self.cfg.max_parallel_calls or len(calls)
         outcomes = self._run_calls(dialogue, calls[:limit], will_be_read)
-        if not will_be_read:
-            for outcome in outcomes.values():
-                self._reply_text(dialogue, outcome)  # only to count it
-            return []
 
         replies = []
         for index, call in enumerate(calls[:limit]):
             if call is None:
                 dialogue.counts["malformed_calls"] += 1
-                replies.append(f"Error: write a call as {self.syntax.form}.")
+                replies.append(f"Error: write a call as {self.syntaxes[0].form}.")
             elif call.name not in self.tools:
                 dialogue.counts["unknown_tools"] += 1
                 replies.append(f"Error: the tools are {', '.join(self.tools)}.")
-            else:
-                replies.append(self._reply_text(dialogue, outcomes[index]))
+            elif index in outcomes:
+                replies.append(self._reply_text(dialogue, call.name, outcomes[index]))
         if len(calls) > limit:
-            dialogue.counts["surplus_calls"] += 1
+            dialogue.counts["surplus_calls"] += len(calls) - limit
             replies.append(f"Error: at most {limit} at a time; the others were not made.")
+        if not will_be_read:
+            return []
         return [{"role": "tool", "content": reply} for reply in replies]
 
     def _run_calls(
@@ -270,8 +326,8 @@ class Interaction:
     ) -> dict[int, Outcome]:
         """Run the calls of known tools, and return their outcomes by index.
 
-        An environment's methods run first and in order, and then the other tools all at once. If
-        no reply will be read, only the methods run, since they may still earn a reward.
+        An environment's methods run first and in order, and then the other tools together. If no
+        reply will be read, only methods and classes run, since they may still earn a reward.
         """
         outcomes = {}
         pending = {}  # a tool and its arguments, by index
@@ -282,17 +338,19 @@ class Interaction:
             try:
                 arguments = tool.typed_arguments(call.arguments)
             except TypeError as error:
-                if will_be_read:
-                    outcomes[index] = Outcome(error=error)
+                outcomes[index] = Outcome(error=error)
                 continue
             if tool.kind == "method":
                 assert self.environments
                 outcomes[index] = self.environments.act(dialogue, tool.name, **arguments)
-            elif will_be_read:
+            elif will_be_read or tool.kind == "class":
                 pending[index] = (tool, arguments)
 
         functions = [self._bound(dialogue, *call) for call in pending.values()]
-        results = self.isolation.run_tools(dialogue.key, functions)
+        at_once = self.cfg.max_parallel_calls or CALLS_AT_ONCE
+        results = []
+        for start in range(0, len(functions), at_once):
+            results += self.isolation.run_tools(dialogue.key, functions[start : start + at_once])
         for (index, (tool, _)), outcome in zip(pending.items(), results, strict=True):
             if tool.kind == "class":
                 reply = outcome.value or tool_classes.Reply("", 0.0)  # as in verl, failure earns 0
@@ -312,49 +370,80 @@ class Interaction:
             return functools.partial(isolation.call_tool, path, tool.name, **arguments)
         return functools.partial(tool.function, **arguments)
 
-    def _reply_text(self, dialogue: Dialogue, outcome: Outcome) -> str:
+    def _reply_text(self, dialogue: Dialogue, name: str, outcome: Outcome) -> str:
         """Count a tool call, and return the text that the model is shown for it."""
         dialogue.counts["tool_calls"] += 1
         text = as_text(outcome.value)
         if outcome.error:
-            text = self._report_failure(dialogue, outcome)
+            kind, message = _kind_and_message(outcome.error)
+            has_lost_environment = self.environments and self.isolation.has_killed_worker(outcome)
+            if has_lost_environment or kind == BrokenToolError.__name__:
+                raise SampleFailed(name, outcome)
+            self._count_failure(dialogue, name, outcome, "The model is told")
+            text = f"Error: {kind}: {message}"
+
         limit = self.cfg.max_tool_response_length
-        return tools.shortened(text, limit, self.cfg.tool_response_truncate_side)
+        if limit and len(text) > limit:
+            dialogue.counts["shortened_replies"] += 1
+            return tools.shortened(text, limit, self.cfg.tool_response_truncate_side)
+        return text
 
-    def _report_failure(self, dialogue: Dialogue, outcome: Outcome) -> str:
-        """Count a failed call, warn of the first of its kind, and return the text for the model."""
+    # Failures
+
+    @contextmanager
+    def _recording_failure(self, dialogue: Dialogue) -> Iterator[None]:
+        """Mark the dialogue as failed if the block raises SampleFailed."""
+        try:
+            yield
+        except SampleFailed as failed:
+            name, outcome = failed.name, failed.outcome
+            dialogue.failure = "timeout" if outcome.timed_out else "error"
+            dialogue.error = self._describe(name, outcome)
+            dialogue.is_lost = self.isolation.has_killed_worker(outcome)
+            self._count_failure(dialogue, name, outcome, "Its conversation ends as a failed sample")
+
+    def _describe(self, name: str, outcome: Outcome) -> str:
+        """Return one line for the user about a failed call."""
+        assert outcome.error
+        kind, message = _kind_and_message(outcome.error)
+        owner = "The tool" if name in self.tools else "The environment's"
+        description = f"{owner} {name} failed with {kind}: {' '.join(message[:300].split())}"
+        description = description.rstrip(". ") + "."
+        if outcome.timed_out:
+            description += " The limit is rollout.multi_turn.timeout."
+        elif name == "reset":
+            description += f" {RESET_ADVICE}"
+        return description
+
+    def _count_failure(self, dialogue: Dialogue, name: str, outcome: Outcome, effect: str) -> None:
+        """Count a failed call, and show the first of its kind, on whichever rank it happens."""
+        assert outcome.error
         dialogue.counts["timeouts" if outcome.timed_out else "errors"] += 1
-        error = outcome.error
-        kind, message = type(error).__name__, str(error)
-        if isinstance(error, CallError):  # it was raised in a worker
-            kind, message = error.kind, error.message
-        description = f"{kind}: {message}"
+        kind, message = _kind_and_message(outcome.error)
+        if (effect, kind) in self.errors_shown:
+            return
+        self.errors_shown.add((effect, kind))
 
-        in_processes = self.cfg.isolation == "process"
-        has_killed_worker = in_processes and (outcome.timed_out or isinstance(error, Crash))
-        if has_killed_worker and dialogue.environment:
-            dialogue.is_lost = True
-
-        if kind not in self.errors_shown:  # the mistake may be the user's, and not the model's
-            self.errors_shown.add(kind)
-            effect = "Its conversation ends" if dialogue.is_lost else "The model is told"
-            warning = (
-                f"warning: a tool or the environment failed on {dialogue.prompt.origin} with "
-                f"{description[:200]!r}. {effect}, and multi_turn/* counts such failures."
-            )
-            if not in_processes and (outcome.timed_out or "thread" in message):
-                warning += " Calls share one interpreter: try rollout.multi_turn.isolation=process."
-            say(warning)  # on whichever rank it happens
-        return f"Error: {description}"
+        if dialogue.failure and not outcome.timed_out:
+            say_traceback(outcome.error)
+        warning = (
+            f"warning: {dialogue.prompt.origin}: {self._describe(name, outcome)} "
+            f"{effect}, and multi_turn/* counts such failures."
+        )
+        if self.cfg.isolation == "thread" and (outcome.timed_out or "thread" in message):
+            warning += " Calls share one interpreter: try rollout.multi_turn.isolation=process."
+        say(warning)
 
     # After the last turn
 
     def _finish(self, dialogue: Dialogue) -> None:
-        if self.environments:
-            dialogue.reward += self.environments.final_reward(dialogue)
+        dialogue.unread = []  # it may be huge, and a finished dialogue may yet be sent or saved
+        if self.environments and not dialogue.failure:
+            with self._recording_failure(dialogue):
+                dialogue.reward += self.environments.final_reward(dialogue)
         outcome = self._release(dialogue.key, dialogue.is_lost)
         if outcome.error:
-            self._report_failure(dialogue, outcome)
+            self._count_failure(dialogue, "close", outcome, "That changes no score")
 
     def _release(self, key: str, is_lost: bool = False) -> Outcome:
         """Close a dialogue's environment, and free its thread or process."""
@@ -377,3 +466,10 @@ class Interaction:
         self.turn_threads.close()
         self.turn_threads = Executor(MAX_THREADS)
         self.isolation.close()
+
+
+def _kind_and_message(error: BaseException) -> tuple[str, str]:
+    """Return the name of an error's class and its message, also if it was raised in a worker."""
+    if isinstance(error, CallError):
+        return error.kind, error.message
+    return type(error).__name__, str(error)

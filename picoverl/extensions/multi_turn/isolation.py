@@ -15,7 +15,7 @@ from typing import Any
 from picoverl import user_code
 from picoverl.extensions.multi_turn import tool_classes
 from picoverl.runner.calls import Outcome
-from picoverl.runner.pool import Pool
+from picoverl.runner.pool import Crash, Pool
 from picoverl.runner.threads import Threads, run_on_loop_thread
 from picoverl.user_code import as_text
 
@@ -37,6 +37,9 @@ class InThreads:
         if on_event_loop:
             return run_on_loop_thread(function, self.timeout)
         return self.threads.run([function], self.timeout, [key])[0]
+
+    def has_killed_worker(self, outcome: Outcome) -> bool:
+        return False
 
     def keys(self) -> list[str]:
         return self.threads.keys()
@@ -76,6 +79,10 @@ class InProcesses:
 
     def run_method(self, key: str, function: Function, on_event_loop: bool = False) -> Outcome:
         return self.run_tools(key, [function])[0]  # a worker has only one thread
+
+    def has_killed_worker(self, outcome: Outcome) -> bool:
+        """Return whether a call has ended its process, and so any environment in that."""
+        return outcome.timed_out or isinstance(outcome.error, Crash)
 
     def keys(self) -> list[str]:
         return self.pool.keys() if self.pool else []

@@ -6,7 +6,7 @@ argument, and one malformed call loses the whole message.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from picoverl.prompts import responses
@@ -164,6 +164,23 @@ def calls_in(message: str, syntax: Syntax, awaited: str = "") -> list[ToolCall |
             position = responses.after(message, position, responses.CLOSERS[match[0]])
         else:  # a closer without an opener, so everything before it was reasoning
             calls.clear()
+    return calls
+
+
+def calls_in_any(
+    message: str, syntaxes: Sequence[Syntax], tool_names: Collection[str], awaited: str = ""
+) -> list[ToolCall | None]:
+    """Return the calls in the first syntax or, failing that, in another that calls a known tool."""
+    first, *others = syntaxes
+    calls = calls_in(message, first, awaited)
+    if any(calls):
+        return calls
+    for syntax in others:
+        if calls and syntax.start != first.start:
+            continue  # it could only find a part of a malformed call
+        other_calls = calls_in(message, syntax, awaited)
+        if any(call and call.name in tool_names for call in other_calls):
+            return other_calls
     return calls
 
 

@@ -4,7 +4,10 @@ Worker processes import this module, so it must not import torch.
 """
 
 import copy
+import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,7 +17,7 @@ from picoverl.compose.interpolate import resolve
 from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, first_line
-from picoverl.tools import OpenAIFunctionToolSchema
+from picoverl.tools import BrokenToolError, OpenAIFunctionToolSchema
 
 KEY = "rollout.multi_turn.tool_config_path"
 
@@ -83,16 +86,32 @@ async def call(path: str, name: str, extra_info: dict[str, Any], /, **parameters
     """Run a tool's `create`, `execute` and `release`. `extra_info` is that of the prompt's row."""
     tool = _loaded[path][name]
     tools_kwargs = extra_info.get("tools_kwargs") or {}
-    create_kwargs = copy.deepcopy(tools_kwargs.get(name, {}).get("create_kwargs") or {})
     extras = {}
     if user_code.accepted_names(tool.execute, ["agent_data"]):
         extras["agent_data"] = SimpleNamespace(tools_kwargs=tools_kwargs)
 
-    instance_id, _ = await tool.create(create_kwargs=create_kwargs)
+    with _blaming_the_tool("create"):
+        create_kwargs = (tools_kwargs.get(name) or {}).get("create_kwargs") or {}
+        instance_id, _ = await tool.create(create_kwargs=copy.deepcopy(create_kwargs))
     try:
-        response, reward, _ = await tool.execute(instance_id, parameters, **extras)
+        result = await tool.execute(instance_id, parameters, **extras)
     finally:
-        await tool.release(instance_id)
-    if reward is not None:
-        reward = float(reward)
-    return Reply(response.text or "", reward)
+        with _blaming_the_tool("release"):
+            await tool.release(instance_id)
+
+    with _blaming_the_tool("reading (ToolResponse, reward, metrics) from execute"):
+        response, reward, _ = result
+        if reward is not None:
+            reward = float(reward)
+            if not math.isfinite(reward):
+                raise ValueError(f"the reward is {reward}")
+        return Reply(response.text or "", reward)
+
+
+@contextmanager
+def _blaming_the_tool(what: str) -> Iterator[None]:
+    """Mark a failure as the tool's own. Only `execute` gets what the model wrote."""
+    try:
+        yield
+    except Exception as error:
+        raise BrokenToolError(f"{what} raised {type(error).__name__}: {error}") from error

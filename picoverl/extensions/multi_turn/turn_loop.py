@@ -19,7 +19,9 @@ import rollout
 from config import Config
 from data import Batch, Prompt
 from picoverl import distributed, interrupt
-from picoverl.extensions.multi_turn.interaction import Dialogue, Observation, Turn
+from picoverl.errors import ConfigError
+from picoverl.extensions.multi_turn.environments import KEY, RESET_ADVICE
+from picoverl.extensions.multi_turn.interaction import COUNTS, Dialogue, Observation, Turn
 from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.models.weight_files import Weights
 from rollout import BuiltinEngine, Engine, Request, Response, Sampling, StreamingEngine
@@ -133,6 +135,10 @@ class Conversation:
     def from_state_dict(cls, state: dict[str, Any], group_prompt: Prompt) -> Self:
         dialogue = Dialogue(**state["dialogue"])
         dialogue.prompt = dialogue.prompt or group_prompt
+        # An earlier release stored fewer counts, and no failure.
+        dialogue.counts = dict.fromkeys(COUNTS, 0) | dialogue.counts
+        if dialogue.is_lost and not dialogue.failure:
+            dialogue.failure, dialogue.error = "error", "The environment's process has died."
         conversation = cls(dialogue, state["seed"], state["room"])
         conversation.token_budget = state["allowance"]
         conversation.turns = state["turns"]
@@ -355,36 +361,45 @@ def gather_batch(
 
 
 def _with_dialogues(batch: Batch, local: list[Dialogue]) -> Batch:
-    """Add the messages, rewards and counts of every rank's dialogues to the batch."""
+    """Add the messages, rewards, counts and failures of every rank's dialogues to the batch."""
     records = []
     for dialogue in local:
-        changed_prompt = dialogue.prompt if dialogue.opening else None
-        totals = dialogue.totals()
-        records.append(
-            (dialogue.messages, totals, dialogue.tool_rewards, dialogue.opening, changed_prompt)
-        )
-    records = distributed.gather_lists(records)
-    messages, all_totals, tool_rewards, openings, changed_prompts = zip(*records, strict=True)
+        changed_prompt: Any = dialogue.prompt if dialogue.opening else None  # all have the others
+        records.append(replace(dialogue, prompt=changed_prompt, history=[], last_heard=[]))
+    dialogues: list[Dialogue] = distributed.gather_lists(records)
 
+    all_totals = [dialogue.totals() for dialogue in dialogues]
     turn_totals = {}
     for name in all_totals[0]:
         turn_totals[name] = torch.tensor([row[name] for row in all_totals], dtype=torch.float64)
-
-    # The samples of a group share one prompt object: that of the group's first row.
-    prompts = []
-    first_rows: dict[Prompt, int] = {}
-    for row, prompt in enumerate(batch.prompts):
-        first = first_rows.setdefault(prompt, row)
-        if openings[row] != openings[first]:
-            raise RuntimeError(
-                f"rollout.multi_turn.environment: on {prompt.origin}, reset gave the samples of "
-                "one group different texts. Draw its random numbers from `seed`."
-            )
-        prompts.append(changed_prompts[first] or prompt)
     return replace(
-        batch,
-        prompts=prompts,
-        messages=list(messages),
+        _with_openings(batch, dialogues),
+        messages=[dialogue.messages for dialogue in dialogues],
         turn_totals=turn_totals,
-        tool_rewards=list(tool_rewards),
+        tool_rewards=[dialogue.tool_rewards for dialogue in dialogues],
+        failure=[dialogue.failure for dialogue in dialogues],
+        info=[{"error": dialogue.error} if dialogue.failure else {} for dialogue in dialogues],
     )
+
+
+def _with_openings(batch: Batch, dialogues: list[Dialogue]) -> Batch:
+    """Give each group the prompt with the text of `reset`, as one object that its samples share."""
+    opened: dict[Prompt, Dialogue] = {}  # each group's first dialogue that has such text
+    for prompt, dialogue in zip(batch.prompts, dialogues, strict=True):
+        if dialogue.opening:
+            opened.setdefault(prompt, dialogue)
+
+    prompts, mask = list(batch.prompts), batch.mask.clone()
+    for row, (prompt, dialogue) in enumerate(zip(batch.prompts, dialogues, strict=True)):
+        if prompt not in opened:
+            continue
+        prompts[row] = opened[prompt].prompt
+        if dialogue.opening == opened[prompt].opening:
+            continue
+        if not dialogue.failure:
+            raise ConfigError(
+                f"{KEY}: on {prompt.origin}, reset gave the samples of one group different texts. "
+                f"Draw its random numbers from `seed`. {RESET_ADVICE}"
+            )
+        mask[row] = False  # its tokens were sampled after another prompt
+    return replace(batch, prompts=prompts, mask=mask)
