@@ -12,6 +12,7 @@ Entry [b, t] is about choosing token t of response b, given the prompt and the t
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -23,10 +24,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from config import Config, DataConfig
-from picoverl import distributed, user_code
+from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
 from picoverl.prompts import from_tokens, tables, tokens
 from picoverl.prompts.cache import PromptCache
+from picoverl.prompts.epochs import Epochs, Stream, order
 from picoverl.prompts.media_columns import MediaColumns
 from picoverl.prompts.rows import as_conversation, as_messages, column, parse_nested
 from picoverl.prompts.tokens import Messages
@@ -315,29 +317,15 @@ def _gsm8k_answer(row: dict[str, Any], cfg: RowSettings) -> Any:
 # Files to prompts
 
 
-def _order(count: int, shuffle: bool, *seed: int | str) -> NDArray[Any]:
-    """Return the numbers below `count`, shuffled by this seed or in order."""
-    if not shuffle:
-        return np.arange(count)
-    return torch.randperm(count, generator=distributed.generator(*seed)).numpy()
-
-
 class Sampler:
-    """Chooses the training prompts. Each epoch's order depends only on the seed and the epoch.
+    """Chooses the training prompts. By default, each epoch takes each prompt once."""
 
-    As in verl, the prompts that do not fill a last batch are skipped in that epoch.
-    """
-
-    def __init__(self, count: int, seed: int, shuffle: bool = True) -> None:
-        self.count = count
-        self.seed = seed
-        self.shuffle = shuffle
+    def __init__(self, epochs: Epochs) -> None:
+        self.epochs = epochs
 
     def sample(self, step: int, size: int) -> Sequence[int]:
         """Return the positions of the prompts in the run's batch number `step`, from 0."""
-        epoch, batch = divmod(step, self.count // size)
-        order = _order(self.count, self.shuffle, self.seed, "epoch", epoch)
-        return order[batch * size : (batch + 1) * size].tolist()
+        return self.epochs.batch(step)
 
     def update(self, indices: list[int], scores: list[list[float]]) -> None:
         """Receive each prompt's scores, for a curriculum."""
@@ -381,13 +369,18 @@ class Prompts:
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
         self.longest = min(int(self.cache.lengths[self.rows].max()), cfg.max_prompt_length)
+        self.fingerprint = self.cache.fingerprint(self.rows)
 
         size_key, self.batch_size = "data.train_batch_size", cfg.train_batch_size
         if config.algorithm.filter_groups.enable and cfg.gen_batch_size:
             size_key, self.batch_size = "data.gen_batch_size", cfg.gen_batch_size
 
+        size = min(self.batch_size, len(self))  # a custom sampler may repeat prompts in a batch
+        total_epochs = None if config.trainer.total_training_steps else config.trainer.total_epochs
+        stream = Stream(self.fingerprint, len(self), size, self.seed, cfg.shuffle, total_epochs)
+        self.epochs = Epochs(stream, draws_ahead=config.is_async)
         self.sampler: Sampler | CustomSampler
-        self.sampler = Sampler(len(self), self.seed, cfg.shuffle)
+        self.sampler = Sampler(self.epochs)
         if split == "train" and cfg.sampler.path:
             from picoverl.extensions import custom_sampler
 
@@ -403,7 +396,7 @@ class Prompts:
 
     @property
     def batches_per_epoch(self) -> int:
-        return max(1, len(self) // self.batch_size)
+        return math.ceil(len(self) / self.batch_size)
 
     def batch(self, number: int) -> list[Prompt]:
         """Return the run's batch of prompts with this number, from 0."""
@@ -423,12 +416,14 @@ class Prompts:
         return prompts
 
     def update_sampler(self, batch: Batch) -> None:
-        """Pass the batch's scores to the sampler, grouped by prompt."""
+        """Pass the batch's scores to the sampler, grouped by prompt. A failure is no score."""
         scores: dict[Prompt, list[float]] = {}
-        for prompt, score in zip(batch.prompts, batch.scores.tolist(), strict=True):
-            if prompt.position >= 0:  # a prompt that a fork made itself has no position
-                scores.setdefault(prompt, []).append(score)
-        self.sampler.update([prompt.position for prompt in scores], list(scores.values()))
+        for row, prompt in enumerate(batch.prompts):
+            is_scored = batch.scored is None or batch.scored[row]
+            if is_scored and prompt.position >= 0:  # a prompt that a fork made has no position
+                scores.setdefault(prompt, []).append(batch.scores[row].item())
+        if scores:
+            self.sampler.update([prompt.position for prompt in scores], list(scores.values()))
 
     def _choose_rows(self) -> tuple[NDArray[Any], str]:
         """Return the indices of the cache's rows to use, and a line that accounts for them all."""
@@ -439,7 +434,7 @@ class Prompts:
             max_samples, seed = cfg.val_max_samples, 0
         rows = np.arange(len(lengths))
         if max_samples > 0:
-            rows = np.sort(_order(len(rows), cfg.shuffle, seed, "subset")[:max_samples])
+            rows = np.sort(order(len(rows), cfg.shuffle, seed, "subset")[:max_samples])
 
         overlong = rows[lengths[rows] > cfg.max_prompt_length]
         kept = rows

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from numpy.typing import NDArray
 
 from picoverl.errors import ConfigError
 from picoverl.prompts import tables, tokens
 from picoverl.prompts.media_columns import MediaColumns
-from picoverl.prompts.rows import MEDIA_KINDS, Row
+from picoverl.prompts.rows import MEDIA_KINDS, Row, media_folder
 
 # How much is tokenised in one call, which takes about 300 bytes of memory per character.
 CHUNK_ROWS = 1000
@@ -26,6 +27,7 @@ _FIELD_COLUMNS = ("ids", "ground_truth", *_TEXT_FIELDS)
 _FEATURES = datasets.Features(
     ids=datasets.List(datasets.Value("int32")),
     length=datasets.Value("int32"),
+    digest=datasets.Value("int64"),  # of the user's row and its media
     origin=datasets.Value("large_string"),
     data_source=datasets.Value("large_string"),
     teacher_key=datasets.Value("large_string"),
@@ -92,6 +94,11 @@ class PromptCache:
             if "ground_truth" in chunk:
                 chunk["ground_truth"] = map(json.loads, chunk["ground_truth"])
             yield from zip(*(chunk[name] for name in names), strict=True)
+
+    def fingerprint(self, indices: NDArray[Any]) -> str:
+        """Hash the content of these rows, in order. Paths and the chat template play no part."""
+        digests = self.table.data["digest"].to_numpy()[indices]
+        return hashlib.sha256(digests.tobytes()).hexdigest()[:32]
 
     def column_names(self) -> set[str]:
         """Return the name of every column that any of the user's rows has."""
@@ -199,6 +206,7 @@ class PromptCache:
         text = tokens.render(fields["messages"], self.tokenizer, self.options)
         media_note = self._add_media(row, fields, folder)
         stored: Row = {
+            "digest": _digest(row | media_note.pop("digests", {})),
             "media": json.dumps(media_note) if media_note else "",
             "column_names": json.dumps(list(row)),
             "last_role": fields["messages"][-1]["role"],
@@ -214,8 +222,9 @@ class PromptCache:
     def _add_media(self, row: Row, fields: Row, folder: Path) -> Row:
         """Put the ids of a row with media into `fields`, and return a note about those media.
 
-        The note has the `number` of their record, `stamps` of their files and a count for each
-        kind. A row that has a tag but no media column gets a `problem` instead.
+        The note has the `number` of their record, `stamps` of their files, their `digests` by
+        column, and a count for each kind. A row that has a tag but no media column gets a
+        `problem` instead.
         """
         values = self.media.values(row)
         mismatch = self.media.tag_mismatch(fields["messages"], values)
@@ -230,6 +239,13 @@ class PromptCache:
         messages = fields["messages"]
         fields["ids"], note = rows.encode(messages, values, folder, self.media, self.options)
         return note
+
+
+def _digest(row: Row) -> int:
+    text = json.dumps(row, sort_keys=True)
+    # Binary values have become the paths of files that are named by their content.
+    text = text.replace(json.dumps(str(media_folder())).strip('"'), "")
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
 
 def _media_notes(rows: datasets.Dataset) -> Iterator[Row]:

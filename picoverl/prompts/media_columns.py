@@ -90,6 +90,7 @@ class MediaColumns:
             self.processor_options,
             self.max_images,
             self.text_only_setting,
+            Path.cwd(),  # relative paths start from it
             self.policy.path,
             self.policy.processor_files(),
             [file.read_bytes() for file in sorted(extension.glob("*.py"))],

@@ -51,12 +51,13 @@ def encode(
         raise ValueError(f"the processor fails on it: {error!r}") from None
     number = store.add(record | {"ids": ids})
 
-    note: dict[str, Any] = {"number": number}
+    note: dict[str, Any] = {"number": number, "digests": {}}
     paths = [str(store.path_of(number))]
     placeholders = set()
     for kind in items:
         note[kind] = len(items[kind])
         placeholders.add(getattr(policy.config, f"{kind}_token_id"))
+        note["digests"][media.keys[kind]] = [item | {"files": None} for item in items[kind]]
         for item in items[kind]:
             paths += item["files"]
     note["stamps"] = {path: store.stamp(path) for path in paths}
@@ -157,7 +158,7 @@ def _find_file(kind: str, value: Any, folder: Path) -> str:
         for candidate in (folder / path, path):
             if candidate.is_file():
                 candidate.open("rb").close()
-                return str(candidate.resolve())
+                return str(candidate.absolute())  # a link stays, since it may be pointed elsewhere
     except OSError as error:
         raise ValueError(f"its {kind} {value[:200]!r} cannot be read: {error.strerror}") from None
     raise ValueError(f"there is no {kind} at {value[:200]!r}")
