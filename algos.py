@@ -120,7 +120,7 @@ def masked_whiten(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def per_group(x: Tensor, group: Tensor, reduce: str) -> Tensor:
-    """Reduce each group's rows by "sum" or "amax", and copy the result back to those rows."""
+    """Reduce each group's rows by "sum", "amax" or "amin", and copy the result to those rows."""
     index = group.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
     totals = x.new_zeros(int(group.max()) + 1, *x.shape[1:])
     return totals.scatter_reduce(0, index, x, reduce, include_self=False)[group]
@@ -141,8 +141,10 @@ def centred(scores: Tensor, group: Tensor, weights: Tensor | None = None) -> Ten
 
 
 def in_unequal_group(scores: Tensor, group: Tensor) -> Tensor:
-    """Return, for each sample, whether the scores in its group differ."""
-    return per_group(centred(scores, group).abs(), group, "amax") > 0
+    """Return, for each sample, whether the scores in its group differ. NaN is no score."""
+    highest = per_group(scores.nan_to_num(-math.inf), group, "amax")
+    lowest = per_group(scores.nan_to_num(math.inf), group, "amin")
+    return highest > lowest
 
 
 def group_std(scores: Tensor, group: Tensor) -> Tensor:
@@ -248,9 +250,9 @@ def gpg(rewards: Tensor, group: Tensor) -> Tensor:
 
     Group Policy Gradient: https://arxiv.org/abs/2504.02546
     """
-    scores = rewards.sum(-1)
-    useful_samples = in_unequal_group(scores, group).sum().clamp(min=1)
-    return centred(scores, group) * len(scores) / useful_samples
+    advantages = centred(rewards.sum(-1), group)
+    is_useful = per_group(advantages.abs(), group, "amax") > 0
+    return advantages * len(advantages) / is_useful.sum().clamp(min=1)
 
 
 @estimator("remax")
@@ -690,13 +692,26 @@ def rollout_correction(
 # From a batch to its advantages
 
 
+def without_unscored(batch: Batch) -> Batch:
+    """Mask every token of the samples that could not be scored, or whose baseline could not."""
+    if batch.scored is None:
+        return batch
+    scored = batch.scored
+    if batch.baseline_scores is not None:
+        scored = scored & ~batch.baseline_scores.isnan()
+    if scored.all():
+        return batch
+    return replace(batch, scored=scored, mask=batch.mask & scored[:, None])
+
+
 def with_rewards(
     batch: Batch, kl_coef: float, cfg: AlgorithmConfig
 ) -> tuple[Batch, float, dict[str, float]]:
     """Put each score on its response's last token, with any token rewards and KL penalty.
 
-    Return the batch, the next KL coefficient, and metrics.
+    Return the batch, the next KL coefficient, and metrics. Unscored samples leave its mask.
     """
+    batch = without_unscored(batch)
     rewards = torch.zeros_like(batch.rollout_log_probs)
     rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
     if batch.token_rewards is not None:
@@ -731,12 +746,36 @@ def chosen_estimator(config: Config) -> Method:
 
 def with_advantages(batch: Batch, config: Config) -> Batch:
     """Return the batch with the chosen estimator's advantages and returns."""
+    method = chosen_estimator(config)
+    if batch.scored is not None and not batch.scored.all():
+        return _with_advantages_of_scored(batch, config, compares="group" in method.needs)
     inputs = vars(batch) | {"cfg": config.algorithm}
     if batch.is_weights is None:
         inputs["is_weights"] = torch.ones_like(batch.rewards)
-    advantages, returns = estimate(chosen_estimator(config), inputs)
+    advantages, returns = estimate(method, inputs)
     dtype = batch.rewards.dtype
     return replace(batch, advantages=advantages.to(dtype), returns=returns.to(dtype))
+
+
+def _with_advantages_of_scored(batch: Batch, config: Config, compares: bool) -> Batch:
+    """Show the estimator only the scored samples, so that none has to know of failures.
+
+    The others get 0. If the estimator `compares` a group's samples, so does the last one left.
+    """
+    assert batch.scored is not None
+    rows = batch.scored
+    if compares:
+        is_last_left = per_group(rows.long(), batch.group, "sum") == 1
+        rows = rows & ~(is_last_left & (group_size(batch.group) > 1))
+    advantages = torch.zeros_like(batch.rewards)
+    returns = torch.zeros_like(batch.rewards)
+    if rows.any():
+        scored = batch.select(rows.nonzero()[:, 0].tolist())
+        _, group = scored.group.unique(return_inverse=True)  # numbered from 0 again
+        scored = with_advantages(replace(scored, group=group), config)
+        advantages[rows] = scored.advantages
+        returns[rows] = scored.returns
+    return replace(batch, advantages=advantages, returns=returns)
 
 
 def estimate(method: Method, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -4,14 +4,16 @@
 by the user's reward functions. A reward model and an environment may add to that score.
 
 Each sample is scored once, on one rank, and the scores are then gathered, so a scorer may be random
-or costly. Calls run in worker processes. One that fails is retried. One that times out gets
-reward.timeout_score, and is counted in the metrics.
+or costly. Calls run in worker processes, and one that raises is retried.
+
+A failure is not a score. `Batch.failure` marks a sample whose scorer or environment failed. Its
+score is NaN, and it is not trained on, unless the user has set a score for that kind of failure.
 """
 
 import functools
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pickle import PicklingError
 from typing import TYPE_CHECKING, Any
@@ -20,19 +22,20 @@ import torch
 from torch import Tensor
 
 from config import Config, DataConfig, RewardConfig, RewardShapingConfig
-from data import GSM8K, Batch, Prompts
+from data import GSM8K, Batch, Prompt, Prompts
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, Problems, first_line, notice
 from picoverl.metrics.timing import timed
 from picoverl.prompts import media_columns
 from picoverl.prompts.responses import Reader
 from picoverl.prompts.rows import has_plain_prompt
-from picoverl.runner.calls import Outcome, attempts
-from picoverl.runner.pool import CallError, CannotStart, Pool
+from picoverl.runner.calls import Outcome
+from picoverl.runner.pool import CannotStart, Pool
 from picoverl.scoring import answers
 from picoverl.scoring.answers import as_number
+from picoverl.scoring.failures import RunCalls, failed_result, with_retries
 from picoverl.scoring.functions import KEY, Call, RewardFunction, Source, TrainerState, dispatch
-from picoverl.scoring.results import BadResult, Result, Sample, as_parts, weighted_sum
+from picoverl.scoring.results import Result, Sample, as_parts, weighted_sum
 
 if TYPE_CHECKING:
     from picoverl.extensions.reward_model import RewardModel
@@ -64,7 +67,7 @@ def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
 
 def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
     """Require that the response ends by itself, and that its last number is right."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
+    numbers = re.findall(r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?", response)
     if not numbers:
         return None
     return not truncated and as_number(numbers[-1]) == as_number(truth)
@@ -155,15 +158,19 @@ class Scorer:
     @timed("reward")
     def score(self, batch: Batch, training: bool, step: int = 0) -> Batch:
         """Return the batch with its `scores` and `score_parts`, after `step` completed steps."""
-        results = self._by_function(batch, training, step)
-        if self.model:
-            self.model.add_to(results, batch, self.reader)
-        warn_of_timeouts(results, self.cfg.timeout)
-
+        results = self._results(batch, training, step)
         parts = parts_by_name(results)
         if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
-            parts["environment"] = batch.turn_totals["reward"]
-            parts["score"] = parts["score"] + parts["environment"]
+            parts["score"] = parts["score"] + batch.turn_totals["reward"]
+            has_failed = parts["score"].isnan()
+            earned = batch.turn_totals["reward"].masked_fill(has_failed, math.nan)
+            parts.setdefault("environment", earned)  # the scorer may have a key of that name
+
+        stand_ins = {"timeout": self.cfg.timeout_score, "error": self.cfg.error_score}
+        for row, result in enumerate(results):
+            if (stand_in := stand_ins.get(result.failure)) is not None:
+                parts["score"][row] = stand_in
+
         scores = parts["score"]
         if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
             scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
@@ -171,6 +178,9 @@ class Scorer:
             batch,
             scores=scores,
             score_parts=parts,
+            failure=[result.failure for result in results],
+            # Pure distillation only shows its scores, so it can train on a sample without one.
+            scored=~scores.isnan() if self.config.uses_task_rewards else None,
             token_rewards=summed_token_rewards(batch, results),
             info=[result.info for result in results],
         )
@@ -178,6 +188,33 @@ class Scorer:
             for key in self.config.algorithm.gdpo_reward_keys:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
+
+    def _results(self, batch: Batch, training: bool, step: int) -> list[Result]:
+        """Return each sample's result. No scorer sees a sample whose environment has failed."""
+        results = engine_failures(batch)
+        rows = [row for row in range(len(batch)) if row not in results]
+        if rows:
+            intact = batch.select(rows) if results else batch
+            found = self._by_function(intact, training, step)
+            if self.model:
+                blanks = [Result({"score": 0.0}) for _ in rows]
+                self.model.add_to(blanks, intact, self.reader)
+                outcomes = [
+                    Outcome({k: x for k, x in b.parts.items() if k != "score"}) for b in blanks
+                ]
+                found = list(map(self._with_reward_model, found, outcomes, intact.prompts))
+            results.update(zip(rows, found, strict=True))
+        return [results[row] for row in range(len(batch))]
+
+    def _with_reward_model(self, result: Result, outcome: Outcome, prompt: Prompt) -> Result:
+        """Add the reward model's weighted score to a result. If either has failed, both have."""
+        if result.failure:
+            return result
+        if outcome.error:
+            return failed_result(outcome, [prompt.origin], self.cfg)
+        parts = result.parts | outcome.value
+        parts["score"] += self.cfg.reward_model.weight * parts["reward_model"]
+        return replace(result, parts=parts)
 
     def _by_function(self, batch: Batch, training: bool, step: int) -> list[Result]:
         """Score each sample with the custom reward functions, or with its built-in rule."""
@@ -202,8 +239,7 @@ class Scorer:
             results.update(zip(rows, with_retries(run, samples, origins, self.cfg), strict=True))
 
         programs = self.sandbox.rows_in(batch) if self.sandbox else []
-        has_first_row = 0 in share  # true on exactly one rank
-        if self.sandbox and has_first_row:  # it sends all, so max_concurrent holds for the job
+        if self.sandbox and distributed.rank() == 0:  # so max_concurrent holds for the whole job
             score_rows(programs, self.sandbox.outcomes)
         other_rows = sorted(set(share) - set(programs))
         score_rows(other_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
@@ -341,15 +377,25 @@ def samples_of(
     return samples
 
 
+def engine_failures(batch: Batch) -> dict[int, Result]:
+    """Return a result for each row that failed while it was generated, as in an environment."""
+    results = {}
+    for row, failure in enumerate(batch.failure or []):
+        info = batch.info[row] if batch.info else {}
+        # A batch that is scored again, such as a dump's, gives the scorer another try.
+        if failure and info.get("failed_in") != "scorer":
+            results[row] = Result({}, {"error": failure} | info, failure=failure)
+    return results
+
+
 def parts_by_name(results: Sequence[Result]) -> dict[str, Tensor]:
     """Return a [B] tensor for each number that any result has. It is NaN where one lacks it."""
-    names = {"timed_out"}
+    names = {"score"}
     for result in results:
         names.update(result.parts)
     parts = {}
     for name in sorted(names):
-        default = 0.0 if name in ("timed_out", "errors") else math.nan
-        values = [result.parts.get(name, default) for result in results]
+        values = [result.parts.get(name, math.nan) for result in results]
         parts[name] = torch.tensor(values, dtype=torch.float64)
     return parts
 
@@ -365,91 +411,29 @@ def summed_token_rewards(batch: Batch, results: Sequence[Result]) -> Tensor | No
     return rewards if batch.token_rewards is None else batch.token_rewards + rewards
 
 
-def warn_of_timeouts(results: Sequence[Result], timeout: float) -> None:
-    timed_out = [result for result in results if result.parts.get("timed_out")]
-    if timed_out:
-        notice(
-            f"warning: scoring {len(timed_out)} samples took over reward.timeout ({timeout:g} s). "
-            f"They score {timed_out[0].parts['score']:g}."
-        )
-
-
 def score_part(batch: Batch, name: str, setting: str) -> Tensor:
-    """Return the [B] part of the scores that a setting names. Every sample must have it."""
+    """Return the [B] part of the scores that a setting names. Every result must have it."""
     if name == "reward":
         return batch.scores
     part = batch.score_parts.get(name, torch.full_like(batch.scores, math.nan))
-    # A failed call has no parts, so its timeout score or error score stands in for them.
-    has_failed = batch.score_parts["timed_out"] + batch.score_parts.get("errors", 0) > 0
-    part = torch.where(has_failed, batch.score_parts["score"], part)
-    if not part.isfinite().all():
-        origin = batch.prompts[int((~part.isfinite()).nonzero()[0])].origin
+    has_failed = torch.tensor(list(map(bool, batch.failure or [""] * len(batch))))
+    is_missing = ~part.isfinite() & ~has_failed
+    if is_missing.any():
+        origin = batch.prompts[int(is_missing.nonzero()[0])].origin
         raise ConfigError(
             f"{setting}: the scorer gave no number as {name!r} for {origin}. "
             f"Its keys are {', '.join(batch.score_parts)}."
         )
-    return part
+    # A failed sample has no parts. Its stand-in score, or else NaN, takes their place.
+    return torch.where(has_failed, batch.score_parts["score"], part)
 
 
-# Failures
-
-# Makes calls, and yields each one's index and outcome. Its value is a list of results.
-RunCalls = Callable[[list[Any]], Iterable[tuple[int, Outcome]]]
-
-
-def with_retries(
-    run: RunCalls, calls: Sequence[Any], origins: Sequence[Sequence[str]], cfg: RewardConfig
-) -> list[Result]:
-    """Make the calls, retry those that raise, and return a result for each of their samples.
-
-    `origins` has the file and row of each sample, call by call.
-    """
-    results: dict[int, list[Result]] = {}
-    errors: dict[int, BaseException] = {}
-
-    def describe_error(index: int) -> str:
-        where = origins[index][0]
-        if len(origins[index]) > 1:
-            where = f"the call that starts at {where}"
-        return f"Scoring failed on {where}:\n{errors[index]}".rstrip()
-
-    def give_score(index: int, score: float, reason: str) -> None:
-        results[index] = [Result({"score": score, reason: 1.0}) for _ in origins[index]]
-
-    pending = list(range(len(calls)))
-    for _ in attempts(cfg.max_retries):
-        for position, outcome in run([calls[index] for index in pending]):
-            index = pending[position]
-            if outcome.timed_out:
-                give_score(index, cfg.timeout_score, "timed_out")
-            elif outcome.error is None:
-                results[index] = outcome.value
-            else:
-                error = errors[index] = outcome.error
-                if isinstance(error, CallError) and error.kind == BadResult.__name__:
-                    raise RuntimeError(describe_error(index))
-        pending = [index for index in pending if index not in results]
-        if not pending:
-            break
-
-    if pending:
-        score = cfg.error_score
-        if score is None and cfg.reward_manager.name == "rate_limited":
-            score = 0.0  # as in verl
-        if score is None:
-            raise RuntimeError(
-                f"{describe_error(pending[0])}\nIt was tried {cfg.max_retries + 1} times. Raise "
-                "reward.max_retries, or set reward.error_score to go on without such a score."
-            )
-        for index in pending:
-            give_score(index, score, "errors")
-        cause = str(errors[pending[0]]).strip().rpartition("\n")[2][:200]
-        notice(f"warning: {len(pending)} calls of a scorer failed, and score {score:g}: {cause}")
-
-    in_order = []
-    for index in range(len(calls)):
-        in_order += results[index]
-    return in_order
+def filter_metric(batch: Batch, name: str) -> Tensor:
+    """Return the [B] values that must differ within a group for dynamic sampling to keep it."""
+    values = score_part(batch, name, "algorithm.filter_groups.metric")
+    if name == "reward" and batch.token_rewards is not None:
+        values = values + batch.token_rewards.where(batch.is_token(), 0.0).sum(-1)
+    return values
 
 
 # The user's reward functions
@@ -537,8 +521,7 @@ class CustomScorer:
         # functions would otherwise score one row on different ranks.
         scopes_differ = any(other.scope != function.scope for other in self.functions)
         if self.judges or scopes_differ:
-            has_first_row = 0 in share
-            return list(calls.values()) if has_first_row else []
+            return list(calls.values()) if distributed.rank() == 0 else []
         return [rows for rows in calls.values() if rows[0] in share]
 
     def _make_call(
@@ -599,7 +582,7 @@ class CustomScorer:
     def _sum(self, results: list[Result], origin: str) -> Result:
         """Combine the functions' results for one sample."""
         for result in results:
-            if result.has_failed:
+            if result.failure:
                 return result
         total = results[0]
         if self.cfg.reward_weights or len(results) > 1 or self.functions[0].is_trl:

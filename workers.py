@@ -332,6 +332,18 @@ def as_floats(metrics: Tensors) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
+def scored_parts(mini_batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Drop the samples that could not be scored, and any mini-batch that has only those.
+
+    A step on such a mini-batch would still move the weights, by momentum and weight decay.
+    """
+    for mini in mini_batches:
+        if mini.scored is None or mini.scored.all():
+            yield mini
+        elif mini.scored.any():
+            yield mini.select(mini.scored.nonzero()[:, 0].tolist())
+
+
 class Learner(Worker, ABC):
     """A worker with an optimizer. Its weights and the optimizer's state are float32."""
 
@@ -366,7 +378,7 @@ class Learner(Worker, ABC):
         series = defaultdict(list)
         start_time, start_flops = timing.now(), self.model.flops.total
         with timed(f"update_{self.role}"), self.offload.on_device():
-            for index, mini in enumerate(self.mini_batches(batch)):
+            for index, mini in enumerate(scored_parts(self.mini_batches(batch))):
                 loss_metrics = self.add_gradient(mini, is_first=index == 0)
                 step_metrics = self.optimizer_step(steps_done=step - self.first_step)
                 for name, value in (as_floats(loss_metrics) | step_metrics).items():

@@ -185,7 +185,14 @@ def test_cut_off_and_unparsable_answers_are_counted_apart(toy, tmp_path, monkeyp
         f"data.val_files={rows} trainer.val_only=true reward.custom_reward_function.path=null",
         "rollout.val_kwargs.n=3",
     ).metrics
-    assert [line[f"val-aux/gsm8k/count/{name}"] for name in summaries.OUTCOMES] == [1, 0, 1, 1, 3]
+    assert [line[f"val-aux/gsm8k/count/{name}"] for name in summaries.OUTCOMES] == [
+        1,
+        0,
+        0,
+        1,
+        1,
+        3,
+    ]
     passes = [line[f"val-aux/gsm8k/pass@{k}"] for k in (1, 2, 3)]
     assert passes == pytest.approx([1 / 6, 1 / 3, 1 / 2])
 

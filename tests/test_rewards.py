@@ -76,6 +76,9 @@ def test_the_demos_rule():
     assert rewards.arithmetic("It is -4", "-4", False)
     assert not rewards.arithmetic("59 + 28 = 87", "87", True)
     assert not rewards.arithmetic("87 + 1", "87", False)
+    assert rewards.arithmetic("500 + 500 = 1,000.", "1000", False)
+    assert not rewards.arithmetic("1,000", "0", False)
+    assert rewards.arithmetic("3,4", "4", False)
 
 
 def test_rules_see_the_response_alone(toy):
@@ -142,15 +145,15 @@ def test_custom_functions_plain_async_and_batched(toy):
     assert batched.scores.tolist() == [403, 401, 404, 402]
 
 
-def test_an_endless_loop_is_stopped_and_counted(toy, capsys):
+def test_an_endless_loop_is_stopped_and_counted(toy):
     samples = [("x", truth) for truth in ("ok", "loop", "alarm", "ok")]
     changes = (
         f"{FUNCTION}.name=as_told reward.timeout=1 reward.timeout_score=-2 reward.num_workers=1"
     )
     batch = score(toy, samples, changes)
     assert batch.scores.tolist() == [1, -2, 1, 1]
-    assert batch.score_parts["timed_out"].tolist() == [0, 1, 0, 0]
-    assert "reward.timeout" in capsys.readouterr().err
+    assert batch.failure == ["", "timeout", "", ""] and batch.scored.all()
+    assert "reward.timeout" in batch.info[1]["error"]
 
 
 @pytest.mark.parametrize(

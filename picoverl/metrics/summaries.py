@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from picoverl.prompts.responses import Reader
 
 Record = dict[str, Any]  # one sample, as `sample` returns it
-OUTCOMES = ("right", "timed_out", "cut_off", "unparsable", "wrong")
+OUTCOMES = ("right", "timed_out", "failed", "cut_off", "unparsable", "wrong")
+FAILURE_OUTCOMES = {"timeout": "timed_out", "error": "failed"}  # by the value in `Batch.failure`
+ROW_LABELS = ("index", "idx", "id", "uid", "split")  # these keys of extra_info only name a row
 
 
 # Metrics
@@ -32,17 +34,13 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
     prompt_lengths = torch.tensor([float(len(prompt.ids)) for prompt in batch.prompts])
     found["perf/total_num_tokens"] = prompt_lengths.sum() + batch.lengths.sum()
     found["response_length/clip_ratio"] = batch.truncated.float().mean()
-    per_sample = {
-        "critic/score": batch.scores,
-        "critic/rewards": batch.rewards.sum(-1),
-        "response_length": batch.lengths.float(),
-        "prompt_length": prompt_lengths,
-    }
-    for name, counts in batch.turn_totals.items():
-        if name == "num_turns":
-            per_sample[name] = counts
-        elif name != "reward":
-            found[f"multi_turn/{name}"] = counts.sum()
+    per_sample = {"response_length": batch.lengths.float(), "prompt_length": prompt_lengths}
+    has_score = ~batch.scores.isnan()
+    if has_score.any():
+        per_sample["critic/score"] = batch.scores[has_score]
+        per_sample["critic/rewards"] = batch.rewards.sum(-1)[has_score]
+    if "num_turns" in batch.turn_totals:
+        per_sample["num_turns"] = batch.turn_totals["num_turns"]
     for name, values in per_sample.items():
         found[f"{name}/mean"] = values.mean()
         found[f"{name}/max"] = values.max()
@@ -50,31 +48,47 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
     return found | _token_metrics(batch)
 
 
+def counts(batch: Batch) -> dict[str, float]:
+    """Return the metrics that add up over all the batches that a step draws, trained on or not."""
+    failures = batch.failure or []
+    found: dict[str, float] = {
+        "reward/timeouts": failures.count("timeout"),
+        "reward/errors": failures.count("error"),
+    }
+    for name, values in batch.turn_totals.items():
+        if name not in ("reward", "num_turns"):
+            found[f"multi_turn/{name}"] = float(values.sum())
+    return found
+
+
 def _score_metrics(batch: Batch) -> dict[str, Tensor]:
-    found = {}
+    """Return the means of the scores and their parts. A sample without one is left out."""
+    timeouts = (batch.failure or []).count("timeout")
+    found = {"reward/timed_out/mean": torch.tensor(timeouts / len(batch), dtype=torch.float64)}
     for name, values in batch.score_parts.items():
         found[f"reward/{name}/mean"] = values.nanmean()
-    found["reward/timeouts"] = batch.score_parts.get("timed_out", torch.zeros(1)).nansum()
-    found["reward/errors"] = batch.score_parts.get("errors", torch.zeros(1)).nansum()
 
     rows_by_source: dict[str, list[int]] = {}
     for row, prompt in enumerate(batch.prompts):
         rows_by_source.setdefault(prompt.data_source, []).append(row)
     for source, rows in rows_by_source.items():
-        found[f"critic/score/by_source/{source}"] = batch.scores[rows].mean()
+        found[f"critic/score/by_source/{source}"] = batch.scores[rows].nanmean()
     found["critic/score/equal_groups"] = _fraction_of_equal_groups(batch)
     return found
 
 
 def _fraction_of_equal_groups(batch: Batch) -> Tensor:
-    """Return the fraction of groups in which every sample has the same total reward."""
+    """Return the fraction of groups in which every scored sample has the same total reward."""
     rewards = batch.scores
     if batch.token_rewards is not None:
         rewards = rewards + batch.token_rewards.sum(-1)
-    labels, group = batch.group.unique(return_inverse=True)
-    if len(labels) == len(batch):  # with one sample per prompt, compare the whole batch
+    group = batch.group
+    if len(group.unique()) == len(batch):  # with one sample per prompt, compare the whole batch
         group = torch.zeros_like(group)
-    per_group = rewards.new_zeros(int(group.max()) + 1)
+    has_score = ~rewards.isnan()
+    rewards = rewards[has_score]
+    labels, group = group[has_score].unique(return_inverse=True)
+    per_group = rewards.new_zeros(len(labels))
     lowest = per_group.scatter_reduce(0, group, rewards, "amin", include_self=False)
     highest = per_group.scatter_reduce(0, group, rewards, "amax", include_self=False)
     return (lowest == highest).float().mean()
@@ -124,6 +138,8 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
     """Return one sample's text and scores. Its "output" is the text that the scorer saw."""
     prompt = batch.prompts[row]
     score = float(batch.scores[row])
+    failure = batch.failure[row] if batch.failure else ""
+    has_environment = bool(batch.turn_totals) and "environment" in batch.score_parts
     parts = {}
     for name, values in batch.score_parts.items():
         if name != "score" and math.isfinite(values[row]):
@@ -133,11 +149,11 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
         "input": tokens.decode([prompt.ids], reader.tokenizer)[0],
         "output": reader.texts(batch, [row])[0],
         "gts": prompt.ground_truth,
-        "score": score,
+        "score": None if math.isnan(score) else score,
         "step": step,
         "data_source": prompt.data_source,
-        "problem": problem_id(prompt),
-        "outcome": outcome(score, parts, bool(batch.truncated[row])),
+        "problem": problem_id(prompt, has_environment),
+        "outcome": outcome(score, parts, bool(batch.truncated[row]), failure),
         "parts": parts,
         "info": batch.info[row] if batch.info else {},
         "origin": prompt.origin,
@@ -171,12 +187,12 @@ def rollout(batch: Batch, row: int, reader: Reader, step: int) -> Record:
     return record
 
 
-def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
-    """Return the first of `OUTCOMES` that applies to a sample."""
+def outcome(score: float, parts: dict[str, float], truncated: bool, failure: str) -> str:
+    """Return a sample's name in `OUTCOMES`. A failure is neither right nor wrong, at any score."""
+    if failure:
+        return FAILURE_OUTCOMES[failure]
     if parts.get("acc", score) > 0.5:
         return "right"
-    if parts.get("timed_out"):
-        return "timed_out"
     if truncated:
         return "cut_off"
     if parts.get("unparsable"):
@@ -184,11 +200,27 @@ def outcome(score: float, parts: dict[str, float], truncated: bool) -> str:
     return "wrong"
 
 
-def problem_id(prompt: Prompt) -> str:
-    """Return a hash of a problem's content, which is the same in every run and at any row."""
+def problem_id(prompt: Prompt, has_environment: bool = False) -> str:
+    """Return a hash of a problem's content, which is the same in every run and at any row.
+
+    One prompt may stand for many problems, as in a game. So if the row has more that a scorer or an
+    environment can read, a dash and a hash of that follow.
+    """
     text = json.dumps([prompt.data_source, prompt.messages, prompt.ground_truth], sort_keys=True)
     if media_columns.has_media(prompt.ids):
         text += json.dumps(media_columns.files_in(prompt.ids, "digest"))
+
+    if has_environment:  # it may set a game up from any column, even from the row's index
+        variant = prompt.columns | prompt.extra_info
+    else:
+        variant = {key: x for key, x in prompt.extra_info.items() if key not in ROW_LABELS}
+    variant = {key: x for key, x in variant.items() if x is not None}  # Parquet fills gaps so
+    if not variant:
+        return _hash(text)
+    return f"{_hash(text)}-{_hash(json.dumps(variant, sort_keys=True, default=str))}"
+
+
+def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -1,5 +1,10 @@
-"""Turn a validation's samples into metrics: means with intervals, pass@k, and outcome counts."""
+"""Turn a validation's samples into metrics: means with intervals, pass@k, and outcome counts.
 
+A sample that could not be scored is neither right nor wrong. The mean leaves it out, unless the
+user has set a score for it, and the interval covers any score that it might have had.
+"""
+
+import itertools
 import math
 import re
 import statistics
@@ -7,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from picoverl.metrics.summaries import OUTCOMES, Record
+from picoverl.metrics.summaries import FAILURE_OUTCOMES, OUTCOMES, Record
 
 MEAN_KEY = r"val-core/(.*)/reward/mean@\d+"  # the pattern's group is the data source
 Z = 1.959964  # the normal distribution's 97.5% quantile
@@ -22,26 +27,30 @@ def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
     # once, with twice the weight.
     distinct_problems = by_source(records)
     for source, problems in by_source(records, n).items():
-        found[f"val-core/{source}/reward/mean@{n}"] = statistics.fmean(map(mean_score, problems))
+        samples = list(itertools.chain(*problems))
+        mean = low = high = math.nan  # stand-in scores alone would say nothing about the model
+        if not all(map(has_failed, samples)):
+            mean = statistics.fmean(x for x in map(mean_score, problems) if x is not None)
+            low, high = _score_interval(distinct_problems[source])
 
         aux = f"val-aux/{source}"
-        means = [mean_score(problem) for problem in distinct_problems[source]]
-        weights = [len(problem) for problem in distinct_problems[source]]
-        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = interval(means, weights)
+        found[f"val-core/{source}/reward/mean@{n}"] = mean
+        found[f"{aux}/reward/ci95_low"], found[f"{aux}/reward/ci95_high"] = low, high
 
         powers_of_two = [2**power for power in range(n.bit_length())]
         for k in sorted({*powers_of_two, n}):
             found[f"{aux}/pass@{k}"] = _mean_pass_at(k, problems)
 
-        counts: Counter[str] = Counter()
-        parts = defaultdict(list)
-        for problem in problems:
-            for sample in problem:
-                counts[sample["outcome"]] += 1
-                for name, value in sample["parts"].items():
-                    parts[name].append(value)
+        counts = Counter(sample["outcome"] for sample in samples)
         for name in OUTCOMES:
             found[f"{aux}/count/{name}"] = counts[name]
+        found[f"{aux}/unscored"] = sum(sample["score"] is None for sample in samples)
+        found[f"{aux}/timed_out/mean@{n}"] = counts["timed_out"] / len(samples)
+
+        parts = defaultdict(list)
+        for sample in samples:
+            for name, value in sample["parts"].items():
+                parts[name].append(value)
         for name in sorted(parts):
             found[f"{aux}/{name}/mean@{n}"] = statistics.fmean(parts[name])
     return found
@@ -64,8 +73,32 @@ def by_source(records: Sequence[Record], n: int | None = None) -> dict[str, list
     return sources
 
 
-def mean_score(samples: Sequence[Record]) -> float:
-    return statistics.fmean(sample["score"] for sample in samples)
+def has_failed(sample: Record) -> bool:
+    return sample["outcome"] in FAILURE_OUTCOMES.values()
+
+
+def mean_score(samples: Sequence[Record]) -> float | None:
+    """Return the mean over the samples that have a score, or None if none has."""
+    scores = [sample["score"] for sample in samples if sample["score"] is not None]
+    return statistics.fmean(scores) if scores else None
+
+
+def scores_by_problem(records: Sequence[Record]) -> dict[str, dict[str, float]]:
+    """Return the mean of each problem that has one, by data source, for comparing two runs.
+
+    A problem goes by the first part of its id if that is enough, as it does in earlier releases.
+    """
+    scores: dict[str, dict[str, float]] = {}
+    for source, problems in by_source(records).items():
+        ids = [samples[0]["problem"] for samples in problems]
+        short_ids = [full_id.partition("-")[0] for full_id in ids]
+        uses = Counter(short_ids)
+        scores[source] = {}
+        for full_id, short_id, samples in zip(ids, short_ids, problems, strict=True):
+            mean = mean_score(samples)
+            if mean is not None:
+                scores[source][short_id if uses[short_id] == 1 else full_id] = mean
+    return scores
 
 
 def _mean_pass_at(k: int, problems: list[Problem]) -> float:
@@ -82,6 +115,28 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 
 # Confidence intervals
+
+
+def _score_interval(problems: list[Problem]) -> tuple[float, float]:
+    """Return the mean's interval, from every failure scoring lowest to every one scoring highest.
+
+    Failures need not be random: a model's wrong answers may be the ones that hang the scorer.
+    """
+    scores = [sample["score"] for sample in itertools.chain(*problems)]
+    scores = [score for score in scores if score is not None]
+    worst, best = min(scores), max(scores)
+    if worst >= 0 and best <= 1:
+        worst, best = 0.0, 1.0
+
+    def interval_if_failures_score(guess: float) -> tuple[float, float]:
+        means = []
+        for samples in problems:
+            guessed = [guess if has_failed(sample) else sample["score"] for sample in samples]
+            means.append(statistics.fmean(guessed))
+        return interval(means, weights=list(map(len, problems)))
+
+    lows, highs = zip(*map(interval_if_failures_score, (worst, best)), strict=True)
+    return min(lows), max(highs)
 
 
 def interval(values: Sequence[float], weights: Sequence[int] | None = None) -> tuple[float, float]:
@@ -134,10 +189,11 @@ class Result(NamedTuple):
     """One data source's validation."""
 
     source: str
-    mean: float
+    mean: float  # NaN if nothing could be scored
     interval: tuple[float, float] | None  # None if there is only one problem
     counts: dict[str, int]  # by the names in `OUTCOMES`
     teacher_kl: float | None
+    unscored: int = 0  # the samples that the mean leaves out
 
 
 def results(line: dict[str, Any]) -> Iterator[Result]:
@@ -153,4 +209,8 @@ def results(line: dict[str, Any]) -> Iterator[Result]:
         if low is not None and high is not None and not math.isnan(low):
             bounds = (low, high)
         counts = {name: int(line.get(f"{aux}/count/{name}", 0)) for name in OUTCOMES}
-        yield Result(source, mean, bounds, counts, line.get(f"{aux}/teacher_kl/mean@{n}"))
+        teacher_kl = line.get(f"{aux}/teacher_kl/mean@{n}")
+        unscored = int(line.get(f"{aux}/unscored", 0))
+        yield Result(
+            source, math.nan if mean is None else mean, bounds, counts, teacher_kl, unscored
+        )

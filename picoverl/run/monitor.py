@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from picoverl import distributed
+from picoverl.errors import ConfigError
 from picoverl.metrics import summaries, timing, validation
 from picoverl.metrics.loggers import Console, Loggers
 from picoverl.metrics.summaries import Record
 from picoverl.run.folder import RunFolder
+from picoverl.scoring import failures
 
 if TYPE_CHECKING:
     from config import Config
+    from data import Batch
 
 
 class Monitor:
@@ -28,6 +31,7 @@ class Monitor:
         self.steps = steps
         self.has_scores = has_scores
         self.health = Health(config)
+        self.outage = failures.Outage(steps)
         self.metrics: dict[str, float] = {}  # added since the last report
         self.samples: list[Record] = []  # validation samples for the next report to show
         self.loggers: Loggers | None = None
@@ -53,8 +57,28 @@ class Monitor:
         for name, value in metrics.items():
             self.metrics[name] = float(value)
 
+    def add_drawn(self, batch: Batch, content: str = "samples") -> None:
+        """Count a scored batch's failures, and end the run if there has been nothing else."""
+        for name, count in summaries.counts(batch).items():
+            self.metrics[name] = self.metrics.get(name, 0.0) + count
+        self.outage.watch(batch, content)
+        self._warn_of_failures(failures.reasons(batch), f"{len(batch)} {content}")
+
+    def _warn_of_failures(self, reasons: list[str], total: str) -> None:
+        if reasons and distributed.rank() == 0:
+            causes = failures.commonest(reasons)
+            self.console.warn(f"warning: {len(reasons)} of {total} could not be scored:{causes}")
+
     def add_validation(self, step: int, records: list[Record]) -> None:
         """Add a validation's metrics, and write its samples to the run folder."""
+        reasons = [record["info"]["error"] for record in records if validation.has_failed(record)]
+        if len(reasons) == len(records) and self.config.trainer.val_only:
+            raise ConfigError(
+                "None of the validation's samples could be scored. Fix the cause, or raise the "
+                f"time limit that it names:{failures.commonest(reasons)}"
+            )
+        self._warn_of_failures(reasons, f"{len(records)} validation samples")
+
         self.add(validation.metrics(records, self.config.rollout.val_kwargs.n))
         rows = summaries.evenly_spaced(self.config.trainer.log_val_generations, len(records))
         self.samples = [records[row] for row in rows]

@@ -29,10 +29,11 @@ class Result:
     parts: dict[str, float]  # "score", unless the scorer returned None, and any other numbers
     info: dict[str, Any] = field(default_factory=dict)  # text and lists, for the rollout files
     token_rewards: list[float] | None = None
+    failure: str = ""  # as in `Batch`. A failed result has no parts
 
-    @property
-    def has_failed(self) -> bool:
-        return bool(self.parts.get("errors") or self.parts.get("timed_out"))
+    @classmethod
+    def failed(cls, failure: str, reason: str) -> "Result":
+        return cls({}, {"error": reason, "failed_in": "scorer"}, failure=failure)
 
 
 class BadResult(ValueError):
