@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from picoverl import distributed
+from picoverl.engines.prompt_cache import PromptBucket, buckets_by_length
 from picoverl.forward import recurrent
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
@@ -98,8 +99,11 @@ class SharedPromptDecoder:
         can_cut = not recurrent.adapt(model)
         self.pasts = [take_past(prefix_cache, prompt, can_cut) for prompt in self.prompts]
 
-        # Each attention layer has a pair of keys and values for the prompts, and one for the rows.
-        self.prompt_cache: dict[nn.Module, list[Tensor]] = {}  # [G, H, width, D], right-aligned
+        # Each attention layer has keys and values for the prompts, in buckets, and for the rows.
+        lengths = [len(prompt) for prompt in self.prompts]
+        self.buckets = []
+        for indices in buckets_by_length(lengths, self.device.type):
+            self.buckets.append(PromptBucket(indices, lengths, prompt_of_row, self.device))
         self.response_cache: dict[nn.Module, list[Tensor]] = {}  # [R, H, at least `written`, D]
         # Each recurrent layer has a state per prompt during the prefill, and then one per row.
         self.prompt_states: dict[nn.Module, dict[int, recurrent.State]] = {}
@@ -107,19 +111,7 @@ class SharedPromptDecoder:
 
         self.written = 0  # tokens appended to each row so far
         self.tokens = self.prompt_of_row.new_zeros(len(prompt_of_row), max_new_tokens)
-
-        lengths = torch.tensor([len(prompt) for prompt in self.prompts])
-        self.width = int(lengths.max())
-        self.first_positions = lengths.to(self.device, copy=True)  # [G]; where a response starts
-        is_padding = torch.arange(self.width) < self.width - lengths[:, None]
-        self.padding_bias = torch.where(is_padding, -torch.inf, 0.0).to(self.device)[:, None, None]
-
-        # A row's slot is its number among the rows of its prompt: see `_times_prompt`.
-        first_rows = torch.searchsorted(prompt_of_row, prompt_of_row)
-        slot_of_row = torch.arange(len(prompt_of_row)) - first_rows
-        self.slots = int(slot_of_row.max()) + 1
-        self.slot_of_row = slot_of_row.to(self.device)
-        self.slot_indices: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of heads
+        self.first_positions = torch.tensor(lengths, device=self.device)  # [G]; of the responses
 
     # The prefill
 
@@ -173,13 +165,9 @@ class SharedPromptDecoder:
         hidden: Tensor = self.model.get_decoder()(**arguments, use_cache=False, layout=layout)[0]
         return hidden
 
-    def prompt_cache_of(self, layer: nn.Module, k: Tensor, v: Tensor) -> list[Tensor]:
-        """Return a layer's keys and values for the prompts, allocating them on first use."""
-        if layer not in self.prompt_cache:
-            shape = (len(self.prompts), k.shape[1], self.width)
-            keys, values = k.new_zeros(*shape, k.shape[3]), v.new_zeros(*shape, v.shape[3])
-            self.prompt_cache[layer] = [keys, values]
-        return self.prompt_cache[layer]
+    def bucket_of(self, index: int) -> PromptBucket:
+        """Return the bucket that holds one of the prompts."""
+        return next(bucket for bucket in self.buckets if index in bucket.places)
 
     # Decoding
 
@@ -205,28 +193,36 @@ class SharedPromptDecoder:
         """Attend from each row's newest token to its prompt and to its response so far."""
         rows, heads = k.shape[:2]
         head_size = q.shape[3]
-        prompt_k, prompt_v = self.prompt_cache[layer]
         response_k, response_v = self._append_to_cache(layer, k, v)
 
         # Scores are float32, as in fused kernels: a bfloat16 score is too coarse to exponentiate.
         scale = head_size**-0.5 if options.scale is None else options.scale
         q = q.reshape(rows, heads, -1, head_size).float() * scale  # [R, H, Q, D]
-        scores = self._times_prompt(q, prompt_k.float().mT)
-        scores = torch.cat([scores, q @ response_k.float().mT], -1)
-        if options.softcap:
-            scores = scale_and_cap(scores, head_size, options._replace(scale=1.0))
-        if len(self.prompts) > 1:
-            scores[..., : self.width] += self.padding_bias.index_select(0, self.prompt_of_row)
-        if options.window:
-            scores[..., : -options.window] = -torch.inf
+        response_scores = q @ response_k.float().mT
 
-        probs = scores.softmax(-1)
-        if options.sinks is not None:  # a sink takes its share of the attention from the keys
-            left_for_keys = (scores.logsumexp(-1) - options.sinks.view(heads, -1)).sigmoid()
-            probs *= left_for_keys[..., None]
-        prompt_probs, response_probs = probs.to(v.dtype).split([self.width, self.written], -1)
-        output = self._times_prompt(prompt_probs, prompt_v) + response_probs @ response_v
+        prompt_outputs, response_probs = [], []
+        for bucket in self.buckets:
+            scores = bucket.times_keys(layer, bucket.rows_of(q))
+            scores = torch.cat([scores, bucket.rows_of(response_scores)], -1)
+            if options.softcap:
+                scores = scale_and_cap(scores, head_size, options._replace(scale=1.0))
+            bucket.mask_padding(scores)
+            probs = attention_probs(scores, options).to(v.dtype)
+            on_prompt, on_response = probs.split([bucket.width, self.written], -1)
+            prompt_outputs.append(bucket.times_values(layer, on_prompt))
+            response_probs.append(on_response)
+        output = self._in_row_order(prompt_outputs)
+        output += self._in_row_order(response_probs) @ response_v
         return output.reshape(rows, 1, -1, v.shape[3])
+
+    def _in_row_order(self, per_bucket: list[Tensor]) -> Tensor:
+        """Join the results for each bucket's rows."""
+        if len(per_bucket) == 1:
+            return per_bucket[0]
+        joined = per_bucket[0].new_empty(len(self.tokens), *per_bucket[0].shape[1:])
+        for bucket, part in zip(self.buckets, per_bucket, strict=True):
+            joined.index_copy_(0, bucket.rows, part)
+        return joined
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
         output, self.states[layer] = step(hidden, self.states[layer])
@@ -249,30 +245,6 @@ class SharedPromptDecoder:
         keys[:, :, -1:] = k
         values[:, :, -1:] = v
         return keys, values
-
-    def _times_prompt(self, per_row: Tensor, per_prompt: Tensor) -> Tensor:
-        """Multiply each row of [R, H, Q, a] by its prompt's part of [G, H, a, b].
-
-        Copying a prompt's cache for each of its rows would cost more than the product. So the
-        rows are arranged as [G * H, slots * Q, a], and one batched product serves them all.
-        """
-        prompts, heads = per_prompt.shape[:2]
-        to_slots, to_rows = self._slot_indices(heads)
-        in_slots = per_row.flatten(0, 1).index_select(0, to_slots)
-        in_slots = in_slots.view(prompts * heads, -1, per_row.shape[3])
-        product = torch.bmm(in_slots, per_prompt.flatten(0, 1)).view(len(to_slots), -1)
-        return product.index_select(0, to_rows).view(*per_row.shape[:3], -1)
-
-    def _slot_indices(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Return the indices that rearrange [R * H] as [G * H * slots], and back again."""
-        if heads not in self.slot_indices:
-            matrices = self.prompt_of_row[:, None] * heads + torch.arange(heads, device=self.device)
-            to_rows = (matrices * self.slots + self.slot_of_row[:, None]).flatten()
-            # An empty slot gets the first row, and its result is not read.
-            to_slots = to_rows.new_zeros(len(self.prompts) * heads * self.slots)
-            to_slots[to_rows] = torch.arange(len(to_rows), device=self.device)
-            self.slot_indices[heads] = (to_slots, to_rows)
-        return self.slot_indices[heads]
 
     # Dropping finished rows
 
@@ -297,9 +269,10 @@ class SharedPromptDecoder:
         kept = torch.arange(count, device=self.device)
         kept[gaps] = moved
         self.prompt_of_row = self.prompt_of_row[kept]
-        self.slot_of_row = self.slot_of_row[kept]
         self.tokens = self.tokens[kept]
-        self.slot_indices = {}
+        for bucket in self.buckets:
+            bucket.keep(kept)
+        self.buckets = [bucket for bucket in self.buckets if len(bucket.rows) > 0]
         return kept
 
     def _ids_and_state(self, row: int) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
@@ -309,14 +282,26 @@ class SharedPromptDecoder:
         state = {}
         for layer, tensors in self.states.items():
             state[layer] = [tensor[row, None].clone() for tensor in tensors]
-        for layer, (prompt_k, prompt_v) in self.prompt_cache.items():
-            keys, values = prompt_k[index, :, -len(prompt) :], prompt_v[index, :, -len(prompt) :]
+        bucket = self.bucket_of(index)
+        for layer in bucket.cache:
+            keys, values = bucket.keys_and_values(layer, index)
             if self.written:
                 response_k, response_v = self.response_cache[layer]
                 keys = torch.cat([keys, response_k[row, :, : self.written]], 1)
                 values = torch.cat([values, response_v[row, :, : self.written]], 1)
             state[layer] = [keys, values]
         return torch.cat([prompt, self.tokens[row, : self.written].cpu()]), state
+
+
+def attention_probs(scores: Tensor, options: AttentionOptions) -> Tensor:
+    """Return the softmax of [R, H, Q, keys], whose last key is the query's own."""
+    if options.window:
+        scores[..., : -options.window] = -torch.inf
+    probs = scores.softmax(-1)
+    if options.sinks is not None:  # a sink takes its share of the attention from the keys
+        left_for_keys = (scores.logsumexp(-1) - options.sinks.view(scores.shape[1], -1)).sigmoid()
+        probs *= left_for_keys[..., None]
+    return probs
 
 
 class PrefillLayout(PackedLayout):
@@ -345,18 +330,19 @@ class PrefillLayout(PackedLayout):
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        all_keys, all_values = self.decoder.prompt_cache_of(layer, k, v)
+        for bucket in self.decoder.buckets:
+            bucket.allocate(layer, k, v)
         outputs: list[Tensor] = []
         for index, past, places in zip(self.indices, self.pasts, self.places, strict=True):
-            length = past.length + len(places)
-            keys, values = all_keys[index, None, :, -length:], all_values[index, None, :, -length:]
-            keys[:, :, past.length :] = k.index_select(2, places)
-            values[:, :, past.length :] = v.index_select(2, places)
+            keys, values = self.decoder.bucket_of(index).keys_and_values(layer, index)
+            keys[:, past.length :] = k[0].index_select(1, places)
+            values[:, past.length :] = v[0].index_select(1, places)
             if self.has_past:
                 past_keys, past_values = past.state[layer]
-                keys[0, :, : past.length] = past_keys[:, : past.length]
-                values[0, :, : past.length] = past_values[:, : past.length]
-                outputs += self.in_blocks(q.index_select(2, places), keys, values, options)
+                keys[:, : past.length] = past_keys[:, : past.length]
+                values[:, : past.length] = past_values[:, : past.length]
+                queries = q.index_select(2, places)
+                outputs += self.in_blocks(queries, keys[None], values[None], options)
         if self.has_past:
             return torch.cat(outputs, 1)
         return super().attend(layer, q, k, v, options)

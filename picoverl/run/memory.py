@@ -13,10 +13,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from picoverl import distributed
 from picoverl.engines import decoding, vllm_setup
+from picoverl.engines.prompt_cache import buckets_by_length
 from picoverl.errors import ConfigError, Problems
 from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
@@ -352,12 +354,26 @@ def _builtin_engine(setup: Setup, held: float) -> float:
     itemsize = planned_dtype(setup, config.rollout.dtype).itemsize
     weights = policy.parameter_count * itemsize
     rows = min(_samples_per_rank(setup), config.rollout.max_num_seqs)
-    length = any_prompts(setup).longest + config.data.max_response_length
-    cache: float = rows * length * policy.cache_elements_per_token * itemsize
+    tokens = _cached_prompt_tokens(setup, rows) + rows * config.data.max_response_length
+    cache: float = tokens * policy.cache_elements_per_token * itemsize
     if setup.on_gpu:  # the engine decodes fewer rows at once if they would not fit
         free = max(0.0, card_bytes() - held - weights)
         cache = min(cache, decoding.CACHE_SHARE * free)
     return (weights + cache) / config.rollout.tensor_model_parallel_size
+
+
+def _cached_prompt_tokens(setup: Setup, rows: int) -> int:
+    """Return the tokens, padding included, that the longest prompts take for this many rows."""
+    config, prompts = setup.config, any_prompts(setup)
+    n = config.rollout.n
+    lengths = np.sort(prompts.cache.lengths[prompts.rows]).clip(max=prompts.longest)
+    longest = np.resize(lengths[::-1], math.ceil(rows / n))
+    # A group's rows share their prompt only in the packed pass, and until they pause.
+    is_unpacked = known_reason_not_to_pack(setup.policy.empty_policy())
+    if is_unpacked or config.rollout.multi_turn.enable or config.is_async:
+        longest = longest.repeat(n)[:rows]
+    buckets = buckets_by_length(longest.tolist(), "cuda" if setup.on_gpu else "cpu")
+    return sum(len(bucket) * int(longest[bucket].max()) for bucket in buckets)
 
 
 def _batch(setup: Setup) -> float:
