@@ -7,6 +7,7 @@ after the previous step is saved. From then on, the stop is held back until the 
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -47,13 +48,17 @@ def _on_signal(number: int, _frame: object) -> None:
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """Catch the signals that ask a run to stop, inside this block."""
+    """Catch the signals that ask a run to stop, inside this block.
+
+    Python gives signals to the main thread. A run in another leaves them to its program.
+    """
     _state.received = 0
     _state.is_held = False
     previous_handlers = {}
+    is_main_thread = threading.current_thread() is threading.main_thread()
     for number in SIGNALS:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not is_under_nohup:
+        if is_main_thread and not is_under_nohup:
             previous_handlers[number] = signal.signal(number, _on_signal)
     try:
         yield
@@ -61,6 +66,14 @@ def handling_signals() -> Iterator[None]:
         output_is_closed.clear()
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def stop_this_rank() -> None:
+    """Ask the run to stop, from a thread that watches it."""
+    if signal.getsignal(signal.SIGTERM) is _on_signal:  # a signal also cuts generation short
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    else:
+        _state.received = signal.SIGTERM
 
 
 def check() -> None:

@@ -7,6 +7,7 @@ keeps the classes of the stage files that it was first imported with.
 
 import importlib
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,11 +19,12 @@ from picoverl.cli.fork import STAGE_MODULES, STAGES, refuse_other_fork
 
 EXTENSIONS = "picoverl.extensions"
 _our_modules: dict[str, ModuleType] = {}  # kept between runs, with what they have cached
+_one_run_at_a_time = threading.Lock()  # runs share the process group, and the swapped modules
 
 
 def train(settings: Mapping[str, Any]) -> Path:
     refuse_other_fork()
-    with stage_files() as train_ppo:
+    with _one_run_at_a_time, stage_files() as train_ppo:
         return train_ppo.main(train_ppo.settings.from_dict(settings))
 
 
