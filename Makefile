@@ -2,8 +2,6 @@
 PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
-# Seconds that torchrun gives the ranks to finish a step and save, after a signal.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT ?= 3600
 
 .PHONY: setup train test test-core test-slow test-gpu lint self-check docs bench
 
@@ -15,7 +13,7 @@ setup: $(SETUP)
 	touch $@
 
 train: setup
-	$(PYTHON) -m torch.distributed.run --nproc_per_node=$(RANKS) train_ppo.py $(ARGS)
+	$(PYTHON) -m picoverl.cli.torchrun --nproc_per_node=$(RANKS) train_ppo.py $(ARGS)
 
 test: lint
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -59,9 +59,8 @@ def measure(mode: str, root: Path) -> list[dict[str, float]]:
     ranks, more = 1, ""
     if mode == "separate_async":
         ranks, more = 2, SEPARATE
-    command = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
-        --nproc_per_node={ranks} -m benchmarks.asynchronous {SETTINGS} {more}
-        model.path={root}/model
+    command = f"""-m picoverl.cli.torchrun --nproc_per_node={ranks}
+        -m benchmarks.asynchronous {SETTINGS} {more} model.path={root}/model
         trainer.v1.trainer_mode={mode} trainer.default_local_dir={root}/{mode}"""
     subprocess.run([sys.executable, *command.split()], check=True)
     lines = (root / mode / "metrics.jsonl").read_text().splitlines()

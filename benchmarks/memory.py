@@ -30,8 +30,7 @@ def one_rank(arguments: list[str]) -> None:
 
 def measure(ranks: int, engine: str) -> tuple[float, float, float]:
     """Return the bytes, the estimated bytes, and the seconds per step."""
-    launcher = f"""-m torch.distributed.run --standalone --local-addr=127.0.0.1
-        --nproc_per_node={ranks} -m benchmarks.memory"""
+    launcher = f"-m picoverl.cli.torchrun --nproc_per_node={ranks} -m benchmarks.memory"
     settings = f"model_engine={engine} data.val_files=[] trainer.total_training_steps={STEPS}"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *launcher.split(), *settings.split()]

@@ -239,9 +239,8 @@ def start(timeout_seconds: int) -> None:
     if dist.is_initialized():
         return
     nodes, per_node = launched()
-    if nodes == 1 and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    if nodes == 1:
+        listen_on_loopback()
     if torch.cuda.is_available():
         _set_up_gpu(per_node)
     else:
@@ -260,6 +259,14 @@ def start(timeout_seconds: int) -> None:
     if nodes > 1:
         _refuse_loopback(store, rank, size)
     _join(store, rank, size)
+
+
+def listen_on_loopback() -> None:
+    """Keep gloo, NCCL and vLLM off the network, unless the user has named an interface for them."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
 
 def _join(store: dist.Store, rank: int, size: int) -> None:

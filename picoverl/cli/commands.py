@@ -53,13 +53,12 @@ def train(arguments: list[str]) -> None:
     """Run train_ppo.py, under torchrun if there are several GPUs."""
     script = [str(STAGES / "train_ppo.py"), *arguments]
     if not any(word.partition("=")[0] in FLAGS_THAT_DO_NOT_TRAIN for word in arguments):
-        import torch.distributed.run
+        import torch
 
         if torch.cuda.device_count() > 1:
-            # Give the ranks time to save after a signal. An older torchrun ignores this.
-            os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
-            options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=gpu"]
-            torch.distributed.run.main([*options, "--", *script])
+            from picoverl.cli.torchrun import torchrun
+
+            torchrun(["--nproc_per_node=gpu", "--", *script])
             return
     os.execv(sys.executable, [sys.executable, *script])  # one rank needs no launcher
 

@@ -7,6 +7,7 @@ that is how both processes get the replacement kernels.
 import os
 import sys
 
+from picoverl import distributed
 from picoverl.engines import vllm_setup
 
 OPTIONS = (
@@ -17,6 +18,8 @@ OPTIONS = (
     "--skip-tokenizer-init",
     "--disable-uvicorn-access-log",
 )
+# With any of these words, a server may span several machines, which have to reach each other.
+SPANNING = {"--nnodes", "-n", "--data-parallel-address", "-dpa", "ray"}
 
 if __name__ in ("__main__", "__mp_main__"):
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"
@@ -27,5 +30,8 @@ if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
     model, user_options = sys.argv[1:2], sys.argv[2:]
+    words = " ".join(user_options).replace("=", " ").replace("_", "-").split()
+    if SPANNING.isdisjoint(words):
+        distributed.listen_on_loopback()
     sys.argv[1:] = ["serve", *model, *OPTIONS, *device_options, *user_options]
     main()

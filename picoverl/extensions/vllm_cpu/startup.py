@@ -52,8 +52,6 @@ def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
 
 def prepare_to_serve() -> list[str]:
     """Prepare a process of `vllm serve` for the stand-in kernels, and return its options."""
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     _allow_chunked_prefill()
     return [
         "--enforce-eager",
