@@ -1,7 +1,8 @@
 """Samples on the running vLLM or SGLang servers in rollout.server_urls. Token ids go both ways.
 
 New weights reach the servers through a folder. Each reply names the version of the weights that
-sampled it, so a server that has restarted, or that another run has written to, is noticed.
+sampled it, so a server that has restarted, or that another run has written to, is noticed. So
+is one that freezes: see `Watchdog`.
 """
 
 import atexit
@@ -9,6 +10,7 @@ import itertools
 import shutil
 import tempfile
 import threading
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -38,8 +40,11 @@ T = TypeVar("T")
 
 KEY = "rollout.server_urls"
 MAX_RETRIES = 4
-SECONDS_TO_DESCRIBE = 120  # the time limit for the check at the start
+SECONDS_OF_SILENCE = 120.0  # a server that gives no sign of life for this long is frozen
+SECONDS_BETWEEN_PROBES = 10.0
 SECONDS_PER_POLL = 0.01
+MIN_BYTES_PER_SECOND = 20e6  # a server that reads the weights more slowly than this is stuck
+TOKENS_PER_PIECE = 256  # the most that a server generates before we look for stop strings
 # These fields of a model's config change its logits, and not all of them show in a tensor's shape.
 COMPARED_FIELDS = (
     "model_type",
@@ -97,6 +102,10 @@ class Server(ABC):
     def generate(self, request: Request, sampling: Sampling, stop_ids: list[int]) -> Reply:
         """Draw one sample."""
 
+    @abstractmethod
+    def probe(self) -> None:
+        """Return once its engine shows that it runs, however many requests it has queued."""
+
 
 class VllmServer(Server):
     def describe(self) -> Description:
@@ -123,6 +132,9 @@ class VllmServer(Server):
         versions = {span["version"] for span in choice["weight_versions"] or []}
         # vLLM always names a version once it has been given one, so having none is a mismatch.
         return Reply(choice["token_ids"], log_probs, choice["finish_reason"], versions or {""})
+
+    def probe(self) -> None:
+        self.ask("/is_sleeping")  # the engine answers this between steps; /health never reaches it
 
 
 class SglangServer(Server):
@@ -167,6 +179,12 @@ class SglangServer(Server):
             reply.versions.add(info["weight_version"])
         return reply
 
+    def probe(self) -> None:
+        try:
+            self.ask("/health_generate")
+        except OSError:  # a router may lack that route
+            self.generate(Request(torch.tensor([0]), max_tokens=1, seed=0), Sampling(), [])
+
 
 KINDS: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer, "auto": VllmServer}
 
@@ -174,6 +192,57 @@ KINDS: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer, "a
 def servers_of(config: Config, timeout: float) -> list[Server]:
     kind = KINDS[config.rollout.name]
     return [kind(url, timeout) for url in config.rollout.server_urls]
+
+
+def describe_all(servers: list[Server]) -> list[futures.Future[Description]]:
+    """Ask all servers at once, so that the waits for frozen ones do not add up."""
+    threads = Executor(len(servers))
+    descriptions = [threads.submit(server.describe) for server in servers]
+    futures.wait(descriptions)
+    threads.close()
+    return descriptions
+
+
+def cannot_be_used(server: Server, error: Exception) -> str:
+    cause = first_line(error)
+    return f"{KEY}: {server.url} cannot be used: {cause}. Start it as docs/servers.md shows."
+
+
+class Watchdog:
+    """Tells a frozen server from a slow one, which no time limit on a request could.
+
+    A server that has been silent for a while is probed. Any reply is a sign of life.
+    """
+
+    def __init__(self, server: Server, probe: Callable[[], object]) -> None:
+        self.server = server
+        self.probe = probe
+        self.has_replied = threading.Event()
+        self.last_check = time.monotonic()
+        self.silence = 0.0  # in seconds
+        self.probes = 0  # during this silence
+
+    def check(self) -> None:
+        """Raise if the server is frozen. Call this often, while it has a request to answer."""
+        now = time.monotonic()
+        self.silence += min(now - self.last_check, 1.0)  # a longer gap is our pause, not its own
+        self.last_check = now
+        if self.has_replied.is_set():
+            self.has_replied.clear()
+            self.silence, self.probes = 0.0, 0
+        elif self.silence > SECONDS_OF_SILENCE:
+            raise RuntimeError(
+                f"{KEY}: {self.server.url} has given no sign of life for {SECONDS_OF_SILENCE:g} "
+                "seconds. Restart it, or take it off the list."
+            )
+        elif self.silence > (self.probes + 1) * SECONDS_BETWEEN_PROBES:
+            self.probes += 1
+            threading.Thread(target=self._probe, daemon=True).start()
+
+    def _probe(self) -> None:
+        with suppress(*_FAILURES):
+            self.probe()
+            self.has_replied.set()
 
 
 # The engine
@@ -190,8 +259,10 @@ class ServerEngine(StreamingEngine):
         self.servers = servers_of(config, config.trainer.nccl_timeout)
         self.version = ""  # of the weights that the servers must hold
         self.threads = Executor(config.rollout.max_num_seqs)  # one for each open request
+        self.is_dropped = threading.Event()  # tells those threads to send nothing more
         self.running: dict[str, futures.Future[Response]] = {}  # by request id
         self.request_numbers = itertools.count()
+        self.watchdogs = {server: Watchdog(server, server.probe) for server in self.servers}
 
         self.lock = threading.Lock()  # guards the next two, which balance the load
         self.open_requests: Counter[Server] = Counter()
@@ -203,10 +274,14 @@ class ServerEngine(StreamingEngine):
 
         If it cannot, another model still fails to load the weights, or fails the log-prob check.
         """
-        for server in self.servers:
+        servers = servers_of(self.config, SECONDS_OF_SILENCE)
+        for server, description in zip(servers, describe_all(servers), strict=True):
+            try:
+                path = description.result().model_path
+            except _FAILURES as error:
+                raise ConfigError(cannot_be_used(server, error)) from None
             served = None
             with suppress(*_FAILURES):
-                path = server.describe().model_path
                 options = {"local_files_only": True, "trust_remote_code": False}
                 served = AutoConfig.from_pretrained(path, **options).get_text_config()
             if served is None:
@@ -237,11 +312,24 @@ class ServerEngine(StreamingEngine):
         def load_on(server: Server) -> None:
             server.load(folder, folder.name)
 
-        loads = []
+        loads = {}
         for server in self.servers:
-            loads.append(self.threads.submit(self._with_retries, load_on, [server]))
-        futures.wait(loads)
-        shutil.rmtree(folder)
+            load = self.threads.submit(self._with_retries, load_on, [server], self.is_dropped)
+            loads[load] = Watchdog(server, server.describe)  # its engine is too busy for `probe`
+        size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        time_limit = SECONDS_OF_SILENCE + size / MIN_BYTES_PER_SECOND
+        deadline = time.monotonic() + time_limit
+        try:
+            while unfinished := futures.wait(loads, SECONDS_PER_POLL).not_done:
+                for load in unfinished:
+                    loads[load].check()
+                    if time.monotonic() > deadline:
+                        raise RuntimeError(
+                            f"{KEY}: {loads[load].server.url} has not loaded the weights in "
+                            f"{time_limit:.0f} seconds. Restart it, or take it off the list."
+                        )
+        finally:
+            shutil.rmtree(folder)
         for load in loads:
             load.result()  # this raises if it has failed
         return folder.name
@@ -249,7 +337,9 @@ class ServerEngine(StreamingEngine):
     def sleep(self) -> None:
         """Drop the requests that are left, and their threads. The servers keep their devices."""
         self.running.clear()
+        self.is_dropped.set()
         self.threads.close()
+        self.is_dropped = threading.Event()
         self.threads = Executor(self.config.rollout.max_num_seqs)
 
     @contextmanager
@@ -263,20 +353,48 @@ class ServerEngine(StreamingEngine):
 
     def submit(self, request: Request, sampling: Sampling) -> str:
         request_id = str(next(self.request_numbers))
-        self.running[request_id] = self.threads.submit(self._generate, request, sampling)
+        future = self.threads.submit(self._generate, request, sampling, self.is_dropped)
+        self.running[request_id] = future
         return request_id
 
     def poll(self) -> dict[str, Response]:
         done, _ = futures.wait(self.running.values(), SECONDS_PER_POLL, futures.FIRST_EXCEPTION)
+        for server in self.servers:
+            if self.open_requests[server] > 0:
+                self.watchdogs[server].check()
         finished = {}
         for request_id, future in list(self.running.items()):
             if future in done:
                 finished[request_id] = self.running.pop(request_id).result()
         return finished
 
-    def _generate(self, request: Request, sampling: Sampling) -> Response:
+    def _generate(
+        self, request: Request, sampling: Sampling, is_dropped: threading.Event
+    ) -> Response:
+        """Draw a sample. A server has no tokenizer, so with stop strings it is asked for pieces."""
+        if not self.stop_strings:
+            return self._generate_piece(request, sampling, is_dropped)
+        ids, log_probs = torch.zeros(0, dtype=torch.int64), torch.zeros(0)
+        seed = request.seed
+        while True:
+            max_tokens = min(TOKENS_PER_PIECE, request.max_tokens - len(ids))
+            piece_request = Request(torch.cat([request.prompt_ids, ids]), max_tokens, seed)
+            piece = self._generate_piece(piece_request, sampling, is_dropped)
+            ids = torch.cat([ids, piece.ids])
+            log_probs = torch.cat([log_probs, piece.log_probs])
+
+            has_stop_string = self.stop_strings.occur_in_last(len(piece.ids), ids.tolist())
+            has_ended = int(ids[-1]) in self.stop_ids or not piece.truncated
+            if has_stop_string or has_ended or len(ids) >= request.max_tokens:
+                return Response(ids, log_probs, truncated=not has_ended)
+            seed = distributed.derive_seed(request.seed, "piece", len(ids))  # or it would repeat
+
+    def _generate_piece(
+        self, request: Request, sampling: Sampling, is_dropped: threading.Event
+    ) -> Response:
         def generate_on(server: Server) -> Response:
             ids, log_probs, reason, versions = server.generate(request, sampling, self.stop_ids)
+            self.watchdogs[server].has_replied.set()
             if reason not in ("stop", "length") or not ids or len(ids) != len(log_probs):
                 raise ValueError(f"it ended a request with {reason!r}, after {len(ids)} tokens")
             if versions - {self.version}:  # this is not retried
@@ -286,12 +404,16 @@ class ServerEngine(StreamingEngine):
                 )
             return Response(torch.tensor(ids), torch.tensor(log_probs), reason == "length")
 
-        return self._with_retries(generate_on, self.servers)
+        return self._with_retries(generate_on, self.servers, is_dropped)
 
-    def _with_retries(self, call: Callable[[Server], T], servers: list[Server]) -> T:
+    def _with_retries(
+        self, call: Callable[[Server], T], servers: list[Server], is_dropped: threading.Event
+    ) -> T:
         """Make a call on one of these servers. If it fails, try again, the other servers first."""
         failures: Counter[Server] = Counter()
         for _ in attempts(MAX_RETRIES):
+            if is_dropped.is_set():  # the server may be another run's by now
+                raise futures.CancelledError
             with self._least_busy(servers, failures) as server:
                 try:
                     return call(server)
@@ -331,16 +453,17 @@ class ServerEngine(StreamingEngine):
             yield "rollout.tensor_model_parallel_size is for each server to choose. Set it to 1."
 
         length = config.data.max_prompt_length + config.data.max_response_length
-        for server in servers_of(config, SECONDS_TO_DESCRIBE):
-            url = server.url
-            if not is_url(url):
-                yield f"{KEY}: {url!r} is no URL. Write one such as http://localhost:8000."
-                continue
+        servers = []
+        for server in servers_of(config, SECONDS_OF_SILENCE):
+            if is_url(server.url):
+                servers.append(server)
+            else:
+                yield f"{KEY}: {server.url!r} is no URL. Write one such as http://localhost:8000."
+        for server, description in zip(servers, describe_all(servers), strict=True):
             try:
-                max_tokens = server.describe().max_tokens
+                limit = description.result().max_tokens
             except _FAILURES as error:
-                cause = first_line(error)
-                yield f"{KEY}: {url} cannot be used: {cause}. Start it as docs/servers.md shows."
+                yield cannot_be_used(server, error)
                 continue
-            if max_tokens and max_tokens < length:
-                yield f"{KEY}: {url} takes {max_tokens} tokens, and a sample may have {length}."
+            if limit and limit < length:
+                yield f"{KEY}: {server.url} takes {limit} tokens, and a sample may have {length}."

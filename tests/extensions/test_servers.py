@@ -1,6 +1,7 @@
 """rollout.server_urls: a real `vllm serve`, and a stand-in that follows SGLang 0.5.12's source."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -10,6 +11,8 @@ import time
 from pathlib import Path
 
 import harness
+import listening
+import psutil
 import pytest
 import servers as local
 import tiny
@@ -19,6 +22,7 @@ from engines import WITH_STOP_STRINGS, assert_ends_at_stop_strings
 from replay import assert_replays, load
 from transformers import AutoModelForCausalLM
 
+import train_ppo
 from picoverl.errors import ConfigError
 from picoverl.extensions import servers
 
@@ -42,6 +46,9 @@ class Sglang:
 
     def model_info(self):
         return 200, {"model_path": self.path, "weight_version": self.version}
+
+    def health_generate(self):
+        return 200, b""
 
     def update_weights_from_disk(self, model_path, weight_version, flush_cache, abort_all_requests):
         try:
@@ -150,13 +157,154 @@ def test_a_restart_with_old_weights_is_noticed(toy):
         toy.train(settings)
 
 
+def test_a_check_only_reads(toy):
+    paths = []
+    with sglang(Sglang(toy.model, paths.append)) as settings:
+        train_ppo.main(toy.command(settings, "--check"))
+    assert set(paths) == {"/model_info"}
+
+
+# Stop strings
+
+
+@pytest.mark.parametrize("stop_at", [2, 256, 257, 600])
+def test_a_server_generates_little_after_a_stop_string(toy, stop_at):
+    """The string is "xy", so at 257 it spans two pieces."""
+    script = [tiny.TOKENS.index("z")] * 4096
+    script[stop_at - 2 : stop_at] = [tiny.TOKENS.index("x"), tiny.TOKENS.index("y")]
+    prompt, asked = torch.tensor([7, 8]), []
+
+    def scripted(path, body):
+        if path != "/generate":
+            return 200, {"model_path": "", "success": True}
+        asked.append(options := body["sampling_params"])
+        tokens = script[len(body["input_ids"]) - len(prompt) :][: options["max_new_tokens"]]
+        scored = [[-1.0, token, None] for token in tokens]
+        info = {"finish_reason": {"type": "length"}, "output_token_logprobs": scored}
+        return 200, {"meta_info": info}
+
+    with sglang(scripted) as settings:
+        setup = toy.prepare(settings, "rollout.stop=[xy]")
+        engine = servers.ServerEngine(setup.config, setup.policy, None)
+        (response,) = engine.complete([servers.Request(prompt, 4096, 0)], servers.Sampling())
+        engine.sleep()
+    response = engine.stop_strings.cut(response)
+    assert response.ids.tolist() == script[:stop_at] and not response.truncated
+    assert sum(options["max_new_tokens"] for options in asked) < stop_at + 256
+    assert len({options["sampling_seed"] for options in asked}) == len(asked)
+
+
+@pytest.mark.parametrize("name", harness.cases(["single", "turns", "async"], quick=["single"]))
+def test_a_run_in_pieces_replays(toy, monkeypatch, name):
+    monkeypatch.setattr(servers, "TOKENS_PER_PIECE", 5 if name == "single" else 2)
+    more = {"single": "", "turns": toy.game, "async": f"{toy.game} {COLOCATED}"}[name]
+    with sglang(Sglang(toy.model)) as settings:
+        run = toy.train(settings, "rollout.stop=[q,'7',z1]", more)
+    if name == "async":
+        assert_replays_with_stale_tokens(run)
+    else:
+        assert_replays(run)
+    assert {sample["finish_reason"] for sample in run.rollouts(1)} == {"stop", "length"}
+
+
+# Frozen servers and slow ones
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(servers, "SECONDS_OF_SILENCE", 2.0)
+    monkeypatch.setattr(servers, "SECONDS_BETWEEN_PROBES", 0.02)
+
+
+@contextlib.contextmanager
+def freezing(server, route, number, but=()):
+    """From this call of a route on, the server answers nothing `but` some routes."""
+    calls, is_frozen, thaw = itertools.count(1), threading.Event(), threading.Event()
+
+    def answer(path, body):
+        if path == route and next(calls) == number:
+            is_frozen.set()
+        if is_frozen.is_set() and path not in but:
+            thaw.wait()
+            return 503, {}
+        return server(path, body)
+
+    try:
+        yield answer
+    finally:
+        thaw.set()
+
+
+UPDATE, DESCRIBE = "/update_weights_from_disk", "/model_info"
+FREEZES = {
+    "generating": ("/generate", 9, []),
+    "engine generating": ("/generate", 9, [DESCRIBE]),
+    "loading": (UPDATE, 2, []),
+    "engine loading": (UPDATE, 2, [DESCRIBE]),
+    "in conversations": (UPDATE, 2, [UPDATE]),
+    "asynchronous": (UPDATE, 2, [UPDATE]),
+}
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("name", harness.cases(FREEZES, quick=["engine generating"]))
+def test_a_frozen_server_ends_the_run_and_it_resumes_on_the_other(toy, name):
+    more = {"in conversations": toy.game, "asynchronous": COLOCATED}.get(name, "")
+    more += " trainer.total_training_steps=3"
+    folder = toy.folder()
+    with (
+        freezing(Sglang(toy.model), *FREEZES[name]) as frozen,
+        sglang(Sglang(toy.model), frozen) as settings,
+        pytest.raises(RuntimeError, match="Restart it, or take it off the list") as caught,
+    ):
+        toy.train(settings, more, folder=folder)
+    assert settings.rpartition(",")[2].rstrip("]") in str(caught.value)
+    assert list(folder.glob("global_step_*")) and not list(folder.glob(".weights*"))
+    with sglang(Sglang(toy.model)) as settings:
+        assert toy.train(settings, more, folder=folder).series("step") == [1, 2, 3]
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("number", harness.cases([1, 2], quick=[]))
+def test_a_server_that_freezes_at_the_start_is_refused(toy, number):
+    with (
+        freezing(Sglang(toy.model), DESCRIBE, number) as frozen,
+        sglang(frozen) as settings,
+        pytest.raises(ConfigError, match="cannot be used: timed out"),
+    ):
+        toy.train(settings)
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("name", harness.cases(["generating", "router", "loading"], ["generating"]))
+def test_a_slow_server_is_waited_for(toy, monkeypatch, name):
+    """It holds its work back until it has been probed for longer than the silence may last."""
+    monkeypatch.setattr(servers, "MIN_BYTES_PER_SECOND", 1)
+    server, probes, is_over = Sglang(toy.model), itertools.count(), threading.Event()
+
+    def slow(path, body):
+        if path == "/health_generate" and name == "router":
+            return 404, {}
+        is_work = body and body.get("input_ids") != [0]
+        if not is_work and next(probes) > 110:
+            is_over.set()
+        if is_work and (path == UPDATE) == (name == "loading"):
+            is_over.wait()
+        return server(path, body)
+
+    with sglang(slow) as settings:
+        assert_replays(toy.train(settings, "trainer.total_training_steps=1"))
+
+
+# A real server
+
+
 @pytest.fixture(scope="module")
-def vllm(toy):
+def vllm_server(toy):
     port = harness.free_port()
     options = f"--port {port} --max-model-len 300 --kv-cache-memory-bytes 20000000"
     command = [sys.executable, "-m", "picoverl", "serve", str(toy.model), *options.split()]
-    server = subprocess.Popen(command, env=harness.environment(), start_new_session=True)
-    long = tiny.write_rows(toy.root / "served.jsonl", [tiny.row("long " * 40)] * 4)
+    server = subprocess.Popen(command, env=listening.environment(), start_new_session=True)
     try:
         for _ in range(400):
             assert server.poll() is None
@@ -164,12 +312,60 @@ def vllm(toy):
                 servers.VllmServer(f"http://127.0.0.1:{port}", 9).ask("/health")
                 break
             time.sleep(1)
-        # The prompt is longer than a block of the cache, and the same at every step.
-        yield f"""rollout.name=vllm rollout.server_urls=[http://127.0.0.1:{port}]
-            data.train_files={long} data.max_prompt_length=256"""
+        yield psutil.Process(server.pid), port
     finally:
         os.killpg(server.pid, signal.SIGTERM)
         server.wait(60)
+
+
+@pytest.fixture
+def vllm(toy, vllm_server):
+    # The prompt is longer than a block of the cache, and the same at every step.
+    long = tiny.write_rows(toy.root / "served.jsonl", [tiny.row("long " * 40)] * 4)
+    return f"""rollout.name=vllm rollout.server_urls=[http://127.0.0.1:{vllm_server[1]}]
+        data.train_files={long} data.max_prompt_length=256"""
+
+
+@pytest.mark.slow
+def test_picoverl_serve_listens_on_loopback_only(vllm_server):
+    process, port = vllm_server
+    addresses = listening.addresses(process)
+    assert ("127.0.0.1", port) in addresses
+    listening.assert_loopback(addresses)
+
+
+@pytest.mark.slow
+def test_pieces_from_vllm_replay(toy, vllm, monkeypatch):
+    monkeypatch.setattr(servers, "TOKENS_PER_PIECE", 5)
+    assert_replays(toy.train(vllm, "rollout.stop=[q,'7',z1]"))
+
+
+@pytest.mark.slow
+def test_a_frozen_vllm_engine_is_noticed_though_its_front_end_answers(
+    toy, vllm, vllm_server, monkeypatch
+):
+    process, port = vllm_server
+    server = servers.VllmServer(f"http://127.0.0.1:{port}", 60)
+    server.describe()  # its first answer is slow
+    server.probe()
+    send, engines = servers.ServerEngine._send, process.children(recursive=True)
+
+    def send_and_freeze(self, folder):
+        version = send(self, folder)
+        for engine in engines:
+            engine.suspend()
+        monkeypatch.setattr(servers, "SECONDS_OF_SILENCE", 3.0)
+        return version
+
+    monkeypatch.setattr(servers, "SECONDS_BETWEEN_PROBES", 0.5)
+    monkeypatch.setattr(servers.ServerEngine, "_send", send_and_freeze)
+    try:
+        with pytest.raises(RuntimeError, match="no sign of life"):
+            toy.train(vllm)
+        server.ask("/health")
+    finally:
+        for engine in engines:
+            engine.resume()
 
 
 @pytest.mark.slow
