@@ -138,8 +138,7 @@ class Epochs:
         saved, stream = self.stream, self.configured
         drawn = checkpoint.progress["batches_drawn"]
         if saved.fingerprint != stream.fingerprint:
-            self.stream, self.in_flight = stream, []
-            self.start = self.place = Place(batch=drawn)
+            self.start_anew(drawn)
             return
 
         self._go_to(max(drawn, self.place.batch))  # a custom sampler's batches count too
@@ -151,6 +150,11 @@ class Epochs:
             self.start = self.place
         if self.in_flight and not (self.draws_ahead and has_same_size):
             self.put_back(drawn)
+
+    def start_anew(self, number: int) -> None:
+        """Begin a first epoch, with the batch that has this number."""
+        self.stream, self.in_flight = self.configured, []
+        self.start = self.place = Place(batch=number)
 
     def put_back(self, number: int) -> None:
         """Deal the prompts in flight again, starting with the batch that has this number."""
