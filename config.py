@@ -530,10 +530,10 @@ class MultiTurnConfig:
     """The most times that tools or the environment answer the model."""
     max_turn_length: Count | None = None
     """Tokens in one turn of the model. A turn that is cut off there is still answered."""
-    max_parallel_calls: Annotated[Count, HAS_TOOLS] = 1
-    """Tool calls in one turn. Further ones get an error as their reply."""
+    max_parallel_calls: Annotated[Count | None, HAS_TOOLS] = None
+    """Tool calls in one turn. Further ones get an error as their reply. null: all are made."""
     max_tool_response_length: Annotated[Count | None, HAS_TOOLS] = None
-    """The most characters in a tool's reply. null: all that fit in the response."""
+    """The most characters in a tool's reply. null: a reply is cut only if it does not fit."""
     tool_response_truncate_side: Annotated[Literal["left", "right", "middle"], HAS_TOOLS] = "middle"
     """Where to cut a longer reply."""
     timeout: Positive = 30.0
@@ -738,6 +738,9 @@ class RewardModelConfig:
     """For a model with several labels: the one whose probability is the score."""
     weight: float = 1.0
     """The weight of the reward model's score."""
+    truncation: Literal["error", "left"] = "error"
+    """For a sample longer than the model's context. error: limits that allow one are refused. left:
+    it loses its start."""
     add_rule_reward: Annotated[bool, NO_CUSTOM_SCORER] = False
     """Add the data source's built-in score. A custom function's is always added."""
     micro_batch_size_per_gpu: Count = 16
@@ -842,7 +845,8 @@ class FilterGroupsConfig:
     enable: bool = False
     """Replace the groups whose rewards are all equal with new ones."""
     metric: Annotated[str, only_if("enable")] = "reward"
-    """What must differ: reward, score (before the overlong penalty), acc, or a scorer's key."""
+    """What must differ: reward (with any per-token rewards), score (before the overlong penalty),
+    acc, or a scorer's key."""
     max_num_gen_batches: Annotated[int, only_if("enable")] = 0
     """The most batches to draw per step. 0 or less: an epoch's worth, and at least 10."""
 
@@ -1006,14 +1010,15 @@ class TrainerConfig:
     """Where progress goes, besides metrics.jsonl."""
     log_val_generations: Annotated[CountOrZero, VALIDATES] = 0
     """Validation samples to show in those loggers."""
-    save_freq: int = -1
-    """Save a checkpoint every this many steps, and after the last. 0 or less: if it ends early."""
+    save_freq: int | None = None
+    """Save a checkpoint every this many steps, and after the last. null: about every tenth of the
+    run or half hour, keeping only the newest. 0 or less: only if the run ends early."""
     max_actor_ckpt_to_keep: Count | None = None
     """Keep only this many of the newest checkpoints."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """auto: from the run folder's newest checkpoint. resume_path: from resume_from_path."""
     resume_from_path: Annotated[str | None, only_if("resume_mode", "resume_path")] = None
-    """A global_step_N folder."""
+    """A global_step_N folder, or a run folder for its newest."""
     nnodes: Count | None = None
     """Machines. --check plans for this; a run refuses another number. null: as launched."""
     n_gpus_per_node: Count | None = None
@@ -1275,22 +1280,6 @@ def _old_policy_reason(config: Config, needs: Collection[str]) -> str:
     if correction.rollout_is or correction.rollout_rs:
         return "rollout correction reads it"
     return ""
-
-
-def fixed_on_resume(config: Config, plan: Plan) -> list[str]:
-    """Return the keys that must match the checkpoint. Other changes are applied and reported."""
-    keys = ["model.path"]
-    if plan.critic:
-        keys.append("critic.model.path")
-    keys += ["model.lora_rank", "model.lora_adapter_path"]
-    if config.model.lora_rank:
-        keys += ["model.lora_alpha", "model.target_modules", "model.exclude_modules"]
-    if config.trainer.resume_mode == "auto" and not config.trainer.val_only:
-        # The user did not name this checkpoint, so make sure that it is from the same experiment.
-        keys += ["trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle"]
-        keys += ["data.train_max_samples", "data.train_batch_size", "data.seed"]
-        keys += ["data.gen_batch_size", "data.messages_key"]
-    return keys
 
 
 def parse_bounds(threshold: float | str | None, setting: str) -> tuple[float | None, float]:

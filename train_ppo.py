@@ -39,11 +39,12 @@ from picoverl.metrics import loggers, summaries
 from picoverl.metrics.timing import profiled, timed, with_memory_advice
 from picoverl.models import roles
 from picoverl.models.source import ModelSource
-from picoverl.run import launch, memory, provenance
+from picoverl.run import history, launch, memory, paths, provenance, resume, val_only
+from picoverl.run.autosave import Autosave
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.describe import describe
 from picoverl.run.failures import save_on_failure
-from picoverl.run.folder import RunFolder, find_checkpoint, use_exported_model_for_val_only
+from picoverl.run.folder import RunFolder
 from picoverl.run.monitor import Monitor
 from picoverl.run.stateful import Snapshot, Stateful, rolled_back_on_failure
 from picoverl.settings import unused
@@ -118,7 +119,9 @@ class Trainer:
         if self.critic:
             self.stateful["critic"] = self.critic
         if setup.prompts:
+            self.stateful["epochs"] = setup.prompts.epochs
             self.stateful["sampler"] = setup.prompts.sampler
+        self.autosave = Autosave(self.actor, self.critic)
         self.schedule: Schedule | None = None
         if schedule_class := SCHEDULES.get(config.trainer.v1.trainer_mode):
             self.stateful["schedule"] = self.schedule = schedule_class(self)
@@ -143,6 +146,7 @@ class Trainer:
             self.folder.checkpoints.wait()
             if not self.config.trainer.val_only:
                 self.export("hf")
+                self.folder.mark_finished(self.progress.step)
                 self.log.summarise()
 
     def step(self, before: Progress) -> Progress:
@@ -278,15 +282,18 @@ class Trainer:
 
     @property
     def max_batches(self) -> int:
-        """Return the limit on prompt batches. Under dynamic sampling, epochs count these."""
-        is_dynamic = self.config.algorithm.filter_groups.enable
-        if is_dynamic and not self.config.trainer.total_training_steps:
-            return self.setup.steps
-        return sys.maxsize
+        """Return the limit on prompt batches. Epochs count these, and not steps."""
+        return sys.maxsize if self.config.trainer.total_training_steps else self.setup.steps
+
+    @property
+    def fraction_done(self) -> float:
+        if self.setup.steps == 0:  # the job only validates
+            return 1.0
+        progress = self.progress
+        return max(progress.step / self.setup.steps, progress.batches_drawn / self.max_batches)
 
     def is_finished(self) -> bool:
-        progress = self.progress
-        return progress.step >= self.setup.steps or progress.batches_drawn >= self.max_batches
+        return self.fraction_done >= 1
 
     def is_due(self, every: int) -> bool:
         """Return true every so many steps, and after the last."""
@@ -302,6 +309,7 @@ class Trainer:
         if not self.setup.val_prompts or not (is_due or trainer.val_only):
             return
         self.validate(self.setup.val_prompts, step)
+        history.add_validation(self.folder, self.setup, step)
         if trainer.metric_for_best_model and not trainer.val_only:
             from picoverl.extensions import best_model
 
@@ -336,8 +344,13 @@ class Trainer:
 
     def save_if_due(self) -> None:
         every, step = self.config.trainer.save_freq, self.progress.step
-        if every > 0 and self.is_due(every) and step > self.folder.saved_step:
+        if every is None:
+            is_due = self.is_finished() or self.autosave.is_due(self.fraction_done)
+        else:
+            is_due = every > 0 and self.is_due(every)
+        if is_due and step > self.folder.saved_step:
             self.save(self.folder.checkpoint_path(step))
+            self.autosave.restart(self.fraction_done)
 
     def save(self, path: Path) -> None:
         self.log.metrics.clear()  # any that are left belong to a step that was cut short
@@ -348,10 +361,13 @@ class Trainer:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         Snapshot.read(checkpoint.path, RECORDS).restore(self.stateful)
+        if self.setup.prompts:
+            self.prompts.epochs.resume(checkpoint)
         checkpoint.load(self.state())
         self.progress = Progress(**checkpoint.progress)
+        self.autosave.restart(self.fraction_done)
 
-        changes = checkpoint.changes(self.config)
+        changes = checkpoint.identity.changes_to(self.folder.identity)
         lines = [*changes.values(), *provenance.changes_since(checkpoint.path)]
         notice("\n  ".join([f"Resuming from {checkpoint.path}.", *lines]))
         kl_ctrl = self.config.algorithm.kl_ctrl
@@ -392,7 +408,7 @@ SCHEDULES: dict[str, type[Schedule]] = {}
 # From a command line to a finished run
 
 
-def main(command: Command) -> Path | None:
+def main(command: Command, sweep_folder: str | None = None) -> Path | None:
     """Check the settings, print the plan, and train. Return the run folder, if there is one."""
     transformers.logging.disable_progress_bar()
     if command.sweep:
@@ -412,9 +428,8 @@ def main(command: Command) -> Path | None:
         memory.check_vllm_memory(setup)
 
     if not command.check_only:
-        return train(setup)
-    if checkpoint := checkpoint_to_resume(setup):
-        notice(f"Resumes from {checkpoint.path}", sys.stdout)
+        return train(setup, sweep_folder)
+    notice(resume.check(setup), sys.stdout)
     return None
 
 
@@ -426,7 +441,7 @@ def prepare_on_all_ranks(command: Command) -> Setup:
 
 def prepare(command: Command) -> Setup:
     """Read everything but the weights, and report all problems at once."""
-    command = use_exported_model_for_val_only(command)
+    command = val_only.with_exported_model(command)
     config = command.config
     if config.model.external_lib:  # it may register estimators and losses
         user_code.import_module("model.external_lib", config.model.external_lib)
@@ -439,6 +454,7 @@ def prepare(command: Command) -> Setup:
     problems.add(*settings.problems(config, plan, ranks))
     problems.add(*algos.problems(config, plan))
     problems.add(*rollout.problems(config, on_gpu))
+    problems.add(*paths.problems(command))
     problems.add(*loggers.problems(config.trainer.logger))
     problems.check_choice(
         "trainer.v1.trainer_mode",
@@ -456,8 +472,7 @@ def prepare(command: Command) -> Setup:
     assert models.policy and scorer
     steps = 0
     if prompts := splits.get("train"):
-        steps_in_all_epochs = config.trainer.total_epochs * prompts.batches_per_epoch
-        steps = config.trainer.total_training_steps or steps_in_all_epochs
+        steps = config.trainer.total_training_steps or prompts.epochs.total_batches()
     scorer.total_steps = steps
     return Setup(
         config=config,
@@ -475,9 +490,11 @@ def prepare(command: Command) -> Setup:
     )
 
 
-def train(setup: Setup) -> Path | None:
+def train(setup: Setup, sweep_folder: str | None = None) -> Path | None:
     """Load the models, resume if there is a checkpoint, and run. Return the run folder."""
     distributed.start(setup.config.trainer.nccl_timeout)
+    if finished_run := distributed.on_first_rank(lambda: resume.finished_run(setup)):
+        return finished_run
     if setup.config.generating_ranks:
         from picoverl.extensions.asynchronous import generators
 
@@ -485,9 +502,10 @@ def train(setup: Setup) -> Path | None:
             return None
 
     with ExitStack() as cleanup:
-        folder = cleanup.enter_context(closing(RunFolder(setup.config, setup.policy)))
+        folder = cleanup.enter_context(closing(RunFolder(setup, sweep_folder)))
         setup = replace(setup, config=folder.config)  # it names the folder, if that is a new one
-        checkpoint = distributed.on_first_rank(lambda: checkpoint_to_resume(setup))
+        checkpoint = distributed.on_first_rank(lambda: resume.Start(setup).checkpoint())
+        setup = resume.with_steps_after(checkpoint, setup)
         if setup.interaction:
             cleanup.callback(setup.interaction.close)
         with with_memory_advice("load"):
@@ -498,7 +516,8 @@ def train(setup: Setup) -> Path | None:
 
         if checkpoint:
             trainer.resume(checkpoint)
-        folder.begin(trainer.progress.step)
+        folder.begin(checkpoint)
+        history.begin(folder, setup, checkpoint)
         with trainer.log.opened(trainer.progress.step), interrupt.handling_signals():
             trainer.run()
     return folder.path
@@ -523,11 +542,6 @@ def trainer_class(config: Config) -> type[Trainer]:
 
         return AsyncTrainer
     return Trainer
-
-
-def checkpoint_to_resume(setup: Setup) -> Checkpoint | None:
-    fixed_keys = settings.fixed_on_resume(setup.config, setup.plan)
-    return find_checkpoint(setup.config, fixed_keys, bool(setup.critic), setup.steps)
 
 
 if __name__ == "__main__":

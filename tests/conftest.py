@@ -75,6 +75,7 @@ class Toy:
             data.train_files={self.data} data.train_batch_size=4 actor.ppo_mini_batch_size=4
             data.max_prompt_length=32 data.max_response_length=12 trainer.total_training_steps=2
             reward.custom_reward_function.path={harness.SCORERS} reward.num_workers=0
+            trainer.save_freq=-1
             trainer.default_local_dir={folder} trainer.rollout_data_dir={folder}/rollouts"""
         return " ".join([base, *changes]).split()
 

@@ -1,32 +1,48 @@
 """`picoverl eval TARGET [SETTINGS]`: run one validation, and print its metrics as JSON."""
 
+from __future__ import annotations
+
 import json
 import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from picoverl import distributed
 from picoverl.cli.in_python import stage_files
-from picoverl.errors import ConfigError
-from picoverl.run import checkpoints
+from picoverl.errors import ConfigError, Problems
 from picoverl.run.earlier import read_metrics
-from picoverl.run.folder import settings_for
+from picoverl.run.identity import flat_settings, is_same
+from picoverl.run.saved import Saved, identify, runs_of
+from picoverl.run.val_only import BUILT_INTO_EXPORT
 from picoverl.settings import schema
+from picoverl.settings.loader import Command
+
+if TYPE_CHECKING:
+    from config import Config
 
 USAGE = """usage: picoverl eval TARGET [SETTINGS]
 
 Print the validation metrics of TARGET as one JSON object. Nothing is written in TARGET.
 
-  TARGET     a model, a checkpoint or a run folder. The last two bring their own settings. A run
-             folder stands for its newest checkpoint, or else for its hf/
+  TARGET     a model, a checkpoint or a run folder. A run stands for its latest weights. It
+             brings its settings, as do its checkpoints, its hf/ and its best/
   SETTINGS   those of train_ppo.py, such as data.val_files=test.parquet rollout.val_kwargs.n=8"""
 
+# Training's settings that are easily mistaken for validation's.
+FOR_VALIDATION = {
+    "data.train_files": "data.val_files",
+    "data.train_max_samples": "data.val_max_samples",
+    "rollout.n": "rollout.val_kwargs.n",
+    "rollout.temperature": "rollout.val_kwargs.temperature",
+    "trainer.rollout_data_dir": "trainer.validation_data_dir",
+}
 # These overrides undo how a run was laid out on its ranks. Each role has the second list's keys.
 UNDO_LAYOUT = (
     "trainer.nnodes=null",
@@ -63,61 +79,118 @@ def evaluate(arguments: list[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         raise ConfigError(f"Name what to evaluate.\n{USAGE}")
     target, *overrides = arguments
-    defaults, fixed = _settings_of(target)
+    saved = identify(Path(target))
 
     with stage_files() as train_ppo, _stdout_to_stderr():
-        words = [*defaults, *overrides, "trainer.val_only=true"]
-        command = train_ppo.settings.from_command_line(words)
+        own_arguments = _arguments_for(target, saved)
+        command = train_ppo.settings.from_command_line([*own_arguments, *overrides])
         if command.sweep:
             raise ConfigError("--multirun is for training. Evaluate each setting in turn.")
-        # Warn of unused settings only if the user typed them, and not if a run's file has them.
-        typed = " ".join(arguments).replace("-", "_")
-        given = [key for key in command.given if key in typed]
+        typed = _typed_by_user(command, own_arguments)
+        _refuse_ignored(typed, command.config, saved)
 
         distributed.start(command.config.trainer.nccl_timeout)
         scratch = distributed.on_first_rank(lambda: tempfile.mkdtemp(prefix="picoverl-eval-"))
-        fixed |= {
-            "trainer.default_local_dir": scratch,
-            "trainer.rollout_data_dir": None,
-            "trainer.logger": (),
-            "trainer.save_freq": -1,
-            "trainer.metric_for_best_model": None,
-        }
-        lines = {}
+        changes = _changes_for(saved, typed) | {"trainer.default_local_dir": scratch}
+        config = schema.replaced(command.config, _untyped(changes, typed))
         try:
-            config = schema.replaced(command.config, fixed)
-            train_ppo.main(replace(command, config=config, given=given))
-            if distributed.rank() == 0:
-                lines = read_metrics(Path(scratch, "metrics.jsonl"))
+            folder = train_ppo.main(replace(command, config=config, given=typed))
+            metrics = _metrics_in(folder, saved) if folder and distributed.rank() == 0 else None
         finally:
             if distributed.rank() == 0:
                 shutil.rmtree(scratch)
-
-    for line in lines.values():
-        metrics = {name: value for name, value in line.items() if not name.startswith("timing_s/")}
+    if metrics:
         print(json.dumps(metrics))
 
 
-def _settings_of(target: str) -> tuple[list[str], dict[str, Any]]:
-    """Return the arguments that go before the user's, and the settings that those cannot change."""
-    path = Path(target).expanduser()
-    if (path / checkpoints.MANIFEST).is_file():
-        saved = [path]
-    elif (path / "config.yaml").is_file():
-        saved = checkpoints.in_folder(path)
-    else:
-        return ["--model.path", target], {"trainer.resume_mode": "disable"}
+def _uses_checkpoint(saved: Saved) -> bool:
+    """Prefer an export, which needs no base model, unless it has rounded the same weights."""
+    if not (saved.checkpoint and saved.model):
+        return saved.checkpoint is not None
+    return bool(saved.settings()["trainer"].get("export_dtype") != "float32")
 
-    arguments = [f"--config-path={path}", "--config-name=config"]
-    arguments += ["trainer.validation_data_dir=null", *UNDO_LAYOUT]
-    for role in ("actor", "ref", "critic"):
-        arguments += [f"{role}.{override}" for override in UNDO_ROLE_LAYOUT]
-    if saved:
-        resume = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": str(saved[-1])}
-        return arguments, resume
-    if not (path / "hf").is_dir():
+
+def _arguments_for(target: str, saved: Saved) -> list[str]:
+    """Return the arguments that go before the user's."""
+    if saved.run and not (saved.checkpoint or saved.model):
         raise ConfigError(f"The run {target} has no checkpoint and no hf/ yet. Name a model.")
-    return arguments, {"trainer.resume_mode": "disable", **settings_for(path / "hf")}
+    if not saved.model and (runs := runs_of(Path(target).expanduser())):
+        raise ConfigError(f"{target} is a sweep. Name one of its runs, such as {runs[0]}.")
+
+    arguments = ["trainer.val_only=true"]
+    if saved.config_folder:
+        arguments += [f"--config-path={saved.config_folder}", "--config-name=config"]
+        # The run may still be using its servers, and an evaluation would replace their weights.
+        arguments += ["rollout.server_urls=[]", "trainer.validation_data_dir=null", *UNDO_LAYOUT]
+        for role in ("actor", "ref", "critic"):
+            arguments += [f"{role}.{override}" for override in UNDO_ROLE_LAYOUT]
+    if _uses_checkpoint(saved):
+        arguments.append("trainer.resume_mode=resume_path")
+        arguments.append(f"--trainer.resume_from_path={saved.checkpoint}")
+    else:
+        arguments += ["trainer.resume_mode=disable", f"--model.path={saved.model or target}"]
+    return arguments
+
+
+def _typed_by_user(command: Command, own_arguments: list[str]) -> list[str]:
+    own_keys = [argument.removeprefix("--").partition("=")[0] for argument in own_arguments]
+    return list(Counter(command.typed) - Counter(own_keys))
+
+
+def _refuse_ignored(typed: list[str], config: Config, saved: Saved) -> None:
+    """Refuse the arguments that an evaluation of this target would not obey."""
+    problems = Problems()
+    decided = ["trainer.resume_mode", "trainer.resume_from_path"]
+    if not _uses_checkpoint(saved):  # a checkpoint's base model may have moved
+        decided.append("model.path")
+    for key in set(decided).intersection(typed):
+        problems.add(f"{key}: the first argument says which weights to evaluate. Drop this one.")
+    if not config.trainer.val_only:
+        problems.add("trainer.val_only: an evaluation never trains. Drop it.")
+
+    stored = saved.identity(typed).settings
+    values = flat_settings(config)
+    for key, counterpart in FOR_VALIDATION.items():
+        is_changed = key in stored and not is_same(stored[key], values[key])
+        is_used = key == "rollout.temperature" and config.rollout.val_temperature == values[key]
+        if is_changed and not is_used and counterpart not in typed:
+            problems.add(f"{key} is for training. For an evaluation, set {counterpart}.")
+    problems.raise_if_any()
+
+
+def _changes_for(saved: Saved, typed: list[str]) -> dict[str, Any]:
+    """Return the settings that keep an evaluation apart from the run, and that load its export."""
+    changes: dict[str, Any] = {
+        "trainer.rollout_data_dir": None,
+        "trainer.logger": (),
+        "trainer.metric_for_best_model": None,
+    }
+    if saved.config_folder and not _uses_checkpoint(saved):
+        changes |= BUILT_INTO_EXPORT
+    if saved.settings().get("rollout", {}).get("server_urls"):
+        if "rollout.server_urls" not in typed:
+            changes["rollout.name"] = "auto"  # the servers' engine may not be installed here
+    return changes
+
+
+def _untyped(changes: dict[str, Any], typed: list[str]) -> dict[str, Any]:
+    """Leave out each setting that the user gave, whole or by one of its items."""
+    kept = {}
+    for key, value in changes.items():
+        if not any(f"{name}.".startswith(f"{key}.") for name in typed):
+            kept[key] = value
+    return kept
+
+
+def _metrics_in(folder: Path, saved: Saved) -> dict[str, Any]:
+    """Return the validation that was just written, under the step of the weights."""
+    lines = read_metrics(folder / "metrics.jsonl")
+    step = saved.step if _uses_checkpoint(saved) else 0
+    metrics = {"step": saved.step or 0}
+    for name, value in lines[step or 0].items():
+        if name != "step" and not name.startswith("timing_s/"):
+            metrics[name] = value
+    return metrics
 
 
 @contextmanager

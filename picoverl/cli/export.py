@@ -6,7 +6,6 @@ from typing import Literal
 
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from picoverl import distributed, files
@@ -14,6 +13,7 @@ from picoverl.errors import ConfigError, notice
 from picoverl.models.source import WITH_TOWERS, Media, ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.saved import identify
 
 PREFIX = "actor/weight/model."  # of the policy's tensors in a checkpoint
 
@@ -29,7 +29,8 @@ def export(
     """Write a checkpoint's policy as a folder for from_pretrained and vllm serve.
 
     Args:
-        checkpoint: A global_step_N folder, saved on any number of ranks.
+        checkpoint: A global_step_N folder, saved on any number of ranks, or a run folder for its
+            latest weights.
         output: The folder to make.
         dtype: The type of the weights.
         base: Where the original model is, if it is no longer at the run's model.path. It supplies
@@ -37,7 +38,13 @@ def export(
         trust_remote_code: Run the model's own Python code.
     """
     transformers.logging.disable_progress_bar()
-    saved = Checkpoint.open(checkpoint.expanduser())
+    found = identify(checkpoint)
+    if found.model and not found.checkpoint:
+        raise ConfigError(
+            f"{checkpoint} stands for {found.model}, which is a Hugging Face model already. "
+            "Use that, or name a global_step_N folder."
+        )
+    saved = Checkpoint.open(found.checkpoint or checkpoint.expanduser())
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already. Name a new folder, or delete that one.")
@@ -49,6 +56,9 @@ def export(
     base_path = Path(base or saved.settings["model.path"]).expanduser()
     base_model = replace(source, key="--base", path=str(base_path))
     torch_dtype = distributed.dtype_of(dtype)
+    needs_base = _has_frozen_weights(source, saved)
+    if needs_base or base:
+        _require_original(base_model, saved)
 
     weights = saved.tensors(PREFIX)
     adapter: dict[str, Tensor] = {}
@@ -60,41 +70,44 @@ def export(
         base_weights = source.weights(source.auto_class)
         weights = lora.merged(source.empty_policy(), base_weights, adapter, torch_dtype)
     else:
-        source = _source_to_save(source, base_model, saved)
+        if needs_base or (base_model.is_downloaded and _is_original(base_model, saved)):
+            source = base_model  # only its files hold the tensors that no run loads
+        else:
+            notice(
+                f"note: {base_path} does not hold the original model, so any tensors that only "
+                "that has, such as mtp.*, are left out."
+            )
         weights = _cast(_with_frozen_weights(weights, base_model), torch_dtype)
 
     with files.new_folder(output) as draft:
         source.save(draft, weights, torch_dtype, adapter)
-    print(f"Wrote {output}")
+    print(f"Wrote step {saved.progress['step']} to {output}")
 
 
-def _source_to_save(source: ModelSource, base: ModelSource, saved: Checkpoint) -> ModelSource:
-    """Prefer the base model, because only its files hold the tensors that no run loads."""
-    is_local = Path(base.path).is_dir() or _is_downloaded(base.path)
-    if (is_local or source.is_wrapped) and base.original():
-        return base
-
-    if source.is_wrapped:
-        stored = saved.reader().read_metadata().state_dict_metadata
-        if any(
-            PREFIX + name not in stored for name, _ in source.empty_with_towers().named_parameters()
-        ):
-            raise ConfigError(
-                f"--base: the vision tower is in no checkpoint, and {base.path} no longer holds "
-                "the model. Name the folder that does."
-            )
-    if not is_local:
-        notice(
-            f"note: without {base.path}, any tensors that only it has, such as mtp.*, are left out."
-        )
-    return source
+def _has_frozen_weights(source: ModelSource, saved: Checkpoint) -> bool:
+    """Return whether the model has weights that the checkpoint lacks."""
+    if (saved.path / "model" / "adapter").is_dir():
+        return True
+    stored = saved.reader().read_metadata().state_dict_metadata
+    names = dict(source.empty_with_towers().named_parameters())
+    return any(PREFIX + name not in stored for name in names)
 
 
-def _is_downloaded(model_id: str) -> bool:
-    try:
-        return isinstance(try_to_load_from_cache(model_id, "config.json"), str)
-    except ValueError:  # it is not a valid id
+def _is_original(base: ModelSource, saved: Checkpoint) -> bool:
+    """Return whether a model is the one that the checkpoint's run began with."""
+    if not base.original():
         return False
+    fingerprint = saved.fingerprints.get("model.path")  # version 0.1.0 stored none
+    return fingerprint is None or fingerprint == base.fingerprint()
+
+
+def _require_original(base: ModelSource, saved: Checkpoint) -> None:
+    if not _is_original(base, saved):
+        raise ConfigError(
+            f"--base: {base.path} does not hold the model that the run began with: it is gone, or "
+            "its weights have changed. The checkpoint lacks what was frozen, such as LoRA's base "
+            "or a vision tower. Name the folder that holds the original."
+        )
 
 
 def _with_frozen_weights(trained: Weights, base: ModelSource) -> Weights:

@@ -29,10 +29,10 @@ from torch import Tensor
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import weight_files
-from picoverl.settings import schema
+from picoverl.run.identity import Identity, is_same
 
 if TYPE_CHECKING:
-    from config import Config
+    from config import TrainerConfig
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -49,8 +49,10 @@ class Checkpoint:
     path: Path
     progress: dict[str, Any]  # the fields of train_ppo.Progress
     settings: dict[str, Any]  # by dotted key
+    fingerprints: dict[str, str]  # of the models and the data, by the keys that name them
     roles: list[str]  # "actor", and perhaps "critic"
     launch: str  # see `launch_id`
+    checksum: str  # of the manifest, and so of everything
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> Checkpoint:
@@ -70,8 +72,15 @@ class Checkpoint:
             _check_sizes(path, manifest)
             if verify and manifest.get("sha256"):  # the first release wrote no checksums
                 _check_checksums(path, manifest)
-            progress, settings = manifest["progress"], manifest["settings"]
-            return cls(path, progress, settings, manifest["roles"], manifest["launch"])
+            return cls(
+                path=path,
+                progress=manifest["progress"],
+                settings=manifest["settings"],
+                fingerprints=manifest.get("fingerprints", {}),
+                roles=manifest["roles"],
+                launch=manifest["launch"],
+                checksum=_checksum_of_json(manifest),
+            )
         except (ValueError, KeyError, TypeError, AttributeError, OSError, SafetensorError) as error:
             raise _damaged(path, f"it cannot be read ({first_line(error)})") from None
 
@@ -101,13 +110,12 @@ class Checkpoint:
             for key, tensor in state.items():
                 yield key.removeprefix(prefix), tensor
 
-    def changes(self, config: Config) -> dict[str, str]:
-        """Return a sentence, by key, for each setting that differs from the checkpoint's."""
-        changes = {}
-        for key, value in flat_settings(config).items():
-            if key in self.settings and not is_same(self.settings[key], value):
-                changes[key] = f"{key} was {self.settings[key]!r} and is now {value!r}"
-        return changes
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.settings, self.fingerprints)
+
+    def is_in(self, folder: Path | None) -> bool:
+        return folder is not None and self.path.resolve().parent == folder.resolve()
 
 
 def _damaged(path: Path, problem: str) -> ConfigError:
@@ -157,25 +165,6 @@ def _cause(error: dcp.CheckpointException) -> str:
     return first_line(failure)
 
 
-def flat_settings(config: Config) -> dict[str, Any]:
-    """Return the settings by dotted key, as the JSON values that a checkpoint stores."""
-    return {key: schema.to_tree(value) for key, value in schema.values(config).items()}
-
-
-def is_same(old: Any, new: Any) -> bool:
-    """Return whether two values of a setting are equal, or are two paths to the same file."""
-    if old == new:
-        return True
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(is_same, old, new))
-    if isinstance(old, str) and isinstance(new, str):
-        try:
-            return Path(old).expanduser().samefile(Path(new).expanduser())
-        except (OSError, RuntimeError, ValueError):
-            return False
-    return False
-
-
 def launch_id() -> str:
     """Return a name that is the same after each restart by one torchrun, the ranks' parent."""
     return f"{os.environ.get('TORCHELASTIC_RUN_ID')}:{os.getppid()}"
@@ -185,6 +174,14 @@ def in_folder(folder: Path) -> list[Path]:
     """Return a run folder's checkpoints, oldest first."""
     found = [path for path in folder.glob("*") if re.fullmatch(r"global_step_\d+", path.name)]
     return sorted(found, key=step_of)
+
+
+def is_automatic(path: Path) -> bool:
+    """Return whether picoverl saved this checkpoint without being asked to."""
+    try:
+        return json.loads((path / MANIFEST).read_text())["automatic"] is True
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def step_of(path: Path) -> int:
@@ -198,11 +195,11 @@ class Writer:
     """Saves checkpoints into a run folder, one at a time. All ranks make the same calls."""
 
     def __init__(
-        self, folder: Path, settings: dict[str, Any], keep: int | None, in_background: bool
+        self, folder: Path, identity: Identity, trainer: TrainerConfig, in_background: bool
     ) -> None:
         self.folder = folder
-        self.settings = settings
-        self.keep = keep  # how many of the newest checkpoints to keep; None keeps all
+        self.identity = identity
+        self.trainer = trainer
         self.in_background = in_background
         # A background save needs its own process group, as its collectives overlap training's.
         self.background_group = distributed.new_host_group() if in_background else None
@@ -307,17 +304,29 @@ class Writer:
         manifest = manifest | {
             "files": sizes,
             "sha256": sums,
-            "settings": self.settings,
+            "settings": self.identity.settings,
+            "fingerprints": self.identity.fingerprints,
+            "automatic": self.trainer.save_freq is None,
             "launch": launch_id(),
         }
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=1))
         files.publish(path)
+        self._delete_old()
 
-        if self.keep:
-            # A folder without a manifest is another program's, and is never deleted.
-            ours = [saved for saved in in_folder(self.folder) if (saved / MANIFEST).is_file()]
-            for old in ours[: -self.keep]:
+    def _delete_old(self) -> None:
+        """Keep the newest automatic checkpoint, or as many of any kind as the user has allowed."""
+        keep = self.trainer.max_actor_ckpt_to_keep
+        # A folder without a manifest is another program's, and is never deleted.
+        candidates = [path for path in in_folder(self.folder) if (path / MANIFEST).is_file()]
+        if self.trainer.save_freq is None:
+            keep = keep or 1
+            candidates = [path for path in candidates if self._is_disposable(path)]
+        if keep:
+            for old in candidates[:-keep]:
                 files.delete(old)
+
+    def _is_disposable(self, path: Path) -> bool:
+        return is_automatic(path) and not is_same(self.trainer.resume_from_path, str(path))
 
 
 def _merged_over_ranks(

@@ -9,10 +9,14 @@ from typing import Any
 
 from picoverl import files
 from picoverl.errors import notice
-from picoverl.run import provenance
+from picoverl.run import checkpoints, provenance
 
 Lines = dict[int, dict[str, Any]]  # the lines of metrics.jsonl, by step
-RECORDS = ("config.yaml", "metrics.jsonl", provenance.FILE, "samples")
+STATUS_FILE = "run.json"
+MODELS = ("hf", "best", "previous_best")
+RECORDS = (
+    "samples", "history.json", provenance.FILE, STATUS_FILE, "config.yaml", "metrics.jsonl"
+)  # fmt: skip
 
 
 def read_metrics(path: Path) -> Lines:
@@ -37,10 +41,7 @@ def read_metrics(path: Path) -> Lines:
 
 
 def archive_for(path: Path) -> Path:
-    """Return the folder earlier/<time> for a file or a model, by the time when it was written.
-
-    A model is moved later than its job's records, and finds their folder by this name.
-    """
+    """Return the folder earlier/<time> for a file or a model, by the time when it was written."""
     dated_file = path
     if (path / "config.json").exists():
         dated_file = path / "config.json"
@@ -48,35 +49,54 @@ def archive_for(path: Path) -> Path:
     return path.parent / "earlier" / written.strftime("%Y%m%d-%H%M%S-%f")
 
 
-def archive_records(folder: Path, step: int, lines: Lines, sample_folders: Iterable[Path]) -> None:
-    """Copy an earlier job's records to earlier/, before a new job continues from `step`.
+def records_of(model: Path) -> Path:
+    """Return the folder with the settings and metrics of the job that wrote a run's model.
 
-    The model in hf/ stays where it is until there is a new one: see `destination_of_old_model`.
+    Version 0.1.0 archived a job's records first, and left its hf/ until there was a new one.
     """
-    model, metrics = folder / "hf", folder / "metrics.jsonl"
-    has_unarchived_model = model.exists() and not archive_for(model).exists()
-    has_later_steps = max(lines, default=0) > step
-    if step > 0 and not (has_unarchived_model and has_later_steps):
-        return  # this is a plain resume, which just runs the steps after its checkpoint again
-
-    archive = None
-    if has_unarchived_model:
-        archive = archive_for(model)
-    elif lines:
-        archive = archive_for(metrics)
-    if archive:
-        with files.new_folder(archive) as draft:
-            for name in RECORDS:
-                if (folder / name).is_dir():
-                    shutil.copytree(folder / name, draft / name)
-                elif (folder / name).exists():
-                    shutil.copy2(folder / name, draft / name)
-        notice(f"{folder} holds an earlier job's results. They are kept in {archive}.")
-    for sample_folder in sample_folders:
-        _archive_sample_files(sample_folder, step, archive)
+    archive = archive_for(model)
+    if (archive / "config.yaml").is_file():
+        return archive
+    return model.parent
 
 
-def _archive_sample_files(folder: Path, step: int, run_archive: Path | None) -> None:
+def move_run_aside(folder: Path) -> Path | None:
+    """Move a run's records, models and checkpoints to earlier/, and return their new folder."""
+    results = checkpoints.in_folder(folder)
+    for name in (*MODELS, *RECORDS):  # the records go last, as they date the archive
+        if (folder / name).exists():
+            results.append(folder / name)
+    metrics = folder / "metrics.jsonl"
+    if not read_metrics(metrics) and all(path.name in RECORDS for path in results):
+        return None  # that job had no result yet
+    archive = archive_for(metrics if metrics.exists() else results[-1])
+    _move(results, archive)
+    notice(f"{folder} holds an earlier job's results. They are moved to {archive}.")
+    return archive
+
+
+def move_later_model_aside(folder: Path) -> Path:
+    """Move hf/ to earlier/ with a copy of the records, before a job goes back to an older step."""
+    archive = archive_for(folder / "hf")
+    with files.new_folder(archive) as draft:
+        for name in RECORDS:
+            if (folder / name).is_dir():
+                shutil.copytree(folder / name, draft / name)
+            elif (folder / name).exists():
+                shutil.copy2(folder / name, draft / name)
+    _move([folder / "hf"], archive)
+    notice(f"{folder} holds an earlier job's results. They are kept in {archive}.")
+    return archive
+
+
+def move_foreign_model_aside(folder: Path) -> None:
+    """Move an hf/ that version 0.1.0 left behind to the records of its own job."""
+    model = folder / "hf"
+    if model.exists() and records_of(model) != folder:
+        _move([model], records_of(model))
+
+
+def move_sample_files_aside(folder: Path, step: int, run_archive: Path | None) -> None:
     """Move the <step>.jsonl files that a job from `step` would overwrite to earlier/."""
     replaced = []
     for path in folder.glob("*.jsonl"):
@@ -84,23 +104,13 @@ def _archive_sample_files(folder: Path, step: int, run_archive: Path | None) -> 
             replaced.append(path)
     if not replaced:
         return
-    name = (run_archive or archive_for(replaced[0])).name
-    archive = folder / "earlier" / name
-    with files.writing(archive):
-        archive.mkdir(parents=True, exist_ok=True)
-        for path in replaced:
-            path.rename(archive / path.name)
+    archive = folder / "earlier" / (run_archive or archive_for(replaced[0])).name
+    _move(replaced, archive)
     notice(f"An earlier job's files in {folder} are moved to {archive}.")
 
 
-def destination_of_old_model(model: Path) -> Path | None:
-    """Return where the existing hf/ goes when a new one is written, or None to delete it.
-
-    It is kept if its job's records were archived. If not, this run has only been extended.
-    """
-    if not model.exists():
-        return None
-    destination = archive_for(model) / model.name
-    if destination.parent.exists() and not destination.exists():
-        return destination
-    return None
+def _move(paths: Iterable[Path], destination: Path) -> None:
+    with files.writing(destination):
+        destination.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            path.rename(destination / path.name)

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, first_line, notice, say
 from picoverl.run.checkpoints import MANIFEST, UNFINISHED
-from picoverl.run.folder import KEY, RunFolder
+from picoverl.run.folder import RunFolder
+from picoverl.run.resume import KEY
 
 if TYPE_CHECKING:
     from train_ppo import Progress, Trainer
@@ -58,7 +59,7 @@ def save_on_failure(trainer: Trainer) -> Iterator[None]:
         first = failures[0]
         if isinstance(first.cause, interrupt.Stop):
             received = signal.Signals(first.cause.args[0])
-            folder = trainer.folder.path
+            folder = trainer.folder.folder_to_resume
             notice(f"Stopped by {received.name} after step {first.step}; see {folder}.")
             raise SystemExit(128 + received) from None
         if distributed.is_aborted() and first.rank != distributed.rank():
@@ -100,9 +101,12 @@ def _save(trainer: Trainer, failures: list[_Failure]) -> None:
             f"in {path}, for `picoverl export` or trainer.resume_from_path."
         )
     else:
+        needs_auto = ""
+        if trainer.config.trainer.resume_mode == "disable":
+            needs_auto = " and trainer.resume_mode=auto"
         notice(
-            f"Step {step} is saved. To resume, run the same command with {KEY}={folder.path} and "
-            "trainer.resume_mode=auto."
+            f"Step {step} is saved. To resume, run the same command with {KEY}="
+            f"{folder.folder_to_resume}{needs_auto}."
         )
 
 

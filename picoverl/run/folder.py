@@ -1,4 +1,4 @@
-"""The run folder: choosing and locking it, finding the checkpoint to resume, and writing its files.
+"""The run folder: choosing and locking it, and writing its files.
 
 docs/checkpoints.md lists what it holds.
 """
@@ -8,53 +8,53 @@ from __future__ import annotations
 import fcntl
 import json
 import math
-import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from picoverl import distributed, files
-from picoverl.compose.values import plain
-from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, notice
 from picoverl.metrics import summaries, validation
 from picoverl.metrics.summaries import Record
 from picoverl.metrics.timing import timed
-from picoverl.run import checkpoints, earlier, provenance
+from picoverl.run import checkpoints, earlier, paths, provenance
 from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.identity import Identity, is_same
+from picoverl.run.resume import KEY, is_from_before_restart, is_restart
+from picoverl.run.saved import Status, identify
 from picoverl.settings import schema
-from picoverl.settings.loader import Command, to_yaml
+from picoverl.settings.loader import to_yaml
 
 if TYPE_CHECKING:
-    from config import Config, TrainerConfig
+    from config import TrainerConfig
     from data import Batch
-    from picoverl.models.source import ModelSource
     from picoverl.models.weight_files import Weights
     from picoverl.prompts.responses import Reader
     from picoverl.run.stateful import Snapshot
+    from train_ppo import Setup
 
-KEY = "trainer.default_local_dir"
 EXAMPLES = 6  # responses that are kept in samples/, for the report
 
 
 class RunFolder:
     """All ranks make the same calls. Rank 0 writes everything but the checkpoints' shards."""
 
-    def __init__(self, config: Config, policy: ModelSource) -> None:
-        trainer = config.trainer
-        name = trainer.default_local_dir
-        if not name:
-            name = distributed.on_first_rank(lambda: fresh_folder(trainer))
-        self.config = replace(config, trainer=replace(trainer, default_local_dir=name))
-        self.path = Path(name).expanduser()
-        self.policy = policy
+    def __init__(self, setup: Setup, sweep_folder: str | None = None) -> None:
+        folders = distributed.on_first_rank(lambda: _own_folders(setup.config.trainer))
+        self.config = config = schema.replaced(setup.config, folders)
+        self.path = Path(str(config.trainer.default_local_dir)).expanduser()
+        self.folder_to_resume = sweep_folder or self.path  # the one that the command names
+        self.policy = setup.policy
+        job = replace(setup, config=config)
+        self.identity = distributed.on_first_rank(lambda: Identity.of_job(job, may_download=True))
+        self.status = Status(fingerprints=self.identity.fingerprints)
         self.is_writer = distributed.rank() == 0
         self.lines: earlier.Lines = {}  # the content of metrics.jsonl; only rank 0 has it
         self.jobs: list[provenance.Job] = []  # the content of code.jsonl; likewise
@@ -62,14 +62,11 @@ class RunFolder:
 
         distributed.on_first_rank(self._create_and_lock)
         self.is_shared = all(distributed.gather_lists([(self.path / ".lock").exists()]))
-        if trainer.save_freq > 0:
+        trainer = config.trainer
+        if (trainer.save_freq is None or trainer.save_freq > 0) and not trainer.val_only:
             self._require_shared()
-        self.checkpoints = checkpoints.Writer(
-            self.path,
-            checkpoints.flat_settings(self.config),
-            keep=trainer.max_actor_ckpt_to_keep,
-            in_background=config.actor.checkpoint.async_save,
-        )
+        in_background = config.actor.checkpoint.async_save
+        self.checkpoints = checkpoints.Writer(self.path, self.identity, trainer, in_background)
 
     def _create_and_lock(self) -> None:
         trainer = self.config.trainer
@@ -88,17 +85,7 @@ class RunFolder:
                     f"{key}: cannot make {name}: {error.strerror}. Choose another folder."
                 ) from None
 
-        # This kind of lock is released however the process ends, and children do not inherit it.
-        with files.writing(self.path):
-            self.lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise ConfigError(
-                f"{KEY}: another run is using {self.path}. Stop it, or choose another folder."
-            ) from None
-        except OSError:
-            notice(f"warning: {self.path} cannot be locked. Make sure that no other run uses it.")
+        self.lock = lock(self.path)
         for leftover in self.path.glob(files.PARTIAL + "*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -106,7 +93,8 @@ class RunFolder:
         if not self.is_shared:
             raise ConfigError(
                 f"{KEY}: not every machine sees {self.path}, and each rank saves its own part of "
-                "a checkpoint. Choose a folder on a shared file system."
+                "a checkpoint. Choose a folder on a shared file system, or do without checkpoints "
+                "with trainer.save_freq=-1."
             )
 
     def close(self) -> None:
@@ -115,50 +103,68 @@ class RunFolder:
 
     # The start of a job
 
-    def begin(self, step: int) -> None:
-        """Get the folder ready for a job that starts after `step`."""
-        self.saved_step = step
-        distributed.on_first_rank(lambda: self._begin(step))
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        """Get the folder ready for a job that starts from this checkpoint, or else from step 0."""
+        self.saved_step = checkpoint.progress["step"] if checkpoint else 0
+        distributed.on_first_rank(lambda: self._begin(checkpoint))
 
-    def _begin(self, step: int) -> None:
+    def _begin(self, checkpoint: Checkpoint | None) -> None:
         lines = earlier.read_metrics(self.path / "metrics.jsonl")
+        run = identify(self.path)
         has_steps = any("timing_s/step" in line for line in lines.values())
-        has_model = (self.path / "hf").exists() or checkpoints.in_folder(self.path)
+        has_model = run.checkpoint or (self.path / "hf").exists()
         if self.config.trainer.val_only and (has_steps or has_model):
-            self._begin_evaluation(step, lines)
+            self._begin_evaluation(checkpoint, lines)
+            return
+
+        step = self.saved_step
+        earlier.move_foreign_model_aside(self.path)
+        if checkpoint and checkpoint.is_in(self.path):
+            self._continue_records(run.status, lines)
         else:
-            self._begin_new_records(step, lines)
+            self._move_sample_files_aside(0, earlier.move_run_aside(self.path))
+            self._delete_examples_after(0)
+        if checkpoint and self._is_named(checkpoint):
+            named = Path(str(self.config.trainer.resume_from_path)).expanduser().resolve()
+            origin = {"path": str(named), "checksum": checkpoint.checksum}
+            self.status = replace(self.status, branched_from=origin)
 
-    def _begin_new_records(self, step: int, lines: earlier.Lines) -> None:
-        """Write the settings, and drop the records of the steps that will be run again."""
-        trainer = self.config.trainer
-        # If the checkpoint came from another folder, all the records here are another job's.
-        unfinished = self.path / f"{checkpoints.UNFINISHED}{step + 1}"
-        last_kept = 0
-        if self.checkpoint_path(step).exists() or unfinished.exists():
-            last_kept = step
-
-        sample_folders = []
-        if trainer.validation_data_dir:
-            sample_folders.append(Path(trainer.validation_data_dir).expanduser())
-        if trainer.rollout_data_dir and not trainer.val_only:
-            sample_folders.append(Path(trainer.rollout_data_dir).expanduser())
-        earlier.archive_records(self.path, last_kept, lines, sample_folders)
-
-        if last_kept > 0:
-            self.lines = {number: line for number, line in lines.items() if number <= last_kept}
-            self.jobs = provenance.read(self.path)
+        self.status.write(self.path)
         self._write_settings_and_code(step)
         self._rewrite_metrics()
-        self._delete_examples_after(last_kept)
-
-        if trainer.metric_for_best_model and not trainer.val_only:
-            from picoverl.extensions import best_model
-
-            best_model.archive_if_from_another_job(self, step)
-        if trainer.resume_mode != "resume_path":
+        if self.config.trainer.resume_mode != "resume_path":
             for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
                 notice(f"Starting at step {step + 1}, and not from {path}, which is mid-step.")
+
+    def _is_named(self, checkpoint: Checkpoint) -> bool:
+        """Return whether the job starts a branch, as against going on with one."""
+        trainer = self.config.trainer
+        if trainer.resume_mode != "resume_path":
+            return False
+        return not checkpoint.is_in(self.path) or is_same(
+            trainer.resume_from_path, str(checkpoint.path)
+        )
+
+    def _continue_records(self, before: Status, lines: earlier.Lines) -> None:
+        """Keep the records up to the resumed step. Those of later steps will be made again."""
+        step, exported_step = self.saved_step, before.exported_step
+        if exported_step and exported_step > step and (self.path / "hf").exists():
+            self._move_sample_files_aside(step, earlier.move_later_model_aside(self.path))
+            exported_step = None
+        self.status = replace(
+            self.status, exported_step=exported_step, branched_from=before.branched_from
+        )
+        self.lines = {number: line for number, line in lines.items() if number <= step}
+        self.jobs = provenance.read(self.path)
+        self._delete_examples_after(step)
+
+    def _move_sample_files_aside(self, step: int, archive: Path | None) -> None:
+        trainer = self.config.trainer
+        folders = [trainer.validation_data_dir]
+        if not trainer.val_only:
+            folders.append(trainer.rollout_data_dir)
+        for folder in filter(None, folders):
+            earlier.move_sample_files_aside(Path(folder).expanduser(), step, archive)
 
     def _delete_examples_after(self, step: int) -> None:
         for path in self.path.glob("samples/*.json"):
@@ -167,29 +173,18 @@ class RunFolder:
             if kind in ("train", "val") and (is_later or step == 0):
                 path.unlink()
 
-    def _begin_evaluation(self, step: int, lines: earlier.Lines) -> None:
+    def _begin_evaluation(self, checkpoint: Checkpoint | None, lines: earlier.Lines) -> None:
         """Begin trainer.val_only in a training run's folder, whose records must not change.
 
-        A checkpoint's first validation is added to them. Any other goes to evaluations/.
+        A checkpoint's first validation is added to them, if it has the run's settings. Any other
+        goes to evaluations/.
         """
-        trainer = self.config.trainer
-        if trainer.resume_mode == "resume_path" and trainer.resume_from_path:
-            evaluated = Path(trainer.resume_from_path).expanduser()
-        elif step > 0:
-            evaluated = self.checkpoint_path(step)
-        else:
-            evaluated = Path(self.config.model.path)
-
-        model = self.path / "hf"
-        is_last_step = step > 0 and step >= max(lines, default=0)
-        if model.exists() and not is_last_step and evaluated.resolve() != model.resolve():
-            notice(
-                f"warning: trainer.val_only evaluates {evaluated}, and not the trained model in "
-                f"{model}. For that one, set model.path={model} and trainer.resume_mode=disable."
-            )
-
-        is_this_runs_checkpoint = evaluated.resolve() == self.checkpoint_path(step).resolve()
-        if is_this_runs_checkpoint and not _has_validation(lines.get(step, {})):
+        step = self.saved_step
+        is_own_validation = False
+        if checkpoint and checkpoint.is_in(self.path):
+            differences = checkpoint.identity.differences_in_results(self.identity)
+            is_own_validation = differences.keys() <= {"trainer.val_only"}
+        if is_own_validation and not _has_validation(lines.get(step, {})):
             self.lines = lines
         else:
             self.path = _new_folder_in(self.path / "evaluations")
@@ -304,9 +299,7 @@ class RunFolder:
 
         def write() -> None:
             try:
-                model = self.path / name
-                keep_old_as = earlier.destination_of_old_model(model) if name == "hf" else None
-                with files.new_folder(model, keep_old_as) as draft:
+                with files.new_folder(self.path / name) as draft:
                     self.policy.save(draft, weights, dtype, adapter)
                     for file_name, text in extra_files.items():
                         (draft / file_name).write_text(text)
@@ -316,6 +309,11 @@ class RunFolder:
         if not self.is_writer:
             finish_gathering()
         distributed.on_first_rank(write)
+
+    def mark_finished(self, step: int) -> None:
+        """Record that the run is over, and that hf/ holds this step."""
+        self.status = replace(self.status, is_finished=True, exported_step=step)
+        distributed.on_first_rank(lambda: self.status.write(self.path))
 
 
 def _has_validation(line: dict[str, Any]) -> bool:
@@ -327,16 +325,26 @@ def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
         yield json.dumps(record) + "\n"
 
 
-# Choosing a folder, and a checkpoint in it
+# Choosing a folder
+
+
+def _own_folders(trainer: TrainerConfig) -> dict[str, str]:
+    """Return the settings that give a job a folder, and keep its samples out of another run's."""
+    folder = trainer.default_local_dir or fresh_folder(trainer)
+    changes = {KEY: folder}
+    for key, subfolder in paths.sample_folders_of_other_runs(trainer).items():
+        changes[key] = str(Path(folder, subfolder))
+        notice(f"{key} is another run's folder, so this run uses {changes[key]}.")
+    return changes
 
 
 def fresh_folder(trainer: TrainerConfig) -> str:
     """Make a new folder under checkpoints/. After a restart by torchrun, return the same one."""
     parent = Path("checkpoints", trainer.project_name, trainer.experiment_name)
-    if _is_restart():
+    if is_restart():
         for folder in sorted(parent.glob("*"), reverse=True):
             saved = checkpoints.in_folder(folder)
-            if saved and _is_from_before_restart(saved[-1]):
+            if saved and is_from_before_restart(saved[-1]):
                 return str(folder)
     return str(_new_folder_in(parent))
 
@@ -349,100 +357,19 @@ def _new_folder_in(parent: Path) -> Path:
     return parent / folder.name
 
 
-def _is_restart() -> bool:
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-
-
-def _is_from_before_restart(path: Path) -> bool:
-    """Return whether this torchrun's ranks saved a checkpoint, and have been restarted since."""
-    return _is_restart() and Checkpoint.open(path, verify=False).launch == checkpoints.launch_id()
-
-
-def find_checkpoint(
-    config: Config, fixed_keys: Collection[str], has_critic: bool, steps: int
-) -> Checkpoint | None:
-    """Return the checkpoint to resume, if any. Raise if it differs in any of the `fixed_keys`."""
-    checkpoint = _choose_checkpoint(config.trainer)
-    if checkpoint is None:
-        return None
-    refused = [change for key, change in checkpoint.changes(config).items() if key in fixed_keys]
-    if refused:
+def lock(folder: Path) -> IO[str]:
+    """Take a folder for this process alone, until the returned file is closed."""
+    # This kind of lock is released however the process ends, and children do not inherit it.
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("w")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.close()
         raise ConfigError(
-            f"The checkpoint {checkpoint.path} belongs to another run: {'; '.join(refused)}. "
-            f"Change that back, or start afresh in another {KEY}."
-        )
-    if config.trainer.val_only:
-        return checkpoint
-    if ("critic" in checkpoint.roles) != has_critic:
-        raise ConfigError(
-            f"Only one of this run and {checkpoint.path} has a critic. "
-            "Change critic.enable or algorithm.adv_estimator back."
-        )
-    if checkpoint.progress["step"] > steps:
-        raise ConfigError(
-            f"{checkpoint.path} is beyond this run's {steps} steps. "
-            f"Raise trainer.total_training_steps, or choose another {KEY}."
-        )
-    return checkpoint
-
-
-def _choose_checkpoint(trainer: TrainerConfig) -> Checkpoint | None:
-    """Follow trainer.resume_mode, unless that would mix two runs' checkpoints in one folder."""
-    saved = []
-    if trainer.default_local_dir:
-        saved = checkpoints.in_folder(Path(trainer.default_local_dir).expanduser())
-    if saved and (trainer.resume_mode == "auto" or _is_from_before_restart(saved[-1])):
-        return Checkpoint.open(saved[-1])
-
-    chosen = None
-    if trainer.resume_mode == "resume_path" and trainer.resume_from_path:
-        chosen = Checkpoint.open(Path(trainer.resume_from_path).expanduser())
-    if saved and not trainer.val_only and not _continues(chosen, saved[-1]):
-        raise ConfigError(
-            f"{trainer.default_local_dir} holds checkpoints up to {saved[-1].name}, which "
-            f"trainer.resume_mode={trainer.resume_mode} would mix with new ones. "
-            f"Choose another {KEY}, or use auto."
-        )
-    return chosen
-
-
-def _continues(chosen: Checkpoint | None, newest: Path) -> bool:
-    """Return whether `chosen` is a folder's `newest` checkpoint, or an unfinished step after it."""
-    if chosen is None:
-        return False
-    if chosen.path.samefile(newest):
-        return True
-    is_in_same_folder = chosen.path.parent.samefile(newest.parent)
-    return is_in_same_folder and chosen.progress["step"] >= checkpoints.step_of(newest)
-
-
-# Evaluating a finished run that has no checkpoint
-
-
-def use_exported_model_for_val_only(command: Command) -> Command:
-    """Point trainer.val_only at the folder's hf/, if that was trained from the same model.path."""
-    trainer = command.config.trainer
-    if not trainer.val_only or trainer.resume_mode != "auto" or not trainer.default_local_dir:
-        return command
-    folder = Path(trainer.default_local_dir).expanduser()
-    is_finished = (folder / "hf").is_dir() and (folder / "config.yaml").is_file()
-    if not is_finished or checkpoints.in_folder(folder):
-        return command
-    stored_settings = plain(YamlFile(folder / "config.yaml").tree)
-    trained_from = stored_settings.get("model", {}).get("path")
-    if not checkpoints.is_same(trained_from, command.config.model.path):
-        return command
-    notice(f"Validating {folder / 'hf'}, since the run has no checkpoint.")
-    return replace(command, config=schema.replaced(command.config, settings_for(folder / "hf")))
-
-
-def settings_for(model: Path) -> dict[str, Any]:
-    """Return the settings that load an exported model, which has all of these changes built in."""
-    return {
-        "model.path": str(model),
-        "model.lora_rank": 0,
-        "model.lora_adapter_path": None,
-        "model.override_config": {},
-        "model.tokenizer_path": None,
-        "model.custom_chat_template": None,
-    }
+            f"{KEY}: another run is using {folder}. Stop it, or choose another folder."
+        ) from None
+    except OSError:  # some cluster file systems have no locks at all
+        notice(f"warning: {folder} cannot be locked. Make sure that no other run uses it.")
+    return file

@@ -1,0 +1,136 @@
+"""Tell whether two jobs are the same training: by their settings, and by their inputs' content."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from picoverl.settings import schema
+
+if TYPE_CHECKING:
+    from config import Config
+    from train_ppo import Setup
+
+# Groups of settings, as shell patterns.
+# These say where results go, and how often.
+BOOKKEEPING = (
+    "trainer.*_dir", "trainer.*_name", "trainer.logger", "trainer.log_val_generations",
+    "trainer.test_freq", "trainer.val_before_train", "trainer.save_freq", "trainer.resume_*",
+    "trainer.max_actor_ckpt_to_keep", "actor.checkpoint.*", "global_profiler.*",
+    "skip.rollout.dump_dir",
+)  # fmt: skip
+# These say how the work is done, and when to give up. They are what fixes a failed run.
+EXECUTION = (
+    "model_engine", "model.compile", "*.enable_gradient_checkpointing", "*offload*", "*.fsdp*",
+    "*parallel*_size", "*_per_gpu", "*.ppo_micro_batch_size", "*.use_dynamic_bsz", "*.nnodes",
+    "*.n_gpus_per_node", "*.trust_remote_code", "rollout.name", "rollout.server_urls",
+    "rollout.max_num_seqs", "rollout.gpu_memory_utilization", "rollout.enforce_eager",
+    "rollout.engine_kwargs.*", "rollout.max_logprob_gap", "rollout.multi_turn.isolation",
+    "*timeout", "*.max_concurrent", "reward.num_workers", "reward.max_retries", "reward.max_rpm",
+    "reward.sandbox_fusion.url", "trainer.max_skipped_updates",
+)  # fmt: skip
+LENGTH = ("trainer.total_training_steps", "trainer.total_epochs")
+
+# Version 0.1.0 stored these defaults. Its finished runs stay finished under today's.
+FORMER_DEFAULTS = {
+    "data.continue_final_message": (False, None),
+    "reward.timeout_score": (0.0, None),
+    "rollout.multi_turn.environment.call_reset": (False, None),
+    "rollout.multi_turn.max_parallel_calls": (1, None),
+    "rollout.multi_turn.max_tool_response_length": (256, None),
+    "trainer.greater_is_better": (True, None),
+    "trainer.v1.sampler.max_off_policy_strategy": ("drop", "wait"),
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A job's settings and the fingerprints of its models and data, both by dotted key."""
+
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]  # version 0.1.0 stored none
+
+    @classmethod
+    def of_job(cls, setup: Setup, may_download: bool = False) -> Identity:
+        """Describe a job. Weights that are not on this machine yet need `may_download`."""
+        found = {"model.tokenizer_path": setup.policy.tokenizer_fingerprint()}
+        if adapter := setup.policy.adapter_fingerprint():
+            found["model.lora_adapter_path"] = adapter
+        models = {
+            "model.path": [setup.policy],
+            "critic.model.path": [setup.critic] if setup.critic else [],
+            "distillation.teacher_models": list(setup.teachers.values()),
+        }
+        for key, sources in models.items():
+            if sources and (may_download or all(source.is_downloaded for source in sources)):
+                found[key] = "+".join(source.fingerprint() for source in sources)
+        if setup.prompts:
+            found["data.train_files"] = setup.prompts.fingerprint
+        if setup.val_prompts:
+            found["data.val_files"] = setup.val_prompts.fingerprint
+        return cls(flat_settings(setup.config), found)
+
+    def changes_to(self, new: Identity) -> dict[str, str]:
+        """Return a sentence, by key, for each difference. A moved file or model is none."""
+        changes = {}
+        for key, value in new.settings.items():
+            if key not in self.settings:  # the setting is newer than this job
+                continue
+            has_same_value = is_same(self.settings[key], value)
+            is_unchanged = has_same_value
+            if key in self.fingerprints and key in new.fingerprints:
+                is_unchanged = self.fingerprints[key] == new.fingerprints[key]
+            if is_unchanged:
+                continue
+            if has_same_value:
+                changes[key] = f"the content of {_name_of_input(key, value)} has changed"
+            else:
+                changes[key] = f"{key} was {self.settings[key]!r} and is now {value!r}"
+        return changes
+
+    def differences_in_results(self, new: Identity) -> dict[str, str]:
+        """Return those of the changes that would give a run other results."""
+        differences = {}
+        for key, change in self.changes_to(new).items():
+            is_new_default = FORMER_DEFAULTS.get(key) == (self.settings[key], new.settings[key])
+            if shapes_results(key) and (self.fingerprints or not is_new_default):
+                differences[key] = change
+        return differences
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Return the settings by dotted key, as the JSON values that a checkpoint stores."""
+    return {key: schema.to_tree(value) for key, value in schema.values(config).items()}
+
+
+def _name_of_input(key: str, value: Any) -> str:
+    if value is None:
+        return "the tokenizer"  # only its setting may be null: it then comes with the model
+    if isinstance(value, list):
+        value = ", ".join(value)
+    return f"{key} ({value})"
+
+
+def is_in(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def shapes_results(key: str) -> bool:
+    return not is_in(key, BOOKKEEPING + EXECUTION)
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Return whether two values of a setting are equal, or are two paths to the same file."""
+    if old == new:
+        return True
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(is_same, old, new))
+    if isinstance(old, str) and isinstance(new, str):
+        try:
+            return Path(old).expanduser().samefile(Path(new).expanduser())
+        except (OSError, RuntimeError, ValueError):
+            return False
+    return False

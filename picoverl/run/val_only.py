@@ -1,0 +1,41 @@
+"""trainer.val_only: point a job at the weights that its run folder stands for."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from picoverl.errors import notice
+from picoverl.run.identity import is_same
+from picoverl.run.saved import identify
+from picoverl.settings import schema
+from picoverl.settings.loader import Command
+
+# An exported model has these settings built in, so they are undone when it is loaded.
+BUILT_INTO_EXPORT: dict[str, Any] = {
+    "model.lora_rank": 0,
+    "model.lora_adapter_path": None,
+    "model.override_config": {},
+    "model.tokenizer_path": None,
+    "model.custom_chat_template": None,
+}
+
+
+def with_exported_model(command: Command) -> Command:
+    """Use the folder's hf/ if only that has the latest weights, and they are model.path's."""
+    trainer = command.config.trainer
+    if not trainer.val_only or trainer.resume_mode != "auto" or not trainer.default_local_dir:
+        return command
+    run = identify(Path(trainer.default_local_dir))
+    if run.checkpoint or not run.model:
+        return command
+    values = schema.values(command.config)
+    stored = run.identity(values).settings
+    if not is_same(stored.get("model.path"), values["model.path"]):
+        return command  # the user has named another model
+
+    notice(f"Validating {run.model}, which has the run's latest weights.")
+    changes: dict[str, Any] = {"model.path": str(run.model)}
+    for key, undone in BUILT_INTO_EXPORT.items():
+        if stored.get(key) == schema.to_tree(values[key]):
+            changes[key] = undone
+    return replace(command, config=schema.replaced(command.config, changes))
