@@ -115,7 +115,7 @@ class Trainer:
             routing_replay.attach(self.actor, self.engine, config.router_replay_mode)
 
         # Each checkpoint holds the `state_dict()` of these objects, besides the tensors of `state`.
-        self.stateful: dict[str, Stateful] = {"actor": self.actor}
+        self.stateful: dict[str, Stateful] = {"actor": self.actor, "outage": self.log.outage}
         if self.critic:
             self.stateful["critic"] = self.critic
         if setup.prompts:
@@ -198,10 +198,12 @@ class Trainer:
         return self.setup.scorer.score(batch, training=split == "train", step=self.progress.step)
 
     def after_scoring(self, batch: Batch, number: int) -> Batch:
-        """Add ReMax's baseline if the estimator reads it, and show the scores to the sampler."""
+        """Count the failures, add ReMax's baseline if it is read, and update the sampler."""
+        self.log.add_drawn(batch)
         if self.setup.plan.greedy_baseline:
             prompts = list(dict.fromkeys(batch.prompts))
             greedy = self.sample(prompts, Sampling(n=1, temperature=0.0), "train", number)
+            self.log.add_drawn(greedy, "greedy responses")
             row_of = {prompt.origin: row for row, prompt in enumerate(greedy.prompts)}
             rows = [row_of[prompt.origin] for prompt in batch.prompts]
             batch = replace(batch, baseline_scores=greedy.scores[rows])
@@ -243,7 +245,7 @@ class Trainer:
         while missing > 0 and tries < max_tries:
             batch = self.draw(drawn + tries)
             tries += 1
-            scores = rewards.score_part(batch, cfg.metric, "algorithm.filter_groups.metric")
+            scores = rewards.filter_metric(batch, cfg.metric)
             rows = algos.in_unequal_group(scores, batch.group).nonzero()[:, 0].tolist()
             if rows:
                 kept.append(batch.select(rows[:missing]))
@@ -252,6 +254,7 @@ class Trainer:
         if not kept and drawn > 0 and drawn + tries == self.max_batches:
             raise OutOfPrompts
         if not kept:
+            self.log.outage.raise_if_ongoing()
             raise ConfigError(
                 f"algorithm.filter_groups: in {tries} batches, no group had rewards that differ. "
                 "The prompts are all too hard or too easy: change them, or raise rollout.n."

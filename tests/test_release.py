@@ -3,6 +3,7 @@
 The folders in tests/reference were written by those releases, and must never be made anew.
 """
 
+import functools
 import json
 import shutil
 import sys
@@ -12,6 +13,8 @@ import pytest
 from safetensors.torch import load_file
 
 import config
+import data
+from picoverl.run.identity import FORMER_DEFAULTS
 from picoverl.settings import schema
 
 REFERENCE = harness.ROOT / "tests" / "reference"
@@ -21,7 +24,9 @@ DATA = REFERENCE / "checkpoint_v1" / "train.jsonl"
 
 @pytest.mark.device
 @pytest.mark.parametrize("name", ["grpo", "ppo"])
-def test_a_run_trains_to_the_first_releases_weights(toy, name):
+def test_a_run_trains_to_the_first_releases_weights(toy, name, monkeypatch):
+    # That release skipped the rows that filled no batch.
+    monkeypatch.setattr(data, "Stream", functools.partial(data.Stream, skips_remainder=True))
     changes = {"grpo": "actor.use_kl_loss=true", "ppo": f"{toy.ppo} critic.model.path={MODEL}"}
     files = f"model.path={MODEL} data.train_files={DATA} data.val_files={DATA}"
     run = toy.train(changes[name], files, "trainer.save_freq=1")
@@ -53,6 +58,10 @@ def test_every_setting_is_still_there_with_its_default():
     stored["rollout.multi_turn.format"] = "auto"  # which is hermes wherever that was right
     # Still greedy, unless several samples are asked for.
     stored |= {f"rollout.val_kwargs.{name}": None for name in ("do_sample", "temperature")}
+    stored |= {
+        key: new for key, (old, new) in FORMER_DEFAULTS.items() if stored.get(key, ...) == old
+    }
+    stored["trainer.save_freq"] = None
     assert {key: schema.to_tree(present[key].default) for key in stored} == stored
 
 

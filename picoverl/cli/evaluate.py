@@ -167,9 +167,9 @@ def _changes_for(saved: Saved, typed: list[str]) -> dict[str, Any]:
     }
     if saved.config_folder and not _uses_checkpoint(saved):
         changes |= BUILT_INTO_EXPORT
-    if saved.settings().get("rollout", {}).get("server_urls"):
-        if "rollout.server_urls" not in typed:
-            changes["rollout.name"] = "auto"  # the servers' engine may not be installed here
+    had_servers = saved.settings().get("rollout", {}).get("server_urls")
+    if had_servers and "rollout.server_urls" not in typed:
+        changes["rollout.name"] = "auto"  # the servers' engine may not be installed here
     return changes
 
 

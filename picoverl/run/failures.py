@@ -147,7 +147,7 @@ class _Watcher:
         if failed_ranks > 0 and not self.is_stopped.wait(GRACE_SECONDS):
             distributed.abort(self.spared_groups)
             # Generation can run for long without a collective. A signal cuts it short.
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            interrupt.stop_this_rank()
 
     def stop(self) -> None:
         self.is_stopped.set()

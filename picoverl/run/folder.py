@@ -245,11 +245,7 @@ class RunFolder:
                 path = self.path / path.name
             files.write_lines(path, _json_lines(records))
 
-        scores: dict[str, dict[str, float]] = {}
-        for source, problems in validation.by_source(records).items():
-            scores[source] = {}
-            for samples in problems:
-                scores[source][samples[0]["problem"]] = validation.mean_score(samples)
+        scores = validation.scores_by_problem(records)
         examples = [records[row] for row in summaries.evenly_spaced(EXAMPLES, len(records))]
         self._write_for_report(f"val-{step}", step, examples, scores=scores)
 

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from picoverl import distributed, files, fingerprints, user_code
-from picoverl.run.checkpoints import Checkpoint, flat_settings, is_same
+from picoverl.run.checkpoints import Checkpoint
+from picoverl.run.identity import flat_settings, is_same
 from picoverl.settings import schema
 
 if TYPE_CHECKING:

@@ -31,13 +31,13 @@ def problems(command: Command) -> Iterator[str]:
     folder = _resolved(trainer.default_local_dir)
     outputs = [folder / name for name in earlier.MODELS]
     for key, value in schema.values(command.config).items():
-        if isinstance(value, str) and is_in(key, MODEL_KEYS):
-            if any(map(_resolved(value).is_relative_to, outputs)):
-                yield (
-                    f"{key} is {value}, which this run would replace with its own result. "
-                    f"Choose another {KEY}."
-                )
-                return
+        names_model = isinstance(value, str) and is_in(key, MODEL_KEYS)
+        if names_model and any(map(_resolved(value).is_relative_to, outputs)):
+            yield (
+                f"{key} is {value}, which this run would replace with its own result. "
+                f"Choose another {KEY}."
+            )
+            return
 
 
 def sample_folders_of_other_runs(trainer: TrainerConfig) -> dict[str, Path]:

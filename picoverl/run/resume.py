@@ -67,7 +67,7 @@ class Start:
         self.differences = self.earlier_job.differences_in_results(self.job)
 
     def is_already_finished(self) -> bool:
-        """Return whether the folder holds this very run, finished, so that nothing is left to do."""
+        """Return whether the folder holds this very run, and it is finished."""
         if self.trainer.val_only or self.differences or not self._continues_this_run():
             return False
         if not (self.run.status.is_finished and self.run.model):
@@ -97,7 +97,8 @@ class Start:
             return checkpoint
         raise ConfigError(
             f"{self.run.run} holds checkpoints up to {self.saved[-1].name}, which "
-            f"trainer.resume_mode={mode} would mix with new ones. Choose another {KEY}, or use auto."
+            f"trainer.resume_mode={mode} would mix with new ones. "
+            f"Choose another {KEY}, or use auto."
         )
 
     def _checkpoint_to_validate(self) -> Checkpoint | None:
@@ -115,7 +116,7 @@ class Start:
         return self._continues_this_run() and not self._is_new_experiment()
 
     def _continues_this_run(self) -> bool:
-        """Return whether resume_mode is auto, or names the checkpoint that the run branched from."""
+        """Return whether resume_mode is auto, or names the run's own branching point."""
         if self.trainer.resume_mode != "resume_path":
             return self.trainer.resume_mode == "auto"
         path = Path(str(self.trainer.resume_from_path)).expanduser()
@@ -136,11 +137,9 @@ class Start:
         if not self._raises_steps():
             return True
         # A file that has changed under its old name shows no such intent, and is refused later.
-        for key in (*self._model_keys(), *EXPERIMENT_KEYS):
-            if key in self.differences:
-                if not is_same(self.earlier_job.settings[key], self.job.settings[key]):
-                    return True
-        return False
+        keys = self.differences.keys() & {*self._model_keys(), *EXPERIMENT_KEYS}
+        old, new = self.earlier_job.settings, self.job.settings
+        return not all(is_same(old[key], new[key]) for key in keys)
 
     def _raises_steps(self) -> bool:
         has_new_length = any(key in self.differences for key in LENGTH)

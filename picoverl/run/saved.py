@@ -134,8 +134,8 @@ def _latest_weights(run: Path) -> Saved:
         model, step = run / "hf", exported
 
     config_folder = run
-    if checkpoint and not (run / "config.yaml").is_file():
-        config_folder = checkpoint
+    if checkpoint and not (run / earlier.STATUS_FILE).is_file():
+        config_folder = checkpoint  # version 0.1.0 could rewrite config.yaml and train nothing
     return Saved(run, config_folder, checkpoint, model, step, status)
 
 
