@@ -13,12 +13,17 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from picoverl.redaction import redact
+
 # It is set when printing fails. The run then stops, as it does at a signal: see interrupt.py.
 output_is_closed = threading.Event()
 
 
 class ConfigError(Exception):
     """A bad setting, file or model path. Each argument describes one problem and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*map(redact, problems))  # a Python caller gets it without `say`
 
     def __str__(self) -> str:
         if len(self.args) == 1:
@@ -76,9 +81,9 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that text from a file or a model cannot drive the terminal."""
+    """Hide secrets, and escape control characters so that no text can drive the terminal."""
     characters = []
-    for character in text:
+    for character in redact(text):
         if character.isprintable() or character == "\n":
             characters.append(character)
         else:
@@ -124,6 +129,7 @@ def exit_on_config_error() -> Iterator[None]:
     """Turn a `ConfigError` into its message and exit status 2. Use it around a whole program."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = lambda kind, error, trace: say_traceback(error)
     try:
         yield
     except BrokenPipeError:

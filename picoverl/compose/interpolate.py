@@ -2,6 +2,8 @@
 
 import os
 import re
+import uuid
+from collections.abc import Callable
 from typing import Any
 
 from picoverl.compose.values import MISSING, Keys, dotted, interpolation_end, parse_value, plain
@@ -20,6 +22,16 @@ _ABSENT = object()
 def resolve(tree: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the tree with every interpolation replaced by its value."""
     resolved: dict[str, Any] = _Resolver(tree).resolve(tree, ())
+    return resolved
+
+
+def resolve_partly(tree: dict[str, Any], keep: Callable[[Keys, Any], bool]) -> dict[str, Any]:
+    """Return an escaped tree that resolves as this one does, with only some interpolations left.
+
+    Those are each `${oc.env:NAME}` that is set, and each reference to a value that `keep` accepts.
+    """
+    resolver = _PartialResolver(tree, keep)
+    resolved: dict[str, Any] = resolver.unmark(escape(resolver.resolve(tree, ())))
     return resolved
 
 
@@ -107,7 +119,7 @@ class _Resolver:
         where = f"{dotted(here)}: ${{{expression}}}"
         call = re.fullmatch(r"([\w.]+)\s*:(.*)", expression, re.DOTALL)
         if not call:
-            value = self.select(str(self.resolve(expression, here)), here)
+            value = self.select(self.name(expression, here), here)
             if value is _ABSENT:
                 raise ConfigError(f"{where} names no setting. Check its spelling.")
             if value == MISSING:
@@ -118,9 +130,8 @@ class _Resolver:
         if not isinstance(arguments, list) or len(arguments) not in (1, 2):
             raise ConfigError(f"{where} takes a name and, after a comma, a default.")
         has_default = len(arguments) == 2
-        arguments = self.resolve(arguments, here)
-        name = str(arguments[0])
-        default = arguments[1] if has_default else None
+        name = self.name(arguments[0], here)
+        default = self.resolve(arguments[1], here) if has_default else None
         if resolver == "oc.select":
             value = self.select(name, here)
             if value is _ABSENT or value == MISSING:
@@ -130,12 +141,23 @@ class _Resolver:
             raise ConfigError(f"{where}: unknown resolver. There are oc.select and oc.env.")
         if name in os.environ:
             self.count_characters(os.environ[name], here)
-            return os.environ[name]
+            return self.variable(name)
         if not has_default:
             raise ConfigError(f"{where}: set the environment variable {name}, or give a default.")
         if default is None:
             return None
         return str(default)
+
+    def name(self, expression: Any, here: Keys) -> str:
+        """Return the name of a setting or a variable, which may itself be interpolated."""
+        return str(self.resolve(expression, here))
+
+    def variable(self, name: str) -> str:
+        return os.environ[name]
+
+    def referred_to(self, value: Any, keys: Keys) -> Any:
+        """Return what a reference to the resolved value at `keys` gives."""
+        return value
 
     def select(self, reference: str, here: Keys) -> Any:
         """Return the resolved value that `reference` names. Each leading dot goes up one level."""
@@ -154,6 +176,39 @@ class _Resolver:
             elif not isinstance(node, dict) or key not in node:
                 return _ABSENT
             node, keys = node[key], (*keys, key)
-        if is_resolved:
-            return node
-        return self.resolve(node, keys)
+        if not is_resolved:
+            node = self.resolve(node, keys)
+        return self.referred_to(node, keys)
+
+
+class _PartialResolver(_Resolver):
+    """Gives a mark for each value that it keeps back. `unmark` makes interpolations of them."""
+
+    def __init__(self, tree: dict[str, Any], keep: Callable[[Keys, Any], bool]) -> None:
+        super().__init__(tree)
+        self.keep = keep
+        self.full_resolver = _Resolver(tree)
+        self.prefix = uuid.uuid4().hex  # so that no text of the user's looks like a mark
+
+    def name(self, expression: Any, here: Keys) -> str:
+        return self.full_resolver.name(expression, here)
+
+    def variable(self, name: str) -> str:
+        return self.mark(f"oc.env:{name}")
+
+    def referred_to(self, value: Any, keys: Keys) -> Any:
+        if self.keep(keys, value) and self.prefix not in str(value):
+            return self.mark(dotted(keys))
+        return value
+
+    def mark(self, expression: str) -> str:
+        return f"{self.prefix}<{expression}>"
+
+    def unmark(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: self.unmark(child) for key, child in node.items()}
+        if isinstance(node, list):
+            return list(map(self.unmark, node))
+        if isinstance(node, str) and self.prefix in node:
+            return re.sub(rf"(?<!\\)(\\*){self.prefix}<(.*?)>", r"\1\1${\2}", node)
+        return node

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import secrets
 import sys
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,8 @@ from tqdm import tqdm
 from picoverl.errors import first_line, notice, printable, unless_closed
 from picoverl.metrics import validation
 from picoverl.metrics.summaries import Record
-from picoverl.settings import schema
+from picoverl.redaction import redact
+from picoverl.settings import secrets
 
 if TYPE_CHECKING:
     from config import Config
@@ -82,7 +83,8 @@ class Console:
         if "timing_s/testing" in metrics:
             self._show_validation(label, metrics)
         for sample in samples:
-            self.say(f"  {sample['input']!r}\n    -> {sample['output']!r} ({sample['score']:.3g})")
+            score = sample["outcome"] if sample["score"] is None else f"{sample['score']:.3g}"
+            self.say(f"  {sample['input']!r}\n    -> {sample['output']!r} ({score})")
 
     def _show_row(self, label: str, metrics: dict[str, float]) -> None:
         columns, headings, cells = [], [" " * len(label)], [label]
@@ -134,6 +136,8 @@ class Console:
             parts.append(f"{result.mean:.3f} ({low:.3f} to {high:.3f})")
         elif self.has_scores:
             parts.append(f"{result.mean:.3f}")
+        if self.has_scores and result.unscored:
+            parts.append(f"without {result.unscored} unscored")
         if result.teacher_kl is not None:
             parts.append(f"KL to the teacher {result.teacher_kl:.3f}")
         return ", ".join(parts)
@@ -175,16 +179,26 @@ class Wandb:
 
         id_file = folder / "wandb_id"  # a resumed run reuses the id, and so stays one run
         if first_step == 0 or not id_file.exists():
-            id_file.write_text(secrets.token_hex(6))
+            id_file.write_text(uuid.uuid4().hex[:12])
         self.make_table = wandb.Table
+        # By itself, wandb would record the command line, the console and uncommitted changes.
+        settings = wandb.Settings(
+            silent=True,
+            console="off",
+            x_disable_meta=True,
+            disable_git=True,
+            save_code=False,
+            login_timeout=30,
+            init_timeout=60,
+        )
         self.run = wandb.init(
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
-            config=schema.to_tree(config),
+            config=secrets.safe_tree(config),
             dir=folder,
             id=id_file.read_text(),
             resume="allow",
-            settings=wandb.Settings(silent=True, console="off", login_timeout=30, init_timeout=60),
+            settings=settings,
         )
         # wandb's own step counter cannot go back, but a resumed run's steps do.
         self.run.define_metric("*", step_metric="step")
@@ -231,7 +245,7 @@ class Loggers:
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         for name, logger in list(self.active.items()):
             with self._dropped_on_failure(name):
-                logger.log(step, metrics, samples)
+                logger.log(step, metrics, redact(samples))
 
     def close(self) -> None:
         for name, logger in list(self.active.items()):

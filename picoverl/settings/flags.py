@@ -22,7 +22,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from picoverl.compose.composer import OVERRIDE, Override
 from picoverl.compose.values import MAX_SWEEP, Bare, parse_value, sweep
 from picoverl.errors import ConfigError, notice
-from picoverl.settings import schema
+from picoverl.settings import schema, secrets
 from picoverl.settings.schema import Setting
 
 if TYPE_CHECKING:
@@ -78,6 +78,8 @@ def parse_command_line(
             override = Override("", key, _override_value(parsed[key]), where)
         else:
             override = _parse_argument(words, known, rename)
+        where = secrets.shorten(where)
+        override = replace(override, where=where)
         if key in option_settings and key != "recipe":  # a recipe is chosen as Hydra's groups are
             try:
                 options[key] = schema.parse(override.value, known[key].kind)
@@ -93,7 +95,8 @@ def as_overrides(settings: Mapping[str, Any]) -> list[Override]:
     overrides = []
     for key, value in settings.items():
         try:
-            overrides.append(Override("", key, _override_value(value), f"{key}={value!r}"[:200]))
+            where = secrets.shorten(f"{key}={value!r}")[:200]
+            overrides.append(Override("", key, _override_value(value), where))
         except (ConfigError, TypeError, AttributeError):
             raise ConfigError(f"{key}: a setting cannot hold a {type(value).__name__}.") from None
     return overrides

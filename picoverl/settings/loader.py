@@ -19,7 +19,7 @@ from picoverl.compose.composer import Assignment, Composer, Override, compose
 from picoverl.compose.interpolate import escape, resolve
 from picoverl.compose.values import MISSING, Bare, Keys, dotted, leaves, plain
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
-from picoverl.settings import schema
+from picoverl.settings import schema, secrets
 from picoverl.settings.flags import Options, as_overrides, parse_command_line
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ class Command:
     device: str | None = None  # verl's trainer.device, if it was given
     sweep: tuple[Command, ...] = ()  # under --multirun, all the runs
     typed: tuple[str, ...] = ()  # the keys that arguments set
+    # The keys that arguments or files outside configs/ set, even to their defaults.
+    stated: frozenset[str] = frozenset()
 
 
 class Loader:
@@ -75,17 +77,41 @@ class Loader:
             if not_needed := ", ".join(self.translator.not_needed):
                 notice(f"note: accepted, and not needed here: {not_needed}.")
         if options.cfg and not options.resolve:
-            _print_and_exit(yaml_files.dump(tree))
+            _print_and_exit(yaml_files.dump(secrets.withhold(tree)))
 
         history = composer.history
-        config = schema.build(self.root, self.parse(resolve(tree), history, is_resolved=True))
+        config = self.build(tree, history)
         if options.cfg:
             _print_and_exit(to_yaml(config))
         if options.explain:
             key = self.rename(options.explain.replace("-", "_"))
             _print_and_exit(self.explain(key, config, history))
         typed = tuple(assignment.key for assignment in history if not assignment.file)
-        return Command(config, options.check, self.given_keys(history, config), device, typed=typed)
+        stated = frozenset(
+            assignment.key
+            for assignment in history
+            if not (assignment.file and assignment.file.is_relative_to(self.config_dir))
+        )
+        given = self.given_keys(history, config)
+        return Command(config, options.check, given, device, typed=typed, stated=stated)
+
+    def build(self, tree: dict[str, Any], history: list[Assignment]) -> Config:
+        """Interpolate, and return a config that knows which values it must not write down."""
+        problems = Problems()
+        for key in secrets.withheld_keys(tree):
+            problems.add(
+                f"{key} holds a secret, which was not saved. Give it again, best from the "
+                f"environment: '{key}=${{oc.env:NAME}}'."
+            )
+        problems.raise_if_any()
+        resolved = resolve(tree)
+        secrets.register(escape(resolved))
+        interpolations = secrets.interpolations_to_keep(tree)
+        parsed = self.parse(resolved, history, is_resolved=True)
+        references = secrets.references(interpolations, parsed)
+        config = schema.build(self.root, parsed)
+        object.__setattr__(config, "references", references)
+        return config
 
     def read_arguments(
         self, argv: Sequence[str], settings: Mapping[str, Any]
@@ -156,10 +182,15 @@ class Loader:
                     _set(parsed, key, plain(value))
                 elif plain(value) == MISSING:
                     raise ValueError(f"it is still {MISSING}. Give it a value.")
+                elif missing := _missing_item(value):
+                    raise ValueError(f"{key}.{missing} is still {MISSING}. Give it a value.")
                 else:
                     _set(parsed, key, schema.parse(value, setting.kind))
             except ValueError as error:
-                problems.add(f"{last_source.get(key, key)}: {self.advice(key, value) or error}")
+                problem = self.advice(key, value) or str(error)
+                if isinstance(plain(value), str):  # it may be a mistyped dict that holds a secret
+                    problem = problem.replace(plain(value), secrets.shorten(plain(value)))
+                problems.add(f"{last_source.get(key, key)}: {problem}")
         problems.raise_if_any()
         return parsed
 
@@ -218,7 +249,7 @@ class Loader:
         setting = self.setting_that_holds(key)
         if setting is None:
             raise ConfigError(f"--explain {key}: {self.no_such_setting(key)}")
-        value = schema.values(config)[setting.key]
+        value = secrets.safe_settings(config)[setting.key]
         lines = [f"{setting.key} = {_show(value)}", f"  {setting.help}", ""]
         lines.append("Set by, first to last:")
         if setting.default != MISSING:
@@ -227,11 +258,15 @@ class Loader:
             if self.setting_that_holds(assignment.key) is not setting:
                 continue
             where, shown = assignment.where, _show(assignment.value)
+            if (safe := secrets.withhold(assignment.value, assignment.keys)) != plain(
+                assignment.value
+            ):
+                shown = _show(safe)
             if not assignment.file:
                 where = f"the argument {where}"
             if assignment.value is None:
                 shown = "deleted"
-            elif "${" in shown:
+            elif "${" in str(assignment.value):
                 shown += " (an interpolation)"
             lines.append(f"  {where}: {shown}")
         return "\n".join(lines) + "\n"
@@ -249,6 +284,7 @@ class Loader:
 
     def translate(self, keys: Keys, value: Any, where: str) -> tuple[Keys, Any] | None:
         """Return an assignment in our spelling, or None if it sets nothing here."""
+        secrets.register(value, keys)  # every assignment comes here before anything quotes it
         if self.may_be_verls(dotted(keys), value) and (translator := self.verl()):
             return translator.translate(keys, value, where)
         return keys, value
@@ -303,8 +339,8 @@ def fill_wired(config: Config, config_dir: Path) -> None:
 
 
 def to_yaml(config: Config) -> str:
-    """Return YAML that loads back as an equal config."""
-    return yaml_files.dump(escape(schema.to_tree(config)))
+    """Return YAML without secrets. Once it is given those, it loads back as an equal config."""
+    return yaml_files.dump(secrets.safe_tree(config))
 
 
 def _with_objects_as_paths(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -342,6 +378,15 @@ def _add_to_module(module: ModuleType, objects: Sequence[Any]) -> list[str]:
         setattr(module, name, item)
         names.append(name)
     return names
+
+
+def _missing_item(value: Any) -> str | None:
+    """Return the key of an item of a dict setting that is still `???`."""
+    if isinstance(value, dict):
+        for keys, item in leaves(value):
+            if plain(item) == MISSING:
+                return dotted(keys)
+    return None
 
 
 def _get(tree: Any, key: str, default: Any) -> Any:

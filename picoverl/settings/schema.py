@@ -98,7 +98,7 @@ def settings(section: Any, prefix: str = "") -> dict[str, Setting]:
     cls = section if is_class else type(section)
     kinds = field_types(cls)
     found: dict[str, Setting] = {}
-    for field in dataclasses.fields(cls):
+    for field in _setting_fields(cls):
         key, kind = prefix + field.name, kinds[field.name]
         value = _default(field) if is_class else getattr(section, field.name)
         if inner_class := _section_class(kind):
@@ -145,7 +145,7 @@ def build_field(kind: Any, value: Any) -> Any:
 def to_tree(value: Any) -> Any:
     """Return a dataclass, or any setting's value, as plain values. This is `build`'s inverse."""
     if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
+        fields = _setting_fields(value)
         return {field.name: to_tree(getattr(value, field.name)) for field in fields}
     if isinstance(value, dict):
         return {to_tree(key): to_tree(item) for key, item in value.items()}
@@ -173,7 +173,12 @@ def limit_problems(config: Config) -> list[str]:
 def field_types(cls: type) -> dict[str, Any]:
     """Return the declared type of each field, with what `Annotated` adds to it."""
     hints = _type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: hints[field.name] for field in _setting_fields(cls)}
+
+
+def _setting_fields(section: Any) -> list[dataclasses.Field[Any]]:
+    """Return a dataclass's fields, less `Config.references`, which is about the settings."""
+    return [field for field in dataclasses.fields(section) if field.metadata.get("setting", True)]
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
