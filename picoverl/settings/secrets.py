@@ -162,35 +162,14 @@ def digests(config: Config) -> dict[str, str]:
     """Return a digest for each setting whose value `safe_settings` does not show in full."""
     safe = safe_settings(config)
     hidden = {key: value for key, value in _plain_settings(config).items() if value != safe[key]}
-    return {key: _digest(key, value) for key, value in hidden.items()}
+    return {key: digest(key, value) for key, value in hidden.items()}
 
 
-def changes(
-    config: Config,
-    old_settings: Mapping[str, Any],
-    old_digests: Mapping[str, str],
-    is_same: Callable[[Any, Any], bool],
-) -> dict[str, str]:
-    """Return a sentence, by key, for each setting that has changed. A new secret is no change.
-
-    The old settings are what `safe_settings` and `digests` gave, or else plain values.
-    """
-    safe = safe_settings(config)
-    sentences = {}
-    for key, value in _plain_settings(config).items():
-        if key not in old_settings:
-            continue
-        old = old_settings[key]
-        if key in old_digests:
-            if old_digests[key] == _digest(key, value):
-                continue
-        elif old == value or is_same(_without_secrets(key, old), _without_secrets(key, value)):
-            continue
-        if key in old_digests or value != safe[key]:
-            sentences[key] = f"{key} had another value, and is now {safe[key]!r}"
-        else:
-            sentences[key] = f"{key} was {withhold(old, (key,))!r} and is now {value!r}"
-    return sentences
+def digest(key: str, value: Any) -> str:
+    """Return a digest of a plain value, which stays the same when a secret in it is replaced."""
+    text = json.dumps(withhold(value, (key,)))
+    # It is slow and short, in case the value holds a secret that nothing marks.
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), 50_000, dklen=4).hex()
 
 
 def from_environment(text: str) -> str | None:
@@ -198,16 +177,6 @@ def from_environment(text: str) -> str | None:
     if WITHHELD in text or any(name not in os.environ for name in _VARIABLE.findall(text)):
         return None
     return _VARIABLE.sub(lambda match: os.environ[match[1]], text)
-
-
-def _digest(key: str, value: Any) -> str:
-    """Return a digest that is slow and short, in case an unmarked secret is part of the value."""
-    text = json.dumps(_without_secrets(key, value))
-    return hashlib.pbkdf2_hmac("sha256", text.encode(), key.encode(), 50_000, dklen=4).hex()
-
-
-def _without_secrets(key: str, value: Any) -> Any:
-    return withhold(escape(value), (key,))
 
 
 def _plain_settings(config: Config) -> dict[str, Any]:
