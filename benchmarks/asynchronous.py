@@ -23,7 +23,7 @@ MEDIAN, SIGMA, LONGEST = 32, 1.2, 1024  # of the responses' log-normal lengths
 SETTINGS = f"""rollout.name=hf model.dtype=float32 rollout.n=4 rollout.ignore_eos=true
     algorithm.adv_estimator=grpo data.train_files=builtin:arithmetic data.train_batch_size=8
     actor.ppo_mini_batch_size=8 data.max_response_length={LONGEST} trainer.logger=[]
-    trainer.total_training_steps={STEPS} reward.num_workers=0
+    trainer.total_training_steps={STEPS} trainer.save_freq=-1 reward.num_workers=0
     reward.custom_reward_function.path={job.__file__}"""
 SEPARATE = """rollout.nnodes=1 rollout.n_gpus_per_node=1
     trainer.v1.separate_async.parameter_sync_step=1"""

@@ -29,7 +29,7 @@ FAMILIES: dict[str, dict[str, int]] = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
 }
 JOB = """data.train_batch_size=4 actor.ppo_mini_batch_size=4 rollout.n=8
-    data.max_response_length=64 trainer.total_training_steps=7"""
+    data.max_response_length=64 trainer.total_training_steps=7 trainer.save_freq=-1"""
 
 
 def main(root: Path) -> None:

@@ -48,7 +48,7 @@ def train(root: Path, changes: str) -> tuple[float, float]:
         algorithm.adv_estimator=grpo rollout.name=hf rollout.n=2 rollout.ignore_eos=true
         data.train_batch_size=1 actor.ppo_mini_batch_size=1 data.max_response_length=8
         reward.custom_reward_function.path={job.__file__} trainer.total_training_steps=1
-        trainer.logger=[] trainer.default_local_dir={folder} {changes}"""
+        trainer.logger=[] trainer.save_freq=-1 trainer.default_local_dir={folder} {changes}"""
     train_ppo.main(config.from_command_line(settings.split()))
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return job.peak_bytes() / 1e9, statistics.median(line["timing_s/step"] for line in lines)

@@ -34,7 +34,7 @@ def measure(ranks: int, engine: str) -> tuple[float, float, float]:
     settings = f"model_engine={engine} data.val_files=[] trainer.total_training_steps={STEPS}"
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, *launcher.split(), *settings.split()]
-        command.append(f"trainer.default_local_dir={folder}")
+        command += [f"trainer.default_local_dir={folder}", "trainer.save_freq=-1"]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             sys.exit(result.stderr)

@@ -26,7 +26,7 @@ def arguments(job: Job, folder: Path) -> list[str]:
         rollout.name={"vllm" if job.vllm else "hf"} rollout.ignore_eos=true
         data.train_batch_size={len(job.prompts)} actor.ppo_mini_batch_size={len(job.prompts)}
         data.max_prompt_length=1024 data.max_response_length={max(job.lengths)}
-        trainer.total_training_steps=1000 trainer.logger=[]
+        trainer.total_training_steps=1000 trainer.logger=[] trainer.save_freq=-1
         data.mm_processor_kwargs.do_image_splitting=false"""
     paths = {
         "model.path": job.model,

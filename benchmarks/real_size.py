@@ -82,7 +82,8 @@ def main(settings: list[str], folder: Path) -> None:
     numbers = [draw.choices(range(2, 150_000), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
     prompts = [" ".join(map(str, ids)) for ids in numbers]
     changes = [f"model.tokenizer_path={folder}/tokenizer"]
-    changes += [f"trainer.total_training_steps={TIMED_STEPS + 2}", *settings]
+    changes += [f"trainer.total_training_steps={TIMED_STEPS + 2}", "trainer.save_freq=-1"]
+    changes += settings
     job = Job(f"{folder}/model", prompts, [NEW_TOKENS] * SAMPLES, "bfloat16", settings=changes)
     setup = train_ppo.prepare(config.from_command_line(picoverl_side.arguments(job, folder)))
     midway = (TIMED_STEPS + 1) * (NEW_TOKENS - 1) + NEW_TOKENS // 2

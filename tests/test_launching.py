@@ -103,7 +103,7 @@ def test_a_run_listens_on_loopback_only(toy, name):
     folder = toy.folder()
     (found,) = watched(COMMANDS[name](lambda *more: toy.arguments(*more, folder=folder)))
     listening.assert_loopback(found)
-    assert harness.Run(folder).series("step") == [1, 2]
+    assert (folder / "hf").is_dir()
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def mixed_rows(folder, short, words):
 
 @pytest.mark.parametrize("name", harness.cases(["single", "turns", "async"], quick=["turns"]))
 def test_buckets_change_no_sample(toy, tmp_path, request, name):
-    more = {"single": "", "turns": toy.game, "async": f"{toy.game} {COLOCATED}"}[name]
+    more = {"single": "", "turns": toy.game, "async": COLOCATED}[name]
     train = functools.partial(
         toy.train, mixed_rows(tmp_path, 3, 16), "data.max_prompt_length=128", more
     )

@@ -24,8 +24,13 @@ _one_run_at_a_time = threading.Lock()  # runs share the process group, and the s
 
 def train(settings: Mapping[str, Any]) -> Path:
     refuse_other_fork()
-    with _one_run_at_a_time, stage_files() as train_ppo:
-        return train_ppo.main(train_ppo.settings.from_dict(settings))
+    try:
+        with _one_run_at_a_time, stage_files() as train_ppo:
+            return train_ppo.main(train_ppo.settings.from_dict(settings))
+    except RuntimeError as error:
+        if not threading.main_thread().is_alive():  # Python then refuses to start thread pools
+            error.add_note("The main thread has ended. Have it join the thread that trains.")
+        raise
 
 
 @contextmanager
