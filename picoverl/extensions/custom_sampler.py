@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import json
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class CustomSampler:
-    """Stands in for `data.Sampler`. Only rank 0 asks the user's object, so that may be random."""
+    """Stands in for `data.Sampler`. Only rank 0 asks the user's object, so that may be random.
+
+    If that object has no `state_dict`, its state is the list of calls that it has had. A resumed
+    run makes them again, on a new object.
+    """
 
     def __init__(self, cfg: SamplerConfig, prompts: Prompts) -> None:
         sampler_class = user_code.load("data.sampler", str(cfg.path), cfg.name)
@@ -31,13 +37,18 @@ class CustomSampler:
             raise ConfigError(
                 f"data.sampler.name: {cfg.name} does not fit: {problem}. It may take rows and seed."
             )
-        self.custom = sampler_class(**arguments)
+        self.make = functools.partial(sampler_class, **arguments)
+        self.custom = self.make()
         self.count = len(prompts)
+        self.fingerprint = prompts.fingerprint
+        self.has_own_state = hasattr(self.custom, "state_dict")
+        self.calls: list[str] = []  # as JSON, which is quick to copy before each step
+        self.is_behind = False  # true while `custom` has not had `calls`
 
     def sample(self, step: int, size: int) -> Sequence[int]:
         """Return the positions of a batch's prompts. The user's `step` counts from 1."""
         return distributed.on_first_rank(
-            lambda: self._checked(self.custom.sample(step + 1, size), size)
+            lambda: self._checked(self._call("sample", step + 1, size), size)
         )
 
     def _checked(self, result: Any, size: int) -> list[int]:
@@ -53,16 +64,36 @@ class CustomSampler:
         return indices
 
     def update(self, indices: list[int], scores: list[list[float]]) -> None:
-        if hasattr(self.custom, "update") and distributed.rank() == 0:
-            self.custom.update(indices, scores)
+        if distributed.rank() == 0 and hasattr(self.custom, "update"):
+            self._call("update", indices, scores)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self._catch_up()
+        if not self.has_own_state:
+            self.calls.append(json.dumps([method, *arguments]))
+        return getattr(self.custom, method)(*arguments)
+
+    def _catch_up(self) -> None:
+        if not self.is_behind:
+            return
+        self.custom = self.make()
+        for method, *arguments in map(json.loads, self.calls):
+            if hasattr(self.custom, method):  # a branch may have another sampler
+                getattr(self.custom, method)(*arguments)
+        self.is_behind = False
 
     def state_dict(self) -> dict[str, Any]:
-        if not hasattr(self.custom, "state_dict"):
-            return {}
-        return {"own": self.custom.state_dict()}  # the key is part of the checkpoint format
+        """Return the state. Its keys are part of the checkpoint format."""
+        if self.has_own_state and not self.is_behind:
+            return {"fingerprint": self.fingerprint, "own": self.custom.state_dict()}
+        return {"fingerprint": self.fingerprint, "calls": self.calls}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "own" in state and hasattr(self.custom, "load_state_dict"):
+        if state.get("fingerprint", self.fingerprint) != self.fingerprint:
+            return  # what it has learnt is about other rows
+        if "calls" in state:
+            self.calls, self.is_behind = state["calls"], True
+        elif "own" in state and self.has_own_state:
             self.custom.load_state_dict(state["own"])
 
 
