@@ -11,6 +11,7 @@ Shapes, here and in every other file:
 Entry [b, t] is about choosing token t of response b, given the prompt and the tokens before t.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -25,8 +26,8 @@ from torch import Tensor
 
 from config import Config, DataConfig
 from picoverl import user_code
-from picoverl.errors import ConfigError, Problems, did_you_mean, notice
-from picoverl.prompts import from_tokens, tables, tokens
+from picoverl.errors import ConfigError, Problems, did_you_mean
+from picoverl.prompts import checks, from_tokens, tables, tokens
 from picoverl.prompts.cache import PromptCache
 from picoverl.prompts.epochs import Epochs, Stream, order
 from picoverl.prompts.media_columns import MediaColumns
@@ -84,7 +85,7 @@ class Batch:
     messages: list[Messages] = LATER  # [B]; in a multi-turn run, the messages after the prompt
     turn_totals: dict[str, Tensor] = field(default_factory=dict)  # [B] each; reward, and counts
     # From the scorer
-    scores: Tensor = LATER  # [B]
+    scores: Tensor = LATER  # [B]; NaN if the sample could not be scored
     score_parts: dict[str, Tensor] = field(default_factory=dict)  # [B] each; NaN where absent
     failure: list[str] | None = None  # [B]; "error" or "timeout" if scoring failed, else ""
     scored: Tensor | None = None  # [B]; false after a failure for which the user set no score
@@ -109,7 +110,7 @@ class Batch:
     policy_version: Tensor | None = None  # [B]; the actor's `version` when sampling began
     policy_versions: Tensor | None = None  # [B, T]; per token, if it changed during a response
     tool_rewards: list[list[float]] | None = None  # [B]; the reward of each tool call
-    info: list[dict[str, Any]] | None = None  # [B]; the scorer's results that are not numbers
+    info: list[dict[str, Any]] | None = None  # [B]; results that are not numbers, or an "error"
 
     @classmethod
     def from_tokens(cls, prompts: Any, responses: Any, scores: Any, **given: Any) -> Self:
@@ -177,10 +178,14 @@ class Batch:
         joined = {}
         for spec in fields(batches[0]):
             parts = [getattr(batch, spec.name) for batch in renumbered]
-            if spec.name == "token_rewards":  # a batch without them has earned none
-                parts = _fill_missing(parts, sizes, 0.0)
+            if spec.name in _IF_ABSENT:
+                parts = _fill_missing(parts, sizes, _IF_ABSENT[spec.name])
             joined[spec.name] = _concatenate(parts, sizes)
         return replace(batches[0], **joined)
+
+
+# A batch that lacks one of these fields has earned no such rewards, or has had no failure.
+_IF_ABSENT = {"token_rewards": 0.0, "scored": True, "failure": "", "info": {}}
 
 
 def _is_tensor_with_rows(values: Any) -> bool:
@@ -194,15 +199,15 @@ def _first_present(parts: list[Any]) -> Any:
     return None
 
 
-def _fill_missing(parts: list[Any], sizes: list[int], value: float) -> list[Any]:
-    """Replace each None among the parts of a tensor field with rows that hold `value`."""
+def _fill_missing(parts: list[Any], sizes: list[int], value: Any) -> list[Any]:
+    """Replace each None among the parts of a field with rows that hold `value`."""
     example = _first_present(parts)
-    if not _is_tensor_with_rows(example):
-        return parts
     filled = []
     for part, size in zip(parts, sizes, strict=True):
-        if part is None:
+        if part is None and _is_tensor_with_rows(example):
             part = torch.full((size, *example.shape[1:]), value)
+        elif part is None and isinstance(example, list):
+            part = [copy.copy(value) for _ in range(size)]
         filled.append(part)
     return filled
 
@@ -355,6 +360,7 @@ class Prompts:
         self.split = split
         self.seed = config.trainer.seed if cfg.seed is None else cfg.seed
         self.bos = tokens.leading_ids(policy.tokenizer)
+        checks.check_template_arguments(cfg.apply_chat_template_kwargs, policy.tokenizer)
         self.cache = PromptCache(
             found,
             parse=parse_row,
@@ -364,7 +370,6 @@ class Prompts:
             max_length=cfg.max_prompt_length,
             media=MediaColumns(config, policy),
         )
-        self._warn_of_final_assistant_messages()
         self.rows, self.summary = self._choose_rows()
         if len(self) == 0:
             raise ConfigError(f"data.{split}_files: {self.summary}. Raise data.max_prompt_length.")
@@ -416,12 +421,12 @@ class Prompts:
         return prompts
 
     def update_sampler(self, batch: Batch) -> None:
-        """Pass the batch's scores to the sampler, grouped by prompt. A failure is no score."""
+        """Pass the batch's scores to the sampler, grouped by prompt."""
         scores: dict[Prompt, list[float]] = {}
-        for row, prompt in enumerate(batch.prompts):
-            is_scored = batch.scored is None or batch.scored[row]
-            if is_scored and prompt.position >= 0:  # a prompt that a fork made has no position
-                scores.setdefault(prompt, []).append(batch.scores[row].item())
+        for prompt, score in zip(batch.prompts, batch.scores.tolist(), strict=True):
+            # A prompt that a fork made itself has no position, and an unscored sample no score.
+            if prompt.position >= 0 and not math.isnan(score):
+                scores.setdefault(prompt, []).append(score)
         if scores:
             self.sampler.update([prompt.position for prompt in scores], list(scores.values()))
 
@@ -474,17 +479,6 @@ class Prompts:
                     "is never cut. Raise data.max_prompt_length, set data.filter_overlong_prompts, "
                     "or choose a smaller size in data.mm_processor_kwargs."
                 )
-
-    def _warn_of_final_assistant_messages(self) -> None:
-        cache = self.cache
-        if "continue_final_message" in cache.options or "add_generation_prompt" in cache.options:
-            return  # the user has said what should happen
-        if cache.tokenizer.chat_template and "assistant" in cache.last_roles():
-            notice(
-                f"warning: some prompts of data.{self.split}_files end with the assistant's "
-                "message, and a new turn opens after it. To have it continued, set "
-                "data.continue_final_message."
-            )
 
     def check_teachers(self, keys: Collection[str]) -> None:
         """Check that every row names one of these teachers. A single teacher serves all rows."""
@@ -548,10 +542,12 @@ def read_splits(
                 splits[split] = Prompts(found, config, split, policy, tools)
                 splits[split].check_teachers(models.teachers)
 
-    if interaction and not problems.found:  # after a problem, some columns may be unknown
-        columns: set[str] = set()
-        for prompts in splits.values():
-            columns |= prompts.cache.column_names()
+    if problems.found or not splits:  # after a problem, some columns may be unknown
+        return splits
+    caches = [prompts.cache for prompts in splits.values()]
+    problems.add(*checks.unused_settings(config, caches))
+    if interaction:
+        columns = set().union(*(cache.column_names() for cache in caches))
         with problems.collect():
             interaction.check_columns(columns)
     return splits

@@ -3,6 +3,7 @@
 import csv
 import functools
 import json
+import os
 import re
 from pathlib import Path
 
@@ -100,6 +101,12 @@ def test_a_code_page_is_named_and_never_guessed(toy, tmp_path):
     for unknown in ("cp125", "hex"):
         with pytest.raises(ConfigError, match=f"data.encoding: .*{unknown}"):
             read(f"data.encoding={unknown}")
+    file.write_bytes("prompt\nłąka".encode())  # as a validation file beside Excel's may be
+    with pytest.raises(ConfigError, match="a.csv is valid UTF-8, which data.encoding=cp1250"):
+        read("data.encoding=cp1250")
+    assert read("data.encoding=utf8") == "łąka"
+    file.write_bytes(b"prompt\nplain")
+    assert read("data.encoding=cp1250") == "plain"
     for marked in ("utf-8-sig", "utf-16"):  # a byte-order mark overrules the setting
         file.write_bytes("prompt\nłąka".encode(marked))
         assert read("data.encoding=cp1250") == "łąka"
@@ -257,7 +264,144 @@ def test_the_cache_is_used_until_the_file_changes(toy, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(tokens, "render", None)
         assert "old" in text_of(load(toy, file)[0])
-    assert "new" in text_of(load(toy, tiny.write_rows(file, [tiny.row("new")]))[0])
+    before = file.stat()
+    tiny.write_rows(file, [tiny.row("new")])
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # and its size is the same too
+    assert "new" in text_of(load(toy, file)[0])
+
+
+def test_the_cache_follows_the_tokenizers_content(toy, tmp_path):
+    file = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("x")])
+    ids = []
+    for known in (tiny.TOKENS, [{"x": "y", "y": "x"}.get(each, each) for each in tiny.TOKENS]):
+        model = tiny.save(tmp_path / "model", words=tiny.tokenizer(tokens=known))
+        os.utime(model / "tokenizer.json", ns=(0, 0))
+        ids.append(load(toy, file, f"model.path={model}")[0].ids[3].item())
+    assert ids == [tiny.TOKENS.index("x"), tiny.TOKENS.index("y")]
+
+
+@pytest.mark.parametrize("source", ["builtin:reviews", "someone/else", "binary.parquet"])
+def test_a_cache_that_cannot_be_written_names_its_variable(toy, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    table = pyarrow.Table.from_pylist([{"prompt": "x", "blob": b"\x89"}])
+    pyarrow.parquet.write_table(table, "binary.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "binary.parquet/cache")
+    with pytest.raises(ConfigError, match="Cannot write .*/cache.*HF_DATASETS_CACHE.*HF_HOME"):
+        load(toy, source)
+
+
+def test_the_fingerprint_is_of_the_kept_rows_in_their_order(toy, tmp_path):
+    def fingerprint(rows, *changes, name="a.jsonl"):
+        file = tiny.write_rows(tmp_path / name, rows)
+        return toy.prepare(SMALL, f"data.train_files={file}", *changes).prompts.fingerprint
+
+    rows = tiny.prompts(3)
+    usual = fingerprint(rows)
+    assert fingerprint(rows, "model.custom_chat_template={{messages}}", name="b.json") == usual
+    assert fingerprint([dict(reversed(row.items())) for row in rows]) == usual
+    assert fingerprint([*rows, tiny.row("x" * 500)], "data.filter_overlong_prompts=true") == usual
+    other_answer = [*rows[:2], rows[2] | {"reward_model": {"ground_truth": "9"}}]
+    assert len({usual, *map(fingerprint, (rows[::-1], rows[:2], other_answer))}) == 4
+
+
+def chat(*roles):
+    return [{"role": role, "content": f"{index}"} for index, role in enumerate(roles)]
+
+
+# It writes only the roles that it knows, as Qwen's do, and edits their text.
+CHOOSY = (
+    "{% for m in messages if m.role in ['user', 'assistant'] %}{% generation %}"
+    "{{ m.content.split('/')[-1] }}{% endgeneration %}<end>{% endfor %}"
+    "{% if enable_thinking is undefined %}{% set enable_thinking = true %}{% endif %}"
+    "{% set thinking = '?' if enable_thinking else '!' %}{{ thinking }}"
+)
+
+
+@pytest.fixture(scope="module")
+def choosy(toy):
+    return f"model.path={tiny.save(toy.root / 'choosy', words=tiny.tokenizer(CHOOSY))}"
+
+
+@pytest.mark.parametrize(
+    ("roles", "changes", "words"),
+    [
+        (["User"], "", "row 2: .* leaves out message 1, whose role is 'User'"),
+        (["user", "assistant", "human"], "", "row 2: .*message 3, whose role is 'human'"),
+        (["system", "user"], "", "row 2: .*message 1, whose role is 'system'"),
+        (["user"], "data.system_prompt=be", "row 1: .*'system'.*data.system_prompt"),
+        (["User"], "data.prompt_suffix=now", "row 2: .*'User'"),
+        (["User", "assistant"], "data.messages_key=chat", "row 2: .*'User'"),
+    ],
+)
+def test_a_message_that_the_template_leaves_out_is_refused(
+    toy, tmp_path, choosy, roles, changes, words
+):
+    good = {"prompt": "0/0", "chat": chat("user", "assistant")}
+    rows = [good, {"prompt": chat(*roles), "chat": chat(*roles)}]
+    with pytest.raises(ConfigError, match=f"a.jsonl, {words}"):
+        load(toy, tiny.write_rows(tmp_path / "a.jsonl", rows), choosy, changes)
+
+
+def test_any_role_is_fine_if_the_template_writes_it(toy, tmp_path):
+    file = tiny.write_rows(tmp_path / "a.jsonl", [tiny.row(chat("human"))])
+    assert text_of(load(toy, file)[0]) == "<s>h:0<end>a:"
+
+
+def test_a_final_answer_in_the_prompt_is_refused_until_it_is_meant(toy, tmp_path):
+    def file(role):
+        return tiny.write_rows(tmp_path / "a.jsonl", [tiny.row("x"), tiny.row(chat("user", role))])
+
+    key = "data.continue_final_message"
+    assert text_of(load(toy, file("assistant"), f"{key}=true")[1]) == "<s>u:0<end>a:1"
+    assert text_of(load(toy, file("assistant"), f"{key}=false")[1]) == "<s>u:0<end>a:1<end>a:"
+    base = tiny.save(tmp_path / "base", words=tiny.tokenizer(template=None))
+    for role, changes in [
+        ("assistant", ""),
+        ("assistant", f"model.path={base}"),
+        ("gpt", ""),
+        ("Assistant", f"{key}=true"),
+    ]:
+        with pytest.raises(ConfigError, match=f"a.jsonl, row 2: .*{key}"):
+            load(toy, file(role), changes)
+
+
+def test_an_argument_that_the_template_never_reads_is_refused(toy, tmp_path, choosy):
+    key = "data.apply_chat_template_kwargs"
+    assert text_of(load(toy, toy.data, choosy, f"{key}.enable_thinking=false")[0]).endswith("!")
+    for name in ("enable_thinkng", "thinking"):  # the template sets the second one itself
+        with pytest.raises(ConfigError, match=f"{key}.{name}: .*Did you mean enable_thinking"):
+            load(toy, toy.data, choosy, f"{key}.{name}=false")
+    base = tiny.save(tmp_path / "base", words=tiny.tokenizer(template=None))
+    with pytest.raises(ConfigError, match=f"{key}: the model has no chat template"):
+        load(toy, toy.data, f"model.path={base} {key}.enable_thinking=false")
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("data.reward_fn_key=sorce", "no row has a column sorce.*Did you mean source"),
+        ("data.reward_fn_key=meta.knd", "no row has a column meta.knd"),
+        ("data.image_key=pictures", "no row has a column pictures"),
+        ("data.prompt_key=qestion", "Did you mean question"),  # GSM8K's columns need no setting
+        ("data.answer_key=anser", "Did you mean answer"),
+    ],
+)
+def test_a_key_that_names_no_column_is_refused(toy, tmp_path, setting, words):
+    train = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "x", "answer": "#### 1"}])
+    row = {"question": "y", "answer": "#### 2", "source": "toy", "Meta": {"kind": "toy"}}
+    val = f"data.val_files={tiny.write_rows(tmp_path / 'b.jsonl', [row])}"
+    with pytest.raises(ConfigError, match=f"{setting.split('=')[0]}: .*{words}"):
+        load(toy, train, val if "answer" not in setting else "", setting)
+    assert load(toy, train, val, "data.reward_fn_key=meta.kind")  # one split's column is enough
+
+
+def test_a_system_prompt_that_no_row_gets_is_refused(toy, tmp_path):
+    rows = [tiny.row(chat("system", "user"))]
+    with pytest.raises(ConfigError, match="data.system_prompt .* every row has one"):
+        load(toy, tiny.write_rows(tmp_path / "a.jsonl", rows), "data.system_prompt=be")
+    mixed = tiny.write_rows(tmp_path / "a.jsonl", [*rows, tiny.row("x")])
+    prompts = load(toy, mixed, "data.system_prompt=be")
+    assert [prompt.messages[0]["content"] for prompt in prompts] == ["0", "be"]
 
 
 def test_a_data_set_in_python(toy, tmp_path):

@@ -233,23 +233,30 @@ def test_an_array_is_read_in_chunks_and_refused_if_cut(tmp_path_factory, rows, c
             list(formats.read("key", path, []))
 
 
-def test_what_a_folder_holds_is_read_or_named(toy, tmp_path, capsys):
+def test_the_rows_in_a_folder_are_read_or_it_is_refused(toy, tmp_path, capsys):
     (tmp_path / "more").mkdir()
     for name in ("a.jsonl", "a.jsonl.gz", "b.jsonl.gz", "test.jsonl", "more/c.jsonl", "d.xlsx"):
         lines(pd.DataFrame({"prompt": [name]}), tmp_path / name)
-    (tmp_path / "README.md").touch()
-    setup = toy.prepare(
-        "data.train_batch_size=1 actor.ppo_mini_batch_size=1",
-        f"data.train_files={tmp_path} data.val_files={tmp_path}/more/../test.jsonl",
-    )
-    trained = [prompt.messages[0]["content"] for prompt in setup.prompts.take(range(2))]
-    assert (len(setup.prompts), trained) == (2, ["a.jsonl", "b.jsonl.gz"])
-    said = capsys.readouterr().err
-    assert "also holds a.jsonl.gz, d.xlsx, more," in said and "leaves out test.jsonl" in said
+    for name in ("README.md", "make.py", "more/cat.png"):
+        (tmp_path / name).touch()
     assert texts(tmp_path / "**/*.jsonl", held_out=[f"{tmp_path}/t*"]) == [
         "a.jsonl",
         "more/c.jsonl",
     ]
+    with pytest.raises(ConfigError, match="also holds a.jsonl.gz, d.xlsx, more, whose rows"):
+        load(toy, tmp_path)
+
+    (tmp_path / "d.xlsx").unlink()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((tmp_path / "a.jsonl").read_bytes()))
+    setup = toy.prepare(
+        "data.train_batch_size=1 actor.ppo_mini_batch_size=1",
+        f"data.train_files={tmp_path}",
+        f"data.val_files=[{tmp_path}/more/../test.jsonl,{tmp_path}/more]",
+    )
+    trained = [prompt.messages[0]["content"] for prompt in setup.prompts.take(range(2))]
+    assert (len(setup.prompts), trained) == (2, ["a.jsonl", "b.jsonl.gz"])
+    said = capsys.readouterr().err
+    assert "also holds a.jsonl.gz, make.py, more," in said and "leaves out test.jsonl" in said
 
 
 def test_the_named_column_is_the_answer(toy, tmp_path):

@@ -65,6 +65,13 @@ def test_join_pads_each_field_and_drops_what_one_batch_lacks():
     assert joined.score_parts["a"].isnan().tolist() == [False, True]
 
 
+def test_join_keeps_the_failures_that_only_one_batch_has():
+    failure = {"scored": torch.tensor([False]), "failure": ["error"], "info": [{"error": "down"}]}
+    joined = Batch.join([batch_of([0]), replace(batch_of([0]), **failure)])
+    assert joined.scored.dtype == torch.bool and joined.scored.tolist() == [True, False]
+    assert (joined.failure, joined.info) == (["", "error"], [{}, {"error": "down"}])
+
+
 @pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
 def test_a_new_column_follows_its_rows(kind):
     batch = batch_of([0, 1, 2], cls=Mine, anything={"x": kind([5, 6, 7]), "all": 3})

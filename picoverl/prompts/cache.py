@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from picoverl.errors import ConfigError
 from picoverl.prompts import tables, tokens
+from picoverl.prompts.checks import MessageCheck
 from picoverl.prompts.media_columns import MediaColumns
-from picoverl.prompts.rows import MEDIA_KINDS, Row, media_folder
+from picoverl.prompts.rows import MEDIA_KINDS, Row, media_folder, writing_cache
 
 # How much is tokenised in one call, which takes about 300 bytes of memory per character.
 CHUNK_ROWS = 1000
@@ -34,7 +35,6 @@ _FEATURES = datasets.Features(
     ground_truth=datasets.Value("large_string"),  # JSON
     others=datasets.Value("large_string"),  # JSON
     column_names=datasets.Value("large_string"),  # JSON: the names in the user's row
-    last_role=datasets.Value("large_string"),  # the role of the prompt's last message
     media=datasets.Value("large_string"),  # JSON, or empty: see `PromptCache._add_media`
 )
 
@@ -62,6 +62,7 @@ class PromptCache:
         self.tokenizer = tokenizer
         self.options = options
         self.media = media
+        self.check_messages = MessageCheck(tokenizer, options)
         self.cut_length = 2 * max(max_length, 2**14)  # so that most limits share one cache
         self.table = datasets.concatenate_datasets([self._up_to_date(table) for table in found])
         self.lengths = self.table.data["length"].to_numpy()
@@ -95,6 +96,11 @@ class PromptCache:
                 chunk["ground_truth"] = map(json.loads, chunk["ground_truth"])
             yield from zip(*(chunk[name] for name in names), strict=True)
 
+    def other_fields(self) -> Iterator[Row]:
+        """Yield, for every row, the fields that are not in `_FIELD_COLUMNS`."""
+        for text in self.table.data["others"]:
+            yield json.loads(text.as_py())
+
     def fingerprint(self, indices: NDArray[Any]) -> str:
         """Hash the content of these rows, in order. Paths and the chat template play no part."""
         digests = self.table.data["digest"].to_numpy()[indices]
@@ -106,9 +112,6 @@ class PromptCache:
         for text in self.table.data["column_names"].unique().to_pylist():
             names.update(json.loads(text))
         return names
-
-    def last_roles(self) -> set[str]:
-        return set(self.table.data["last_role"].unique().to_pylist())
 
     def most_media(self, kind: str) -> int:
         """Return the largest number of items of this kind in any one prompt."""
@@ -130,15 +133,17 @@ class PromptCache:
             changes.append(changed)  # this gives the next try another key
 
     def _load_or_build(self, table: tables.Table, media_changes: list[Any]) -> datasets.Dataset:
-        try:  # `datasets` locks its cache, so one rank does the work while the others wait
-            return datasets.Dataset.from_generator(
-                lambda: self._tokenised(table),
-                features=_FEATURES,
-                fingerprint=self._key(table, media_changes),
-                writer_batch_size=WRITER_BATCH_ROWS,
-            )
-        except datasets.exceptions.DatasetGenerationError as error:
-            raise (error.__cause__ or error) from None
+        key = self._key(table, media_changes)
+        with writing_cache():
+            try:  # `datasets` locks its cache, so one rank does the work while the others wait
+                return datasets.Dataset.from_generator(
+                    lambda: self._tokenised(table),
+                    features=_FEATURES,
+                    fingerprint=key,
+                    writer_batch_size=WRITER_BATCH_ROWS,
+                )
+            except datasets.exceptions.DatasetGenerationError as error:
+                raise (error.__cause__ or error) from None
 
     def _key(self, table: tables.Table, media_changes: list[Any]) -> str:
         """Hash everything that the rows depend on. That includes the code, which a fork edits."""
@@ -204,12 +209,13 @@ class PromptCache:
         """Return a row's text, with the chat template applied, and the columns to store."""
         fields: Row = {"origin": origin} | self.parse(row, self.settings)
         text = tokens.render(fields["messages"], self.tokenizer, self.options)
+        if "ids" not in fields:
+            self.check_messages(fields["messages"])
         media_note = self._add_media(row, fields, folder)
         stored: Row = {
             "digest": _digest(row | media_note.pop("digests", {})),
             "media": json.dumps(media_note) if media_note else "",
             "column_names": json.dumps(list(row)),
-            "last_role": fields["messages"][-1]["role"],
             "ground_truth": json.dumps(fields.pop("ground_truth")),
         }
         for name in _TEXT_FIELDS:

@@ -8,6 +8,7 @@ import bz2
 import codecs
 import csv
 import gzip
+import hashlib
 import io
 import itertools
 import json
@@ -90,6 +91,18 @@ def uncompressed(path: Path) -> Path:
     return path
 
 
+def has_same_content(first: Path, second: Path) -> bool:
+    """Return whether two files hold the same bytes, once they are unpacked."""
+    digests = set()
+    try:
+        for path in (first, second):
+            with _open_bytes(path) as file:
+                digests.add(hashlib.file_digest(file, "sha256").digest())
+    except _READ_ERRORS:
+        return False
+    return len(digests) == 1
+
+
 def _open_bytes(path: Path) -> Any:
     if open_compressed := COMPRESSIONS.get(path.suffix.lower()):
         return open_compressed(path)
@@ -136,6 +149,11 @@ def _text_rows(path: Path, header_words: Collection[str], encoding: str | None) 
         detected = json.detect_encoding(file.read(4))
     if detected != "utf-8" or not encoding:  # a byte-order mark or UTF-16 leaves no doubt
         encoding = detected
+    elif not codecs.lookup(encoding).name.startswith("utf-8") and _is_utf8_beyond_ascii(path):
+        raise ConfigError(
+            f"{path} is valid UTF-8, which data.encoding={encoding} would garble. Save all the "
+            "text files as UTF-8 and drop the setting, or give this one a byte-order mark."
+        )
     try:
         if kind_of(path) in JSON_SUFFIXES:
             yield from _json_rows(path, encoding)
@@ -145,8 +163,20 @@ def _text_rows(path: Path, header_words: Collection[str], encoding: str | None) 
         name = encoding.upper().removesuffix("-SIG")
         raise ConfigError(
             f"{path}, row {_undecodable_line(path, encoding)}: this is not {name}. Save the file "
-            "as UTF-8, or set data.encoding to its encoding, such as cp1252 for Excel's CSV files."
+            "as UTF-8, or set data.encoding to its encoding. Excel's CSV files have the system's: "
+            "cp1252 in Western Europe and the Americas, cp1250 in Central Europe, and so on."
         ) from None
+
+
+def _is_utf8_beyond_ascii(path: Path) -> bool:
+    is_ascii = True
+    try:
+        with _open_text(path, "utf-8") as file:
+            while text := file.read(CHUNK):
+                is_ascii &= text.isascii()
+    except UnicodeDecodeError:
+        return False
+    return not is_ascii
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

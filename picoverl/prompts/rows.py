@@ -6,16 +6,18 @@ A bad row raises ValueError, and the caller adds the file and the row's number t
 import ast
 import hashlib
 import json
+import os
 import re
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from picoverl import files
-from picoverl.errors import did_you_mean
+from picoverl.errors import ConfigError, did_you_mean, first_line
 from picoverl.prompts.tokens import Messages
 
 Row = dict[str, Any]
@@ -77,6 +79,19 @@ def plain(value: Any, depth: int = 0) -> Any:
     return str(value)
 
 
+@contextmanager
+def writing_cache() -> Iterator[None]:
+    """Turn a failed write to the `datasets` cache into a `ConfigError` that says how to move it."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the cache of prompts in {datasets.config.HF_DATASETS_CACHE}: "
+            f"{first_line(error)}. Set the variable HF_DATASETS_CACHE, which by default is in "
+            "HF_HOME, to a folder that you can write to and that has space."
+        ) from None
+
+
 def media_folder() -> Path:
     """Return the folder for binary data. It is beside the prompt cache, on each machine."""
     return Path(datasets.config.HF_DATASETS_CACHE, "picoverl_media")
@@ -85,8 +100,19 @@ def media_folder() -> Path:
 def save_bytes(content: bytes) -> str:
     """Write binary data to a file that is named by its hash, and return the path."""
     path = media_folder() / hashlib.sha256(content).hexdigest()[:32]
-    files.write_once(path, content)
+    write_once(path, content)
     return str(path)
+
+
+def write_once(path: Path, content: bytes) -> None:
+    """Write a file of the cache unless it exists. Several processes may do so at the same time."""
+    if path.exists():
+        return
+    with writing_cache():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = files.partial(path).with_suffix(f".{os.getpid()}")
+        draft.write_bytes(content)
+        draft.replace(path)
 
 
 def parse_nested(value: Any, key: str) -> Any:
@@ -148,7 +174,7 @@ def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | N
     if suffix:
         from_user = [message for message in messages if message["role"] == "user"]
         last = (from_user or messages)[-1]
-        last["content"] += f" {suffix}"
+        last["content"] = f"{last.get('content', '')} {suffix}"
     if system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system_prompt})
     return messages

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import re
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,13 @@ from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean, first_line, notice
 from picoverl.prompts import formats
 from picoverl.prompts.formats import Rows
-from picoverl.prompts.rows import Row, plain
+from picoverl.prompts.rows import Row, plain, writing_cache
 from picoverl.prompts.tasks import TASKS
 
 HUB_CONFIGS = {"openai/gsm8k": "main"}  # for data sets that have no default config
 SPLIT_NAMES = {"train": ["train"], "val": ["validation", "test", "val"]}  # the first found is used
-NAMES_SHOWN = 20  # in a warning that lists files
+NAMES_SHOWN = 20  # in a message that lists files
+SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".ods")  # they hold rows, and cannot be read
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")  # name:config:split
 _PANDAS_INDEX = ("__index_level_0__", "Unnamed: 0")
@@ -80,8 +82,13 @@ def find(
 
     path = Path(source).expanduser()
     found, ignored = _expand(path)
+    if unread := _unread_data(ignored, held_out):
+        raise ConfigError(
+            f"{key}: {source} also holds {_names(unread)}, whose rows would be left out. Name the "
+            "files to read, as in FOLDER/*.jsonl or FOLDER/**/*.jsonl; save a spreadsheet as CSV."
+        )
     if ignored:
-        notice(f"warning: {key}: {source} also holds {_names(ignored)}, which it leaves out.")
+        notice(f"note: {key}: {source} also holds {_names(ignored)}, which it leaves out.")
     if found and found != [path]:  # a file that is named outright is never held out
         found = _without_held_out(found, held_out, f"{key}: {source}")
     if found:
@@ -121,15 +128,41 @@ def _expand(path: Path) -> tuple[list[Path], list[Path]]:
     found = set()
     folders: set[Path] = set()  # those that hold a file that is read
     for entry in entries:
-        is_metadata = entry.suffix == ".json" and _is_saved_dataset(entry.parent)
         unpacked = formats.uncompressed(entry)
         is_copy = unpacked != entry and unpacked in entries  # x.jsonl.gz beside x.jsonl
-        if entry.is_file() and formats.kind_of(entry) and not is_metadata and not is_copy:
+        if entry.is_file() and formats.kind_of(entry) and not _is_metadata(entry) and not is_copy:
             found.add(entry)
             folders.update(entry.parents)
     if is_glob:
         found.update(filter(_is_saved_dataset, entries - folders))
     return sorted(found), sorted(entries - found - folders)
+
+
+def _unread_data(ignored: list[Path], held_out: Collection[str]) -> list[Path]:
+    """Return the entries with rows that would be neither read nor validated on."""
+    validation_files = _files_of(held_out)
+
+    def has_rows(entry: Path) -> bool:
+        unpacked = formats.uncompressed(entry)
+        is_table = formats.kind_of(entry) or unpacked.suffix.lower() in SPREADSHEET_SUFFIXES
+        if not (is_table or entry.is_dir()) or _NOT_DATA.fullmatch(entry.name):
+            return False
+        if _is_metadata(entry) or unpacked.resolve() in validation_files:
+            return False
+        if entry.is_dir():
+            return any(map(has_rows, entry.glob("*")))
+        return unpacked == entry or not formats.has_same_content(entry, unpacked)
+
+    return list(filter(has_rows, ignored))
+
+
+def _files_of(sources: Collection[str]) -> set[Path]:
+    """Return the files that these entries name, by their real paths without compression."""
+    found = set()
+    for source in sources:
+        for file in _expand(Path(source).expanduser())[0]:
+            found.add(formats.uncompressed(file).resolve())
+    return found
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -138,13 +171,13 @@ def _is_saved_dataset(folder: Path) -> bool:
     return is_one_split or (folder / "dataset_dict.json").is_file()
 
 
+def _is_metadata(file: Path) -> bool:
+    return file.suffix == ".json" and _is_saved_dataset(file.parent)
+
+
 def _without_held_out(found: list[Path], held_out: Collection[str], where: str) -> list[Path]:
     """Remove the validation files from the files of a folder or a glob."""
-    validation_files = set()
-    for source in held_out:
-        for file in _expand(Path(source).expanduser())[0]:
-            validation_files.add(formats.uncompressed(file).resolve())
-
+    validation_files = _files_of(held_out)
     kept, removed = [], []
     for file in found:
         if formats.uncompressed(file).resolve() in validation_files:
@@ -155,7 +188,7 @@ def _without_held_out(found: list[Path], held_out: Collection[str], where: str) 
         notice(f"warning: {where} is all in data.val_files too, so it is validated on as well.")
         return found
     if removed:
-        notice(f"warning: {where} leaves out {_names(removed)}, which data.val_files names.")
+        notice(f"note: {where} leaves out {_names(removed)}, which data.val_files names.")
     return kept
 
 
@@ -211,6 +244,9 @@ def _saved_files(key: str, folder: Path, split: str) -> list[Path]:
 
 def _hub_table(key: str, hub_id: re.Match[str], split: str) -> Table:
     name, config, chosen_split = hub_id.groups()
+    with writing_cache():  # otherwise that would be reported as the hub's failure
+        Path(datasets.config.HF_DATASETS_CACHE).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=datasets.config.HF_DATASETS_CACHE).close()
     try:
         splits = datasets.load_dataset(name, config or HUB_CONFIGS.get(name))
     except Exception as error:  # the hub's clients raise a dozen unrelated types

@@ -28,8 +28,11 @@ def template_options(cfg: DataConfig, tools: list[Any]) -> dict[str, Any]:
         options["tools"] = tools
     if cfg.messages_key:  # in SFT, the conversation is complete
         options["add_generation_prompt"] = False
+        options["continue_final_message"] = False
     elif cfg.continue_final_message:
         options["continue_final_message"] = True
+    elif cfg.continue_final_message is not None:
+        options.setdefault("continue_final_message", False)
     return options
 
 

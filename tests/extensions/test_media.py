@@ -236,6 +236,21 @@ def test_every_form_gives_the_same_pixels_and_a_changed_file_is_noticed(toy, tmp
     assert whole.shape[1] == 1 < expected.shape[1]
 
 
+def test_the_fingerprint_follows_an_images_content_and_not_its_name(toy, tmp_path):
+    def fingerprint(name):
+        rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row("<image>?", images=[name])] * 4)
+        return toy.prepare(job(toy), f"data.train_files={rows}").prompts.fingerprint
+
+    for number in (0, 1):
+        tiny_media.image(number).save(tmp_path / f"{number}.png")
+    link = tmp_path / "link.png"
+    link.symlink_to("0.png")
+    first = fingerprint("link.png")
+    link.unlink()
+    link.symlink_to("1.png")
+    assert fingerprint("0.png") == first != fingerprint("link.png")
+
+
 def test_images_arrive_as_a_viewer_shows_them():
     def shown(image, kind="PNG", **options):
         return np.asarray(decoders.image(io.BytesIO(encoded(image, kind, **options))))

@@ -34,5 +34,7 @@ def test_bad_rows_and_settings_are_refused(toy, tmp_path):
         toy.prepare(sft(toy), f"data.train_files={tiny.write_rows(tmp_path / 'x.jsonl', rows)}")
     with pytest.raises(ConfigError, match="row 1.*talk"):
         toy.prepare(sft(toy), "data.messages_key=talk")
+    with pytest.raises(ConfigError, match="SFT.*Drop actor.use_kl_loss"):
+        toy.prepare(sft(toy), "actor.use_kl_loss=true")
     with pytest.raises(ConfigError, match="SFT.*trainer.v1.trainer_mode"):
         toy.prepare(sft(toy), "trainer.v1.trainer_mode=colocate_async")

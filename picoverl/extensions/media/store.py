@@ -17,9 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
-from picoverl import files
 from picoverl.errors import ConfigError
-from picoverl.prompts.rows import media_folder
+from picoverl.prompts.rows import media_folder, write_once
 
 Record = dict[str, Any]
 Item = dict[str, Any]
@@ -34,7 +33,7 @@ def add(record: Record) -> int:
     """Write a record, and return its number."""
     content = json.dumps(record, sort_keys=True).encode()
     number = int.from_bytes(hashlib.sha256(content).digest()[:8], "big") >> 2  # it fits an int64
-    files.write_once(path_of(number), content)
+    write_once(path_of(number), content)
     return number
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from config import BUILT_IN_LOSSES, Config
-from picoverl.errors import notice
+from picoverl.errors import ConfigError, notice
 from picoverl.settings import schema
 from picoverl.settings.loader import Command
 
@@ -30,16 +30,28 @@ FIXED_SETTINGS: dict[str, Any] = {
     "reward.reward_manager.name": "naive",
     "reward.reward_model.enable": False,
 }
+# Another value of these asks for another loss. The other fixed settings only concern sampling.
+LOSS_SETTINGS = (
+    "actor.ppo_epochs",
+    "actor.loss_agg_mode",
+    "actor.entropy_coeff",
+    "actor.use_kl_loss",
+)
 
 
 def with_implied_settings(command: Command) -> Command:
-    """Apply the fixed settings, and warn of any that the user had set otherwise."""
+    """Apply the fixed settings. Any that the user had set otherwise is refused, or named."""
     config = command.config
     fixed = FIXED_SETTINGS | {"actor.ppo_mini_batch_size": config.data.train_batch_size}
     if config.actor.policy_loss.loss_mode in BUILT_IN_LOSSES:  # a custom loss stays
         fixed["actor.policy_loss.loss_mode"] = "sft"
     values = schema.values(config)
     overruled = [key for key in command.given if key in fixed and values[key] != fixed[key]]
+    if refused := [key for key in overruled if key in LOSS_SETTINGS]:
+        raise ConfigError(
+            "data.messages_key makes this SFT, whose step is one update on the mean cross-entropy. "
+            f"Drop {', '.join(refused)}."
+        )
     if overruled:
         keys = ", ".join(overruled)
         notice(f"warning: data.messages_key makes this SFT, which has no use for {keys}.")
