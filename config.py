@@ -5,7 +5,8 @@ To add a setting, add a field with a docstring: it becomes a flag, an override a
 count prompts. This file imports no torch, so that --help and a mistyped flag answer at once.
 
 A field's type may say when it has an effect, as in `Annotated[float, only_if("use_kl_loss")]`. That
-changes nothing in the run: it only gets a warning to the user who sets the field in vain.
+changes nothing in the run: a user who sets the field in vain gets a warning, or for an `Input` a
+refusal.
 """
 
 import math
@@ -22,7 +23,7 @@ from picoverl.settings import schema
 from picoverl.settings.flags import sweep_command_lines
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
-from picoverl.settings.unused import Condition, Run, only_if, unless
+from picoverl.settings.unused import Condition, Input, Run, only_if, unless
 
 CONFIG_DIR = Path(__file__).parent / "configs"
 WIRED: Any = "???"  # follows another setting: see configs/wiring.yaml
@@ -47,6 +48,7 @@ Share = Annotated[float, Limit("above 0 and at most 1", lambda x: 0 < x <= 1)]
 Betas = Annotated[
     tuple[float, float], Limit("from 0 to below 1", lambda pair: all(0 <= x < 1 for x in pair))
 ]
+InputPath = Annotated[str | None, Input()]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Aggregation = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean",
@@ -501,7 +503,7 @@ class EngineKwargsConfig:
 class EnvironmentConfig:
     """A game, a simulated user or a sandbox. Each sample gets a new instance."""
 
-    path: str | None = None
+    path: InputPath = None
     """The Python file that defines the environment."""
     name: Annotated[str, only_if("path")] = "Environment"
     """The class. Its step(message) returns an observation, a reward, and whether it is done."""
@@ -516,9 +518,9 @@ class MultiTurnConfig:
 
     enable: bool = False
     """Let tools or an environment answer the model."""
-    function_tool_path: str | None = None
+    function_tool_path: InputPath = None
     """A Python file whose public functions are the tools."""
-    tool_config_path: str | None = None
+    tool_config_path: InputPath = None
     """verl's YAML file of tool classes."""
     format: Annotated[
         Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"], HAS_TOOLS
@@ -732,7 +734,7 @@ class RewardModelConfig:
 
     enable: bool = False
     """Score with the reward model."""
-    model_path: str | None = None
+    model_path: InputPath = None
     """A model id or folder. Samples are encoded with that model's tokenizer and chat template."""
     label: str | None = None
     """For a model with several labels: the one whose probability is the score."""
@@ -912,7 +914,7 @@ class DistillationConfig:
 
     enabled: bool = False
     """Train the policy towards the teachers."""
-    teacher_models: dict[str, Any] = field(default_factory=dict)
+    teacher_models: Annotated[dict[str, Any], Input()] = field(default_factory=dict)
     """Teachers under names of your choice, as in teacher_models.maths.model_path=PATH. With
     several, each also needs a key: the value of teacher_key in its rows."""
     teacher_key: str = "data_source"
@@ -1017,7 +1019,7 @@ class TrainerConfig:
     """Keep only this many of the newest checkpoints."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """auto: from the run folder's newest checkpoint. resume_path: from resume_from_path."""
-    resume_from_path: Annotated[str | None, only_if("resume_mode", "resume_path")] = None
+    resume_from_path: Annotated[InputPath, only_if("resume_mode", "resume_path")] = None
     """A global_step_N folder, or a run folder for its newest."""
     nnodes: Count | None = None
     """Machines. --check plans for this; a run refuses another number. null: as launched."""
@@ -1046,7 +1048,7 @@ class ReuseConfig:
     """Have each listed step load its dump. If there is none, it samples and writes one."""
     dump_dir: str = "~/.verl/rollout_dump"
     """Where the dumps are."""
-    steps: tuple[int, ...] = ()
+    steps: Annotated[tuple[int, ...], Input()] = ()
     """The steps that load or write a dump."""
     action: Literal["cache", "repeat"] = "cache"
     """repeat: a step without a dump takes the nearest earlier one, or else a later one."""
@@ -1346,6 +1348,13 @@ def problems(config: Config, plan: Plan, ranks: int) -> Iterator[str]:
     if plan.critic:
         yield from _update_problems("critic", config.critic, config.data, ranks)
     yield from _extension_problems(config, plan, ranks)
+
+
+def step_problems(config: Config, steps: int) -> Iterator[str]:
+    """Check the settings that depend on the run's length, once that is known."""
+    for step in config.global_profiler.steps:
+        if not 1 <= step <= steps:
+            yield f"global_profiler.steps lists {step}, but the steps are 1 to {steps}. Drop it."
 
 
 def _needs(key: str, other: str) -> str:

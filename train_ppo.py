@@ -457,6 +457,7 @@ def prepare(command: Command) -> Setup:
     problems.add(*settings.problems(config, plan, ranks))
     problems.add(*algos.problems(config, plan))
     problems.add(*rollout.problems(config, on_gpu))
+    problems.add(*unused.problems(command, plan, rollout.engine_name(config, on_gpu), on_gpu))
     problems.add(*paths.problems(command))
     problems.add(*loggers.problems(config.trainer.logger))
     problems.check_choice(
@@ -476,6 +477,8 @@ def prepare(command: Command) -> Setup:
     steps = 0
     if prompts := splits.get("train"):
         steps = config.trainer.total_training_steps or prompts.epochs.total_batches()
+        problems.add(*settings.step_problems(config, steps))
+        problems.raise_if_any()
     scorer.total_steps = steps
     return Setup(
         config=config,

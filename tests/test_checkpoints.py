@@ -23,6 +23,7 @@ from picoverl import files
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
 from picoverl.forward import model as forward
+from picoverl.models import weight_files
 from picoverl.models.source import ModelSource
 from picoverl.run import checkpoints
 
@@ -67,6 +68,8 @@ def copy_up_to(toy, run, step):
     folder = shutil.copytree(run.folder, toy.folder())
     for path in checkpoints.in_folder(folder)[step:]:
         shutil.rmtree(path)
+    shutil.rmtree(folder / "hf")
+    (folder / "run.json").unlink()
     return folder
 
 
@@ -94,19 +97,22 @@ def test_a_finished_run_can_be_extended_with_a_new_rate(toy, capsys):
     )
     assert "actor.optim.lr was 0.001 and is now 0.0" in capsys.readouterr().err
     assert saved(run.folder) == [2, 3] and run.series("actor/lr") == [1e-3, 1e-3, 0]
-    with pytest.raises(ConfigError, match="beyond this run's 2 steps"):
+    with pytest.raises(ConfigError, match="is finished.*steps was 3 and is now 2"):
         toy.train(folder=run.folder)
+    with pytest.raises(ConfigError, match="beyond this run's 2 steps"):
+        toy.train(resume_from(run.folder))
 
 
 def test_another_runs_checkpoints_are_left_alone(toy, stateful, unbroken):
     before = (unbroken.folder / "config.yaml").read_text(), unbroken.metrics
     for changes, words in {
-        f"model.path={tiny.save(toy.root / 'another')}": "model.path was",
+        f"model.path={tiny.save(toy.root / 'another', tiny.model(seed=9))}": "model.path was",
         f"critic.model.path={toy.model}": "critic.model.path was",
         "trainer.seed=1": "trainer.seed was 0",
         "trainer.resume_mode=disable": "would mix",
         resume_from(unbroken.folder / "global_step_2"): "would mix",
-        resume_from(unbroken.folder): "not a finished picoverl checkpoint",
+        resume_from(toy.root): "not a finished picoverl checkpoint",
+        resume_from(unbroken.folder / "hf"): "no optimizer state",
     }.items():
         with pytest.raises(ConfigError, match=words):
             toy.train(stateful, changes, folder=unbroken.folder)
@@ -220,15 +226,15 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(toy, monkeypatch, changes):
 
 
 def test_a_failed_export_keeps_the_old_one(toy, monkeypatch):
-    run = toy.train()
+    run = toy.train("trainer.save_freq=2")
     before = load_file(run.folder / "hf/model.safetensors")
 
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(GenerationConfig, "to_json_file", full_disk)
+    monkeypatch.setattr(weight_files, "write", full_disk)
     with pytest.raises(ConfigError, match="No space left"):
-        toy.train("actor.optim.lr=0.1", folder=run.folder)
+        toy.train("trainer.total_training_steps=3", folder=run.folder)
     assert_same_tensors(load_file(run.folder / "hf/model.safetensors"), before)
 
 

@@ -86,7 +86,7 @@ def evaluate(arguments: list[str]) -> None:
         command = train_ppo.settings.from_command_line([*own_arguments, *overrides])
         if command.sweep:
             raise ConfigError("--multirun is for training. Evaluate each setting in turn.")
-        typed = _typed_by_user(command, own_arguments)
+        typed = _typed_by_user(command, own_arguments, saved)
         _refuse_ignored(typed, command.config, saved)
 
         distributed.start(command.config.trainer.nccl_timeout)
@@ -132,9 +132,15 @@ def _arguments_for(target: str, saved: Saved) -> list[str]:
     return arguments
 
 
-def _typed_by_user(command: Command, own_arguments: list[str]) -> list[str]:
+def _typed_by_user(command: Command, own_arguments: list[str], saved: Saved) -> list[str]:
+    """Return the keys of the user's arguments, but not those that only restate the run's model."""
     own_keys = [argument.removeprefix("--").partition("=")[0] for argument in own_arguments]
-    return list(Counter(command.typed) - Counter(own_keys))
+    typed = Counter(command.typed) - Counter(own_keys)
+    values = flat_settings(command.config)
+    for key, stored in saved.identity(["model.path", *BUILT_INTO_EXPORT]).settings.items():
+        if is_same(stored, values[key]):
+            del typed[key]
+    return list(typed)
 
 
 def _refuse_ignored(typed: list[str], config: Config, saved: Saved) -> None:
@@ -166,7 +172,7 @@ def _changes_for(saved: Saved, typed: list[str]) -> dict[str, Any]:
         "trainer.metric_for_best_model": None,
     }
     if saved.config_folder and not _uses_checkpoint(saved):
-        changes |= BUILT_INTO_EXPORT
+        changes |= BUILT_INTO_EXPORT | {"model.path": str(saved.model)}
     had_servers = saved.settings().get("rollout", {}).get("server_urls")
     if had_servers and "rollout.server_urls" not in typed:
         changes["rollout.name"] = "auto"  # the servers' engine may not be installed here

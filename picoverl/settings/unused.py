@@ -1,4 +1,4 @@
-"""Warn of settings that the user gave and that have no effect in this run.
+"""Warn of settings that the user gave and that have no effect, and refuse such inputs.
 
 A field of config.py says in its type when it has an effect. A section says so for all its fields:
 
@@ -7,6 +7,7 @@ A field of config.py says in its type when it has an effect. A section says so f
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
@@ -59,11 +60,25 @@ class Condition:
 
     holds: Callable[[Run], Any]
     reason: str | Callable[[Run], str]
+    key: str = ""  # for `only_if`, the setting that decides, and a value that would do
+    wanted: str = ""
+
+    def explain(self, run: Run) -> str:
+        if isinstance(self.reason, str):
+            return self.reason
+        return self.reason(run)
+
+
+class Input:
+    """Marks a field that names a file or a model. Its conditions must come from `only_if`."""
 
 
 def only_if(key: str, *values: Any) -> Condition:
     """Declare that a field has an effect only if another setting is on, or has one of `values`."""
-    return Condition(lambda run: run.matches(key, values), lambda run: run.describe(key))
+    wanted = str(values[0]) if values else "true"
+    return Condition(
+        lambda run: run.matches(key, values), lambda run: run.describe(key), key, wanted
+    )
 
 
 def unless(key: str, *values: Any) -> Condition:
@@ -74,29 +89,54 @@ def unless(key: str, *values: Any) -> Condition:
 def warnings(command: Command, plan: Plan, engine: str, on_gpu: bool) -> Iterator[str]:
     """Yield a warning for each given setting that does nothing, or not what was meant."""
     config = command.config
+    root = Run(config, plan, engine, on_gpu, section=config)
     for key in command.given:
-        if reason := _reason_unused(key, Run(config, plan, engine, on_gpu, section=config)):
-            yield f"{key} has no effect in this run: {reason}."
+        for run, condition in itertools.islice(_failing_conditions(key, root), 1):
+            yield f"{key} has no effect in this run: {condition.explain(run)}."
     if config.rollout.val_kwargs.n > 1 and not config.rollout.val_temperature:
         yield "rollout.val_kwargs.n gives copies of one greedy response. Set its temperature."
     if config.actor.use_kl_loss and config.actor.kl_loss_type in ("kl", "k1"):
         yield "actor.kl_loss_type=k1 has no gradient on average, so it pulls nowhere. Use k2."
 
 
-def _reason_unused(key: str, run: Run) -> str | None:
-    """Walk down to a key, and return the reason of the first condition on the way that fails."""
-    if key.endswith((".enable", ".enabled")):  # it is what turns its section on or off
-        return None
+def problems(command: Command, plan: Plan, engine: str, on_gpu: bool) -> Iterator[str]:
+    """Refuse an input that the user named and that would be ignored, as its switch was forgotten.
+
+    One whose switch the user turned off on purpose only gets the warning.
+    """
+    config = command.config
+    root = Run(config, plan, engine, on_gpu, section=config)
+    for key in command.given:
+        fields = list(_fields_down_to(key, root))
+        last, kind, name = fields[-1]
+        if not any(schema.annotations_of(kind, Input)) or not getattr(last.section, name):
+            continue
+        # A saved config.yaml states every switch, so an argument needs its switch as an argument.
+        chosen = command.typed if key in command.typed else command.stated
+        for run, condition in _failing_conditions(key, root):
+            switch, _ = run.find(condition.key)
+            if switch not in chosen:
+                yield (
+                    f"{last.prefix}{name} would be ignored, since {condition.explain(run)}. "
+                    f"Set {switch}={condition.wanted}, or drop it."
+                )
+
+
+def _fields_down_to(key: str, run: Run) -> Iterator[tuple[Run, Any, str]]:
+    """Yield each section on the way to a key, with the type and the name of its field."""
     for name in key.split("."):
-        kind = schema.field_types(type(run.section))[name]
-        for condition in schema.annotations_of(kind, Condition):
-            if condition.holds(run):
-                continue
-            if isinstance(condition.reason, str):
-                return condition.reason
-            return condition.reason(run)
+        yield run, schema.field_types(type(run.section))[name], name
         inner = getattr(run.section, name)
         if not is_dataclass(inner):  # the rest of the key names an item of a dict or a list
-            break
+            return
         run = replace(run, section=inner, prefix=f"{run.prefix}{name}.")
-    return None
+
+
+def _failing_conditions(key: str, root: Run) -> Iterator[tuple[Run, Condition]]:
+    """Yield the conditions that keep a key from having an effect, the outermost first."""
+    if key.endswith((".enable", ".enabled")):  # it is what turns its section on or off
+        return
+    for run, kind, _ in _fields_down_to(key, root):
+        for condition in schema.annotations_of(kind, Condition):
+            if not condition.holds(run):
+                yield run, condition
