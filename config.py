@@ -23,6 +23,7 @@ from picoverl.settings import schema
 from picoverl.settings.flags import sweep_command_lines
 from picoverl.settings.loader import Command, Loader, fill_wired
 from picoverl.settings.schema import Limit
+from picoverl.settings.secrets import References
 from picoverl.settings.unused import Condition, Input, Run, only_if, unless
 
 CONFIG_DIR = Path(__file__).parent / "configs"
@@ -1084,6 +1085,10 @@ class Config:
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     skip: SkipConfig = SkipConfig()
+    # No setting, but the `${oc.env:...}` to write in place of a value that came from one.
+    references: References = field(
+        default_factory=dict, compare=False, repr=False, metadata={"setting": False}
+    )
 
     def __post_init__(self) -> None:
         fill_wired(self, CONFIG_DIR)

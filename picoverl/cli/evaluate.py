@@ -18,7 +18,7 @@ from picoverl import distributed
 from picoverl.cli.in_python import stage_files
 from picoverl.errors import ConfigError, Problems
 from picoverl.run.earlier import read_metrics
-from picoverl.run.identity import flat_settings, is_same
+from picoverl.run.identity import Identity
 from picoverl.run.saved import Saved, identify, runs_of
 from picoverl.run.val_only import BUILT_INTO_EXPORT
 from picoverl.settings import schema
@@ -136,9 +136,10 @@ def _typed_by_user(command: Command, own_arguments: list[str], saved: Saved) -> 
     """Return the keys of the user's arguments, but not those that only restate the run's model."""
     own_keys = [argument.removeprefix("--").partition("=")[0] for argument in own_arguments]
     typed = Counter(command.typed) - Counter(own_keys)
-    values = flat_settings(command.config)
-    for key, stored in saved.identity(["model.path", *BUILT_INTO_EXPORT]).settings.items():
-        if is_same(stored, values[key]):
+    job = Identity.of_config(command.config)
+    trained = saved.identity(["model.path", *BUILT_INTO_EXPORT])
+    for key in trained.settings:
+        if trained.has_same_value(job, key):
             del typed[key]
     return list(typed)
 
@@ -154,12 +155,11 @@ def _refuse_ignored(typed: list[str], config: Config, saved: Saved) -> None:
     if not config.trainer.val_only:
         problems.add("trainer.val_only: an evaluation never trains. Drop it.")
 
-    stored = saved.identity(typed).settings
-    values = flat_settings(config)
+    job, trained = Identity.of_config(config), saved.identity(typed)
+    rollout = config.rollout
     for key, counterpart in FOR_VALIDATION.items():
-        is_changed = key in stored and not is_same(stored[key], values[key])
-        is_used = key == "rollout.temperature" and config.rollout.val_temperature == values[key]
-        if is_changed and not is_used and counterpart not in typed:
+        is_used = key == "rollout.temperature" and rollout.val_temperature == rollout.temperature
+        if not trained.has_same_value(job, key) and not is_used and counterpart not in typed:
             problems.add(f"{key} is for training. For an evaluation, set {counterpart}.")
     problems.raise_if_any()
 

@@ -14,6 +14,7 @@ from picoverl.models.source import WITH_TOWERS, Media, ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.saved import identify
+from picoverl.settings import secrets
 
 PREFIX = "actor/weight/model."  # of the policy's tensors in a checkpoint
 
@@ -53,7 +54,8 @@ def export(
     source = ModelSource.read("checkpoint", str(folder), trust_remote_code=trust_remote_code)
     if (folder / WITH_TOWERS).exists():
         source = replace(source, media=Media({}, {}))
-    base_path = Path(base or saved.settings["model.path"]).expanduser()
+    stored_path = saved.settings["model.path"]
+    base_path = Path(base or secrets.from_environment(stored_path) or stored_path).expanduser()
     base_model = replace(source, key="--base", path=str(base_path))
     torch_dtype = distributed.dtype_of(dtype)
     needs_base = _has_frozen_weights(source, saved)

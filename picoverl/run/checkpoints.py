@@ -30,6 +30,7 @@ from picoverl import distributed, files
 from picoverl.errors import ConfigError, first_line
 from picoverl.models import weight_files
 from picoverl.run.identity import Identity, is_same
+from picoverl.settings import secrets
 
 if TYPE_CHECKING:
     from config import TrainerConfig
@@ -50,6 +51,7 @@ class Checkpoint:
     progress: dict[str, Any]  # the fields of train_ppo.Progress
     settings: dict[str, Any]  # by dotted key
     fingerprints: dict[str, str]  # of the models and the data, by the keys that name them
+    digests: dict[str, str]  # of the values that `settings` withholds
     roles: list[str]  # "actor", and perhaps "critic"
     launch: str  # see `launch_id`
     checksum: str  # of the manifest, and so of everything
@@ -75,8 +77,9 @@ class Checkpoint:
             return cls(
                 path=path,
                 progress=manifest["progress"],
-                settings=manifest["settings"],
+                settings=secrets.withhold(manifest["settings"]),  # version 0.1.0 wrote them out
                 fingerprints=manifest.get("fingerprints", {}),
+                digests=manifest.get("digests", {}),
                 roles=manifest["roles"],
                 launch=manifest["launch"],
                 checksum=_checksum_of_json(manifest),
@@ -112,7 +115,7 @@ class Checkpoint:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.settings, self.fingerprints)
+        return Identity(self.settings, self.fingerprints, self.digests)
 
     def is_in(self, folder: Path | None) -> bool:
         return folder is not None and self.path.resolve().parent == folder.resolve()
@@ -306,6 +309,7 @@ class Writer:
             "sha256": sums,
             "settings": self.identity.settings,
             "fingerprints": self.identity.fingerprints,
+            "digests": self.identity.digests,
             "automatic": self.trainer.save_freq is None,
             "launch": launch_id(),
         }

@@ -24,10 +24,11 @@ from picoverl.errors import ConfigError, notice
 from picoverl.metrics import summaries, validation
 from picoverl.metrics.summaries import Record
 from picoverl.metrics.timing import timed
+from picoverl.redaction import redact
 from picoverl.run import checkpoints, earlier, paths, provenance
 from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.identity import Identity, is_same
-from picoverl.run.resume import KEY, is_from_before_restart, is_restart
+from picoverl.run.identity import Identity
+from picoverl.run.resume import KEY, branching_point, is_from_before_restart, is_restart
 from picoverl.run.saved import Status, identify
 from picoverl.settings import schema
 from picoverl.settings.loader import to_yaml
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
     from picoverl.run.stateful import Snapshot
     from train_ppo import Setup
 
+# A sample's fields that may quote a setting: a system prompt, a file's name, or a scorer's key.
+FIELDS_FROM_SETTINGS = ("input", "messages", "origin", "info")
 EXAMPLES = 6  # responses that are kept in samples/, for the report
 
 
@@ -54,7 +57,7 @@ class RunFolder:
         self.policy = setup.policy
         job = replace(setup, config=config)
         self.identity = distributed.on_first_rank(lambda: Identity.of_job(job, may_download=True))
-        self.status = Status(fingerprints=self.identity.fingerprints)
+        self.status = Status(fingerprints=self.identity.fingerprints, digests=self.identity.digests)
         self.is_writer = distributed.rank() == 0
         self.lines: earlier.Lines = {}  # the content of metrics.jsonl; only rank 0 has it
         self.jobs: list[provenance.Job] = []  # the content of code.jsonl; likewise
@@ -124,9 +127,7 @@ class RunFolder:
         else:
             self._move_sample_files_aside(0, earlier.move_run_aside(self.path))
             self._delete_examples_after(0)
-        if checkpoint and self._is_named(checkpoint):
-            named = Path(str(self.config.trainer.resume_from_path)).expanduser().resolve()
-            origin = {"path": str(named), "checksum": checkpoint.checksum}
+        if checkpoint and (origin := branching_point(self.config.trainer, checkpoint)):
             self.status = replace(self.status, branched_from=origin)
 
         self.status.write(self.path)
@@ -135,15 +136,6 @@ class RunFolder:
         if self.config.trainer.resume_mode != "resume_path":
             for path in self.path.glob(f"{checkpoints.UNFINISHED}*"):
                 notice(f"Starting at step {step + 1}, and not from {path}, which is mid-step.")
-
-    def _is_named(self, checkpoint: Checkpoint) -> bool:
-        """Return whether the job starts a branch, as against going on with one."""
-        trainer = self.config.trainer
-        if trainer.resume_mode != "resume_path":
-            return False
-        return not checkpoint.is_in(self.path) or is_same(
-            trainer.resume_from_path, str(checkpoint.path)
-        )
 
     def _continue_records(self, before: Status, lines: earlier.Lines) -> None:
         """Keep the records up to the resumed step. Those of later steps will be made again."""
@@ -256,7 +248,7 @@ class RunFolder:
                 from picoverl.extensions.media.decoders import thumbnails
 
                 example = example | {"pictures": thumbnails(example["media"])}
-            shown.append(example)
+            shown.append(_without_secrets(example))
         content = {"step": step, "examples": shown, **more}
         files.write_lines(self.path / "samples" / f"{name}.json", [json.dumps(content)])
 
@@ -318,7 +310,11 @@ def _has_validation(line: dict[str, Any]) -> bool:
 
 def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
     for record in records:
-        yield json.dumps(record) + "\n"
+        yield json.dumps(_without_secrets(record)) + "\n"
+
+
+def _without_secrets(record: Record) -> Record:
+    return record | {name: redact(record[name]) for name in FIELDS_FROM_SETTINGS if name in record}
 
 
 # Choosing a folder

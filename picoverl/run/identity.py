@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from picoverl.settings import schema
+from picoverl.compose.interpolate import escape
+from picoverl.settings import secrets
 
 if TYPE_CHECKING:
     from config import Config
@@ -48,10 +49,15 @@ FORMER_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Identity:
-    """A job's settings and the fingerprints of its models and data, both by dotted key."""
+    """What a job can safely write down about itself. Each field is by a setting's dotted key."""
 
     settings: dict[str, Any]
-    fingerprints: dict[str, str]  # version 0.1.0 stored none
+    fingerprints: dict[str, str]  # of the models and the data; version 0.1.0 stored none
+    digests: dict[str, str]  # of the values that `settings` withholds
+
+    @classmethod
+    def of_config(cls, config: Config) -> Identity:
+        return cls(secrets.safe_settings(config), {}, secrets.digests(config))
 
     @classmethod
     def of_job(cls, setup: Setup, may_download: bool = False) -> Identity:
@@ -71,15 +77,25 @@ class Identity:
             found["data.train_files"] = setup.prompts.fingerprint
         if setup.val_prompts:
             found["data.val_files"] = setup.val_prompts.fingerprint
-        return cls(flat_settings(setup.config), found)
+        return replace(cls.of_config(setup.config), fingerprints=found)
+
+    def has_same_value(self, new: Identity, key: str) -> bool:
+        """Return whether both jobs give a setting the same value. A new API key is no change."""
+        if key not in self.settings:  # the setting is newer than this job
+            return True
+        if key in self.digests or key in new.digests:
+            return self._digest(key) == new._digest(key)
+        old, value = self.settings[key], new.settings[key]
+        return is_same(old, value) or old == escape(value)  # config.yaml escapes a literal ${
+
+    def _digest(self, key: str) -> str:
+        return self.digests.get(key) or secrets.digest(key, self.settings[key])
 
     def changes_to(self, new: Identity) -> dict[str, str]:
         """Return a sentence, by key, for each difference. A moved file or model is none."""
         changes = {}
         for key, value in new.settings.items():
-            if key not in self.settings:  # the setting is newer than this job
-                continue
-            has_same_value = is_same(self.settings[key], value)
+            has_same_value = self.has_same_value(new, key)
             is_unchanged = has_same_value
             if key in self.fingerprints and key in new.fingerprints:
                 is_unchanged = self.fingerprints[key] == new.fingerprints[key]
@@ -87,6 +103,8 @@ class Identity:
                 continue
             if has_same_value:
                 changes[key] = f"the content of {_name_of_input(key, value)} has changed"
+            elif self.settings[key] == value:
+                changes[key] = f"{key} ({value}) has another value"
             else:
                 changes[key] = f"{key} was {self.settings[key]!r} and is now {value!r}"
         return changes
@@ -101,9 +119,7 @@ class Identity:
         return differences
 
 
-def flat_settings(config: Config) -> dict[str, Any]:
-    """Return the settings by dotted key, as the JSON values that a checkpoint stores."""
-    return {key: schema.to_tree(value) for key, value in schema.values(config).items()}
+flat_settings = secrets.safe_settings
 
 
 def _name_of_input(key: str, value: Any) -> str:

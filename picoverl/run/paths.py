@@ -10,7 +10,7 @@ from picoverl.run import earlier
 from picoverl.run.identity import is_in
 from picoverl.run.resume import KEY
 from picoverl.run.saved import identify
-from picoverl.settings import schema
+from picoverl.settings import schema, secrets
 
 if TYPE_CHECKING:
     from config import TrainerConfig
@@ -52,6 +52,7 @@ def sample_folders_of_other_runs(trainer: TrainerConfig) -> dict[str, Path]:
         samples = _resolved(getattr(trainer, name))
         for run in _other_runs(trainer, samples):
             stored = identify(run).settings().get("trainer", {}).get(name)
+            stored = secrets.from_environment(stored or "")
             if not stored or _resolved(stored) != samples:
                 continue
             found[f"trainer.{name}"] = Path(usual_subfolder)

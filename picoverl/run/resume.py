@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from picoverl import fingerprints
 from picoverl.errors import ConfigError, notice
 from picoverl.run import checkpoints, provenance
 from picoverl.run.checkpoints import Checkpoint
@@ -125,7 +126,7 @@ class Start:
             return Checkpoint.open(path, verify=False).checksum == branched_from["checksum"]
         # The parent may have deleted that checkpoint, or gone past it. Then only the name is left.
         if branched_from:
-            return is_same(branched_from["path"], str(path.resolve()))
+            return branched_from["name"] == _digest_of_path(path)
         stored = self.earlier_job.settings
         was_branch = stored.get("trainer.resume_mode") == "resume_path"
         return was_branch and is_same(stored["trainer.resume_from_path"], str(path))
@@ -138,8 +139,7 @@ class Start:
             return True
         # A file that has changed under its old name shows no such intent, and is refused later.
         keys = self.differences.keys() & {*self._model_keys(), *EXPERIMENT_KEYS}
-        old, new = self.earlier_job.settings, self.job.settings
-        return not all(is_same(old[key], new[key]) for key in keys)
+        return not all(self.earlier_job.has_same_value(self.job, key) for key in keys)
 
     def _raises_steps(self) -> bool:
         has_new_length = any(key in self.differences for key in LENGTH)
@@ -234,6 +234,21 @@ def named_checkpoint(trainer: TrainerConfig) -> Path:
             f"Name a global_step_N folder, or start from model.path={named.model}."
         )
     return named.checkpoint or path  # `Checkpoint.open` explains a path that is no checkpoint
+
+
+def branching_point(trainer: TrainerConfig, checkpoint: Checkpoint) -> dict[str, str] | None:
+    """Return the record by which a restarted branch is recognised, if this job begins one."""
+    if trainer.resume_mode != "resume_path":
+        return None
+    path = Path(str(trainer.resume_from_path)).expanduser()
+    is_own = checkpoint.is_in(Path(str(trainer.default_local_dir)).expanduser())
+    if is_own and not is_same(str(path), str(checkpoint.path)):
+        return None
+    return {"name": _digest_of_path(path), "checksum": checkpoint.checksum}
+
+
+def _digest_of_path(path: Path) -> str:
+    return fingerprints.of_values(str(path.resolve()))  # the path may come from the environment
 
 
 def is_restart() -> bool:

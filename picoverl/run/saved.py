@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from picoverl import files
-from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, first_line
 from picoverl.run import checkpoints, earlier
 from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.identity import Identity
+from picoverl.settings import secrets
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,9 @@ class Status:
 
     is_finished: bool = False  # whether the last job took all its steps and wrote hf/
     exported_step: int | None = None  # the step of hf/
-    fingerprints: dict[str, str] = field(default_factory=dict)  # of the inputs, by their settings
-    branched_from: dict[str, str] | None = None  # resume_from_path's `path` and `checksum`
+    fingerprints: dict[str, str] = field(default_factory=dict)  # as in `Identity`
+    digests: dict[str, str] = field(default_factory=dict)  # likewise
+    branched_from: dict[str, str] | None = None  # see `resume.branching_point`
 
     @classmethod
     def read(cls, run: Path) -> "Status":
@@ -53,7 +54,7 @@ class Saved:
     status: Status = field(default_factory=Status)  # the run's
 
     def settings(self) -> dict[str, Any]:
-        """Return the tree of config.yaml as it is written, or an empty one if there is none."""
+        """Return the tree of config.yaml without its secrets, or an empty one if there is none."""
         if self.config_folder is None:
             return {}
         return _settings_in(self.config_folder)
@@ -64,7 +65,7 @@ class Saved:
         for key in keys:
             with suppress(KeyError, TypeError):
                 settings[key] = functools.reduce(operator.getitem, key.split("."), tree)
-        return Identity(settings, self.status.fingerprints)
+        return Identity(settings, self.status.fingerprints, self.status.digests)
 
 
 def identify(path: Path) -> Saved:
@@ -142,7 +143,7 @@ def _latest_weights(run: Path) -> Saved:
 def _settings_in(folder: Path) -> dict[str, Any]:
     if not (folder / "config.yaml").is_file():
         return {}
-    tree: dict[str, Any] = plain(YamlFile(folder / "config.yaml").tree)
+    tree: dict[str, Any] = secrets.withhold(YamlFile(folder / "config.yaml").tree)
     return tree
 
 

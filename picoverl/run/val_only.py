@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from picoverl.errors import notice
-from picoverl.run.identity import is_same
+from picoverl.run.identity import Identity
 from picoverl.run.saved import identify
 from picoverl.settings import schema
 from picoverl.settings.loader import Command
@@ -28,14 +28,14 @@ def with_exported_model(command: Command) -> Command:
     run = identify(Path(trainer.default_local_dir))
     if run.checkpoint or not run.model:
         return command
-    values = schema.values(command.config)
-    stored = run.identity(values).settings
-    if not is_same(stored.get("model.path"), values["model.path"]):
+    job = Identity.of_config(command.config)
+    trained = run.identity(job.settings)
+    if not trained.has_same_value(job, "model.path"):
         return command  # the user has named another model
 
     notice(f"Validating {run.model}, which has the run's latest weights.")
     changes: dict[str, Any] = {"model.path": str(run.model)}
     for key, undone in BUILT_INTO_EXPORT.items():
-        if stored.get(key) == schema.to_tree(values[key]):
+        if trained.has_same_value(job, key):
             changes[key] = undone
     return replace(command, config=schema.replaced(command.config, changes))
