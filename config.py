@@ -1003,7 +1003,7 @@ class TrainerConfig:
     """Part of the default run folder's name."""
     default_local_dir: str | None = WIRED
     """The run folder. null: a fresh one under checkpoints/."""
-    rollout_data_dir: str | None = None
+    rollout_data_dir: Annotated[str | None, unless("val_only")] = None
     """A folder for each step's samples."""
     export_dtype: Literal["float32", "bfloat16"] = "float32"
     """The type of the final model in hf/."""

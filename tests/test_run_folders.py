@@ -367,7 +367,7 @@ def test_a_branch_leaves_its_parent_alone_and_can_be_restarted(toy, failing_in, 
     assert f"Resuming from {branch}/global_step_3" in capsys.readouterr().err
     assert_same_tensors(run.state(), parent.state())
     assert [run.rollouts(step) for step in (2, 3, 4)] == [parent.rollouts(s) for s in (2, 3, 4)]
-    assert len(list(branch.glob("val/*.jsonl"))) == 3
+    assert len(list(branch.glob("val/*.jsonl"))) == 4
     harness.train(command)
     assert "already finished" in capsys.readouterr().err
     with pytest.raises(ConfigError, match="another run writes its samples to"):

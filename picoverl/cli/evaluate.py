@@ -41,7 +41,6 @@ FOR_VALIDATION = {
     "data.train_max_samples": "data.val_max_samples",
     "rollout.n": "rollout.val_kwargs.n",
     "rollout.temperature": "rollout.val_kwargs.temperature",
-    "trainer.rollout_data_dir": "trainer.validation_data_dir",
 }
 # These overrides undo how a run was laid out on its ranks. Each role has the second list's keys.
 UNDO_LAYOUT = (
