@@ -15,6 +15,7 @@ import algos
 import config
 import train_ppo
 from picoverl.errors import ConfigError
+from picoverl.metrics import loggers
 from picoverl.models.source import ModelSource
 from picoverl.settings import schema, unused
 from picoverl.settings.loader import Command, to_yaml
@@ -77,7 +78,7 @@ def test_text_stays_as_typed(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", slow_but_first(["[INST]", "a, b=c", " padded ", "{{ x }}", "- it's", "~/x", "a\\nb"])
+    "text", slow_but_first(["[INST]", "a, b=c", " padded ", "{{ x }}", "- it's", "~/x", "a\\b"])
 )
 def test_punctuation_stays_as_typed(text):
     assert load("", "--data.system-prompt", text).data.system_prompt == text
@@ -85,19 +86,73 @@ def test_punctuation_stays_as_typed(text):
 
 
 @pytest.mark.parametrize("text", [r"Write maths as \(x\).", r"\[x\]", r"a\\b", r"C:\ d\,e", r"\{"])
-def test_a_flag_keeps_its_backslashes(text, capsys):
+def test_a_flag_keeps_its_backslashes(text):
     kwargs = "--reward.custom-reward-function.reward-kwargs.pattern"
     flags = ["--data.prompt-suffix", text, f"--data.system-prompt={text}", kwargs, text]
     made = config.from_command_line([*flags, "--data.val-files", text, text]).config
     assert made.data.prompt_suffix == made.data.system_prompt == text
     assert made.data.val_files == (text, text)
     assert made.reward.custom_reward_function.reward_kwargs == {"pattern": text}
-    assert "backslashes" not in capsys.readouterr().err
 
 
-def test_an_override_that_loses_backslashes_says_so(capsys):
-    assert load("", r"data.prompt_suffix=\(x\)").data.prompt_suffix == "(x)"
-    assert "To keep the backslashes" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "argument", [r"data.prompt_suffix=\(x\)", r"--rollout.stop=[a,\]]", r"data.system_prompt=a\\b"]
+)
+def test_an_override_that_would_lose_backslashes_is_refused(argument):
+    with pytest.raises(ConfigError, match="would drop backslashes"):
+        load("", argument)
+
+
+def test_an_override_keeps_quoted_backslashes_and_reads_hydras_separators():
+    assert load("", r"data.prompt_suffix='\(x\)'").data.prompt_suffix == r"\(x\)"
+    assert load("", r"trainer.experiment_name=a\,b\=c").trainer.experiment_name == "a,b=c"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [r'rollout.stop=["\nQ:","\t"]'],
+        ["--rollout.stop", r'["\nQ:", "\t"]'],
+        [r"actor_rollout_ref.rollout.stop=['\nQ:',\t]"],
+        [r"rollout={stop:['\u000aQ:','\t']}"],
+        pytest.param(["--rollout.stop", r"\nQ:", r"\t"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_stop_string_has_a_line_break_where_it_says_so(words):
+    assert load("", *words).rollout.stop == ("\nQ:", "\t")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r"\n\nPut it in \boxed{}.\r\n", "\n\nPut it in \\boxed{}.\r\n"),
+        (r"\text{a} \neq \theta \times \nabla \right) \nu \nRightarrow \\ x", None),
+        (r'"\\boxed{}\n\\nope"', "\\boxed{}\n\\nope"),
+    ],
+)
+def test_a_prompt_has_its_line_breaks_and_keeps_its_latex(typed, meant, tmp_path):
+    made = load("", f"data.prompt_suffix={typed}", f"data.system_prompt={typed}")
+    assert made.data.prompt_suffix == made.data.system_prompt == (meant or typed)
+    assert load(own_file(tmp_path, to_yaml(made))) == made
+
+
+def test_a_backslash_that_may_mean_either_is_refused():
+    with pytest.raises(ConfigError, match=r"rollout.stop: \\nuser may be a LaTeX command"):
+        load("", r'rollout.stop=["\nuser"]')
+
+
+def test_patterns_templates_and_python_values_keep_their_backslashes():
+    text = r"a\n\\b\nc"
+    function = "reward.custom_reward_function.reward_kwargs"
+    made = load("", f'{function}.pattern="{text}"', f"model.custom_chat_template='{text}'")
+    assert made.reward.custom_reward_function.reward_kwargs["pattern"] == text
+    assert made.model.custom_chat_template == text
+    assert config.load({"rollout.stop": [text]}).rollout.stop == (text,)
+
+
+def test_a_logger_without_a_class_is_refused():
+    (problem,) = loggers.problems(("console", "mlflow"))
+    assert "mlflow is not in loggers.KINDS" in problem
 
 
 @pytest.mark.slow

@@ -222,8 +222,10 @@ KINDS: dict[str, Callable[[Config, Path, int], Any]] = {
 
 
 def problems(names: tuple[str, ...]) -> Iterator[str]:
-    """Yield a message for each chosen logger whose package is missing."""
+    """Yield a message for each chosen logger whose class or package is missing."""
     for name in names:
+        if name != "console" and name not in KINDS:
+            yield f"trainer.logger: {name} is not in loggers.KINDS. Add its class, or drop it."
         if name in ("tensorboard", "wandb") and importlib.util.find_spec(name) is None:
             yield f"trainer.logger: {name} is not installed. Run `pip install {name}`, or drop it."
 
@@ -237,10 +239,6 @@ class Loggers:
             if name in KINDS:
                 with self._dropped_on_failure(name):
                     self.active[name] = KINDS[name](config, folder, first_step)
-            elif name != "console":
-                notice(
-                    f"warning: trainer.logger: {name} gets nothing, as it is not in loggers.KINDS."
-                )
 
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         for name, logger in list(self.active.items()):

@@ -21,8 +21,8 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 
 from picoverl.compose.composer import OVERRIDE, Override
 from picoverl.compose.values import MAX_SWEEP, Bare, parse_value, sweep
-from picoverl.errors import ConfigError, notice
-from picoverl.settings import schema, secrets
+from picoverl.errors import ConfigError
+from picoverl.settings import backslashes, schema, secrets
 from picoverl.settings.schema import Setting
 
 if TYPE_CHECKING:
@@ -73,13 +73,13 @@ def parse_command_line(
 
     options, overrides = {}, []
     for words in arguments:
-        key, where = _flag_key(words[0]), " ".join(words)
-        if key in parsed:
-            override = Override("", key, _override_value(parsed[key]), where)
-        else:
-            override = _parse_argument(words, known, rename)
-        where = secrets.shorten(where)
-        override = replace(override, where=where)
+        key, typed = _flag_key(words[0]), " ".join(words)
+        where = secrets.shorten(typed)
+        override = _parse_argument(words, known, rename)
+        backslashes.refuse_lost_backslashes(override.value, where)
+        value = _override_value(parsed[key]) if key in parsed else override.value
+        value = backslashes.with_escapes_read(value, override.key, typed)
+        override = replace(override, value=value, where=where)
         if key in option_settings and key != "recipe":  # a recipe is chosen as Hydra's groups are
             try:
                 options[key] = schema.parse(override.value, known[key].kind)
@@ -245,16 +245,8 @@ def _parse_words(texts: list[str], kind: Any, is_flag: bool) -> Any:
 
 def _parse_word(text: str, is_flag: bool) -> Any:
     value = parse_value(text)
-    is_unquoted_text = isinstance(value, Bare) and isinstance(value.value, str)
-    if not is_unquoted_text or "\\" not in text:
-        return value
-    if is_flag:  # Hydra's escapes are only for overrides
+    if is_flag and isinstance(value, Bare) and "\\" in text:  # Hydra's escapes are for overrides
         return Bare(text, text)
-    if value.value != value.text:
-        notice(
-            f"warning: as in Hydra, an override reads {text} as {value.value}. To keep the "
-            "backslashes, give it as a --flag, or put it in quotes that the shell passes on."
-        )
     return value
 
 

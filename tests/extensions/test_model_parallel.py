@@ -107,14 +107,19 @@ def test_a_checkpoint_of_one_rank_resumes_in_a_layout(runs, ranks):
 
 
 @pytest.mark.parametrize("name", ["tensor, tied, offloaded"])
-def test_a_saved_config_goes_on_under_dp(toy, runs, capsys, name):
+def test_a_saved_config_goes_on_under_dp(toy, runs, name):
     run = runs(2)[name]
     words = [f"--config-path={run.folder}", "--config-name=config", "model_engine=dp"]
     made = config.from_command_line(words).config
     assert made.layout("actor") == config.Layout()
     assert run.config["actor"]["fsdp_config"]["param_offload"]
     assert not made.actor.fsdp_config.param_offload
-    assert "tensor_model_parallel_size has no effect" in capsys.readouterr().err
+
+
+def test_a_file_that_lays_out_another_engine_is_refused(tmp_path):
+    (tmp_path / "mine.yaml").write_text("actor: {megatron: {tensor_model_parallel_size: 2}}")
+    with pytest.raises(ConfigError, match="needs model_engine=megatron"):
+        config.from_command_line([f"--config-path={tmp_path}", "--config-name=mine"])
 
 
 @pytest.mark.slow

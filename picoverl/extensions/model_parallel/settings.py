@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from config import Config, EngineSections, Plan
-from picoverl.errors import ConfigError, notice
+from picoverl.errors import ConfigError
 from picoverl.settings import schema
 from picoverl.settings.loader import Command
 
@@ -44,16 +44,19 @@ def with_implied_settings(command: Command) -> Command:
     """Copy each engine setting that has an FSDP synonym to that synonym."""
     values = schema.values(command.config)
     engine = command.config.model_engine
+    # A saved config.yaml states every engine's settings, and may go on under another engine.
+    is_saved = all(
+        f"actor.{name}.{axes['expert']}" in command.stated for name, axes in AXES.items()
+    )
+    chosen = command.typed if is_saved else command.given
     changes: dict[str, Any] = {}
     for role in FSDP_SECTION:
         for name, default in schema.values(EngineSections()).items():
             key = f"{role}.{name}"
             owner = name.partition(".")[0]
             is_set = values[key] != default
-            if owner != engine and is_set and key in command.typed:
+            if owner != engine and is_set and key in chosen:
                 raise ConfigError(f"{key} needs model_engine={owner}. Set that, or drop it.")
-            if owner != engine and is_set and key in command.given:
-                notice(f"warning: {key} has no effect under model_engine={engine}.")
             synonym = _synonym_of(key)
             if synonym not in values:
                 continue
