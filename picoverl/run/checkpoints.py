@@ -281,7 +281,7 @@ class Writer:
             shutil.rmtree(files.partial(path), ignore_errors=True)
             raise ConfigError(
                 f"Cannot write the checkpoint {path}: {failures[0]}. Earlier checkpoints are "
-                "intact: free some space, and run the same command again."
+                "intact: free some space or set trainer.save_freq=-1, and run the command again."
             )
 
     def _publish(
