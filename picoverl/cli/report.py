@@ -4,21 +4,18 @@ import base64
 import html
 import importlib.util
 import io
-import json
 import os
 import re
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from picoverl.compose.values import dotted, leaves, plain
-from picoverl.compose.yaml_files import YamlFile
-from picoverl.errors import ConfigError, first_line, printable
+from picoverl.cli.results import METHOD, Run, across_seeds, paired
+from picoverl.errors import ConfigError, notice, printable
 from picoverl.metrics import validation
-from picoverl.run.earlier import read_metrics
+from picoverl.run import saved
 
 # Each chart's title, and a pattern for its metrics. A group in the pattern labels the line.
 CHARTS = {
@@ -34,17 +31,6 @@ CHARTS = {
 }
 SCORER_METRICS = r"reward/(?!timed_out/).*/mean"  # each of these gets a chart too
 LINE_STYLES = ("-", "--", ":", "-.")
-# Runs that differ only in these settings are repeats of one experiment.
-SEED_AND_NAMES = (
-    "trainer.seed",
-    "trainer.project_name",
-    "trainer.experiment_name",
-    "trainer.default_local_dir",
-    "trainer.rollout_data_dir",
-    "trainer.validation_data_dir",
-    "global_profiler.save_path",
-    "skip.rollout.dump_dir",
-)
 CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
@@ -62,7 +48,8 @@ def report(runs: list[Path], /, output: Path = Path("report.html")) -> None:
     """Write one self-contained HTML page. Further runs are compared with the first.
 
     Args:
-        runs: Run folders, or the folder of a sweep. A run may still be going.
+        runs: Run folders, or the folder of a sweep. A run may still be going. A checkpoint, hf/
+            or best/ stands for the run that it is from.
         output: The file to write.
     """
     if importlib.util.find_spec("matplotlib") is None:
@@ -72,6 +59,7 @@ def report(runs: list[Path], /, output: Path = Path("report.html")) -> None:
     folders = []
     for folder in runs:
         folders += _run_folders(folder.expanduser().resolve())
+    folders = list(dict.fromkeys(folders))
     common = os.path.commonpath([folder.parent for folder in folders])
     if any(folder.name.isdecimal() for folder in folders):  # name a sweep's runs with their sweep
         common = os.path.dirname(common)
@@ -83,69 +71,19 @@ def report(runs: list[Path], /, output: Path = Path("report.html")) -> None:
     print(f"Wrote {output}")
 
 
-def _run_folders(folder: Path) -> list[Path]:
-    """Return a sweep's numbered runs, or else the folder itself."""
-    numbered = []
-    for path in folder.glob("*/metrics.jsonl"):
-        if path.parent.name.isdecimal():
-            numbered.append(path.parent)
-    if not numbered or (folder / "metrics.jsonl").exists():
-        return [folder]
-    return sorted(numbered, key=lambda path: int(path.name))
-
-
-@dataclass(frozen=True)
-class Run:
-    name: str
-    settings: dict[str, Any]  # by dotted key
-    lines: list[dict[str, Any]]  # of metrics.jsonl, in the order of their steps
-    samples: dict[str, list[Any]]  # for "train" and "val", the files of samples/ in that order
-
-    @classmethod
-    def read(cls, folder: Path, name: str) -> "Run":
-        if not (folder / "metrics.jsonl").is_file():
-            raise ConfigError(f"{folder} has no metrics.jsonl. Name a run's folder.")
-        try:
-            lines = _by_step(read_metrics(folder / "metrics.jsonl").values())
-            samples = {}
-            for split in ("train", "val"):
-                paths = folder.glob(f"samples/{split}-*.json")
-                samples[split] = _by_step(json.loads(path.read_text()) for path in paths)
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            raise ConfigError(f"{folder} has a damaged file: {first_line(error)}.") from None
-
-        settings = {}
-        if (folder / "config.yaml").is_file():
-            for keys, value in leaves(plain(YamlFile(folder / "config.yaml").tree)):
-                settings[dotted(keys)] = value
-        return cls(name, settings, lines, samples)
-
-    def series(self, key: str) -> dict[int, float]:
-        return {line["step"]: line[key] for line in self.lines if line.get(key) is not None}
-
-    def validations(self) -> dict[str, dict[int, validation.Result]]:
-        """Return the validation results by data source, and then by step."""
-        found: dict[str, dict[int, validation.Result]] = {}
-        for line in self.lines:
-            for result in validation.results(line):
-                found.setdefault(result.source, {})[line["step"]] = result
-        return found
-
-    def matching(self, pattern: str) -> dict[str, str]:
-        """Return the metrics that match a pattern, each with the label of its line."""
-        every_metric: dict[str, Any] = {}
-        for line in self.lines:
-            every_metric |= line
-        labels = {}
-        for key in every_metric:
-            match = re.fullmatch(pattern, key, re.DOTALL)
-            if match:
-                labels[key] = "".join(match.groups())
-        return labels
-
-
-def _by_step(entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(entries, key=lambda entry: int(entry["step"]))
+def _run_folders(path: Path) -> list[Path]:
+    """Return the runs that a path stands for."""
+    found = saved.identify(path)
+    if found.run:
+        if found.run != path:
+            notice(f"Reporting on {found.run}, the run that {path} is from.")
+        return [found.run]
+    if found.checkpoint or found.model:
+        raise ConfigError(
+            f"{path} holds weights, and no run's metrics lie beside it. Name a run's folder, or "
+            "measure these weights with `picoverl eval`."
+        )
+    return saved.runs_of(path) or [path]
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -153,7 +91,7 @@ def page(runs: Sequence[Run]) -> str:
         f"<h1>{html.escape(', '.join(run.name for run in runs))}</h1>",
         _charts(runs),
         _validation_table(runs),
-        _seeds_table(runs),
+        _seeds_tables(runs),
     ]
     for other in runs[1:]:
         parts.append(_comparison_table(runs[0], other))
@@ -205,12 +143,7 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
         axes = figure.subplots()
         for run_index, run in enumerate(runs):
             for key, label in run.matching(pattern).items():
-                points = run.series(key)
-                style = _line_style(run_index, label, labels)
-                marker = "." if len(points) < 12 else ""
-                axes.plot(list(points), list(points.values()), marker=marker, **style)
-                if pattern == validation.MEAN_KEY:
-                    _shade_intervals(axes, run.validations()[label], style["color"])
+                _draw(axes, run, key, _line_style(run_index, label, labels))
         _add_legend(figure, runs, labels)
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -218,6 +151,18 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()
+
+
+def _draw(axes: Any, run: Run, key: str, style: dict[str, Any]) -> None:
+    """Draw one metric. No line joins two validations that were done in different ways."""
+    points = run.series(key)
+    source = re.fullmatch(validation.MEAN_KEY, key, re.DOTALL)
+    for steps in run.stretches(points) if key.startswith("val") else [list(points)]:
+        marker = "." if len(steps) < 12 else ""
+        axes.plot(steps, [points[step] for step in steps], marker=marker, **style)
+        if source:
+            results = run.validations()[source[1]]
+            _shade_intervals(axes, {step: results[step] for step in steps}, style["color"])
 
 
 def _line_style(run_index: int, label: str, labels: list[str]) -> dict[str, Any]:
@@ -271,12 +216,15 @@ class PromptCell:
         return cls(sample["input"], sample.get("pictures", ()))
 
 
-def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def _table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]], note: str = ""
+) -> str:
     """Return a table with all its text escaped, or nothing if it has no rows."""
     body = "".join(_row("td", row) for row in rows)
     if not body:
         return ""
-    return f"<h2>{html.escape(title)}</h2><table>{_row('th', headings)}{body}</table>"
+    caption = f"<p>{html.escape(note)}</p>" if note else ""
+    return f"<h2>{html.escape(title)}</h2>{caption}<table>{_row('th', headings)}{body}</table>"
 
 
 def _row(tag: str, cells: Sequence[Any]) -> str:
@@ -304,89 +252,49 @@ def _interval_text(interval: tuple[float, float] | None) -> str:
 
 
 def _validation_table(runs: Sequence[Run]) -> str:
-    rows = []
+    rows, notes = [], {}
     for run in runs:
         for source, results in run.validations().items():
-            for step in sorted({min(results), max(results)}):
+            *earlier, steps = run.stretches(results)
+            if earlier:
+                notes[run.name] = (
+                    f"{run.name} was validated on other data or in another way before step "
+                    f"{steps[0]}, so the table starts there."
+                )
+            for step in sorted({steps[0], steps[-1]}):
                 result = results[step]
                 interval = _interval_text(result.interval)
                 counts = result.counts.values()
                 rows.append([run.name, source, step, result.mean, interval, *counts])
     outcomes = [name.replace("_", " ") for name in validation.OUTCOMES]
     headings = ["run", "source", "step", "mean", "95% interval", *outcomes]
-    return _table("Validation, first and last", headings, rows)
+    return _table("Validation, first and last", headings, rows, " ".join(notes.values()))
 
 
-def _seeds_table(runs: Sequence[Run]) -> str:
+def _seeds_tables(runs: Sequence[Run]) -> str:
+    averages, left_out = across_seeds(runs)
+    rows = []
+    for average in averages:
+        means = list(average.means.values())
+        interval = _interval_text(validation.student_interval(means))
+        names = [", ".join(average.means), "\n".join(average.differences), average.source]
+        rows.append([*names, average.step, len(means), statistics.fmean(means), interval])
     headings = ["runs", "their settings", "source", "step", "seeds", "mean", "95% interval"]
-    return _table("Across seeds", headings, across_seeds(runs))
-
-
-def across_seeds(runs: Sequence[Run]) -> Iterator[list[Any]]:
-    """Yield the mean last validation of runs that differ only in seeds, names and folders."""
-    experiments: dict[frozenset[tuple[str, str]], dict[Any, Run]] = defaultdict(dict)
-    for run in runs:
-        settings = set()
-        for key, value in run.settings.items():
-            if key not in SEED_AND_NAMES:
-                settings.add((key, str(value)))
-        seed = run.settings.get("trainer.seed")
-        experiments[frozenset(settings)][seed] = run  # a repeated seed counts once
-    common = frozenset.intersection(*experiments)
-
-    for experiment, by_seed in experiments.items():
-        differences = "\n".join(f"{key}={value}" for key, value in sorted(experiment - common))
-        last_results = defaultdict(list)  # by data source
-        for run in by_seed.values():
-            for source, results in run.validations().items():
-                step = max(results)
-                last_results[source].append((run.name, step, results[step].mean))
-        for source, entries in last_results.items():
-            if len(entries) < 2:
-                continue
-            names, steps, means = zip(*entries, strict=True)
-            yield [
-                ", ".join(names),
-                differences,
-                source,
-                ", ".join(map(str, sorted(set(steps)))),
-                len(means),
-                statistics.fmean(means),
-                _interval_text(validation.student_interval(means)),
-            ]
+    table = _table("Across seeds", headings, rows)
+    return table + _table("Left out of the means over seeds", ["run", "why"], left_out.items())
 
 
 def _comparison_table(first: Run, second: Run) -> str:
+    notes = []
+    methods = {run.settings.get(METHOD) for run in (first, second)}
+    if len(methods - {None}) > 1:
+        notes.append("These runs' validations are asked, sampled or scored in different ways.")
+    for run in (first, second):
+        if not run.is_finished:
+            notes.append(f"{run.name} has failed or is unfinished.")
     headings = ["source", "problems", first.name, second.name, "change (95% interval)", "of them"]
-    return _table(f"{second.name} against {first.name}", headings, paired(first, second))
-
-
-def paired(first: Run, second: Run) -> Iterator[list[Any]]:
-    """Yield a comparison of two runs' last validations, on the problems that both have."""
-    if not first.samples["val"] or not second.samples["val"]:
-        return
-    old, new = first.samples["val"][-1], second.samples["val"][-1]
-    for source, scores in old["scores"].items():
-        other_scores = new["scores"].get(source, {})
-        old_scores, new_scores, changes = [], [], []
-        for problem, score in scores.items():
-            if problem in other_scores:
-                old_scores.append(score)
-                new_scores.append(other_scores[problem])
-                changes.append(other_scores[problem] - score)
-        if not changes:
-            continue
-        low, high = validation.student_interval(changes)
-        better = sum(change > 0 for change in changes)
-        worse = sum(change < 0 for change in changes)
-        yield [
-            source,
-            len(changes),
-            f"{statistics.fmean(old_scores):.3f} at step {old['step']}",
-            f"{statistics.fmean(new_scores):.3f} at step {new['step']}",
-            f"{statistics.fmean(changes):+.3f} ({low:+.3f} to {high:+.3f})",
-            f"{better} better, {worse} worse",
-        ]
+    title = f"{second.name} against {first.name}"
+    return _table(title, headings, paired(first, second), " ".join(notes))
 
 
 def _settings_table(runs: Sequence[Run]) -> str:
@@ -405,8 +313,10 @@ def _responses_table(run: Run) -> str:
     """Show the first and last validation side by side, or else a few samples of each step."""
     validations = run.samples["val"]
     rows: list[list[Any]] = []
-    if len(validations) > 1 and validations[0]["scores"].keys() == validations[-1]["scores"].keys():
-        first, last = validations[0], validations[-1]
+    by_step = {file["step"]: file for file in validations}
+    stretches = run.stretches(by_step)
+    if stretches and len(stretches[-1]) > 1:
+        first, last = by_step[stretches[-1][0]], by_step[stretches[-1][-1]]
         for early, late in zip(first["examples"], last["examples"], strict=False):
             if early["input"] == late["input"]:
                 rows.append([PromptCell.of(early), _response_text(early), _response_text(late)])
@@ -420,4 +330,6 @@ def _responses_table(run: Run) -> str:
 
 
 def _response_text(sample: dict[str, Any]) -> str:
+    if sample["score"] is None:
+        return f"[{sample['outcome']}]\n{sample['output']}"
     return f"[{sample['outcome']}, {sample['score']:.3g}]\n{sample['output']}"
