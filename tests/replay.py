@@ -57,13 +57,13 @@ def aggregate(rows, mode, longest):
 
 
 @torch.no_grad()
-def greedy_score(model, sample, config):
+def greedy_score(model, sample, config, scorer=scorers.compute_score):
     tokenizer, ids = AutoTokenizer.from_pretrained(config["model"]["path"]), []
     stops = model.generation_config.eos_token_id
     while len(ids) < config["data"]["max_response_length"] and not set(ids) & set(stops):
         ids.append(int(model(torch.tensor([sample["prompt_ids"] + ids])).logits[0, -1].argmax()))
     text = tokenizer.decode([i for i in ids if i < len(tokenizer) and i not in stops])
-    return scorers.compute_score(sample["data_source"], text, sample["gts"])["score"]
+    return scorer(sample["data_source"], text, sample["gts"])["score"]
 
 
 def load_policy(config, adapter):
@@ -264,13 +264,16 @@ class Replay:
         clipped = s["V"] + (values - s["V"]).clamp(-reach, reach)
         return torch.maximum((values - s["R"]) ** 2, (clipped - s["R"]) ** 2) / 2
 
+    def mini_batches(self, samples, prompts):
+        size = prompts * self.config["rollout"]["n"]
+        return [samples[start : start + size] for start in range(0, len(samples), size)]
+
     def update(self, role, samples, token_losses):
         cfg, longest = self.config[role], self.config["data"]["max_response_length"]
-        size = cfg["ppo_mini_batch_size"] * self.config["rollout"]["n"]
         norms, losses = [], []
         for _ in range(cfg["ppo_epochs"]):
-            for start in range(0, len(samples), size):
-                rows = token_losses(samples[start : start + size])
+            for mini in self.mini_batches(samples, cfg["ppo_mini_batch_size"]):
+                rows = token_losses(mini)
                 loss = aggregate(rows, cfg["loss_agg_mode"], cfg["loss_scale_factor"] or longest)
                 loss.backward()
                 named = self.named(role)

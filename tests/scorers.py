@@ -83,3 +83,25 @@ def signals_its_rank(data_source, solution_str, ground_truth, extra_info=None, *
         os.kill(psutil.Process().parent().ppid(), number)
         time.sleep(600)
     return compute_score(data_source, solution_str, ground_truth)
+
+
+def unreliable(data_source, solution_str, ground_truth):
+    """Like compute_score, but it fails on a third of the responses and on every "flat" row."""
+    if ground_truth == "flat" or zlib.crc32(solution_str.encode()) % 3 == 0:
+        raise ConnectionError("the judge is down")
+    return compute_score(data_source, solution_str, ground_truth)
+
+
+def down(data_source, solution_str, ground_truth, step, split, during=()):
+    """Fail in these steps of training, and in validation if "val" is among them."""
+    if (step if split == "train" else split) in during:
+        raise ConnectionError("the judge is down")
+    return compute_score(data_source, solution_str, ground_truth)
+
+
+async def negative(solution_str, hangs_on=1):
+    """Score -1 or -2, but never answer for `hangs_on` responses in four."""
+    noise = zlib.crc32(solution_str.encode())
+    if noise % 4 < hangs_on:
+        await asyncio.Event().wait()
+    return -1 - noise // 4 % 2
