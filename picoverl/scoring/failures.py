@@ -105,13 +105,12 @@ class Outage:
     def __init__(self, steps: int) -> None:
         self.limit = min(MAX_FAILED_BATCHES, steps)
         self.streaks: dict[str, int] = {}  # by what the batches hold, such as "samples"
-        self.reasons: list[str] = []  # of the latest batch, if nothing in it could be scored
+        self.reasons: dict[str, list[str]] = {}  # of each streak's latest batch
 
     def watch(self, batch: Batch, content: str) -> None:
         """Take note of a training batch. A score that stands in for a failure does not count."""
-        self.reasons = reasons(batch)
-        if len(self.reasons) < len(batch):
-            self.reasons = []
+        self.reasons[content] = reasons(batch)
+        if len(self.reasons[content]) < len(batch):
             self.streaks.pop(content, None)
             return
         self.streaks[content] = self.streaks.get(content, 0) + 1
@@ -126,7 +125,7 @@ class Outage:
         batches = f"last {count} batches" if count > 1 else "last batch"
         raise ConfigError(
             f"None of the {content} in the {batches} could be scored, so the run ends. Fix the "
-            f"cause, or raise the time limit that it names:{commonest(self.reasons)}"
+            f"cause, or raise the time limit that it names:{commonest(self.reasons[content])}"
         )
 
     def state_dict(self) -> dict[str, int]:
