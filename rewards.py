@@ -29,6 +29,7 @@ from picoverl.metrics.timing import timed
 from picoverl.prompts import media_columns
 from picoverl.prompts.responses import Reader
 from picoverl.prompts.rows import has_plain_prompt
+from picoverl.redaction import redact
 from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import CannotStart, Pool
 from picoverl.scoring import answers
@@ -159,18 +160,7 @@ class Scorer:
     def score(self, batch: Batch, training: bool, step: int = 0) -> Batch:
         """Return the batch with its `scores` and `score_parts`, after `step` completed steps."""
         results = self._results(batch, training, step)
-        parts = parts_by_name(results)
-        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
-            parts["score"] = parts["score"] + batch.turn_totals["reward"]
-            has_failed = parts["score"].isnan()
-            earned = batch.turn_totals["reward"].masked_fill(has_failed, math.nan)
-            parts.setdefault("environment", earned)  # the scorer may have a key of that name
-
-        stand_ins = {"timeout": self.cfg.timeout_score, "error": self.cfg.error_score}
-        for row, result in enumerate(results):
-            if (stand_in := stand_ins.get(result.failure)) is not None:
-                parts["score"][row] = stand_in
-
+        parts = self._score_parts(batch, results)
         scores = parts["score"]
         if training and self.cfg.reward_kwargs.overlong_buffer_cfg.enable:
             scores = scores - overlong_penalty(batch.lengths, self.cfg.reward_kwargs)
@@ -182,12 +172,27 @@ class Scorer:
             # Pure distillation only shows its scores, so it can train on a sample without one.
             scored=~scores.isnan() if self.config.uses_task_rewards else None,
             token_rewards=summed_token_rewards(batch, results),
-            info=[result.info for result in results],
+            info=[redact(result.info) for result in results],  # an error may quote a key
         )
         if training and self.config.algorithm.adv_estimator == "gdpo":
             for key in self.config.algorithm.gdpo_reward_keys:
                 batch.score_parts[key] = score_part(batch, key, "algorithm.gdpo_reward_keys")
         return batch
+
+    def _score_parts(self, batch: Batch, results: list[Result]) -> dict[str, Tensor]:
+        """Return the results' numbers, with the environment's reward and any stand-in scores."""
+        parts = parts_by_name(results)
+        if self.config.rollout.multi_turn.environment.path and batch.turn_totals:
+            has_failed = parts["score"].isnan()
+            earned = batch.turn_totals["reward"].masked_fill(has_failed, math.nan)
+            parts["score"] = parts["score"] + earned
+            parts.setdefault("environment", earned)  # the scorer may have a key of that name
+
+        stand_ins = {"timeout": self.cfg.timeout_score, "error": self.cfg.error_score}
+        for row, result in enumerate(results):
+            if (stand_in := stand_ins.get(result.failure)) is not None:
+                parts["score"][row] = stand_in
+        return parts
 
     def _results(self, batch: Batch, training: bool, step: int) -> list[Result]:
         """Return each sample's result. No scorer sees a sample whose environment has failed."""

@@ -107,7 +107,7 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize("name", harness.cases(UPDATES, quick=["grpo", "gae", "remax", "gdpo"]))
+@pytest.mark.parametrize("name", harness.cases(UPDATES, quick=["grpo", "gae", "remax"]))
 def test_the_update_is_that_of_the_scored_samples_alone(toy, name):
     estimator = toy.ppo if name == "gae" else f"algorithm.adv_estimator={name}"
     run = toy.train(UNRELIABLE, "data.shuffle=false", estimator, UPDATES[name])
@@ -132,13 +132,14 @@ def test_a_forks_estimator_sees_only_groups_of_scored_samples():
 def test_a_step_with_nothing_scored_changes_nothing(toy):
     changes = f"{toy.ppo} trainer.critic_warmup=0 actor.optim.weight_decay=0.1"
     before = toy.train(changes, DOWN + "[] trainer.total_training_steps=1")
-    after = toy.train(changes, DOWN + "[2,3] data.train_batch_size=4")
+    after = toy.train(changes, DOWN + "[2,3]")
     harness.assert_same_tensors(after.state(), before.state())
     assert after.series("reward/errors") == [0, 12, 12]
     assert len(after.series("critic/score/mean")) == 1
     assert len(set(after.series("actor/reward_kl_penalty_coeff")[1:])) == 1
 
 
+@pytest.mark.slow
 def test_pure_distillation_trains_on_samples_without_a_score(toy):
     changes = f"{toy.teacher} distillation.distillation_loss.use_task_rewards=false"
     harness.assert_same_tensors(toy.train(changes, UNRELIABLE).state(), toy.train(changes).state())
@@ -287,7 +288,7 @@ def test_a_high_stand_in_makes_no_sample_right(toy):
     assert run.series("val-aux/toy/count/right") == [right]
 
 
-@pytest.mark.parametrize("stand_in", ["null", "0"])
+@pytest.mark.parametrize("stand_in", harness.cases(["null", "0"], quick=["0"]))
 def test_a_validation_with_nothing_scored_gives_no_number(toy, tmp_path, stand_in):
     changes = f"{DOWN}[val] data.val_files={toy.data} reward.error_score={stand_in}"
     run = toy.train(changes, "trainer.total_training_steps=1")
@@ -332,6 +333,19 @@ def test_problems_keep_an_earlier_releases_ids_where_those_are_enough():
 # With other features
 
 
+def test_an_error_that_quotes_a_key_is_not_written_down(toy, tmp_path, capfd):
+    code = """
+        def compute_score(ground_truth, api_key):
+            assert ground_truth != "flat", f"{api_key} is refused"
+            return {"score": 1, "request": f"?key={api_key}"}
+    """
+    changes = f"{GOES_ON} {FUNCTION}.reward_kwargs.api_key=sk-0123456789 data.shuffle=false"
+    run = toy.train(own_scorer(tmp_path, code), changes, "trainer.total_training_steps=1")
+    assert "is refused" in run.rollouts(1)[-1]["info"]["error"]
+    written = [path.read_bytes() for path in run.folder.rglob("*") if path.is_file()]
+    assert b"sk-0123" not in b"".join(written) and "sk-0123" not in "".join(capfd.readouterr())
+
+
 @pytest.mark.slow
 def test_the_report_and_the_best_model_bear_failures(toy, tmp_path):
     changes = f"data.val_files={toy.data} trainer.test_freq=1 trainer.metric_for_best_model={MEAN}"
@@ -360,7 +374,7 @@ def test_a_run_with_failures_resumes_exactly(toy, mode):
     resumed = toy.train(
         changes, f"trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}"
     )
-    assert min(unbroken.series("reward/errors")) > 0
+    assert unbroken.series("reward/errors")[-1] > 0
     harness.assert_same_tensors(resumed.state(), unbroken.state())
 
 

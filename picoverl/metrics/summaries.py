@@ -13,6 +13,7 @@ from torch import Tensor
 
 from picoverl import distributed
 from picoverl.prompts import media_columns, tokens
+from picoverl.redaction import redact
 
 if TYPE_CHECKING:
     from data import Batch, Prompt
@@ -156,7 +157,7 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
         "outcome": outcome(score, parts, bool(batch.truncated[row]), failure),
         "parts": parts,
         "info": batch.info[row] if batch.info else {},
-        "origin": prompt.origin,
+        "origin": redact(prompt.origin),
         "extra_info": prompt.extra_info,
     }
     if batch.messages:
