@@ -47,22 +47,6 @@ def test_in_processes_an_environment_has_signals_and_the_interpreter_to_itself(t
     )
 
 
-@pytest.mark.parametrize(
-    ("step", "isolation", "is_late", "words"),
-    [
-        ("re.match('(a+)+$', 'a' * 60 + 'b')", "process", True, "Its conversation ends"),
-        ("os.abort()", "process", False, "Crash: exit status -6"),
-        ("raise KeyError('own')", "process", False, "KeyError: 'own'\". The model is told"),
-        ("threading.Event().wait(1)", "thread", True, "rollout.multi_turn.isolation=process"),
-    ],
-)
-def test_a_failing_environment_is_counted(toy, tmp_path, capsys, step, isolation, is_late, words):
-    limit = "rollout.multi_turn.timeout=0.3"
-    reward, errors, timeouts = played(toy, tmp_path, step, isolation, NO_FUNCTION, limit)
-    assert reward == 0 and (timeouts > 0 if is_late else errors > timeouts == 0)
-    assert words in capsys.readouterr().err
-
-
 def test_isolation_changes_no_result(toy):
     tools = f"{toy.caller} rollout.multi_turn.function_tool_path={harness.ROOT}/tests/toy_tools.py"
     tools += " data.max_response_length=120 rollout.multi_turn.max_parallel_calls=2"

@@ -12,7 +12,9 @@ from config import EnvironmentConfig
 from picoverl import user_code
 from picoverl.errors import ConfigError, did_you_mean
 from picoverl.extensions.multi_turn import tools
+from picoverl.extensions.multi_turn.failures import RESET_ADVICE, SampleFailed
 from picoverl.extensions.multi_turn.isolation import EnvironmentProxy, InProcesses, Isolation
+from picoverl.redaction import redact
 from picoverl.runner.calls import Outcome
 
 if TYPE_CHECKING:
@@ -21,15 +23,6 @@ if TYPE_CHECKING:
 KEY = "rollout.multi_turn.environment"
 INPUTS = ("data_source", "ground_truth", "extra_info", "messages", "seed")  # `__init__` takes any
 _NOT_TOOLS = ("reset", "get_reward", "close")
-RESET_ADVICE = f"If reset is not meant to be called, set {KEY}.call_reset=false."
-
-
-class SampleFailed(Exception):
-    """A call has failed without which a conversation cannot be scored."""
-
-    def __init__(self, name: str, outcome: Outcome) -> None:
-        self.name = name  # of the method or the tool
-        self.outcome = outcome
 
 
 class Environments:
@@ -216,5 +209,5 @@ class Environments:
 
 
 def _unusable(name: str, result: Any, expected: str) -> SampleFailed:
-    error = ValueError(f"{name} returned {repr(result)[:200]}. Return {expected}.")
+    error = ValueError(f"{name} returned {redact(repr(result))[:200]}. Return {expected}.")
     return SampleFailed(name, Outcome(error=error))

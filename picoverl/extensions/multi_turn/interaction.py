@@ -1,18 +1,15 @@
 """Answers the model's turns: tools answer a turn that calls them, and the environment any other.
 
 Each turn is answered in a thread of its own, so that turn_loop.py can go on generating.
-
-A tool's error is an observation for the model. A failure of the environment ends the conversation
-and marks it as failed, since its reward would then say nothing about what the model did.
 """
 
 import copy
 import functools
 import math
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -20,21 +17,16 @@ import torch
 
 from config import Config
 from data import Prompt
-from picoverl.errors import ConfigError, say, say_traceback
-from picoverl.extensions.multi_turn import isolation, syntaxes, tool_classes, tools
+from picoverl.errors import ConfigError
+from picoverl.extensions.multi_turn import failures, isolation, syntaxes, tool_classes, tools
 from picoverl.extensions.multi_turn.chat import Chat
-from picoverl.extensions.multi_turn.environments import (
-    KEY,
-    RESET_ADVICE,
-    Environments,
-    SampleFailed,
-)
+from picoverl.extensions.multi_turn.environments import KEY, Environments
+from picoverl.extensions.multi_turn.failures import RESET_ADVICE, SampleFailed
 from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
 from picoverl.prompts.tokens import Messages
 from picoverl.runner.calls import Outcome
-from picoverl.runner.pool import CallError
 from picoverl.runner.threads import MAX_THREADS, Executor
 from picoverl.tools import BrokenToolError
 from picoverl.user_code import as_text
@@ -101,7 +93,6 @@ class Interaction:
         max_answers = cfg.max_user_turns or math.inf
         self.max_turns = min(cfg.max_assistant_turns or math.inf, max_answers + 1)
         self.turn_threads = Executor(MAX_THREADS)
-        self.errors_shown: set[tuple[str, str]] = set()  # by their effect and their class's name
 
         self.isolation: isolation.Isolation = isolation.InThreads(cfg.timeout)
         if cfg.isolation == "process":
@@ -113,6 +104,7 @@ class Interaction:
         self.calls_reset = bool(self.environments and self.environments.calls_reset)
         self.tools = self._load_tools()
         self.schemas = [tool.schema for tool in self.tools.values()]
+        self.failures = failures.Failures(self.isolation, self.tools)
 
         tokenizer = policy.tokenizer
         self.chat = Chat(tokenizer, policy.stop_ids, config.data.apply_chat_template_kwargs)
@@ -183,7 +175,7 @@ class Interaction:
         return [future.result() for future in futures]
 
     def _open(self, dialogue: Dialogue) -> str:
-        with self._recording_failure(dialogue):
+        with self.failures.recording(dialogue):
             if self.environments and not dialogue.failure:
                 return self.environments.open(dialogue)
         return ""
@@ -227,7 +219,7 @@ class Interaction:
 
         self._open(dialogue)
         if not dialogue.failure:
-            with self._recording_failure(dialogue):
+            with self.failures.recording(dialogue):
                 dialogue.unread = self._observations(turn, text)
         if not dialogue.unread or turn.is_last:
             self._finish(dialogue)
@@ -303,6 +295,7 @@ class Interaction:
         """Make a turn's calls, count them, and return a reply to each."""
         limit = self.cfg.max_parallel_calls or len(calls)
         outcomes = self._run_calls(dialogue, calls[:limit], will_be_read)
+        dialogue.counts["tool_calls"] += len(outcomes)
 
         replies = []
         for index, call in enumerate(calls[:limit]):
@@ -371,15 +364,14 @@ class Interaction:
         return functools.partial(tool.function, **arguments)
 
     def _reply_text(self, dialogue: Dialogue, name: str, outcome: Outcome) -> str:
-        """Count a tool call, and return the text that the model is shown for it."""
-        dialogue.counts["tool_calls"] += 1
+        """Return the text that the model is shown for a tool call, or raise SampleFailed."""
         text = as_text(outcome.value)
         if outcome.error:
-            kind, message = _kind_and_message(outcome.error)
+            kind, message = failures.kind_and_message(outcome)
             has_lost_environment = self.environments and self.isolation.has_killed_worker(outcome)
             if has_lost_environment or kind == BrokenToolError.__name__:
                 raise SampleFailed(name, outcome)
-            self._count_failure(dialogue, name, outcome, "The model is told")
+            self.failures.count(dialogue, name, outcome, "The model is told")
             text = f"Error: {kind}: {message}"
 
         limit = self.cfg.max_tool_response_length
@@ -388,62 +380,16 @@ class Interaction:
             return tools.shortened(text, limit, self.cfg.tool_response_truncate_side)
         return text
 
-    # Failures
-
-    @contextmanager
-    def _recording_failure(self, dialogue: Dialogue) -> Iterator[None]:
-        """Mark the dialogue as failed if the block raises SampleFailed."""
-        try:
-            yield
-        except SampleFailed as failed:
-            name, outcome = failed.name, failed.outcome
-            dialogue.failure = "timeout" if outcome.timed_out else "error"
-            dialogue.error = self._describe(name, outcome)
-            dialogue.is_lost = self.isolation.has_killed_worker(outcome)
-            self._count_failure(dialogue, name, outcome, "Its conversation ends as a failed sample")
-
-    def _describe(self, name: str, outcome: Outcome) -> str:
-        """Return one line for the user about a failed call."""
-        assert outcome.error
-        kind, message = _kind_and_message(outcome.error)
-        owner = "The tool" if name in self.tools else "The environment's"
-        description = f"{owner} {name} failed with {kind}: {' '.join(message[:300].split())}"
-        description = description.rstrip(". ") + "."
-        if outcome.timed_out:
-            description += " The limit is rollout.multi_turn.timeout."
-        elif name == "reset":
-            description += f" {RESET_ADVICE}"
-        return description
-
-    def _count_failure(self, dialogue: Dialogue, name: str, outcome: Outcome, effect: str) -> None:
-        """Count a failed call, and show the first of its kind, on whichever rank it happens."""
-        assert outcome.error
-        dialogue.counts["timeouts" if outcome.timed_out else "errors"] += 1
-        kind, message = _kind_and_message(outcome.error)
-        if (effect, kind) in self.errors_shown:
-            return
-        self.errors_shown.add((effect, kind))
-
-        if dialogue.failure and not outcome.timed_out:
-            say_traceback(outcome.error)
-        warning = (
-            f"warning: {dialogue.prompt.origin}: {self._describe(name, outcome)} "
-            f"{effect}, and multi_turn/* counts such failures."
-        )
-        if self.cfg.isolation == "thread" and (outcome.timed_out or "thread" in message):
-            warning += " Calls share one interpreter: try rollout.multi_turn.isolation=process."
-        say(warning)
-
     # After the last turn
 
     def _finish(self, dialogue: Dialogue) -> None:
         dialogue.unread = []  # it may be huge, and a finished dialogue may yet be sent or saved
         if self.environments and not dialogue.failure:
-            with self._recording_failure(dialogue):
+            with self.failures.recording(dialogue):
                 dialogue.reward += self.environments.final_reward(dialogue)
         outcome = self._release(dialogue.key, dialogue.is_lost)
         if outcome.error:
-            self._count_failure(dialogue, "close", outcome, "That changes no score")
+            self.failures.count(dialogue, "close", outcome, "That changes no score")
 
     def _release(self, key: str, is_lost: bool = False) -> Outcome:
         """Close a dialogue's environment, and free its thread or process."""
@@ -466,10 +412,3 @@ class Interaction:
         self.turn_threads.close()
         self.turn_threads = Executor(MAX_THREADS)
         self.isolation.close()
-
-
-def _kind_and_message(error: BaseException) -> tuple[str, str]:
-    """Return the name of an error's class and its message, also if it was raised in a worker."""
-    if isinstance(error, CallError):
-        return error.kind, error.message
-    return type(error).__name__, str(error)

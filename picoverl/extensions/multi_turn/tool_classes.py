@@ -17,6 +17,7 @@ from picoverl.compose.interpolate import resolve
 from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, first_line
+from picoverl.settings import secrets
 from picoverl.tools import BrokenToolError, OpenAIFunctionToolSchema
 
 KEY = "rollout.multi_turn.tool_config_path"
@@ -34,7 +35,9 @@ def load(path: str) -> dict[str, Any]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise ConfigError(f"{KEY}: there is no file {path}. Check the path.")
-    entries = resolve(plain(YamlFile(file).tree)).get("tools")
+    tree = plain(YamlFile(file).tree)
+    secrets.interpolations_to_keep(tree)  # this keeps the environment's values out of messages
+    entries = resolve(tree).get("tools")
     if not entries or not isinstance(entries, list):
         raise ConfigError(f"{KEY}: {path} needs a list `tools`, each with a class_name.")
     folder = str(file.resolve().parent)
@@ -55,6 +58,7 @@ def _make_tool(entry: Any, folder: Path, where: str) -> Any:
     if not isinstance(entry, dict) or "." not in str(entry.get("class_name")):
         raise ConfigError(f"{where} needs a class_name, such as my_tools.Search.")
     config = entry.get("config") or {}
+    secrets.register(config)
     if isinstance(config, dict) and config.get("type", "native") != "native":
         raise ConfigError(f"{where} has the type {config['type']}. Only native is supported.")
 

@@ -20,7 +20,8 @@ from config import Config
 from data import Batch, Prompt
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError
-from picoverl.extensions.multi_turn.environments import KEY, RESET_ADVICE
+from picoverl.extensions.multi_turn.environments import KEY
+from picoverl.extensions.multi_turn.failures import RESET_ADVICE
 from picoverl.extensions.multi_turn.interaction import COUNTS, Dialogue, Observation, Turn
 from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.models.weight_files import Weights
