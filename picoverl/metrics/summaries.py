@@ -142,6 +142,8 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
     failure = batch.failure[row] if batch.failure else ""
     has_environment = bool(batch.turn_totals) and "environment" in batch.score_parts
     parts = {}
+    if "timed_out" not in batch.score_parts:  # a scorer's own key comes first
+        parts["timed_out"] = float(failure == "timeout")
     for name, values in batch.score_parts.items():
         if name != "score" and math.isfinite(values[row]):
             parts[name] = float(values[row])

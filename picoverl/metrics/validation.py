@@ -45,7 +45,6 @@ def metrics(records: Sequence[Record], n: int) -> dict[str, float]:
         for name in OUTCOMES:
             found[f"{aux}/count/{name}"] = counts[name]
         found[f"{aux}/unscored"] = sum(sample["score"] is None for sample in samples)
-        found[f"{aux}/timed_out/mean@{n}"] = counts["timed_out"] / len(samples)
 
         parts = defaultdict(list)
         for sample in samples:

@@ -14,6 +14,7 @@ from picoverl.errors import ConfigError
 from picoverl.metrics import summaries, timing, validation
 from picoverl.metrics.loggers import Console, Loggers
 from picoverl.metrics.summaries import Record
+from picoverl.run import history
 from picoverl.run.folder import RunFolder
 from picoverl.scoring import failures
 
@@ -125,7 +126,7 @@ class Monitor:
                 self.console.warn(warning)
 
     def summarise(self) -> None:
-        self.console.summarise(list(self.folder.lines.values()), self.folder.path / "hf")
+        self.console.summarise(history.comparable_lines(self.folder), self.folder.path / "hf")
 
 
 STEPS_BEFORE_WARNING = 3  # in a row, since any one step may be unlucky
