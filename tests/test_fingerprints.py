@@ -80,6 +80,23 @@ def test_damaged_weights_are_refused(toy, tmp_path):
         read(tmp_path / "model").fingerprint()
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_an_export_takes_nothing_from_a_model_that_was_replaced_meanwhile(toy, tmp_path, family):
+    path = shutil.copytree(toy.family(family), tmp_path / "base")
+    source = read(path)
+    source.fingerprint()
+    weights = iter(list(source.policy_weights(seed=0)))
+    other = {name: x + 1 for name, x in load_file(path / "model.safetensors").items()}
+    (path / "model.safetensors").unlink()
+    save_file(other, path / "model.safetensors")
+    if source.is_wrapped:
+        with pytest.raises(ConfigError, match="no longer holds the model that the run began with"):
+            source.save(tmp_path / "out", weights)
+    else:
+        source.save(tmp_path / "out", weights)
+        assert "mtp.fc.weight" not in load_file(tmp_path / "out/model.safetensors")
+
+
 def test_a_tokenizer_is_its_ids_and_not_its_template(toy, tmp_path):
     source = read(toy.model)
     original = source.tokenizer_fingerprint()

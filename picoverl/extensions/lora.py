@@ -23,6 +23,7 @@ from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
 from picoverl.models import weight_files
 from picoverl.models.source import ModelSource, reading
 from picoverl.models.weight_files import Weights
+from picoverl.redaction import redact
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -217,7 +218,7 @@ class Adapter:
     def save(self, folder: Path, base: ModelSource, weights: dict[str, Tensor] | None) -> None:
         """Write a folder for `PeftModel.from_pretrained`, with or without weights."""
         config = copy.deepcopy(self.config)
-        config.base_model_name_or_path = base.path
+        config.base_model_name_or_path = redact(base.path)  # it may come from the environment
         config.inference_mode = True
         config.save_pretrained(str(folder))
         if weights:

@@ -348,10 +348,15 @@ class ModelSource:
         Those are parts that a run never loads, such as a vision tower or an `mtp.*` head.
         """
         original = self.original()
-        if original is None:
-            model = self.empty_with_towers()
-            return weight_files.as_stored(_without_tied_copies(weights, model), model)
         model = self.empty(AutoModelForCausalLM)
+        if original is None or original.fingerprint() != self.fingerprint():
+            whole = self.empty_with_towers()
+            if whole.num_parameters() > model.num_parameters():
+                raise ConfigError(
+                    f"{self.key}: {self.path} no longer holds the model that the run began with, "
+                    "whose towers the export needs. Put it back, and run the same command again."
+                )
+            return weight_files.as_stored(_without_tied_copies(weights, whole), whole)
         return weight_files.replace_stored(
             stored=weight_files.stored_at(self.path),
             stored_model=original.empty(AutoModelForCausalLM),

@@ -77,10 +77,25 @@ def test_a_lora_run_resumes_and_exports_from_a_checkpoint_of_the_adapter_alone(t
         harness.assert_same_tensors(
             load_file(tmp_path / "out" / file), load_file(folder / "hf" / file)
         )
-    with pytest.raises(ConfigError, match="--base: cannot load"):
+    with pytest.raises(ConfigError, match="--base: /absent does not hold"):
         export(folder / "global_step_3", tmp_path / "other", base="/absent")
     with pytest.raises(ConfigError, match="model.lora_adapter_path was"):
         toy.train(changes, "model.lora_adapter_path=null", folder=folder)
+
+
+def test_an_exported_adapter_follows_its_base_and_is_refused_on_other_weights(toy, tmp_path):
+    base = tiny.save(tmp_path / "base")
+    run = toy.train(f"model.path={base} model.lora_rank=2 trainer.total_training_steps=1")
+    adapter = f"model.lora_adapter_path={run.folder}/hf/adapter"
+    moved = toy.prepare(adapter).policy  # the same weights, at another path
+    assert moved.adapter_fingerprint() not in (None, toy.prepare().policy.fingerprint())
+
+    tiny.save(base, tiny.model(seed=3))
+    for path in (base, run.folder / "hf"):  # the second has the adapter merged in already
+        with pytest.raises(ConfigError, match="lora_adapter_path: .* trained on other weights"):
+            toy.prepare(f"{adapter} model.path={path}")
+    (run.folder / "hf/adapter/base_fingerprint.txt").unlink()
+    toy.prepare(f"{adapter} model.path={base}")
 
 
 @pytest.mark.filterwarnings("ignore:.*missing adapter keys")  # those of the tower
