@@ -48,6 +48,12 @@ class Group:
             result.append(versions.int().repeat_interleave(counts))
         return result
 
+    def rename(self, origin: str) -> None:
+        """Give the prompt another origin, as its file may have moved since it was saved."""
+        self.prompt = replace(self.prompt, origin=origin)
+        for sample in self.samples:
+            sample.dialogue.prompt = replace(sample.dialogue.prompt, origin=origin)
+
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"samples": [sample.state_dict() for sample in self.samples]}
 
@@ -64,6 +70,18 @@ class Backlog:
     max_age: int | None  # the most steps from a group's launch to its training, counting both
     waits: bool  # whether a step waits for a group of that age. If not, older ones are dropped
     groups: list[Group] = field(default_factory=list)  # oldest first
+    # The sizes of the short batches of prompts that have been drawn and not yet taken, by number.
+    short_batches: dict[int, int] = field(default_factory=dict)
+    number: int = 0  # of the batch to take next
+
+    @property
+    def size_to_take(self) -> int:
+        """Return the number of groups in the next batch. A run's last one may be short."""
+        return self.short_batches.get(self.number, self.batch_size)
+
+    def places_used(self) -> int:
+        """Return the number of groups, with a short batch counted as a full one."""
+        return len(self.groups) + sum(self.batch_size - n for n in self.short_batches.values())
 
     def is_expired(self, group: Group, step: int) -> bool:
         if self.max_age is None or self.waits:
@@ -93,7 +111,15 @@ class Backlog:
                 break
             else:
                 last_epoch = group.epoch
-        return chosen[: self.batch_size]
+        return chosen[: self.size_to_take]
+
+    def take(self, step: int) -> list[Group]:
+        """Remove and return the next batch of groups, which must be ready."""
+        groups = self.ready(step, self.unfinished())
+        self.remove(groups)
+        self.short_batches.pop(self.number, None)
+        self.number += 1
+        return groups
 
     def _count_due(self, step: int) -> int:
         """Return how many of the oldest groups this step must take, so that none gets too old."""
@@ -131,7 +157,7 @@ class Backlog:
         with engine.awake(weights):
             while is_running.any():
                 unfinished = set(serials[is_running].tolist())
-                if len(self.ready(step, unfinished)) == self.batch_size:
+                if len(self.ready(step, unfinished)) == self.size_to_take:
                     break
                 rows = [row for row in local_rows if is_running[row]]
                 rows = rows[: engine.config.rollout.max_num_seqs]

@@ -11,10 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data import Batch, Prompt
 from picoverl import distributed
+from picoverl.errors import notice
+from picoverl.extensions import saved_samples
 from picoverl.extensions.asynchronous.backlog import Backlog, Group
 from picoverl.extensions.asynchronous.settings import warmup_batches
 from picoverl.extensions.multi_turn import turn_loop
 from picoverl.metrics.timing import timed
+from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.folder import RunFolder
 from rollout import Sampling
 from train_ppo import Setup, Trainer
@@ -42,6 +45,8 @@ class AsyncTrainer(Trainer):
         self.waiting_prompts: list[tuple[int, int, Prompt]] = []
         self.next_batch_number: int | None = None  # None until the first asynchronous step
         self.dropped_staleness: list[int] = []  # for each group that this step has dropped
+        self.conditions = saved_samples.conditions(setup)
+        self.saved_conditions: dict[str, str] = {}  # those of a checkpoint's samples
         self.stateful["schedule"] = self
 
     @property
@@ -64,15 +69,15 @@ class AsyncTrainer(Trainer):
         self.dropped_staleness += [step - group.sent_at for group in expired]
         self.backlog.remove(expired)
 
+        self.backlog.number = number
         with timed("data"):
-            while len(self.backlog.groups) < self.groups_in_flight:
+            while self.backlog.places_used() < self.groups_in_flight:
                 self.launch_group()
         with timed("gen"):
-            if len(self.backlog.ready(step, self.backlog.unfinished())) < self.backlog.batch_size:
+            if len(self.backlog.ready(step, self.backlog.unfinished())) < self.backlog.size_to_take:
                 self.advance_backlog()
-            groups = self.backlog.ready(step, self.backlog.unfinished())
-            self.backlog.remove(groups)
-            batch = self.as_batch(groups)
+            batch = self.as_batch(self.backlog.take(step))
+        self.prompts.epochs.in_flight = [prompt.position for prompt in self.prompts_in_flight()]
         batch = self.setup.scorer.score(batch, training=True, step=self.progress.step)
         return self.after_scoring(batch, number)
 
@@ -86,22 +91,33 @@ class AsyncTrainer(Trainer):
         """Add the next prompt to the backlog, with the seeds that a synchronous run would use."""
         if not self.waiting_prompts:
             number = self.next_batch_number or 0
-            for slot, prompt in enumerate(self.prompts.batch(number)):
-                self.waiting_prompts.append((number, slot, prompt))
+            prompts = self.prompts.batch(number)
+            self.waiting_prompts = [(number, slot, prompt) for slot, prompt in enumerate(prompts)]
+            if self.backlog.waits and len(prompts) < self.backlog.batch_size:
+                self.backlog.short_batches[number] = len(prompts)
             self.next_batch_number = number + 1
         number, slot, prompt = self.waiting_prompts.pop(0)
 
+        position = None if self.config.data.sampler.path else prompt.position
+        epoch = self.prompts.epochs.epoch_of(number, position)
         seed = distributed.derive_seed(self.config.trainer.seed, "train", number)
-        max_tokens = self.config.data.max_response_length
-        epoch = number // self.prompts.batches_per_epoch
+        self.backlog.groups.append(self.new_group(prompt, epoch, seed, slot))
+
+    def new_group(self, prompt: Prompt, epoch: int, seed: int, slot: int) -> Group:
         group = Group(self.groups_launched, epoch, self.current_step, prompt, samples=[], marks=[])
+        self.groups_launched += 1
+        max_tokens = self.config.data.max_response_length
         for index in range(self.sampling.n):
             sample = turn_loop.Conversation.start(prompt, seed, slot, index, max_tokens)
             sample.dialogue.key = f"{group.serial}-{index}"  # the same on all ranks
             group.samples.append(sample)
             group.marks.append([])
-        self.backlog.groups.append(group)
-        self.groups_launched += 1
+        return group
+
+    def prompts_in_flight(self) -> list[Prompt]:
+        """Return the prompts that have been drawn and not yet trained on, oldest first."""
+        launched = [group.prompt for group in self.backlog.groups]
+        return launched + [prompt for _, _, prompt in self.waiting_prompts]
 
     def as_batch(self, groups: list[Group]) -> Batch:
         prompts, samples, token_versions = [], [], []
@@ -135,6 +151,41 @@ class AsyncTrainer(Trainer):
             metrics[f"{METRIC_PREFIX}/{name}/min"] = values.min()
         return metrics
 
+    # Checkpoints
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Resume, and keep only those samples in flight that this run could have drawn."""
+        super().resume(checkpoint)
+        epochs, saved = self.prompts.epochs, self.saved_conditions
+        if not saved:  # an earlier release recorded none, and only its prompts show other data
+            saved = saved_samples.conditions(self.setup, checkpoint.settings)
+            if not saved_samples.has_rows(self.prompts, self.prompts_in_flight()):
+                epochs.start_anew(self.progress.batches_drawn)
+
+        if epochs.in_flight:
+            self.renew_in_flight(saved_samples.changes(saved, self.conditions))
+        else:  # the rows or the batch size have changed, and any prompts still due are dealt again
+            self.backlog.groups, self.backlog.short_batches, self.waiting_prompts = [], {}, []
+            self.next_batch_number = epochs.place.batch
+
+    def renew_in_flight(self, changes: list[str]) -> None:
+        """Read the prompts in flight again, and restart their groups if anything has changed."""
+        for index, (number, slot, prompt) in enumerate(self.waiting_prompts):
+            self.waiting_prompts[index] = (number, slot, *self.prompts.take([prompt.position]))
+
+        groups = self.backlog.groups
+        prompts = self.prompts.take([group.prompt.position for group in groups])
+        if not all(saved_samples.own_prompt(self.setup, group.prompt) for group in groups):
+            changes = [*changes, "their prompts"]
+        if groups and changes:
+            notice(f"{len(groups)} groups in flight start again. Changed: {', '.join(changes)}.")
+        for index, prompt in enumerate(prompts):
+            if changes:
+                seed = distributed.derive_seed(self.config.trainer.seed, "again", self.current_step)
+                groups[index] = self.new_group(prompt, groups[index].epoch, seed, slot=index)
+            else:
+                groups[index].rename(prompt.origin)
+
     def state_dict(self) -> dict[str, Any]:
         """Return what is in flight. The keys belong to the checkpoint format."""
         return {
@@ -142,6 +193,9 @@ class AsyncTrainer(Trainer):
             "unsent": self.waiting_prompts,
             "next_number": self.next_batch_number,
             "sent": self.groups_launched,
+            "short_batches": self.backlog.short_batches,
+            "number": self.backlog.number,
+            "conditions": self.conditions,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -150,3 +204,6 @@ class AsyncTrainer(Trainer):
         self.waiting_prompts = state.get("unsent", [])
         self.next_batch_number = state.get("next_number")
         self.groups_launched = state.get("sent", 0)
+        self.backlog.short_batches = state.get("short_batches", {})
+        self.backlog.number = state.get("number", 0)
+        self.saved_conditions = state.get("conditions", {})

@@ -6,7 +6,6 @@ training ranks before they have saved. The training ranks then report the failur
 """
 
 import json
-import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -179,7 +178,7 @@ def _watch_trainer(bridge: Bridge, is_done: threading.Event) -> None:
         while not bridge.has_flag(TRAINER_FAILED):
             if is_done.wait(0.5):
                 return
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    interrupt.stop_this_rank()
 
 
 def _record_failure(bridge: Bridge, error: BaseException) -> None:

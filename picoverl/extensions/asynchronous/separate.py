@@ -17,6 +17,7 @@ from picoverl.extensions.asynchronous.colocated import AsyncTrainer
 from picoverl.extensions.asynchronous.generators import AdvanceJob, RemoteEngine
 from picoverl.metrics.timing import timed
 from picoverl.models.shards import local
+from picoverl.run.checkpoints import Checkpoint
 from picoverl.run.folder import RunFolder
 from rollout import Engine, Sampling
 from train_ppo import Setup
@@ -93,6 +94,11 @@ class SeparateAsyncTrainer(AsyncTrainer):
             self.remote.close()
 
     # Checkpoints
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        super().resume(checkpoint)
+        if not any(group.sent_at < self.current_step for group in self.backlog.groups):
+            self.ahead = None  # its groups have been dropped, or start again
 
     def live_weights(self) -> dict[str, Tensor]:
         """Return the actor's sharded weights, under the names of their lagging copies."""
