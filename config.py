@@ -1480,6 +1480,10 @@ def _extension_problems(config: Config, plan: Plan, ranks: int) -> Iterator[str]
         from picoverl.extensions import distillation
 
         yield from distillation.problems(config)
+    if config.trainer.metric_for_best_model:
+        from picoverl.extensions import best_model
+
+        yield from best_model.problems(config)
     if config.reward.sandbox_fusion.url:
         from picoverl.extensions import sandbox
 

@@ -115,7 +115,8 @@ class Trainer:
             routing_replay.attach(self.actor, self.engine, config.router_replay_mode)
 
         # Each checkpoint holds the `state_dict()` of these objects, besides the tensors of `state`.
-        self.stateful: dict[str, Stateful] = {"actor": self.actor, "outage": self.log.outage}
+        self.stateful: dict[str, Stateful] = {"actor": self.actor}
+        self.stateful["outage"] = self.log.outage
         if self.critic:
             self.stateful["critic"] = self.critic
         if setup.prompts:

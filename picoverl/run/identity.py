@@ -119,9 +119,6 @@ class Identity:
         return differences
 
 
-flat_settings = secrets.safe_settings
-
-
 def _name_of_input(key: str, value: Any) -> str:
     if value is None:
         return "the tokenizer"  # only its setting may be null: it then comes with the model
