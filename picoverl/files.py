@@ -47,17 +47,6 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         partial(path).replace(path)
 
 
-def write_once(path: Path, content: bytes) -> None:
-    """Write a cache's file unless it exists. Several processes may do so at the same time."""
-    if path.exists():
-        return
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = partial(path).with_suffix(f".{os.getpid()}")
-        draft.write_bytes(content)
-        draft.replace(path)
-
-
 def publish(folder: Path, keep_old_as: Path | None = None) -> None:
     """Move the finished `partial(folder)` into place. An old `folder` is deleted or renamed."""
     draft = partial(folder)

@@ -11,6 +11,9 @@ from urllib.parse import quote, unquote
 SHORTEST = 6  # a shorter value turns up by chance, and hiding it would garble the text
 UNMISTAKABLE = 16  # a value this long is hidden even in the middle of a word
 
+# A word or a number also occurs in texts that do not quote it.
+COMMONPLACE = re.compile(r".{0,7}|[A-Za-z]{0,12}|[-+\d.eE]+")
+
 _stand_ins: dict[str, str] = {}  # by the text that each replaces
 
 
@@ -22,20 +25,25 @@ def register(value: str, stand_in: str) -> None:
     spellings += [line for line in value.splitlines() if len(line) >= UNMISTAKABLE]
     for spelling in spellings:
         if len(spelling) >= SHORTEST:
-            _stand_ins[spelling] = stand_in
+            _stand_ins.setdefault(spelling, stand_in)
 
 
-def redact(value: Any) -> Any:
-    """Return a text, or nested lists and dicts of them, with a stand-in for each secret."""
+def redact(value: Any, is_data: bool = False) -> Any:
+    """Return a text, or nested lists and dicts of them, with a stand-in for each secret.
+
+    In a prompt or a response, which `is_data`, a secret that is a mere word or number stays.
+    """
     if not _stand_ins:
         return value
     if isinstance(value, dict):
-        return {redact(key): redact(item) for key, item in value.items()}
+        return {redact(key, is_data): redact(item, is_data) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(redact, value))
+        return [redact(item, is_data) for item in value]
     if not isinstance(value, str):
         return value
     found = sorted((text for text in list(_stand_ins) if text in value), key=len, reverse=True)
+    if is_data:
+        found = [text for text in found if not COMMONPLACE.fullmatch(text)]
     if not found:
         return value
     return re.sub("|".join(map(_pattern, found)), lambda match: _stand_ins[match[0]], value)

@@ -243,7 +243,7 @@ class Loggers:
     def log(self, step: int, metrics: dict[str, float], samples: list[Record]) -> None:
         for name, logger in list(self.active.items()):
             with self._dropped_on_failure(name):
-                logger.log(step, metrics, redact(samples))
+                logger.log(step, metrics, redact(samples, is_data=True))
 
     def close(self) -> None:
         for name, logger in list(self.active.items()):

@@ -171,6 +171,8 @@ def _parse_argument(
     flag_key = _flag_key(words[0])
     if flag_key:
         override, texts = Override("", flag_key, None, where), words[1:]
+    elif not OVERRIDE.fullmatch(where):
+        raise ConfigError(f"Cannot read the argument {secrets.shorten(where)!r}. Write key=value.")
     else:
         override, texts = Override.parse(where), where.split("=", 1)[1:]
         if not texts:  # as in ~key

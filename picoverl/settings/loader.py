@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -105,13 +105,11 @@ class Loader:
             )
         problems.raise_if_any()
         resolved = resolve(tree)
-        secrets.register(escape(resolved))
         interpolations = secrets.interpolations_to_keep(tree)
+        secrets.register(escape(resolved))
         parsed = self.parse(resolved, history, is_resolved=True)
         references = secrets.references(interpolations, parsed)
-        config = schema.build(self.root, parsed)
-        object.__setattr__(config, "references", references)
-        return config
+        return replace(schema.build(self.root, parsed), references=references)
 
     def read_arguments(
         self, argv: Sequence[str], settings: Mapping[str, Any]

@@ -29,8 +29,6 @@ WITHHELD = "${secret:withheld}"  # the loader asks for a setting that holds this
 _INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\$\{oc\.env:([^{}]*)\}")
 _DEFAULT = re.compile(r"\$\{oc\.env:[^,{}]*, *(?!null\})([^{}]+)\}")
-# Such a value, if nothing marks it as a secret, also occurs in texts that do not quote it.
-_COMMONPLACE = re.compile(r".{0,7}|[A-Za-z]{0,12}|[-+\d.eE]+")
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def interpolations_to_keep(tree: dict[str, Any]) -> dict[Keys, str]:
             value = os.environ.get(name, "")
             is_marked = is_secret(keys, value) or is_secret((name,), value) or spans_in_text(text)
             register(value)  # it may be a URL, whose password a library quotes alone
-            if is_marked or not _COMMONPLACE.fullmatch(value):
+            if is_marked or not redaction.COMMONPLACE.fullmatch(value):
                 redaction.register(value, f"${{oc.env:{name}}}")
     return kept
 
@@ -105,9 +103,7 @@ def withheld_keys(tree: dict[str, Any]) -> Iterator[str]:
 
 def safe_tree(config: Config) -> dict[str, Any]:
     """Return the settings as a tree that can be shown, and that loads back as this config."""
-    tree: dict[str, Any] = withhold(
-        _with_references(schema.to_tree(config), (), getattr(config, "references", {}))
-    )
+    tree: dict[str, Any] = withhold(_with_references(schema.to_tree(config), (), config.references))
     return tree
 
 
