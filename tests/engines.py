@@ -6,8 +6,8 @@ import tiny
 VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
     rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
 
-STOP_STRINGS = ["a", "z1", "q", "7", "x:", "o", "4"]
-WITH_STOP_STRINGS = "rollout.stop=[a,z1,q,'7','x:',o,'4']"
+STOP_STRINGS = ["a", "z1", "q", "7", "x:", "o", "4", "\n"]
+WITH_STOP_STRINGS = r"rollout.stop=[a,z1,q,'7','x:',o,'4','\n']"
 
 
 def assert_ends_at_stop_strings(stopped, free):

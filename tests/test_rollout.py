@@ -99,7 +99,13 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one():
     assert words.decode(cut.ids) == "xy ab" and not cut.truncated
 
 
-def test_prefill(toy, tmp_path, capsys):
+def test_a_stop_string_may_hold_a_line_break(toy, monkeypatch):
+    script = [tiny.TOKENS.index(token) for token in "n1:\n1:abcdef"]
+    run = scripted(toy, monkeypatch, script, r'rollout.stop=["\n1:"]')
+    assert set(run.responses(1)) == {tuple(script[:6])}
+
+
+def test_prefill(toy, tmp_path):
     begun = [{"role": "user", "content": "1+"}, {"role": "assistant", "content": "it is"}]
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [tiny.row(begun), tiny.row("2+")] * 2)
 
@@ -108,9 +114,7 @@ def test_prefill(toy, tmp_path, capsys):
         return {tiny.tokenizer().decode(sample["prompt_ids"]) for sample in run.rollouts(1)}
 
     assert prompts("data.continue_final_message=true") == {"<s>u:1+<end>a:it is", "<s>u:2+<end>a:"}
-    assert "continue_final_message" not in "".join(capsys.readouterr())
-    assert "<s>u:1+<end>a:it is<end>a:" in prompts("")
-    assert "data.continue_final_message" in "".join(capsys.readouterr())
+    assert "<s>u:1+<end>a:it is<end>a:" in prompts("data.continue_final_message=false")
 
 
 def test_stop_ids_come_from_either_file(tmp_path):

@@ -169,9 +169,9 @@ def test_a_check_only_reads(toy):
 
 @pytest.mark.parametrize("stop_at", [2, 256, 257, 600])
 def test_a_server_generates_little_after_a_stop_string(toy, stop_at):
-    """The string is "xy", so at 257 it spans two pieces."""
+    """The string has two tokens, so at 257 it spans two pieces."""
     script = [tiny.TOKENS.index("z")] * 4096
-    script[stop_at - 2 : stop_at] = [tiny.TOKENS.index("x"), tiny.TOKENS.index("y")]
+    script[stop_at - 2 : stop_at] = [tiny.TOKENS.index("\n"), tiny.TOKENS.index("1")]
     prompt, asked = torch.tensor([7, 8]), []
 
     def scripted(path, body):
@@ -184,7 +184,7 @@ def test_a_server_generates_little_after_a_stop_string(toy, stop_at):
         return 200, {"meta_info": info}
 
     with sglang(scripted) as settings:
-        setup = toy.prepare(settings, "rollout.stop=[xy]")
+        setup = toy.prepare(settings, r'rollout.stop=["\n1"]')
         engine = servers.ServerEngine(setup.config, setup.policy, None)
         (response,) = engine.complete([servers.Request(prompt, 4096, 0)], servers.Sampling())
         engine.sleep()
