@@ -10,6 +10,7 @@ NUMBER = r"[-−]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)
 MAX_LINE_LENGTH = 1000  # a longer line is not read as one expression
 # "Answer:", or in a sentence "the answer is".
 _LABEL = re.compile(r"\banswer(?:[*_ ]*[:：]|(?P<in_sentence> is\b:?))", re.IGNORECASE)
+_E_NOTATION = re.compile(r"(?<![\w.^])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w|\.\d)")  # as 3e-7
 _MARKUP = re.compile(r"\*\*|__|(?<!\\)\$|(?<!\\)\\[()\[\]]")  # bold type, and maths delimiters
 _WORDS_AROUND = re.compile(r"^(?:[A-Za-z]{2,}\s+)+(?=[^a-z=+*/^]|[a-z]\b)|(?:\s+[A-Za-z]{3,})+$")
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{4,}")  # but not a LaTeX command or its argument
@@ -65,13 +66,10 @@ def _leading_expression(text: str) -> str:
 
 def are_equal(truth: Any, answer: Any) -> bool:
     """Return whether a `final_answer` is equivalent to the ground truth."""
-    from math_verify import verify
+    from picoverl.scoring import precision
 
-    text = str(truth)
-    if isinstance(truth, float):  # Python writes 1e-05, which LaTeX reads as a product with e
-        text = f"{Decimal(text):f}"
-    expected = _parse_expression(_MARKUP.sub("", text).strip())
-    return bool(verify(expected, answer, timeout_seconds=None))
+    expected = _parse_expression(_MARKUP.sub("", str(truth)).strip())
+    return precision.verify(expected, answer)
 
 
 def _parse_expression(expression: str) -> Any:
@@ -84,4 +82,8 @@ def _parse(text: str) -> Any:
 
     # Its own time limits would turn a slow check into a wrong answer, so they are off.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    return parse(text, parsing_timeout=None)
+    in_decimals = _E_NOTATION.sub(lambda number: f"{Decimal(number[0]):f}", text)
+    readings = parse(in_decimals, parsing_timeout=None)
+    if in_decimals != text and r"\boxed" in text:  # in LaTeX, 2e-1 may also be twice e, less 1
+        readings = readings + parse(text, parsing_timeout=None)
+    return readings
