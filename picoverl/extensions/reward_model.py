@@ -1,10 +1,11 @@
 """Scores with a frozen, sharded sequence classifier.
 
-It reads text through its own tokenizer, so its vocabulary need not be the policy's.
+It reads text through its own tokenizer, so its vocabulary need not be the policy's. It is shown
+every message of a sample, or else that sample has an error and no score.
 """
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,23 @@ from torch.nn.utils.rnn import pad_sequence
 import rewards
 import workers
 from config import Config
-from data import Batch
+from data import Batch, Prompts
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError
 from picoverl.models.source import ModelSource
+from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
-from picoverl.scoring.results import Result, Sample
+from picoverl.prompts.tokens import Messages
+from picoverl.runner.calls import Outcome
+from picoverl.scoring.results import Sample
+from picoverl.user_code import as_text
 
 KEY = "reward.reward_model"
+PROMPTS_CHECKED = 256  # the longest; any other that does not fit fails when it is scored
+_TOO_LONG_FIX = (
+    "Lower data.max_response_length or data.max_prompt_length, or set "
+    f"{KEY}.truncation=left to cut off the start of such a sample."
+)
 
 
 class RewardModel:
@@ -42,51 +52,94 @@ class RewardModel:
                 raise ConfigError(f"{KEY}.label must be one of the model's: {', '.join(labels)}.")
             self.label = labels[cfg.label]
 
+        positions = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
+        self.context = min(positions, self.source.tokenizer.model_max_length)
+
     def load(self) -> None:
         self.model = self.source.empty(self.source.auto_class).requires_grad_(False)
         workers.store_frozen_as(self.model, distributed.dtype_of(self.config.model.dtype))
         weights = self.source.weights(self.source.auto_class)
         self.offload = workers.shard(self.model, weights, self.config, self.cfg.fsdp_config)
 
-    def add_to(self, results: Sequence[Result], batch: Batch, reader: Reader) -> None:
-        """Add the model's weighted score to each row's result. All ranks must call it together."""
+    def check(self, prompts: Prompts) -> None:
+        """Refuse a template that loses text, and limits that allow a sample over the context."""
+        longest_first = prompts.cache.lengths[prompts.rows].argsort()[::-1]
+        response_length = self.config.data.max_response_length
+        for prompt in prompts.take(longest_first[:PROMPTS_CHECKED].tolist()):
+            try:
+                ids = self._ids(prompt.messages, [{"role": "assistant", "content": ""}])
+            except ValueError as error:
+                raise ConfigError(f"{prompt.origin}: {error}") from None
+            if len(ids) + response_length > self.context and self.cfg.truncation == "error":
+                raise ConfigError(
+                    f"{prompt.origin}: its {len(ids)} tokens and a response of {response_length} "
+                    f"are over the reward model's context of {self.context}. {_TOO_LONG_FIX}"
+                )
+
+    def outcomes(self, batch: Batch, reader: Reader) -> list[Outcome]:
+        """Return each row's parts of a score, or its error. All ranks must call it together."""
         samples = rewards.samples_of(batch, distributed.share(len(batch)), reader)
-        encoded = [self._encode(sample) for sample in samples]
+        outcomes: dict[int, Outcome] = {}
+        encoded: dict[int, tuple[Tensor, bool]] = {}
+        for index, sample in enumerate(samples):
+            try:
+                encoded[index] = self._encode(sample)
+            except ValueError as error:
+                outcomes[index] = Outcome(error=RuntimeError(str(error)))
+
         largest_share = math.ceil(len(batch) / distributed.size())
-        scores = self._scores([ids for ids, _ in encoded], largest_share)
+        scores = self._scores([ids for ids, _ in encoded.values()], largest_share)
+        for (index, (_, is_cut)), score in zip(encoded.items(), scores, strict=True):
+            if math.isfinite(score):
+                parts = {"reward_model": score, "reward_model_truncated": float(is_cut)}
+                outcomes[index] = Outcome(parts)
+            else:
+                message = f"{KEY}: the model gave {score}. Check its weights, and model.dtype."
+                outcomes[index] = Outcome(error=RuntimeError(message))
+        return distributed.gather_lists([outcomes[index] for index in range(len(samples))])
 
-        local_parts = []
-        for score, (_, is_cut) in zip(scores, encoded, strict=True):
-            local_parts.append({"reward_model": score, "reward_model_truncated": float(is_cut)})
-        for result, parts in zip(results, distributed.gather_lists(local_parts), strict=True):
-            result.parts |= parts
-            result.parts["score"] += self.cfg.weight * parts["reward_model"]
-
-    def _text(self, sample: Sample) -> str:
-        """Return the prompt and the response, in the model's chat template if it has one."""
-        prompt, turns = sample.prompt, sample.turns
-        tokenizer = self.source.tokenizer
-        if not tokenizer.chat_template:
-            contents = [message.get("content", "") for message in prompt]
-            return "\n\n".join(contents) + sample.solution_str
-        if self.config.data.continue_final_message and prompt[-1]["role"] == "assistant":
-            joined = turns[0] | {"content": prompt[-1]["content"] + turns[0]["content"]}
-            prompt = prompt[:-1]
-            turns = [joined, *turns[1:]]
-        return str(tokenizer.apply_chat_template(prompt + turns, tokenize=False))
+    def add_to(self, results, batch, reader):
+        for result, outcome in zip(results, self.outcomes(batch, reader), strict=True):
+            if outcome.error:
+                raise outcome.error
+            result.parts |= outcome.value
+            if "score" in result.parts:
+                result.parts["score"] += self.cfg.weight * outcome.value["reward_model"]
 
     def _encode(self, sample: Sample) -> tuple[Tensor, bool]:
-        """Return a sample's ids, and whether its start was cut off to fit the model's context."""
-        tokenizer, text = self.source.tokenizer, self._text(sample)
-        options = {"add_special_tokens": not tokenizer.chat_template}  # a template has its own
-        context = getattr(self.source.text_config, "max_position_embeddings", None) or math.inf
-        limit = min(context, tokenizer.model_max_length)
-        ids = tokenizer(text, **options)["input_ids"]
-        if len(ids) <= limit:
+        """Return a sample's ids, and whether its start was cut off. Raise ValueError if unfit."""
+        turns = sample.turns
+        if not self.source.tokenizer.chat_template:  # it reads them as the policy did
+            turns = [{"role": "assistant", "content": sample.solution_str}]
+        ids = self._ids(sample.prompt, turns)
+        if len(ids) <= self.context:
             return torch.tensor(ids), False
-        tokenizer.truncation_side = "left"
-        ids = tokenizer(text, truncation=True, max_length=limit, **options)["input_ids"]
+        if self.cfg.truncation == "error":  # its tokenizer may need more tokens than the policy's
+            raise ValueError(
+                f"The sample has {len(ids)} tokens, which is over the reward model's context of "
+                f"{self.context}. {_TOO_LONG_FIX}"
+            )
+        self.source.tokenizer.truncation_side = "left"
+        ids = self._ids(sample.prompt, turns, truncation=True, max_length=self.context)
         return torch.tensor(ids), True
+
+    def _ids(self, prompt: Messages, turns: Messages, **options: Any) -> list[int]:
+        """Tokenise a prompt and its response, in the model's chat template if it has one."""
+        tokenizer = self.source.tokenizer
+        prompt = list(map(_as_text_message, prompt))
+        is_prefilled = self.config.data.continue_final_message and prompt[-1]["role"] == "assistant"
+        if is_prefilled or not tokenizer.chat_template:  # the response goes on from the prompt
+            joined = prompt[-1] | {"content": prompt[-1]["content"] + turns[0]["content"]}
+            messages = [*prompt[:-1], joined, *turns[1:]]
+        else:
+            messages = prompt + turns
+
+        if tokenizer.chat_template:
+            text = _in_template(messages, tokenizer)
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+        options["add_special_tokens"] = not tokenizer.chat_template  # a template has its own
+        return list(tokenizer(text, **options)["input_ids"])
 
     @torch.no_grad()
     def _scores(self, sequences: list[Tensor], largest_share: int) -> list[float]:
@@ -105,8 +158,6 @@ class RewardModel:
                 else:
                     self._forward([torch.zeros(1, dtype=torch.int64)])
             workers.reshard(self.model)
-        if not all(map(math.isfinite, scores)):
-            raise RuntimeError("The reward model gave a score that is not finite.")
         return scores
 
     def _forward(self, sequences: list[Tensor]) -> list[float]:
@@ -117,4 +168,49 @@ class RewardModel:
         logits: Tensor = self.model(ids.to(device), attention_mask=mask.to(device)).logits.float()
         if self.label is None:
             return logits[:, 0].tolist()
-        return logits.softmax(-1)[:, self.label].tolist()
+        is_finite = logits.isfinite().all(-1)  # a softmax would hide -inf
+        return logits.softmax(-1)[:, self.label].where(is_finite, math.nan).tolist()
+
+
+# Messages as text
+
+
+def _as_text_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Return a message with its parts and tool calls in one string, which any template writes."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part.get("text") or "" for part in content)
+    for call in message.get("tool_calls") or []:
+        content += as_text(call.get("function", call))
+    return {"role": message["role"], "content": content}
+
+
+def _in_template(messages: Messages, tokenizer: Any) -> str:
+    """Render a conversation whole. If the template knows too few roles, use only two."""
+    options = {"add_generation_prompt": False}
+    problem = ""
+    for conversation in (messages, _with_two_roles(messages)):
+        marked = []
+        for index, message in enumerate(conversation):
+            marked.append(message | {"content": f"(message {index})"})
+        try:
+            text = tokens.render(marked, tokenizer, options)
+            lost = [message["role"] for message in marked if message["content"] not in text]
+            if not lost:
+                return tokens.render(conversation, tokenizer, options)
+            problem = f"its chat template leaves out a message with the role {lost[0]}"
+        except ValueError as error:
+            problem = str(error)
+    raise ValueError(f"{KEY}.model_path: {problem}. Fix that template, or use another model.")
+
+
+def _with_two_roles(messages: Messages) -> Messages:
+    """Make all that the assistant has not said the user's, and join neighbours with one role."""
+    joined: Messages = []
+    for message in messages:
+        role = "assistant" if message["role"] == "assistant" else "user"
+        if joined and joined[-1]["role"] == role:
+            joined[-1]["content"] += "\n\n" + message["content"]
+        else:
+            joined.append({"role": role, "content": message["content"]})
+    return joined
