@@ -6,7 +6,7 @@ https://github.com/bytedance/SandboxFusion
 import json
 import re
 from collections.abc import Iterator, Sequence
-from concurrent import futures
+from concurrent.futures import Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 KEY = "reward.sandbox_fusion.url"
 MAX_CASES = 10  # as in verl
+RunKey = tuple[str, str]  # a program, and its test case as text
 
 # These two surround a program whose cases call a function. Solutions in these data sets take the
 # standard library's names for granted.
@@ -102,6 +103,8 @@ class Sandbox:
     def __init__(self, cfg: "SandboxConfig", timeout: float) -> None:
         self.cfg = cfg
         self.timeout = timeout
+        # The runs that the service did finish for samples that failed, which a retry reuses.
+        self.finished: dict[RunKey, Future[bool]] = {}
 
     def check(self, truth: Any) -> None:
         """Raise ValueError for a ground truth that holds no test cases."""
@@ -116,23 +119,30 @@ class Sandbox:
         """Yield each sample's index and outcome. Its score is the share of cases that it passes."""
         with closing(Executor(self.cfg.max_concurrent)) as threads:
             runs_by_sample = [self._start(sample, threads) for sample in samples]
+            self.finished = {}
             for index, runs in enumerate(runs_by_sample):
-                futures.wait(runs)
-                try:
-                    score = sum(run.result() for run in runs) / max(1, len(runs))
-                except Exception as error:
-                    yield index, Outcome(error=RuntimeError(f"{KEY}: {error}"))
+                errors = [error for _, run in runs if (error := run.exception())]
+                if errors:
+                    self.finished |= {key: run for key, run in runs if not run.exception()}
+                    timed_out = all(isinstance(error, TimeoutError) for error in errors)
+                    error = RuntimeError(f"{KEY}: {errors[0]}")
+                    yield index, Outcome(error=error, timed_out=timed_out)
                     continue
+                score = sum(run.result() for _, run in runs) / max(1, len(runs))
                 parts = {"score": score, "acc": float(score == 1), "unparsable": float(not runs)}
                 yield index, Outcome([Result(parts)])
 
-    def _start(self, sample: Sample, threads: Executor) -> list[futures.Future[bool]]:
+    def _start(self, sample: Sample, threads: Executor) -> list[tuple[RunKey, Future[bool]]]:
         """Start a run for each test case, or none if the response has no program."""
         program = program_in(sample.answer)
         if not program:
             return []
-        cases = cases_in(sample.ground_truth)
-        return [threads.submit(self._passes, program, case) for case in cases]
+        runs = []
+        for case in cases_in(sample.ground_truth):
+            key = (program, repr(case))
+            run = self.finished.get(key) or threads.submit(self._passes, program, case)
+            runs.append((key, run))
+        return runs
 
     def _passes(self, program: str, case: Case) -> bool:
         code = f"{program}\n\n{case.assertion}"

@@ -4,9 +4,12 @@ Users' tools and scorers may call it. picoverl/extensions/sandbox.py scores prog
 """
 
 import json
+import time
+from contextlib import closing
 from typing import Any
 
 from picoverl.http_client import request_json
+from picoverl.runner.threads import Executor
 
 SECONDS_TO_RUN = 10
 
@@ -16,19 +19,23 @@ def run_code(
 ) -> dict[str, Any]:
     """Run Python in the service, and return its `status`, `return_code`, `stdout` and `stderr`.
 
-    A program that fails or runs out of time is a result. A service that fails raises an exception.
+    A program that fails or runs out of time is a result. A service that fails raises an exception,
+    which is a TimeoutError if it does not answer.
     """
+    # The service must have time to report a program that never ends.
+    seconds_to_run = min(SECONDS_TO_RUN, timeout)
+    timeout = max(timeout, seconds_to_run + 1)
     body: dict[str, Any] = {
         "code": code,
         "stdin": stdin,
         "language": "python",
         "memory_limit_MB": memory_mb,
         "compile_timeout": SECONDS_TO_RUN,
-        "run_timeout": SECONDS_TO_RUN,
+        "run_timeout": seconds_to_run,
         "files": {},
         "fetch_files": [],
     }
-    reply = request_json(url, body, timeout) or {}
+    reply = _request(url, body, timeout) or {}
     run = dict(reply.get("run_result") or {})
     has_finished = run.get("status") == "Finished"
     if reply.get("status") == "Success" and has_finished:
@@ -38,3 +45,15 @@ def run_code(
         if has_crashed or run.get("status") == "TimeLimitExceeded":
             return run
     raise RuntimeError(f"The sandbox did not run the program: {json.dumps(reply)[:300]}")
+
+
+def _request(url: str, body: dict[str, Any], timeout: float) -> Any:
+    deadline = time.monotonic() + timeout
+    # The client's limit is for each read, so it would wait for ever on a reply that trickles.
+    with closing(Executor(1)) as thread:
+        try:
+            return thread.submit(request_json, url, body, timeout).result(timeout + 1)
+        except OSError:
+            if time.monotonic() < deadline:
+                raise
+    raise TimeoutError(f"The sandbox gave no answer within {timeout:g} s.")

@@ -63,6 +63,36 @@ def test_a_failing_sandbox_is_never_a_wrong_answer(toy, reply):
     assert in_sandbox(toy, texts, cases, fails_once) == [1]
 
 
+def test_a_retry_runs_only_the_cases_that_got_no_answer(toy):
+    asked = []
+
+    def answer(path, body):
+        asked.append(body["stdin"])
+        if body["stdin"] == "2" and asked.count("2") < 3:
+            return 503, {}
+        return servers.sandbox_fusion(path, body)
+
+    cases = {"inputs": ["1", "2", "3", "4"], "outputs": ["1", "2", "3", "wrong"]}
+    assert in_sandbox(toy, [block("print(input())")], cases, answer) == [0.75]
+    assert sorted(asked) == ["1", "2", "2", "2", "3", "4"]
+
+
+@pytest.mark.slow
+def test_a_silent_sandbox_is_a_time_out_but_an_endless_program_is_wrong(toy):
+    is_over = threading.Event()
+
+    def answer(path, body):
+        is_over.wait(60 if "silence" in body["code"] else body["run_timeout"])
+        return servers.sandbox_fusion(path, body)
+
+    texts, cases = [block("silence"), block("forever")], {"inputs": [""], "outputs": ["1"]}
+    assert in_sandbox(toy, texts, cases, answer, "reward.timeout=1 reward.timeout_score=-5") == [
+        -5,
+        0,
+    ]
+    is_over.set()
+
+
 def test_the_sandboxs_limits(toy):
     meeting, open_calls, seen = threading.Barrier(3, timeout=20), [], set()
 
