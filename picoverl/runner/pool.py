@@ -5,24 +5,28 @@ The usual process pools do not serve: they leave a killed worker's children runn
 for a core as the call's time, and cannot keep a conversation in one worker.
 """
 
+import asyncio
+import inspect
 import pickle
 import re
 import signal
+import threading
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from queue import Queue, SimpleQueue
 from typing import Any
 
 import psutil
 
 from picoverl import processes, user_code
-from picoverl.errors import printable
+from picoverl.errors import ConfigError, printable
 from picoverl.runner.calls import Outcome, Runner
 from picoverl.runner.fork_server import ForkServer
-from picoverl.runner.worker import Caller, Failure, Function, seconds_queued
+from picoverl.runner.worker import Caller, Failure, Function, Report, seconds_queued
 
 MAX_CHUNK = 64  # calls that a worker is sent in one message
 SECONDS_TO_IMPORT = 600
@@ -96,7 +100,10 @@ class Pool(Runner):
         self.idle: list[_Worker] = []
         self.server: ForkServer | None = None
         if size > 0:
-            self.server = ForkServer(function, _libraries_to_preload(list(user_files)))
+            files = list(user_files)
+            for file in user_code.IN_MEMORY.keys() & files:
+                _refuse_threads(vars(user_code.IN_MEMORY[file]).values())
+            self.server = ForkServer(function, _libraries_to_preload(files))
         try:
             self._ensure_workers(range(size))
         except BaseException:
@@ -104,12 +111,23 @@ class Pool(Runner):
             raise
 
     def outcomes(
-        self, arguments: Sequence[Any], timeout: float, keys: Sequence[Hashable] | None = None
+        self,
+        arguments: Sequence[Any],
+        timeout: float,
+        keys: Sequence[Hashable] | None = None,
+        before_send: Callable[[], None] = lambda: None,
+        on_report: Callable[[Any], None] = lambda _: None,
     ) -> Iterator[tuple[int, Outcome]]:
+        """Yield each call's index and outcome as it finishes.
+
+        `before_send` may hold back a message to a ready worker, which with keys is a single call.
+        `on_report` gets what a call passes to `worker.reporter`. Each report restarts its clock.
+        """
         # Arguments are pickled one by one, so that a call which changes its own changes no other.
         if self.size == 0:
             for index, argument in enumerate(arguments):
-                yield index, as_outcome(self.caller.call(pickle.dumps(argument)))
+                before_send()
+                yield index, as_outcome(self.caller.call(pickle.dumps(argument), on_report))
             return
 
         queues = self._queues(len(arguments), keys)
@@ -122,6 +140,7 @@ class Pool(Runner):
                     continue
                 worker = busy[key] = self.workers[key]
                 worker.pending = _take_chunk(queues[key], 1 if keys else self.size)
+                before_send()
                 with suppress(ConnectionError):  # it has died, as reading will show
                     worker.pipe.send([pickle.dumps(arguments[index]) for index in worker.pending])
                 worker.start_clock(timeout)
@@ -130,7 +149,11 @@ class Pool(Runner):
             for key, worker in list(busy.items()):
                 if worker.pipe not in ready and not worker.has_timed_out(timeout):
                     continue
-                yield self._finish_call(key, timeout)
+                outcome = self._read(key, timeout)
+                if isinstance(outcome.value, Report):
+                    on_report(outcome.value.value)
+                    continue
+                yield worker.pending.pop(0), outcome
                 if key not in self.workers:  # it has ended, and a new worker makes its other calls
                     queues[key] += worker.pending
                     del busy[key]
@@ -147,19 +170,18 @@ class Pool(Runner):
             queues.setdefault(key, []).append(index)
         return queues
 
-    def _finish_call(self, key: Hashable, timeout: float) -> tuple[int, Outcome]:
+    def _read(self, key: Hashable, timeout: float) -> Outcome:
         """Read a worker's reply. If there is none, the call has timed out: kill the worker."""
         worker = self.workers[key]
-        index = worker.pending.pop(0)
         if not worker.pipe.poll():
-            self._kill(key)
-            return index, Outcome.of_timeout(timeout)
+            self.kill(key)
+            return Outcome.of_timeout(timeout)
         try:
             result, worker.queued_before = worker.pipe.recv()
         except (EOFError, OSError):
-            return index, Outcome(error=Crash(self._kill(key)))
+            return Outcome(error=Crash(self.kill(key)))
         worker.start_clock(timeout)
-        return index, as_outcome(result)
+        return as_outcome(result)
 
     def _ensure_workers(self, keys: Iterable[Hashable]) -> None:
         """Give each key a worker. New ones import in parallel, before any call's clock starts."""
@@ -183,12 +205,12 @@ class Pool(Runner):
         try:
             failure, worker.queued_before = worker.pipe.recv()
         except (EOFError, OSError):
-            crash = Crash(self._kill(key))
+            crash = Crash(self.kill(key))
             raise CannotStart(f"A worker's imports failed: {crash}") from None
         if failure:
             raise CannotStart(f"A worker's imports failed: {failure.message}")
 
-    def _kill(self, key: Hashable) -> int:
+    def kill(self, key: Hashable) -> int:
         """End a worker with its children, and return its exit status."""
         assert self.server
         worker = self.workers.pop(key)
@@ -235,6 +257,20 @@ def _take_chunk(queue: list[int], workers: int) -> list[int]:
     chunk = queue[:end:workers]
     del queue[:end:workers]
     return chunk
+
+
+def _refuse_threads(objects: Iterable[Any]) -> None:
+    """Raise if a function that was passed as an object talks to a thread, which no fork has."""
+    for function in filter(inspect.isfunction, objects):
+        variables = inspect.getclosurevars(function)
+        for name, value in {**variables.globals, **variables.nonlocals}.items():
+            is_running_loop = isinstance(value, asyncio.AbstractEventLoop) and value.is_running()
+            if is_running_loop or isinstance(value, threading.Thread | Queue | SimpleQueue):
+                raise ConfigError(
+                    f"{function.__name__} uses `{name}` to reach a thread of your program, which a "
+                    "worker process would lack. Name a file that starts the thread on import, or "
+                    "set reward.num_workers=0."
+                )
 
 
 def _libraries_to_preload(files: list[str]) -> list[str] | None:

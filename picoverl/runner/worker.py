@@ -9,11 +9,20 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 Function = Callable[[Any], Any]
+# During a call, this holds a function that sends a value to the pool's `on_report` at once.
+reporter: ContextVar[Callable[[Any], None]] = ContextVar("reporter")
+
+
+class Report(NamedTuple):
+    """A message from a call that is still running."""
+
+    value: Any
 
 
 class Failure(NamedTuple):
@@ -39,14 +48,15 @@ class Caller:
         """Return one event loop for all calls, since they may share open HTTP sessions."""
         return asyncio.new_event_loop()
 
-    def call(self, pickled_argument: bytes) -> Any:
+    def call(self, pickled_argument: bytes, report: Callable[[Any], None]) -> Any:
         """Return the function's result, or a `Failure`."""
+        reporter.set(report)
         try:
             result = self.function(pickle.loads(pickled_argument))
             if inspect.isawaitable(result):
                 return self.loop.run_until_complete(result)
             return result
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             return Failure.of(error)
 
 
@@ -79,4 +89,4 @@ def work(pipe: Connection, function: Function | bytes) -> None:
         reply(None)
         while True:
             for argument in pipe.recv():
-                reply(caller.call(argument))
+                reply(caller.call(argument, lambda value: reply(Report(value))))
