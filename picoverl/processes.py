@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 from picoverl import PARENT
+from picoverl.runner import user_pools
 
 SECONDS_TO_SAVE = 25
 SIGNALS = (  # these ask a run to stop
@@ -54,6 +55,7 @@ def end_tree(pid: int) -> None:
 def end_descendants_at_exit() -> None:
     """Make every process that this one starts end with it, and make it end with its torchrun."""
     _inherited.extend(descendants())
+    user_pools.abandon_at_exit()
     atexit.register(end_descendants)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_watch_torchrun, daemon=True).start()

@@ -1,6 +1,6 @@
 """Loads a function or a class that a setting names, and finds out which arguments it takes."""
 
-import hashlib
+import functools
 import importlib.machinery
 import importlib.util
 import inspect
@@ -12,11 +12,16 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from picoverl.errors import ConfigError, did_you_mean, first_line
+from picoverl.runner import user_pools
 
 # The objects that a Python program has passed in place of files, by their made-up paths.
 IN_MEMORY: dict[str, Any] = {}
+# The files that this run has imported, by path and time. A file that several settings name runs
+# once: a second run would start its pools again, and leave its first functions unpicklable.
+LOADED: dict[tuple[Path, int], ModuleType] = {}
 _STAGE_MODULES = ("config", "data", "rollout", "rewards", "algos", "workers")
 
 
@@ -36,17 +41,19 @@ def load_module(key: str, path: str) -> ModuleType:
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise ConfigError(f"{key}: there is no file {path}. Check the path.")
+    version = (file, file.stat().st_mtime_ns)
+    if version in LOADED:
+        return LOADED[version]
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # it may import the files beside it
 
-    name = _module_name(file)
-    loader = importlib.machinery.SourceFileLoader(name, str(file))
-    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(file))
-    spec.has_location = True
+    spec = _spec(_module_name(file), str(file))
+    assert spec.loader
     module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
+    sys.modules[spec.name] = module
     try:
-        loader.exec_module(module)
+        with user_pools.importing(functools.partial(load_module, key, str(file))):
+            spec.loader.exec_module(module)
     except Exception as error:
         location = path
         for frame in traceback.extract_tb(error.__traceback__):
@@ -56,6 +63,7 @@ def load_module(key: str, path: str) -> ModuleType:
             f"{key}: importing {location} raised {type(error).__name__}: "
             f"{first_line(error)}. Fix that file."
         ) from None
+    LOADED[version] = module
     return module
 
 
@@ -66,7 +74,8 @@ def import_module(key: str, name: str) -> ModuleType:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return importlib.import_module(name)
+        with user_pools.importing(functools.partial(import_module, key, name)):
+            return importlib.import_module(name)
     except Exception as error:
         raise ConfigError(
             f"{key}: importing {name} raised {type(error).__name__}: {first_line(error)}. "
@@ -75,14 +84,35 @@ def import_module(key: str, name: str) -> ModuleType:
 
 
 def _module_name(file: Path) -> str:
-    """Return the file's own name if that is free, so that a process it spawns can import it."""
+    """Return a name by which a process that the file spawns can import it: its own, if free."""
     importlib.invalidate_caches()
     if file.stem.isidentifier() and file.stem not in _STAGE_MODULES:
         with suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(file.stem)
             if spec and spec.origin == str(file):
                 return file.stem
-    return f"picoverl_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    return f"{__name__}.{quote(str(file)).replace('.', '%2E')}"
+
+
+def _spec(name: str, file: str) -> importlib.machinery.ModuleSpec:
+    loader = importlib.machinery.SourceFileLoader(name, file)
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=file)
+    spec.has_location = True
+    return spec
+
+
+class _PathFinder:
+    """Finds the modules that `_module_name` has named by their paths, as if in this package."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        package, _dot, quoted_path = name.rpartition(".")
+        if package != __name__ or not quoted_path.startswith("/"):
+            return None
+        return _spec(name, unquote(quoted_path))
+
+
+__path__: list[str] = []
+sys.meta_path.append(_PathFinder())
 
 
 # A user's function says by its parameters' names which arguments it wants.

@@ -27,6 +27,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from picoverl import processes
+from picoverl.runner import user_pools
 from picoverl.runner.worker import Function, work
 
 SECONDS_TO_EXIT = 2.0  # for workers to run their exit handlers, once the pool is closed
@@ -92,11 +93,12 @@ class ForkServer:
 def _fork(control: socket.socket, function: Function) -> Callable[[], Any]:
     """Start the server as a fork. Return a function that waits for it to exit."""
     parent = os.getpid()
+    pools = user_pools.find()
     pid = os.fork()
     if pid != 0:
         return functools.partial(os.waitpid, pid, 0)
     try:
-        _Server(control, parent).run(function)
+        _Server(control, parent).run(function, pools)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -138,13 +140,18 @@ class _Server:
             signal.signal(number, signal.SIG_IGN)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
-    def run(self, function: Function | bytes) -> None:
-        """Serve, and then clean up. Workers return from here too, and so exit as a script does."""
+    def run(self, function: Function | bytes, pools: Sequence[Any] = ()) -> None:
+        """Serve, and then clean up. Workers return from here too, and so exit as a script does.
+
+        `pools` are the copies that a fork has of its parent's.
+        """
         pipe = self._serve()
         if pipe is None:
             self._end_all()
         else:
             self._become_a_worker()
+            for pool in pools:
+                user_pools.renew(pool)
             work(Connection(pipe.detach()), function)
 
     def _serve(self) -> socket.socket | None:
