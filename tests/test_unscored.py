@@ -11,6 +11,7 @@ import replay
 import scorers
 import tiny
 import torch
+from async_runs import SEPARATE
 from replay import assert_replays
 from safetensors.torch import load_file
 from scoring_helpers import FUNCTION, score, user_file
@@ -232,6 +233,18 @@ def test_a_run_in_which_nothing_is_scored_ends_with_the_error(toy, name):
     assert not (folder / "hf").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", ["", SEPARATE], ids=["sync", "separate_async"])
+def test_two_ranks_save_and_name_the_cause_once(toy, changes):
+    folder = toy.folder()
+    arguments = toy.arguments(
+        DOWN + "[2,3,4] trainer.total_training_steps=6", changes, folder=folder
+    )
+    result = harness.execute(harness.torchrun_command(2, harness.ROOT / "train_ppo.py", *arguments))
+    assert result.returncode and result.stderr.count("None of the samples") == 1, result.stderr
+    assert (folder / "global_step_3").is_dir() and not (folder / "hf").exists()
+
+
 def test_a_run_ends_if_only_its_greedy_baselines_fail(toy, tmp_path):
     code = """
         def compute_score(solution_strs):
@@ -395,6 +408,40 @@ def test_a_dump_keeps_the_environments_failures_and_not_the_scorers(toy, tmp_pat
     loaded = toy.train(changes)
     assert loaded.series("skip/loaded") == [1] and loaded.series("reward/errors") == [3]
     assert all(any(s["response_mask"]) for s in loaded.rollouts(1)[3:])
+
+
+@pytest.mark.slow
+def test_a_group_is_scored_without_the_samples_whose_environment_failed(toy, tmp_path):
+    code = """
+        class Environment:
+            def step(self, message):
+                assert len(message) % 3
+                return "", 0.5, True
+        def compute_score(solution_strs):
+            return [{"score": len(solution_strs), "environment": 7}] * len(solution_strs)
+    """
+    path = user_file(tmp_path, code)
+    changes = f"{toy.game} rollout.multi_turn.environment.path={path} {FUNCTION}.path={path}"
+    run = toy.train(changes, "reward.reward_manager.name=group")
+    samples = run.rollouts(1)
+    left = [s["group"] for s in samples if s["outcome"] != "failed"]
+    assert 0 < len(left) < 12 and run.series("reward/environment/mean")[0] == 7
+    for s in samples:
+        assert s["score"] == (None if s["outcome"] == "failed" else left.count(s["group"]) + 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [2, 40])
+def test_a_run_ends_when_every_step_of_its_environment_raises(toy, tmp_path, length):
+    code = """
+        class Environment:
+            def step(self, message):
+                return self.board
+    """
+    changes = f"""{toy.game} rollout.multi_turn.environment.path={user_file(tmp_path, code)}
+        data.max_response_length={length} trainer.total_training_steps=6 {FUNCTION}.path=null"""
+    with pytest.raises(ConfigError, match="(?s)last 3 batches.*AttributeError"):
+        toy.train(changes)
 
 
 @pytest.mark.slow
