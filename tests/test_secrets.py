@@ -105,8 +105,9 @@ OTHER_NAMES = """answer_key prompt_key sort_key pad_token eos_token max_tokens s
 
 
 def test_a_name_marks_a_secret():
-    for name in SECRET_NAMES.split():
-        assert "hunter2" not in to_yaml(config.load({f"{KWARGS}.{name}": "hunter2"})), name
+    given = {f"{KWARGS}.{name}": "hunter2" for name in SECRET_NAMES.split()}
+    text = to_yaml(config.load(given | {f"{KWARGS}.teacher_key": KEY}))
+    assert [line for line in text.splitlines() if "hunter2" in line or KEY in line] == []
 
 
 def test_columns_and_vocabulary_are_no_secrets(tmp_path):
@@ -236,6 +237,7 @@ def test_a_typed_key_gets_to_no_logger(toy, monkeypatch, tmp_path):
     assert files_with(KEY, run.folder) == files_with(KEY, tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_run_with_a_typed_key_resumes_with_a_new_one_and_eval_asks_for_it(toy, capfd):
     run = toy.train(JUDGE, TYPED, f"trainer.save_freq=2 data.val_files={toy.data}")
     with pytest.raises(ConfigError, match=f"{KWARGS}.api_key holds a secret"):

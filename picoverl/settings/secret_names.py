@@ -14,7 +14,7 @@ _ALWAYS = re.compile(
 )
 _USUALLY = re.compile(r"(^|_)(keys?|token)(_?\d+)?$")
 # A key that names a column, a token of the vocabulary, or a fact about a secret.
-_NEVER = re.compile(
+_EXCEPTIONS = re.compile(
     r"""(^|_)(answer|prompt|messages?|question|response|solution|truth|reference|target|label|text
     |input|output|image|video|audio|source|column|field|id|index|sort|group|cache|score|metric
     |result|reward|fn|info|data|json|dict|meta|metadata|teacher|test|tests|code|task|gold)_keys?$
@@ -26,6 +26,9 @@ _NEVER = re.compile(
 )
 _TEACHERS_KEY = re.compile(r"distillation\.teacher_models\.[^.]+\.key")
 
+# These match values. The first is a small number, or markup such as <|im_end|>.
+_NO_KEY = re.compile(r"-?\d{1,6}|<.*>|\[\w+\]|\W+")
+_GENERATED_KEY = re.compile(r"sk-\S{8,}|[0-9a-f]{32,}|(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[\w-]{24,}")
 _INTERPOLATION = re.compile(r"\$\{[^{}]*\}")
 _IN_TEXT = re.compile(
     r"""://[^\s/:]*:(?P<password>[^\s/]+)@
@@ -38,16 +41,19 @@ _IN_TEXT = re.compile(
 
 def marks_secret(keys: Keys) -> bool:
     """Return whether the name of a value, or of anything that holds it, marks a secret."""
-    return bool(_marks(dotted(keys)))
+    return not _marks(dotted(keys)).isdisjoint({"always", "usually"})
 
 
 def is_secret(keys: Keys, value: Any) -> bool:
     """Return whether a value is a secret as a whole."""
-    marks = _marks(dotted(keys))
-    if not marks or type(value) not in (str, int) or value == "":
+    if type(value) not in (str, int) or value == "":
         return False
-    # A key or a token is no small number, and no piece of markup such as <|im_end|>.
-    return _ALWAYS in marks or not re.fullmatch(r"-?\d{1,6}|<.*>|\[\w+\]|\W+", str(value))
+    marks = _marks(dotted(keys))
+    if "always" in marks:
+        return True
+    if "usually" in marks:
+        return not _NO_KEY.fullmatch(str(value))
+    return "rarely" in marks and bool(_GENERATED_KEY.fullmatch(str(value)))
 
 
 def spans_in_text(text: str) -> list[tuple[int, int]]:
@@ -62,15 +68,16 @@ def spans_in_text(text: str) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _marks(key: str) -> list[re.Pattern[str]]:
-    """Return the patterns that the names in a dotted key match."""
+def _marks(key: str) -> frozenset[str]:
+    """Return how often the names in a dotted key stand for a secret: always, usually or rarely."""
     if _TEACHERS_KEY.fullmatch(key):
-        return []
-    marks = []
+        return frozenset()
+    marks = set()
     for name in key.split("."):
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
-        if _ALWAYS.search(words) and not _NEVER.search(words):
-            marks.append(_ALWAYS)
-        elif _USUALLY.search(words) and not _NEVER.search(words):
-            marks.append(_USUALLY)
-    return marks
+        is_exception = _EXCEPTIONS.search(words)
+        if _ALWAYS.search(words) and not is_exception:
+            marks.add("always")
+        elif _USUALLY.search(words):
+            marks.add("rarely" if is_exception else "usually")
+    return frozenset(marks)
