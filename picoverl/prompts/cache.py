@@ -15,6 +15,7 @@ from picoverl.prompts import tables, tokens
 from picoverl.prompts.checks import MessageCheck
 from picoverl.prompts.media_columns import MediaColumns
 from picoverl.prompts.rows import MEDIA_KINDS, Row, media_folder, writing_cache
+from picoverl.redaction import redact
 
 # How much is tokenised in one call, which takes about 300 bytes of memory per character.
 CHUNK_ROWS = 1000
@@ -154,7 +155,8 @@ class PromptCache:
             vocabulary = sorted(tokenizer.get_vocab().items())
         code = [*_source_files(self.parse), *sorted(Path(__file__).parent.glob("*.py"))]
         inputs = (
-            (table.name, table.fingerprint, self.settings, self.options, self.cut_length),
+            (table.name, redact(table.name), table.fingerprint),
+            (self.settings, self.options, self.cut_length),
             (self.media.cache_key(), media_changes),
             [file.read_bytes() for file in code],
             (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map),
@@ -189,9 +191,10 @@ class PromptCache:
     def _rendered_chunks(self, table: tables.Table) -> Iterator[tuple[list[str], list[Row]]]:
         """Yield the prompts' texts and their stored columns, a bounded amount at a time."""
         folder = Path(table.name).parent
+        name = redact(table.name)  # origins are stored, and the path may come from the environment
         texts, rows, characters = [], [], 0
         for number, row in table.rows():
-            origin = f"{table.name}, row {number}"
+            origin = f"{name}, row {number}"
             try:
                 text, stored = self._render(row, origin, folder)
             except ValueError as error:
