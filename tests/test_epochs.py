@@ -176,3 +176,21 @@ def test_a_last_batch_of_one_prompt_trains_alike_on_two_ranks(toy, seven):
         alone = toy.train(jobs[name])
         assert len(run.series("actor/grad_norm")) == len(alone.series("actor/grad_norm"))
         assert harness.relative_error(run.gradients()[-1], alone.gradients()[-1]) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_branch_of_dynamic_sampling_draws_the_rest_of_the_epoch(toy, monkeypatch):
+    job = f"algorithm.filter_groups.enable=true {IN_EPOCHS}=1 trainer.save_freq=1"
+    drawn = []
+    monkeypatch.setattr("data.Sampler.update", lambda _, indices, __: drawn.append(indices))
+    parent = toy.train(job, "data.gen_batch_size=5")
+    del drawn[int(parent.series("train/num_gen_batches")[0]) :]
+    toy.train(job, "data.gen_batch_size=3 trainer.seed=4", branch(parent, 1))
+    assert_whole_epochs(drawn, 12, 1)
+
+
+@pytest.mark.slow
+def test_a_branch_of_a_finished_run_trains_on_all_of_other_rows(toy, seven):
+    parent = toy.train(f"{IN_EPOCHS}=1 trainer.save_freq=3")
+    run = toy.train(seven, f"{IN_EPOCHS}=1", branch(parent, 3))
+    assert rows_by_step(run) == [[1, 2, 3, 4], [5, 6, 7]]

@@ -234,6 +234,8 @@ def test_every_form_gives_the_same_pixels_and_a_changed_file_is_noticed(toy, tmp
     assert not torch.equal(pixels_of(toy, in_lines(str(path))), expected)
     whole = pixels_of(toy, in_lines("a.png"), "data.mm_processor_kwargs.do_image_splitting=false")
     assert whole.shape[1] == 1 < expected.shape[1]
+    with pytest.raises(ConfigError, match="do_image_spliting: .*Did you mean do_image_splitting"):
+        pixels_of(toy, in_lines("a.png"), "data.mm_processor_kwargs.do_image_spliting=false")
 
 
 def test_the_fingerprint_follows_an_images_content_and_not_its_name(toy, tmp_path):

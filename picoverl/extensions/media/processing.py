@@ -8,7 +8,7 @@ import torch
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from picoverl.errors import ConfigError, first_line
+from picoverl.errors import ConfigError, did_you_mean, first_line
 from picoverl.extensions.media import decoders, store
 from picoverl.extensions.media.store import Item, Record
 from picoverl.prompts.rows import MEDIA_KINDS, media_folder
@@ -29,6 +29,21 @@ def processor_at(path: str) -> Any:
             f"model.path: the data has media, and the processor of {path} cannot be loaded "
             f"({first_line(error)}). {fix}"
         ) from None
+
+
+def check_options(processor: Any, options: dict[str, Any]) -> None:
+    """Refuse an entry of data.mm_processor_kwargs that the processor would ignore."""
+    groups = processor.valid_processor_kwargs.__annotations__  # such as images_kwargs
+    declared = list(groups.values())
+    for part in ("image_processor", "video_processor", "feature_extractor"):
+        declared.append(getattr(getattr(processor, part, None), "valid_kwargs", None))
+    known = {*groups, "common_kwargs"}
+    for arguments in filter(None, declared):
+        known.update(arguments.__annotations__)
+    for name in options:
+        if name not in known:
+            hint = did_you_mean(name, known) or " Drop it."
+            raise ConfigError(f"data.mm_processor_kwargs.{name}: the processor ignores it.{hint}")
 
 
 def decode(record: Record) -> dict[str, list[Any]]:

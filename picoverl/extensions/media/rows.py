@@ -41,6 +41,7 @@ def encode(
         items[kind] = [_item(kind, value, folder) for value in values[kind]]
 
     processor = processing.processor_at(policy.path)
+    processing.check_options(processor, media.processor_options)
     text = _render(messages, list(items), processor, tokenizer, template_options)
     if tokens.leading_ids(tokenizer) and not text.startswith(tokenizer.bos_token):
         text = tokenizer.bos_token + text
