@@ -445,6 +445,7 @@ def prepare_on_all_ranks(command: Command) -> Setup:
 
 def prepare(command: Command) -> Setup:
     """Read everything but the weights, and report all problems at once."""
+    user_code.LOADED.clear()  # each run imports users' files afresh
     command = val_only.with_exported_model(command)
     config = command.config
     if config.model.external_lib:  # it may register estimators and losses

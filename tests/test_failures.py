@@ -175,18 +175,19 @@ def test_when_torchrun_is_killed_the_ranks_save_and_nothing_is_left(toy, tmp_pat
     assert saved(tmp_path / "run") == ["global_step_1"]
 
 
-@pytest.mark.parametrize("other", harness.cases(["model", "data", "rate", "nothing"], ["rate"]))
+@pytest.mark.parametrize("other", harness.cases(["model", "data", "rate", "again"], ["rate"]))
 def test_a_second_job_keeps_the_results_of_the_first(toy, job, unbroken, tmp_path, other):
     changes = {
         "model": f"model.path={tiny.save(tmp_path / 'other', tiny.model(seed=9))}",
         "data": f"data.train_files={tiny.write_rows(tmp_path / 'a.jsonl', tiny.prompts()[:8])}",
         "rate": "actor.optim.lr=0.1",
-        "nothing": "",  # but the code or a file's content may have changed
+        "again": "trainer.resume_mode=disable",
     }[other]
     folder = shutil.copytree(unbroken.folder, toy.folder())
     first = set(contents(folder).values())
     with faults.failing("scoring"), pytest.raises(ZeroDivisionError):  # it takes two attempts
         toy.train(job, changes, folder=folder)
+    changes = changes.replace("disable", "auto")
     assert toy.train(job, changes, folder=folder).series("step") == [0, 1, 2, 3]
     assert first <= set(contents(folder).values())
     (kept,) = folder.glob("earlier/*")
@@ -200,7 +201,7 @@ def test_a_model_beyond_the_last_checkpoint_is_kept_too(toy, job, unbroken):
         toy.train(job, folder=folder)
     toy.train(job, folder=folder)
     assert not (folder / "earlier").exists()
-    toy.train(job, "actor.optim.lr=0.1", folder=folder)
+    toy.train(job, "trainer.total_training_steps=4", folder=folder)
     assert_same_tensors(weights(*folder.glob("earlier/*")), weights(unbroken.folder))
 
 
@@ -223,7 +224,7 @@ def test_val_only_changes_no_record(toy, job, tmp_path, capsys, save_freq):
     (evaluation,) = folder.glob("evaluations/*")
     assert len(Run(evaluation).series("val-core/toy/reward/mean@1")) == 1
     assert len(list(evaluation.glob("?.jsonl"))) == 1
-    assert ("since the run has no checkpoint" in capsys.readouterr().err) == (save_freq < 0)
+    assert ("has the run's latest weights" in capsys.readouterr().err) == (save_freq < 0)
 
 
 def test_val_only_fills_a_gap(toy):

@@ -195,6 +195,17 @@ def test_another_training_moves_a_finished_one_aside_whole(toy, failing_in, othe
     assert_same_tensors(run.state(), toy.train(other).state())
 
 
+def test_a_finished_run_is_not_credited_to_an_edited_scorer(toy, tmp_path):
+    scorer = tmp_path / "edited.py"
+    changes = f"{BY_DEFAULT} reward.custom_reward_function.path={scorer}"
+    for score in (1, 2):
+        scorer.write_text(f"def compute_score(solution_str):\n    return {score}")
+        run = toy.train(changes, folder=tmp_path / "run")
+        assert run.series("critic/score/mean") == [score, score]
+    (archive,) = (run.folder / "earlier").iterdir()
+    assert harness.Run(archive).series("critic/score/mean") == [1, 1]
+
+
 def test_a_finished_run_with_checkpoints_is_not_relabelled(toy):
     run = toy.train("trainer.save_freq=1")
     before = contents(run.folder)

@@ -27,7 +27,7 @@ from picoverl.metrics.timing import timed
 from picoverl.redaction import redact
 from picoverl.run import checkpoints, earlier, paths, provenance
 from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.identity import Identity
+from picoverl.run.identity import Identity, user_code_fingerprints
 from picoverl.run.resume import KEY, branching_point, is_from_before_restart, is_restart
 from picoverl.run.saved import Status, identify
 from picoverl.settings import schema
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from picoverl.run.stateful import Snapshot
     from train_ppo import Setup
 
-# A sample's fields that may quote a setting: a system prompt, a file's name, or a scorer's key.
-FIELDS_FROM_SETTINGS = ("input", "messages", "origin", "info")
+# A sample's fields that may quote a setting, as they do a system prompt.
+FIELDS_FROM_SETTINGS = ("input", "messages")
 EXAMPLES = 6  # responses that are kept in samples/, for the report
 
 
@@ -57,7 +57,11 @@ class RunFolder:
         self.policy = setup.policy
         job = replace(setup, config=config)
         self.identity = distributed.on_first_rank(lambda: Identity.of_job(job, may_download=True))
-        self.status = Status(fingerprints=self.identity.fingerprints, digests=self.identity.digests)
+        self.status = Status(
+            fingerprints=self.identity.fingerprints,
+            digests=self.identity.digests,
+            code=user_code_fingerprints(config),
+        )
         self.is_writer = distributed.rank() == 0
         self.lines: earlier.Lines = {}  # the content of metrics.jsonl; only rank 0 has it
         self.jobs: list[provenance.Job] = []  # the content of code.jsonl; likewise
@@ -168,14 +172,15 @@ class RunFolder:
     def _begin_evaluation(self, checkpoint: Checkpoint | None, lines: earlier.Lines) -> None:
         """Begin trainer.val_only in a training run's folder, whose records must not change.
 
-        A checkpoint's first validation is added to them, if it has the run's settings. Any other
-        goes to evaluations/.
+        A checkpoint's first validation is added to them, unless it differs from the run's other
+        validations. Any other goes to evaluations/.
         """
         step = self.saved_step
         is_own_validation = False
         if checkpoint and checkpoint.is_in(self.path):
             differences = checkpoint.identity.differences_in_results(self.identity)
-            is_own_validation = differences.keys() <= {"trainer.val_only"}
+            is_comparable = differences.keys() <= {"trainer.val_only"}
+            is_own_validation = is_comparable or not any(map(_has_validation, lines.values()))
         if is_own_validation and not _has_validation(lines.get(step, {})):
             self.lines = lines
         else:
@@ -314,7 +319,8 @@ def _json_lines(records: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 
 def _without_secrets(record: Record) -> Record:
-    return record | {name: redact(record[name]) for name in FIELDS_FROM_SETTINGS if name in record}
+    names = record.keys() & FIELDS_FROM_SETTINGS
+    return record | {name: redact(record[name], is_data=True) for name in names}
 
 
 # Choosing a folder

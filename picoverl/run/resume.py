@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import picoverl
 from picoverl import fingerprints
 from picoverl.errors import ConfigError, notice
 from picoverl.run import checkpoints, provenance
 from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.identity import LENGTH, Identity, is_same
+from picoverl.run.identity import LENGTH, Identity, is_same, user_code_fingerprints
 from picoverl.run.saved import Saved, identify, runs_of
 
 if TYPE_CHECKING:
@@ -46,12 +47,10 @@ def finished_run(setup: Setup) -> Path | None:
     if not start.is_already_finished():
         return None
     assert start.run.run
-    lines = [
+    notice(
         f"The run in {start.run.run} is already finished, at step {start.run.step}, so nothing is "
-        f"trained. To go on, raise its steps. To train it again, choose another {KEY}.",
-        *provenance.changes_since(start.run.run),
-    ]
-    notice("\n  ".join(lines))
+        f"trained. To go on, raise its steps. To train it again, choose another {KEY}."
+    )
     return start.run.run
 
 
@@ -65,7 +64,19 @@ class Start:
         self.run = _run_in_folder(self.trainer)
         self.saved = checkpoints.in_folder(self.run.run) if self.run.run else []
         self.earlier_job = self.run.identity(self.job.settings)
-        self.differences = self.earlier_job.differences_in_results(self.job)
+        self.differences = self.earlier_job.differences_in_results(self.job) | self._edits()
+
+    def _edits(self) -> dict[str, str]:
+        """Return the changes to code since the folder's last job. An upgrade is none."""
+        edits = {}
+        for key, fingerprint in user_code_fingerprints(self.setup.config).items():
+            if self.run.status.code.get(key, fingerprint) != fingerprint:
+                edits[key] = f"the code of {key} has changed"
+        jobs = provenance.read(self.run.run) if self.run.run else []
+        if self.run.run and jobs and jobs[-1].get("version") == picoverl.__version__:
+            for line in provenance.changes_since(self.run.run):
+                edits["code"] = line  # the last line names the files
+        return edits
 
     def is_already_finished(self) -> bool:
         """Return whether the folder holds this very run, and it is finished."""
@@ -153,9 +164,9 @@ class Start:
     def _refuse_relabelling(self) -> None:
         if self.run.status.is_finished and self.differences and not self._raises_steps():
             raise ConfigError(
-                f"The run in {self.run.run} is finished, and had other settings: "
+                f"The run in {self.run.run} is finished, and this job differs from it: "
                 f"{'; '.join(self.differences.values())}. Choose another {KEY}, or raise "
-                "trainer.total_training_steps to go on with the new ones."
+                "trainer.total_training_steps to go on from it."
             )
 
     # Does the checkpoint fit the job?

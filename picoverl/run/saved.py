@@ -26,6 +26,7 @@ class Status:
     exported_step: int | None = None  # the step of hf/
     fingerprints: dict[str, str] = field(default_factory=dict)  # as in `Identity`
     digests: dict[str, str] = field(default_factory=dict)  # likewise
+    code: dict[str, str] = field(default_factory=dict)  # see `user_code_fingerprints`
     branched_from: dict[str, str] | None = None  # see `resume.branching_point`
 
     @classmethod
