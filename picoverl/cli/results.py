@@ -18,7 +18,6 @@ from picoverl.run import saved
 from picoverl.run.earlier import read_metrics
 from picoverl.run.history import History
 from picoverl.run.identity import BOOKKEEPING, is_in
-from picoverl.settings import secrets
 
 SEED = "trainer.seed"
 CONTENT = "content of "  # with a setting's key, this labels the fingerprint of what that names
@@ -51,7 +50,8 @@ class Run:
         last_step = lines[-1]["step"] if lines else 0
         settings = _labels(found, past, last_step)
         is_finished = found.status.is_finished or bool(lines and settings.get("trainer.val_only"))
-        return cls(name, settings, lines, redact(samples), past, is_finished)
+        samples = redact(samples, is_data=True)
+        return cls(name, settings, lines, samples, past, is_finished)
 
     def series(self, key: str) -> dict[int, float]:
         return {line["step"]: line[key] for line in self.lines if line.get(key) is not None}
@@ -104,6 +104,8 @@ def _by_step(entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def _labels(found: saved.Saved, past: History, last_step: int) -> dict[str, Any]:
     """Return the settings, with the earlier values of those that changed on the way."""
     labels = _by_dotted_key(found.settings())
+    for key, digest in found.status.digests.items():  # ${oc.env:NAME} can stand for any value
+        labels[key] = f"{labels.get(key, '')} (digest {digest})"
     for resume in reversed(past.resumes):
         for key, old in _by_dotted_key(resume["settings"]).items():
             if resume["step"] >= last_step:  # the new value has trained no step
@@ -126,8 +128,7 @@ def _labels(found: saved.Saved, past: History, last_step: int) -> dict[str, Any]
 
 
 def _by_dotted_key(tree: dict[str, Any]) -> dict[str, Any]:
-    """Flatten stored settings, without the secrets that version 0.1.0 wrote into them."""
-    return {dotted(keys): value for keys, value in leaves(secrets.withhold(tree))}
+    return {dotted(keys): value for keys, value in leaves(tree)}
 
 
 # Across seeds

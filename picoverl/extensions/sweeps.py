@@ -19,7 +19,7 @@ import train_ppo
 from config import Config
 from picoverl import distributed
 from picoverl.errors import ConfigError, Problems, notice
-from picoverl.run import history, resume, saved
+from picoverl.run import history, paths, resume, saved
 from picoverl.run.folder import fresh_folder, lock
 from picoverl.run.identity import LENGTH, Identity, is_in
 from picoverl.run.resume import KEY
@@ -266,6 +266,9 @@ def _take_folders(commands: Sequence[Command], locks: ExitStack) -> list[str | N
 def _in_subfolders(config: Config, number: int, sweep_folder: str | None = None) -> Config:
     values = schema.values(config)
     values[KEY] = values[KEY] or sweep_folder
+    if values[KEY]:  # settings from another run's config.yaml name that run's sample folders
+        for key, subfolder in paths.sample_folders_of_other_runs(config.trainer).items():
+            values[key] = Path(values[KEY], subfolder)
     # These two have a default, which must stay as it is while they are off.
     if not config.global_profiler.steps:
         values["global_profiler.save_path"] = None

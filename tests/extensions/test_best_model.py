@@ -238,4 +238,4 @@ def test_a_branch_has_its_own_best_model(toy, tmp_path, monkeypatch):
     run.folder = tmp_path / "branch"
     shutil.copytree(parent / "best", run.folder / "best")
     run.train(4, f"trainer.resume_mode=resume_path trainer.resume_from_path={parent}/global_step_2")
-    assert best_of(run.folder)["step"] == 3 and best_of(parent)["step"] == 1
+    assert best_of(run.folder) == {"step": 2, "value": 8} and best_of(parent)["step"] == 1

@@ -205,6 +205,17 @@ def test_a_sweep_of_branches(toy):
 
 
 @pytest.mark.slow
+def test_branches_with_their_parents_settings_write_nothing_in_its_folder(toy):
+    parent, folder = toy.train(ONE_STEP, "trainer.save_freq=1").folder, toy.folder()
+    before = state_of(parent)
+    arguments = f"""--config-path={parent} --config-name=config trainer.default_local_dir={folder}
+        trainer.resume_mode=resume_path trainer.resume_from_path={parent}/global_step_1
+        trainer.total_training_steps=2 actor.optim.lr=0.1,0.2 --multirun"""
+    train_ppo.main(config.from_command_line(arguments.split()))
+    assert state_of(parent) == before and (folder / "rollouts/1/2.jsonl").exists()
+
+
+@pytest.mark.slow
 def test_runs_share_no_dump_trace_or_log(toy, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORBOARD_DIR", str(tmp_path / "board"))
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -270,9 +281,10 @@ def test_a_sweep_of_the_release_is_widened(toy, save_freq):
 def test_a_sweep_on_two_ranks_is_widened(toy):
     folder = toy.folder()
     for swept in ("0.001,0.01", "0.0001,0.01"):
-        changes = f"{ONE_STEP} trainer.save_freq=null actor.optim.lr={swept} --multirun"
+        changes = f"""{ONE_STEP} trainer.save_freq=null actor.optim.lr={swept} --multirun
+            data.val_files={toy.data} trainer.metric_for_best_model=val-core/toy/reward/mean@1"""
         arguments = toy.arguments(changes, folder=folder)
         result = harness.execute(harness.torchrun_command(2, "train_ppo.py", *arguments))
         assert result.returncode == 0, result.stderr[-3000:]
     assert rates(folder) == [0.001, 0.01, 0.0001]
-    assert not list(folder.glob("*/earlier"))
+    assert len(list(folder.glob("*/best"))) == 3 and not list(folder.glob("*/earlier"))
