@@ -202,11 +202,7 @@ class Scorer:
             intact = batch.select(rows) if results else batch
             found = self._by_function(intact, training, step)
             if self.model:
-                blanks = [Result({"score": 0.0}) for _ in rows]
-                self.model.add_to(blanks, intact, self.reader)
-                outcomes = [
-                    Outcome({k: x for k, x in b.parts.items() if k != "score"}) for b in blanks
-                ]
+                outcomes = self.model.outcomes(intact, self.reader)
                 found = list(map(self._with_reward_model, found, outcomes, intact.prompts))
             results.update(zip(rows, found, strict=True))
         return [results[row] for row in range(len(batch))]
@@ -264,6 +260,8 @@ class Scorer:
 
     def check(self, prompts: Prompts) -> None:
         """Refuse the rows that could only fail when they are scored."""
+        if self.model:
+            self.model.check(prompts)
         key = self.config.data.answer_key
         rules: dict[str, Rule | None] = {}  # by data source
         answered: set[str] = set()  # the data sources in which a row has a ground truth

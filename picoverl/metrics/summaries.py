@@ -13,7 +13,6 @@ from torch import Tensor
 
 from picoverl import distributed
 from picoverl.prompts import media_columns, tokens
-from picoverl.redaction import redact
 
 if TYPE_CHECKING:
     from data import Batch, Prompt
@@ -159,7 +158,7 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
         "outcome": outcome(score, parts, bool(batch.truncated[row]), failure),
         "parts": parts,
         "info": batch.info[row] if batch.info else {},
-        "origin": redact(prompt.origin),
+        "origin": prompt.origin,
         "extra_info": prompt.extra_info,
     }
     if batch.messages:
