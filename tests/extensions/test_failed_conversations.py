@@ -15,6 +15,7 @@ from picoverl.errors import ConfigError
 pytestmark = pytest.mark.device
 
 PROCESS = f"{KEY}.isolation=process"
+SCORED = "reward.error_score=-3"
 IN_THREADS_AND_PROCESSES = ["", pytest.param(PROCESS, marks=pytest.mark.slow)]
 
 
@@ -202,7 +203,7 @@ def test_a_step_that_always_raises_ends_the_run(toy, tmp_path):
     assert len(harness.Run(folder).metrics) <= 3 and not (folder / "hf").exists()
 
 
-@pytest.mark.parametrize("changes", harness.cases(["", "reward.error_score=-3", "ppo"], [""]))
+@pytest.mark.parametrize("changes", harness.cases(["", SCORED, "ppo"], [SCORED]))
 def test_a_reset_that_fails_for_part_of_a_group(toy, tmp_path, changes):
     settings = game(tmp_path, reset="assert next(CALLS) % 3")
     run = toy.train(toy.game, toy.ppo if changes == "ppo" else changes, settings)
