@@ -160,7 +160,7 @@ def across_seeds(runs: Sequence[Run]) -> tuple[list[Average], dict[str, str]]:
         else:
             by_seed[seed] = run
 
-    averages = []
+    averages: list[Average] = []
     common = frozenset.intersection(*experiments)
     for experiment, by_seed in experiments.items():
         averages += _averages(by_seed.values(), sorted(experiment - common))

@@ -190,12 +190,8 @@ def test_another_direction_starts_afresh(toy, tmp_path, monkeypatch):
     assert best_of(run.folder) == {"step": 4, "value": 3} and run.set_aside() == [1]
 
 
-@pytest.mark.parametrize(
-    "changes",
-    harness.cases(
-        ["actor.optim.lr=0.1", "trainer.metric_for_best_model=null"], quick=["actor.optim.lr=0.1"]
-    ),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", ["actor.optim.lr=0.1", "trainer.metric_for_best_model=null"])
 def test_a_model_of_abandoned_steps_is_not_the_best(toy, tmp_path, monkeypatch, changes):
     values = [1, 5, 2, 9, "kill"]
     run = Scripted(toy, tmp_path, values, monkeypatch)
