@@ -108,7 +108,7 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize("name", harness.cases(UPDATES, quick=["grpo", "gae", "remax"]))
+@pytest.mark.parametrize("name", harness.cases(UPDATES, quick=["grpo", "gae"]))
 def test_the_update_is_that_of_the_scored_samples_alone(toy, name):
     estimator = toy.ppo if name == "gae" else f"algorithm.adv_estimator={name}"
     run = toy.train(UNRELIABLE, "data.shuffle=false", estimator, UPDATES[name])
@@ -225,7 +225,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("name", harness.cases(ENDINGS, quick=list(ENDINGS)[:5]))
+@pytest.mark.parametrize("name", harness.cases(ENDINGS, quick=list(ENDINGS)[:4]))
 def test_a_run_in_which_nothing_is_scored_ends_with_the_error(toy, name):
     folder = toy.folder()
     with pytest.raises(ConfigError, match="(?s)could be scored.*ConnectionError: the judge is"):
@@ -245,6 +245,7 @@ def test_two_ranks_save_and_name_the_cause_once(toy, changes):
     assert (folder / "global_step_3").is_dir() and not (folder / "hf").exists()
 
 
+@pytest.mark.slow
 def test_a_run_ends_if_only_its_greedy_baselines_fail(toy, tmp_path):
     code = """
         def compute_score(solution_strs):
@@ -257,6 +258,7 @@ def test_a_run_ends_if_only_its_greedy_baselines_fail(toy, tmp_path):
         toy.train(own_scorer(tmp_path, code), changes, "reward.max_retries=0")
 
 
+@pytest.mark.slow
 def test_the_steps_must_be_in_a_row_and_a_restart_does_not_reset_them(toy):
     folder, changes = toy.folder(), DOWN + "[1,2,4,5,6] trainer.total_training_steps=7"
     for _ in range(2):
@@ -346,6 +348,7 @@ def test_problems_keep_an_earlier_releases_ids_where_those_are_enough():
 # With other features
 
 
+@pytest.mark.slow
 def test_an_error_that_quotes_a_key_is_not_written_down(toy, tmp_path, capfd):
     code = """
         def compute_score(ground_truth, api_key):
