@@ -98,14 +98,6 @@ class RewardModel:
                 outcomes[index] = Outcome(error=RuntimeError(message))
         return distributed.gather_lists([outcomes[index] for index in range(len(samples))])
 
-    def add_to(self, results, batch, reader):
-        for result, outcome in zip(results, self.outcomes(batch, reader), strict=True):
-            if outcome.error:
-                raise outcome.error
-            result.parts |= outcome.value
-            if "score" in result.parts:
-                result.parts["score"] += self.cfg.weight * outcome.value["reward_model"]
-
     def _encode(self, sample: Sample) -> tuple[Tensor, bool]:
         """Return a sample's ids, and whether its start was cut off. Raise ValueError if unfit."""
         turns = sample.turns
