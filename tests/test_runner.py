@@ -15,7 +15,7 @@ import psutil
 import pytest
 from scoring_helpers import surviving_processes, user_file
 
-from picoverl.runner import calls
+from picoverl.runner import calls, fork_server
 from picoverl.runner.pool import Pool
 from picoverl.runner.threads import Threads
 
@@ -84,6 +84,15 @@ def test_a_call_may_change_an_argument_that_others_share(workers):
 def test_the_time_limit_is_for_each_call_and_not_for_a_chunk():
     with closing(Pool(time.sleep, 1)) as pool:
         assert values(pool.run([0.25] * 8 + [0] * 40, timeout=1.5)) == [None] * 48
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_does_not_hold_up_a_long_message(monkeypatch):
+    monkeypatch.setattr(fork_server, "SECONDS_TO_TRANSFER", 1)
+    with closing(Pool(len, 1)) as pool:
+        psutil.Process(pool.workers[0].pid).suspend()
+        late, fine = pool.run([bytes(10**7), b"x"], timeout=1)
+    assert late.timed_out and fine.value == 1
 
 
 def test_workers_end_with_a_rank_that_is_killed(tmp_path):

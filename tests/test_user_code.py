@@ -261,3 +261,29 @@ def test_a_run_whose_scorer_makes_a_pool_on_import_ends(toy, tmp_path, ranks, wo
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
     assert harness.Run(tmp_path / "run").series("critic/score/mean") == [3, 3]
     assert surviving_processes(tmp_path) == []
+
+
+@pytest.mark.slow
+def test_a_program_with_a_pool_trains_twice_and_ends(toy, tmp_path):
+    settings = {"model.path": str(toy.model), "data.train_files": str(toy.data), "rollout.n": 2}
+    settings |= {"data.train_batch_size": 4, "actor.ppo_mini_batch_size": 4, "rollout.name": "hf"}
+    settings |= {"data.max_prompt_length": 32, "data.max_response_length": 4}
+    settings |= {"algorithm.adv_estimator": "grpo", "trainer.total_training_steps": 1}
+    code = f"""
+        import picoverl
+        def square(x): return x * x
+        pool = multiprocessing.Pool(2)
+        def plain(**_): return pool.apply(square, [2])
+        async def awaited(**_): return await asyncio.to_thread(pool.apply, square, [3])
+        for function in (plain, awaited):
+            folder = HERE + "/" + function.__name__
+            own = {{"{FUNCTION}": function, "trainer.default_local_dir": folder}}
+            picoverl.train({settings} | own)
+        pool.terminate()
+    """
+    result = harness.execute([sys.executable, user_file(tmp_path, code)], 200)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    means = [
+        harness.Run(tmp_path / name).series("critic/score/mean") for name in ("plain", "awaited")
+    ]
+    assert means == [[4], [9]]

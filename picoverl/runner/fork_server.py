@@ -31,6 +31,7 @@ from picoverl.runner import user_pools
 from picoverl.runner.worker import Function, work
 
 SECONDS_TO_EXIT = 2.0  # for workers to run their exit handlers, once the pool is closed
+SECONDS_TO_TRANSFER = 30  # for a worker to take or send the next part of a long message
 # Each request and each reply is one number. A request that carries a pipe starts a worker, and is
 # answered with its process id. Any other is the id of a worker to end, answered with its status.
 _MESSAGE = struct.Struct("q")
@@ -67,6 +68,8 @@ class ForkServer:
     def start_worker(self) -> tuple[int, Connection]:
         """Return a new worker's process id, and the pipe to it."""
         our_end, workers_end = socket.socketpair()
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # the worker may freeze midway
+            our_end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SECONDS_TO_TRANSFER, 0))
         with workers_end:
             pid = self._request(0, workers_end.fileno())
         return pid, Connection(our_end.detach())
@@ -126,6 +129,7 @@ def main(descriptor: int, parent: int, libraries: list[str]) -> None:
     for name in libraries:
         with suppress(ImportError):  # the worker will report it, if it matters
             importlib.import_module(name)
+    user_pools.abandon_at_exit()
     server.run(pickled_function)
 
 

@@ -141,7 +141,7 @@ class Pool(Runner):
                 worker = busy[key] = self.workers[key]
                 worker.pending = _take_chunk(queues[key], 1 if keys else self.size)
                 before_send()
-                with suppress(ConnectionError):  # it has died, as reading will show
+                with suppress(OSError):  # it has died or frozen, as reading will show
                     worker.pipe.send([pickle.dumps(arguments[index]) for index in worker.pending])
                 worker.start_clock(timeout)
 

@@ -85,21 +85,22 @@ def renew(pool: Any) -> None:
     """Make a fork's copy of a pool work. It has none of the original's threads and processes."""
     if type(pool) in (_Pool, _ThreadPool):
         if pool._state == "RUN":  # each use begins with this method, and most forks make none
-            pool._check_running = functools.partial(_restart, pool)
+            pool._check_running = functools.partial(_restart, pool, threading.Lock())
         return
-    initializer = {"initializer": pool._initializer, "initargs": pool._initargs}
-    if type(pool) is ProcessPoolExecutor:
-        pool.__init__(pool._max_workers, pool._mp_context, **initializer)  # type: ignore[misc]
-    else:
-        pool.__init__(pool._max_workers, **initializer)
+    options = {"initializer": pool._initializer, "initargs": pool._initargs}
+    if hasattr(pool, "_mp_context"):
+        options["mp_context"] = pool._mp_context
+    pool.__init__(pool._max_workers, **options)
 
 
-def _restart(pool: Any) -> None:
+def _restart(pool: Any, lock: threading.Lock) -> None:
     arguments = [pool._processes, pool._initializer, pool._initargs]
     if type(pool) is _Pool:
         arguments += [pool._maxtasksperchild, pool._ctx]
-    pool.__init__(*arguments)
-    vars(pool).pop("_check_running", None)
+    with lock:
+        if "_check_running" in vars(pool):  # or else another thread was first
+            pool.__init__(*arguments)
+            del pool._check_running
 
 
 # At exit

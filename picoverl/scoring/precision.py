@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 from unittest import mock
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 from math_verify import grader
 
 FLOAT_ERROR = sympy.Rational(1, 10**14)  # relative, as between 0.1 + 0.2 and 0.3
