@@ -41,7 +41,7 @@ class Stream:
     seed: int
     shuffle: bool
     total_epochs: int | None  # None in a run that counts in steps
-    skips_remainder: bool = False  # up to version 0.2, an epoch left out what filled no batch
+    skips_remainder: bool = False  # earlier releases left out the rows that filled no batch
 
     def epoch(self, number: int) -> Positions:
         return order(self.count, self.shuffle, self.seed, "epoch", number)
@@ -173,7 +173,7 @@ class Epochs:
 
 
 def _state_of_release(settings: dict[str, Any], snapshot: Snapshot, now: Stream) -> dict[str, Any]:
-    """Return the state of `Epochs` that a checkpoint up to version 0.2 implies."""
+    """Return the state of `Epochs` that an earlier release's checkpoint implies."""
     size = settings["data.train_batch_size"]
     if settings["algorithm.filter_groups.enable"]:
         size = settings.get("data.gen_batch_size") or size
