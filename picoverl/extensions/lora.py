@@ -151,9 +151,11 @@ class Adapter:
         config.inference_mode = False
         return cls(config, path)
 
-    def fingerprint(self) -> str | None:
+    def fingerprint(self, may_download: bool) -> str | None:
         """Return the fingerprint of the initial weights and their scale. A new adapter has none."""
-        if not self.path:
+        if not self.path or not (
+            may_download or weight_files.are_downloaded(self.path, FILE_NAMES)
+        ):
             return None
         with reading("model.lora_adapter_path", self.path):
             weights = fingerprints.of_weights(weight_files.files_at(self.path, FILE_NAMES))

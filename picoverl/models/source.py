@@ -207,9 +207,9 @@ class ModelSource:
         """Return the fingerprint of what turns text into ids, without the chat template."""
         return fingerprints.of_tokenizer(self.tokenizer)
 
-    def adapter_fingerprint(self) -> str | None:
-        """Return the fingerprint of the adapter at model.lora_adapter_path, if there is one."""
-        return self.adapter.fingerprint() if self.adapter else None
+    def adapter_fingerprint(self, may_download: bool = True) -> str | None:
+        """Return the fingerprint of the adapter at model.lora_adapter_path, if it can be read."""
+        return self.adapter.fingerprint(may_download) if self.adapter else None
 
     # Empty models, and the weights that fill them
 

@@ -11,6 +11,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,17 +78,16 @@ def files_at(path: str, names: tuple[str, ...] = FILE_NAMES) -> list[Path]:
     raise OSError(f"It has no {names[0]}.")
 
 
-def are_downloaded(path: str) -> bool:
-    """Return whether a model's weights are in a local folder, or all in the hub's cache."""
-    try:
-        if not Path(path).is_dir():
-            config = try_to_load_from_cache(path, "config.json")
-            if not isinstance(config, str):
-                return False
-            path = str(Path(config).parent)
-        return bool(files_at(path))
-    except (OSError, ValueError):  # a file is missing, or this is not a valid id
-        return False
+def are_downloaded(path: str, names: tuple[str, ...] = FILE_NAMES) -> bool:
+    """Return whether `files_at(path, names)` are in a local folder, or all in the hub's cache."""
+    with suppress(OSError, ValueError):  # a file is missing, or this is not a valid id
+        if Path(path).is_dir():
+            return bool(files_at(path, names))
+        for name in (*names, *(f"{name}.index.json" for name in names)):
+            cached = try_to_load_from_cache(path, name)
+            if isinstance(cached, str):
+                return bool(files_at(str(Path(cached).parent), names))
+    return False
 
 
 def readers(path: str, names: tuple[str, ...] = FILE_NAMES) -> Readers:
