@@ -537,7 +537,7 @@ def trainer_class(config: Config) -> type[Trainer]:
         from picoverl.extensions.sft.trainer import SftTrainer
 
         return SftTrainer
-    if config.skip.rollout.enable:
+    if config.skip.rollout.enable and not config.trainer.val_only:
         from picoverl.extensions.reuse import ReusingTrainer
 
         return ReusingTrainer

@@ -66,7 +66,7 @@ class Identity:
     def of_job(cls, setup: Setup, may_download: bool = False) -> Identity:
         """Describe a job. Weights that are not on this machine yet need `may_download`."""
         found = {"model.tokenizer_path": setup.policy.tokenizer_fingerprint()}
-        if adapter := setup.policy.adapter_fingerprint():
+        if adapter := setup.policy.adapter_fingerprint(may_download):
             found["model.lora_adapter_path"] = adapter
         models = {
             "model.path": [setup.policy],
