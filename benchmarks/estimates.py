@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import transformers
 
 import config
@@ -63,6 +64,8 @@ def source_of(size: str, lora_rank: int, **changes: int) -> ModelSource:
 
 def setup_of(size: str, ranks: int, settings: str) -> Any:
     cfg = config.from_command_line(f"{JOB} {settings}".split()).config
+    longest = cfg.data.max_prompt_length
+    cache = SimpleNamespace(lengths=np.array([longest]))
     return SimpleNamespace(
         config=cfg,
         plan=config.make_plan(cfg, ()),
@@ -70,7 +73,7 @@ def setup_of(size: str, ranks: int, settings: str) -> Any:
         critic=None,
         teachers={},
         scorer=SimpleNamespace(model=None),
-        prompts=SimpleNamespace(longest=cfg.data.max_prompt_length),
+        prompts=SimpleNamespace(longest=longest, cache=cache, rows=[0]),
         ranks=ranks,
         on_gpu=True,
     )

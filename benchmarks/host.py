@@ -17,8 +17,10 @@ import transformers
 import rollout
 import workers
 from benchmarks import job, long_jobs
+from config import TrainerConfig
 from picoverl import distributed
 from picoverl.run.checkpoints import Writer
+from picoverl.run.identity import Identity
 
 LENGTH = 16384
 PHASES = ("gen", "reward", "adv", "update_actor")
@@ -59,7 +61,7 @@ def saving(root: Path) -> str:
     size = sum(tensor.nbytes for tensor in state.values())
     before = job.peak_bytes()
     distributed.start(60)
-    writer = Writer(root, {}, keep=None, in_background=False)
+    writer = Writer(root, Identity({}, {}, {}), TrainerConfig(), in_background=False)
     writer.save(root / "global_step_1", {"step": 1}, state, write_extras=lambda _: None)
     added = (job.peak_bytes() - before) / size
     return f"Saving {size / 1e9:.1f} GB adds {added:.0%} of that to the peak"
