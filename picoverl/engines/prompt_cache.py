@@ -41,6 +41,7 @@ class PromptBucket:
     ) -> None:
         self.places = {index: place for place, index in enumerate(indices)}
         self.lengths = [all_lengths[index] for index in indices]
+        self.is_only_bucket = len(indices) == len(all_lengths)
         self.width = max(self.lengths)
         self.cache: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # [G, H, width, D], right-aligned
         is_padding = torch.arange(self.width) < self.width - torch.tensor(self.lengths)[:, None]
@@ -114,8 +115,11 @@ class PromptBucket:
 
     def keep(self, kept: Tensor) -> None:
         """Follow the decoder's rows. `kept` has the old index of each row that remains."""
-        new_rows = torch.isin(kept, self.rows).nonzero()[:, 0]
-        ours = torch.searchsorted(self.rows, kept[new_rows])
+        if self.is_only_bucket:  # this saves a search, and a wait for the GPU
+            new_rows, ours = self.rows[: len(kept)], kept
+        else:
+            new_rows = torch.isin(kept, self.rows).nonzero()[:, 0]
+            ours = torch.searchsorted(self.rows, kept[new_rows])
         self.rows = new_rows
         self.place_of_row = self.place_of_row[ours]
         self.slot_of_row = self.slot_of_row[ours]
