@@ -124,10 +124,11 @@ class ReusingTrainer(Trainer):
     def with_own_prompts(self, batch: Batch) -> Batch | None:
         """Return the samples with this run's prompts, unless it lacks one or a token of them."""
         own = {}
-        for prompt in set(batch.prompts):
-            own[prompt] = saved_samples.own_prompt(self.setup, prompt)
-            if own[prompt] is None:
+        for saved in set(batch.prompts):
+            prompt = saved_samples.own_prompt(self.setup, saved)
+            if prompt is None:
                 return None
+            own[saved] = prompt
         has_turns = batch.messages is not None
         has_tokens = batch.response_ids.max() < self.setup.policy.text_config.vocab_size
         if has_turns != self.config.rollout.multi_turn.enable or not has_tokens:

@@ -43,10 +43,10 @@ class Environment:
 """
 
 
-def with_long_responses(toy, folder, long_rows):
-    """Return overrides for one epoch of 64 prompts. Those at `long_rows` take many steps."""
+def with_long_responses(toy, folder, long_rows, count=64):
+    """Return overrides for one epoch, in which the prompts at `long_rows` take many steps."""
     (folder / "long_game.py").write_text(LONG_GAME)
-    rows = [tiny.row(f"{i}+", "long" if i in long_rows else "short") for i in range(64)]
+    rows = [tiny.row(f"{i}+", "long" if i in long_rows else "short") for i in range(count)]
     return f"""{ONE_EPOCH} data.train_files={tiny.write_rows(folder / "rows.jsonl", rows)}
         data.shuffle=false rollout.n=2 rollout.stop=[] data.max_response_length=79
         rollout.multi_turn.enable=true rollout.multi_turn.environment.path={folder}/long_game.py
@@ -71,9 +71,9 @@ def test_on_separate_ranks_they_are_too_unless_they_are_dropped(toy, tmp_path):
 
 @pytest.mark.parametrize("name", harness.cases(["0", "0.5", "3"], quick=["3"]))
 def test_no_prompt_overtakes_an_earlier_epoch(toy, tmp_path, name):
-    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.prompts(7))
-    changes = f"data.train_files={data} {V1}.colocate_async.num_warmup_batches={name}"
-    run = toy.train(COLOCATED, changes, ONE_EPOCH, "trainer.total_epochs=3")
+    changes = with_long_responses(toy, tmp_path, [6], count=7)  # its batch spans two epochs
+    ahead = f"{V1}.colocate_async.num_warmup_batches={name}"
+    run = toy.train(COLOCATED, changes, ahead, "trainer.total_epochs=3")
     in_order = [row for rows in rows_by_step(run) for row in rows]
     assert len(in_order) == 21
     assert all(sorted(in_order[start : start + 7]) == list(range(1, 8)) for start in (0, 7, 14))

@@ -24,7 +24,6 @@ def test_a_rollout_dump_is_trained_on_without_generating(second_release):
     stored = harness.read_jsonl(second_release / "dumping" / "1.jsonl")
     for sample, expected in zip(run.rollouts(1), stored, strict=True):
         assert sample.pop("advantages") == pytest.approx(expected.pop("advantages"), abs=1e-5)
-        del expected["parts"]["timed_out"]  # failures are no longer among the scorer's keys
         # Which weights drew a loaded sample is unknown.
         assert sample == expected | {"policy_versions": [-1] * len(sample["response_ids"])}
 

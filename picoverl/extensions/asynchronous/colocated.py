@@ -171,7 +171,8 @@ class AsyncTrainer(Trainer):
     def renew_in_flight(self, changes: list[str]) -> None:
         """Read the prompts in flight again, and restart their groups if anything has changed."""
         for index, (number, slot, prompt) in enumerate(self.waiting_prompts):
-            self.waiting_prompts[index] = (number, slot, *self.prompts.take([prompt.position]))
+            (own,) = self.prompts.take([prompt.position])
+            self.waiting_prompts[index] = (number, slot, own)
 
         groups = self.backlog.groups
         prompts = self.prompts.take([group.prompt.position for group in groups])
