@@ -760,7 +760,7 @@ def with_advantages(batch: Batch, config: Config) -> Batch:
 def _with_advantages_of_scored(batch: Batch, config: Config, compares: bool) -> Batch:
     """Show the estimator only the scored samples, so that none has to know of failures.
 
-    The others get 0. If the estimator `compares` a group's samples, so does the last one left.
+    The others get 0. If the estimator `compares` samples, a group's only scored one also gets 0.
     """
     assert batch.scored is not None
     rows = batch.scored

@@ -1020,7 +1020,9 @@ class TrainerConfig:
     """Keep only this many of the newest checkpoints."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
     """auto: from the run folder's newest checkpoint. resume_path: from resume_from_path."""
-    resume_from_path: Annotated[InputPath, only_if("resume_mode", "resume_path")] = None
+    resume_from_path: Annotated[
+        str | None, Input(must_exist=True), only_if("resume_mode", "resume_path")
+    ] = None
     """A global_step_N folder, or a run folder for its newest."""
     nnodes: Count | None = None
     """Machines. --check plans for this; a run refuses another number. null: as launched."""

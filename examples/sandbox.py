@@ -19,7 +19,7 @@ def python(code: str) -> str:
         code: The program.
     """
     try:
-        run = run_code(_URL, code)
+        run = run_code(_URL, code, timeout=20)  # it must give up before multi_turn.timeout
     except (OSError, RuntimeError) as error:  # the service has failed, and not the program
         raise BrokenToolError(error) from error
     if run["status"] != "Finished":

@@ -47,22 +47,22 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
         partial(path).replace(path)
 
 
-def publish(folder: Path, keep_old_as: Path | None = None) -> None:
-    """Move the finished `partial(folder)` into place. An old `folder` is deleted or renamed."""
+def publish(folder: Path) -> None:
+    """Move the finished `partial(folder)` into place. An old `folder` is deleted."""
     draft = partial(folder)
     for path in [*draft.rglob("*"), draft]:
         _flush(path)
     old = partial(folder.with_name(f"old-{folder.name}"))
     shutil.rmtree(old, ignore_errors=True)
     if folder.exists():
-        folder.rename(keep_old_as or old)
+        folder.rename(old)
     draft.rename(folder)
     _flush(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager
-def new_folder(folder: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
+def new_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It replaces `folder` if the block succeeds."""
     draft = partial(folder)
     shutil.rmtree(draft, ignore_errors=True)
@@ -70,7 +70,7 @@ def new_folder(folder: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         with writing(folder):
             draft.mkdir(parents=True)
             yield draft
-            publish(folder, keep_old_as)
+            publish(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -1,6 +1,7 @@
 """Loads a function or a class that a setting names, and finds out which arguments it takes."""
 
 import functools
+import hashlib
 import importlib.machinery
 import importlib.util
 import inspect
@@ -65,6 +66,19 @@ def load_module(key: str, path: str) -> ModuleType:
         ) from None
     LOADED[version] = module
     return module
+
+
+def fingerprint(path: str) -> str | None:
+    """Return a hash of a file, or of the source of the objects passed in its place, if any."""
+    try:
+        if path in IN_MEMORY:
+            objects = filter(callable, vars(IN_MEMORY[path]).values())
+            content = "".join(map(inspect.getsource, objects)).encode()
+        else:
+            content = Path(path).expanduser().read_bytes()
+    except (OSError, TypeError):  # it is no file, or an object has no source
+        return None
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def import_module(key: str, name: str) -> ModuleType:

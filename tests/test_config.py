@@ -137,8 +137,10 @@ def test_a_prompt_has_its_line_breaks_and_keeps_its_latex(typed, meant, tmp_path
 
 
 def test_a_backslash_that_may_mean_either_is_refused():
-    with pytest.raises(ConfigError, match=r"rollout.stop: \\nuser may be a LaTeX command"):
-        load("", r'rollout.stop=["\nuser"]')
+    with pytest.raises(ConfigError, match=r"prompt_suffix: \\nuser may be a LaTeX command"):
+        load("", r"data.prompt_suffix=\nuser")
+    made = load("", r'rollout.stop=["\ndef","\neq"]', r"trainer.experiment_name=run\(1\)")
+    assert (made.rollout.stop, made.trainer.experiment_name) == (("\ndef", "\\neq"), "run(1)")
 
 
 def test_patterns_templates_and_python_values_keep_their_backslashes():

@@ -78,7 +78,7 @@ def test_an_export_asks_for_a_tower_that_has_moved(toy, tmp_path):
     path = shutil.copytree(toy.family("qwen3_5"), tmp_path / "model")
     checkpoint = toy.train(f"model.path={path} trainer.save_freq=2").folder / "global_step_2"
     moved = path.rename(tmp_path / "moved")
-    with pytest.raises(ConfigError, match="--base: the vision tower"):
+    with pytest.raises(ConfigError, match="--base: .* a vision tower"):
         export(checkpoint, tmp_path / "hf")
     export(checkpoint, tmp_path / "hf", base=str(moved))
     assert_can_replace(moved, tmp_path / "hf")

@@ -71,6 +71,13 @@ def test_a_failed_seed_is_left_out_of_the_mean(toy, small, page, tmp_path, monke
     assert table(text, LEFT_OUT) == [["seed2", "It has failed or is unfinished, at step 0."]]
 
 
+def test_a_branch_is_labelled_as_one(toy, small, page):
+    parent = toy.train(small, "trainer.save_freq=1")
+    named = f"trainer.resume_mode=resume_path trainer.resume_from_path={parent.folder}"
+    branch = toy.train(small, named, "trainer.total_training_steps=2")
+    assert "branched from" in page(parent.folder, branch.folder)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("difference", ["resume", "rows", "scorer", "variable", "none"])
 def test_runs_with_equal_settings_can_differ_in_more_than_the_seed(

@@ -14,6 +14,7 @@ from harness import assert_same_tensors
 from safetensors.torch import load_file
 
 import config
+import picoverl
 import train_ppo
 import workers
 from picoverl.cli.evaluate import evaluate
@@ -198,12 +199,40 @@ def test_another_training_moves_a_finished_one_aside_whole(toy, failing_in, othe
 def test_a_finished_run_is_not_credited_to_an_edited_scorer(toy, tmp_path):
     scorer = tmp_path / "edited.py"
     changes = f"{BY_DEFAULT} reward.custom_reward_function.path={scorer}"
-    for score in (1, 2):
+    for score in (1, 2, 3):
         scorer.write_text(f"def compute_score(solution_str):\n    return {score}")
         run = toy.train(changes, folder=tmp_path / "run")
         assert run.series("critic/score/mean") == [score, score]
-    (archive,) = (run.folder / "earlier").iterdir()
-    assert harness.Run(archive).series("critic/score/mean") == [1, 1]
+    archives = sorted((run.folder / "earlier").iterdir())
+    assert [harness.Run(path).series("critic/score/mean") for path in archives] == [[1, 1], [2, 2]]
+    assert [saved(path) for path in archives] == [[], [2]]  # so the disk that they take is bounded
+    assert all((path / "hf").is_dir() for path in archives)
+
+
+@pytest.mark.slow
+def test_a_branch_on_other_data_goes_on_with_another_epoch(toy, tmp_path):
+    parent = toy.train(BY_DEFAULT, steps(4))
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.prompts()[:4])
+    changes = f"{BY_DEFAULT} {steps('null')} {branch_of(parent.folder)} data.train_files={rows}"
+    run = toy.train(changes, "trainer.total_epochs=1")
+    toy.train(changes, "trainer.total_epochs=2", folder=run.folder)
+    assert run.series("step") == [5, 6] and not (run.folder / "earlier").exists()
+
+
+@pytest.mark.slow
+def test_the_same_call_from_python_is_the_same_run(toy, capsys):
+    def score(solution_str):
+        return len(solution_str)
+
+    pairs = (word.split("=") for word in toy.arguments() if "custom_reward" not in word)
+    settings = {
+        key: json.loads(text) if text[-1].isdigit() and "/" not in text else text
+        for key, text in pairs
+        if key != "model.dtype"
+    }
+    settings |= {"reward.custom_reward_function": score, "trainer.save_freq": 1}
+    assert picoverl.train(settings) == picoverl.train(settings)
+    assert "already finished" in capsys.readouterr().err
 
 
 def test_a_finished_run_with_checkpoints_is_not_relabelled(toy):
@@ -421,7 +450,7 @@ def test_a_changed_batch_size_is_refused_with_the_way_to_branch(toy):
         ("rollout.multi_turn.function_tool_path=tools.py", "rollout.multi_turn.enable", "false"),
         ("reward.reward_model.model_path=judge", "reward.reward_model.enable", "false"),
         ("distillation.teacher_models.big.model_path=big", "distillation.enabled", "false"),
-        ("trainer.resume_from_path=global_step_1", "trainer.resume_mode", "auto"),
+        ("trainer.resume_from_path=.", "trainer.resume_mode", "auto"),
         ("skip.rollout.steps=[1]", "skip.rollout.enable", "false"),
     ],
 )

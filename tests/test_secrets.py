@@ -99,7 +99,7 @@ def test_a_default_that_was_used_is_saved_as_a_value():
 
 SECRET_NAMES = """key token password secret api_key judge_key OPENAI_API_KEY apiKey hf_token key_2
     access_token client_secret headers.Authorization headers.X-Api-Key db_passwd credentials.user
-    aws_secret_access_key api_key_backup judge_keys"""
+    aws_secret_access_key api_key_backup judge_keys auth_header authorization_header db_pass"""
 OTHER_NAMES = """answer_key prompt_key sort_key pad_token eos_token max_tokens stop_tokens tokenizer
     keyword monkey api_key_file api_key_env token_budget author pass_rate"""
 
@@ -110,10 +110,17 @@ def test_a_name_marks_a_secret():
     assert [line for line in text.splitlines() if "hunter2" in line or KEY in line] == []
 
 
+def test_a_generated_key_is_a_secret_under_any_name():
+    given = {"openaikey": "0123456789abcdef" * 2, "judge": "sk-proj-4bc1dEf2gh3ijk4lmn"}
+    text = to_yaml(config.load({f"{KWARGS}.{name}": key for name, key in given.items()}))
+    assert not any(key in text for key in given.values())
+
+
 def test_columns_and_vocabulary_are_no_secrets(tmp_path):
     given = {f"{KWARGS}.{name}": "hunter2" for name in OTHER_NAMES.split()}
     given |= {f"{KWARGS}.token": "<|im_end|>", f"{KWARGS}.key": 7, f"{KWARGS}.use_token": True}
     given |= {f"{KWARGS}.api_key": None, "distillation.teacher_models.maths.key": "gsm8k"}
+    given |= {f"{KWARGS}.min_pass": 3, f"{KWARGS}.required_keys": ["answer", "reasoning"]}
     made = config.load(given)
     assert reload(made, tmp_path) == made
     assert [key for key in schema.values(made) if secrets.marks_secret((key,))] == []

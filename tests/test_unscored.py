@@ -337,6 +337,15 @@ def test_games_that_share_a_prompt_are_problems_of_their_own(toy, tmp_path):
     assert interval(lambda i: {"index": i, "split": "test"}, scorer) == one_problem
 
 
+def test_rows_without_a_ground_truth_differ_by_any_column(toy, tmp_path):
+    rows = [{"prompt": "Play.", "target": number} for number in range(40)]
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    code = "def compute_score(completions, target, **_): return [x < 10 for x in target]"
+    changes = f"data.val_files={path} trainer.val_only=true data.max_response_length=2"
+    (line,) = toy.train(changes, own_scorer(tmp_path, code)).metrics
+    assert next(validation.results(line)).interval == pytest.approx((0.1419, 0.4019), abs=1e-4)
+
+
 def test_problems_keep_an_earlier_releases_ids_where_those_are_enough():
     records = [
         {"data_source": "toy", "problem": problem, "score": value}

@@ -29,7 +29,7 @@ def act(how: str):
     if how == "raise":
         raise KeyError("its own mistake")
     if how == "broken":
-        raise BrokenToolError("the service is down")
+        raise type("ServiceDown", (BrokenToolError,), {})("the service is down")
     if how.startswith("long"):
         return _long_text(int(how.split()[1]))
     if how == "exit":

@@ -75,6 +75,8 @@ def export(
         if needs_base or (base_model.is_downloaded and _is_original(base_model, saved)):
             source = base_model  # only its files hold the tensors that no run loads
         else:
+            if source.is_wrapped:  # the checkpoint holds the towers too
+                source = replace(source, media=Media({}, {}))
             notice(
                 f"note: {base_path} does not hold the original model, so any tensors that only "
                 "that has, such as mtp.*, are left out."

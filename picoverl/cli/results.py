@@ -121,7 +121,7 @@ def _labels(found: saved.Saved, past: History, last_step: int) -> dict[str, Any]
     if past.method:
         labels[METHOD] = past.method[:8]
     if found.status.branched_from:
-        labels["branched from"] = found.status.branched_from["path"]
+        labels["branched from"] = f"checkpoint {found.status.branched_from['checksum'][:8]}"
     elif labels.get("trainer.resume_mode") == "resume_path":  # version 0.1.0 has only this
         labels["branched from"] = labels["trainer.resume_from_path"]
     return labels

@@ -78,7 +78,10 @@ def export_if_best(trainer: Trainer) -> None:
     """
     folder, step = trainer.folder, trainer.progress.step
     value = _value(trainer.config.trainer, trainer.log.metrics, step)
-    if math.isfinite(value) and distributed.on_first_rank(lambda: _makes_way_for(value, folder)):
+    is_best = False
+    if math.isfinite(value):
+        is_best = distributed.on_first_rank(lambda: _make_way_if_better(value, folder))
+    if is_best:
         criterion = distributed.on_first_rank(lambda: _criterion(folder))
         record = {"step": step, "value": value}
         trainer.export("best", {RECORD: json.dumps(record), CRITERION: json.dumps(criterion)})
@@ -106,7 +109,7 @@ def _value(cfg: TrainerConfig, metrics: dict[str, float], step: int) -> float:
     return metrics[metric]
 
 
-def _makes_way_for(value: float, folder: RunFolder) -> bool:
+def _make_way_if_better(value: float, folder: RunFolder) -> bool:
     """Return whether `value` beats best/. If so, keep that model while a resume could need it."""
     model = folder.path / "best"
     if not model.exists():

@@ -4,10 +4,6 @@ Two things must hold. They were drawn under the same `conditions`, and each of t
 this run makes of the same row: see `own_prompt`.
 """
 
-import hashlib
-import inspect
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from data import Prompt, Prompts
@@ -83,19 +79,9 @@ def changes(saved: dict[str, str], current: dict[str, str]) -> list[str]:
 
 def of_setting(key: str, value: Any) -> str:
     """Return the fingerprint of a setting's value, or of the content of the file that it names."""
-    if key.endswith("path") and value:
-        return hashlib.sha256(_content(value)).hexdigest()[:32]
+    if key.endswith("path") and value and (of_code := user_code.fingerprint(value)):
+        return of_code
     return fingerprints.of_values(schema.to_tree(value))
-
-
-def _content(path: str) -> bytes:
-    """Return a file's bytes, or the source of the objects that a program passed in its place."""
-    with suppress(OSError, TypeError):  # the file is gone, or an object has no source
-        if path not in user_code.IN_MEMORY:
-            return Path(path).expanduser().read_bytes()
-        objects = filter(callable, vars(user_code.IN_MEMORY[path]).values())
-        return "".join(map(inspect.getsource, objects)).encode()
-    return path.encode()
 
 
 def of_prompt(prompt: Prompt) -> str:

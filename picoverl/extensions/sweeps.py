@@ -228,7 +228,8 @@ class Subfolders:
             return None
         (folder,) = changes
         found = saved.identify(folder)
-        can_go_on = found.checkpoint and setup.steps > (found.step or 0)
+        is_longer = resume.is_longer(setup, earlier_runs[folder], found.step or 0)
+        can_go_on = found.checkpoint and is_longer
         if can_go_on or not found.status.is_finished or setup.config.trainer.val_only:
             return folder
         return None

@@ -64,6 +64,7 @@ def counts(batch: Batch) -> dict[str, float]:
 def _score_metrics(batch: Batch) -> dict[str, Tensor]:
     """Return the means of the scores and their parts. A sample without one is left out."""
     timeouts = (batch.failure or []).count("timeout")
+    # This and a record's `timed_out` part are names that users' scripts and plots read.
     found = {"reward/timed_out/mean": torch.tensor(timeouts / len(batch), dtype=torch.float64)}
     for name, values in batch.score_parts.items():
         found[f"reward/{name}/mean"] = values.nanmean()
@@ -212,7 +213,8 @@ def problem_id(prompt: Prompt, has_environment: bool = False) -> str:
     if media_columns.has_media(prompt.ids):
         text += json.dumps(media_columns.files_in(prompt.ids, "digest"))
 
-    if has_environment:  # it may set a game up from any column, even from the row's index
+    # A game, or an answer that is not the ground truth, may come from any column, even the index.
+    if has_environment or prompt.ground_truth is None:
         variant = prompt.columns | prompt.extra_info
     else:
         variant = {key: x for key, x in prompt.extra_info.items() if key not in ROW_LABELS}

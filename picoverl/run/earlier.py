@@ -63,16 +63,28 @@ def records_of(model: Path) -> Path:
 def move_run_aside(folder: Path) -> Path | None:
     """Move a run's records, models and checkpoints to earlier/, and return their new folder."""
     results = checkpoints.in_folder(folder)
-    for name in (*MODELS, *RECORDS):  # the records go last, as they date the archive
+    for name in (*MODELS, "evaluations", *RECORDS):  # the records go last, as they date the archive
         if (folder / name).exists():
             results.append(folder / name)
     metrics = folder / "metrics.jsonl"
     if not read_metrics(metrics) and all(path.name in RECORDS for path in results):
         return None  # that job had no result yet
     archive = archive_for(metrics if metrics.exists() else results[-1])
+    _delete_automatic_checkpoints(archive.parent)
     _move(results, archive)
     notice(f"{folder} holds an earlier job's results. They are moved to {archive}.")
     return archive
+
+
+def _delete_automatic_checkpoints(archives: Path) -> None:
+    """Delete those of the finished runs that were moved aside before. Their hf/ stays."""
+    for archive in archives.glob("*"):
+        status = archive / STATUS_FILE
+        if not status.is_file() or not (archive / "hf").is_dir():
+            continue
+        if json.loads(status.read_text()).get("is_finished"):
+            for path in filter(checkpoints.is_automatic, checkpoints.in_folder(archive)):
+                files.delete(path)
 
 
 def move_later_model_aside(folder: Path) -> Path:

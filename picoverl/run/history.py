@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from picoverl import distributed, files, fingerprints, user_code
+from picoverl import distributed, files, fingerprints
 from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.identity import LENGTH, is_in, shapes_results
+from picoverl.run.identity import LENGTH, is_in, shapes_results, user_code_fingerprints
 from picoverl.settings import schema, secrets
 
 if TYPE_CHECKING:
@@ -124,18 +124,9 @@ def _method_fingerprint(config: Config) -> str:
     declared = schema.settings(type(config))
     method: dict[str, Any] = {"temperature": config.rollout.val_temperature}
     without_secrets = secrets.safe_settings(config) | secrets.digests(config)
+    code = user_code_fingerprints(config)
     for key, value in schema.values(config).items():
         # Leaving out the defaults keeps the fingerprint when a later version adds a setting.
         if is_in(key, VALIDATION_METHOD) and shapes_results(key) and value != declared[key].default:
-            method[key] = _content_of(value) if key.endswith("path") else without_secrets[key]
+            method[key] = code.get(key) or without_secrets[key]
     return fingerprints.of_values(method)
-
-
-def _content_of(name: str) -> str:
-    """Return the text of a file, or else its name."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path.read_text(encoding="utf-8", errors="replace")
-    if name in user_code.IN_MEMORY:  # its made-up name differs from call to call
-        return ""
-    return name

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from picoverl import fingerprints, user_code
+from picoverl import user_code
 from picoverl.compose.interpolate import escape
 from picoverl.settings import schema, secrets
 
@@ -126,21 +125,10 @@ def user_code_fingerprints(config: Config) -> dict[str, str]:
     """Return, by key, a fingerprint of each scorer, tool or other file of code that is named."""
     found = {}
     for key, value in schema.values(config).items():
-        if not isinstance(value, str) or not is_in(key, CODE):
-            continue
-        if value in user_code.IN_MEMORY:  # a module that holds what `picoverl.train` was given
-            objects = filter(callable, vars(user_code.IN_MEMORY[value]).values())
-            found[key] = fingerprints.of_values(list(map(_source_of, objects)))
-        elif (file := Path(value).expanduser()).is_file():
-            found[key] = fingerprints.of_values(file.read_text("utf-8", errors="replace"))
+        names_code = isinstance(value, str) and is_in(key, CODE)
+        if names_code and (fingerprint := user_code.fingerprint(value)):
+            found[key] = fingerprint
     return found
-
-
-def _source_of(function: Any) -> str:
-    try:
-        return inspect.getsource(function)
-    except (OSError, TypeError):
-        return repr(function)  # it has an address in it, so it counts as changed
 
 
 def _name_of_input(key: str, value: Any) -> str:

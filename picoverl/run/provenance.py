@@ -79,14 +79,29 @@ def with_this_job(jobs: list[Job], from_step: int) -> list[Job]:
     return [*kept, {"from_step": from_step, **running_code()}]
 
 
+def _changed_files(old: Job, new: Job) -> list[str]:
+    all_names = {*old["files"], *new["files"]}
+    changed = [name for name in all_names if old["files"].get(name) != new["files"].get(name)]
+    return sorted(changed, key=lambda name: ("/" in name, name))  # the stage files come first
+
+
+def edited_since(run: Path) -> list[str]:
+    """Return the trainer's files that were edited since a run's last job. An upgrade is no edit."""
+    jobs = read(run)
+    if not jobs or jobs[-1].get("version") != picoverl.__version__:
+        return []
+    changed = _changed_files(jobs[-1], running_code())
+    # Another script beside the stage files counts only if the trainer has imported it.
+    return [name for name in changed if "/" in name or Path(name).stem in sys.modules]
+
+
 def changes_since(checkpoint: Path) -> list[str]:
     """Return a line for each way in which the running code differs from the checkpoint's."""
     jobs = read(checkpoint)
     if not jobs:  # an earlier release wrote it
         return []
     old, new = jobs[-1], running_code()
-    all_names = {*old["files"], *new["files"]}
-    changed = [name for name in all_names if old["files"].get(name) != new["files"].get(name)]
+    changed = _changed_files(old, new)
     if not changed:
         return []
 
@@ -94,7 +109,6 @@ def changes_since(checkpoint: Path) -> list[str]:
     for field in ("version", "folder", "commit"):
         if old.get(field) != new[field]:
             lines.append(f"the code's {field} was {old.get(field)} and is now {new[field]}")
-    changed.sort(key=lambda name: ("/" in name, name))  # the stage files come first
     names = ", ".join(changed[:FILES_TO_NAME])
     if len(changed) > FILES_TO_NAME:
         names += f" and {len(changed) - FILES_TO_NAME} more"

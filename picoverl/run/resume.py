@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import picoverl
 from picoverl import fingerprints
 from picoverl.errors import ConfigError, notice
 from picoverl.run import checkpoints, provenance
@@ -72,10 +71,8 @@ class Start:
         for key, fingerprint in user_code_fingerprints(self.setup.config).items():
             if self.run.status.code.get(key, fingerprint) != fingerprint:
                 edits[key] = f"the code of {key} has changed"
-        jobs = provenance.read(self.run.run) if self.run.run else []
-        if self.run.run and jobs and jobs[-1].get("version") == picoverl.__version__:
-            for line in provenance.changes_since(self.run.run):
-                edits["code"] = line  # the last line names the files
+        if self.run.run and (names := provenance.edited_since(self.run.run)):
+            edits["code"] = f"the code has changed in {', '.join(names)}"
         return edits
 
     def is_already_finished(self) -> bool:
@@ -148,13 +145,13 @@ class Start:
             return False
         if not self._raises_steps():
             return True
-        # A file that has changed under its old name shows no such intent, and is refused later.
+        # More steps go on with the run, unless the job names another model, seed or data. A file
+        # that has changed under its old name may be an accident, so that is refused later.
         keys = self.differences.keys() & {*self._model_keys(), *EXPERIMENT_KEYS}
         return not all(self.earlier_job.has_same_value(self.job, key) for key in keys)
 
     def _raises_steps(self) -> bool:
-        has_new_length = any(key in self.differences for key in LENGTH)
-        return has_new_length and self.setup.steps > (self.run.step or 0)
+        return is_longer(self.setup, self.earlier_job, self.run.step or 0)
 
     def _may_move_run_aside(self) -> bool:
         """Return whether the folder's run may go to earlier/, checkpoints and all."""
@@ -206,6 +203,16 @@ class Start:
                 "Change critic.enable or algorithm.adv_estimator back."
             )
         return checkpoint
+
+
+def is_longer(setup: Setup, earlier_job: Identity, steps_done: int) -> bool:
+    """Return whether a job asks for more training than an earlier one did."""
+    trainer = setup.config.trainer
+    earlier_steps, earlier_epochs = map(earlier_job.settings.get, LENGTH)
+    # An epoch's steps depend on what was drawn before, so epochs are compared as such.
+    if not trainer.total_training_steps and not earlier_steps and isinstance(earlier_epochs, int):
+        return trainer.total_epochs > earlier_epochs
+    return setup.steps > steps_done
 
 
 def with_steps_after(checkpoint: Checkpoint | None, setup: Setup) -> Setup:

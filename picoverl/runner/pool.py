@@ -37,10 +37,11 @@ SHARED_LIBRARIES = ("numpy", "torch", "pandas", "scipy", "sympy", "transformers"
 class CallError(Exception):
     """A call raised an exception of this `kind`, with this `message`. It prints as a traceback."""
 
-    def __init__(self, traceback: str, kind: str, message: str) -> None:
+    def __init__(self, traceback: str, kind: str, message: str, bases: Sequence[str] = ()) -> None:
         super().__init__(printable(traceback))
         self.kind = kind
         self.message = message
+        self.bases = bases
 
 
 class Crash(CallError):
@@ -237,7 +238,7 @@ class Pool(Runner):
 def as_outcome(result: Any) -> Outcome:
     """Convert a worker's reply, which is a value or a `Failure`."""
     if isinstance(result, Failure):
-        return Outcome(error=CallError(result.traceback, result.kind, result.message))
+        return Outcome(error=CallError(result.traceback, result.kind, result.message, result.bases))
     return Outcome(result)
 
 

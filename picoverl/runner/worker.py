@@ -31,10 +31,12 @@ class Failure(NamedTuple):
     kind: str
     message: str
     traceback: str
+    bases: tuple[str, ...]  # the names of its class and of those that it inherits from
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+        bases = tuple(base.__name__ for base in type(error).__mro__)
+        return cls(bases[0], str(error), "".join(traceback.format_exception(error)), bases)
 
 
 class Caller:

@@ -14,6 +14,7 @@ from picoverl.errors import ConfigError
 # A regular expression, a template or a path in any other setting has its own use for backslashes.
 _MODEL_TEXT = re.compile(
     r"(^|\.)(rollout\.stop|data\.(system_prompt|prompt_suffix|apply_chat_template_kwargs))(\.|$)"
+    r"(?!chat_template)"
 )
 _ESCAPE = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+|\\[nrt][A-Za-z]*")
 _CONTROL_CHARACTERS = {"n": "\n", "r": "\r", "t": "\t"}
@@ -28,13 +29,15 @@ _LATEX = re.compile(
 )
 
 
-def refuse_lost_backslashes(value: Any, where: str) -> None:
+def refuse_lost_backslashes(value: Any, key: str, where: str) -> None:
     r"""Raise if Hydra's grammar has dropped a backslash that LaTeX may need, as in `\(x\)`."""
+    if not _MODEL_TEXT.search(key) and "reward_kwargs" not in key:
+        return
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
         for item in value:
-            refuse_lost_backslashes(item, where)
+            refuse_lost_backslashes(item, key, where)
     is_changed = isinstance(value, Bare) and value.value != value.text
     if is_changed and re.search(r"\\[\\()\[\]{}]", value.text):
         raise ConfigError(
@@ -66,7 +69,7 @@ def _meaning(escape: str, key: str, is_in_double_quotes: bool) -> str:
     if _LATEX.fullmatch(escape[1:]):
         return escape
     letter, word = escape[1], escape[2:]
-    if word[:1].islower():
+    if word[:1].islower() and "rollout.stop" not in key:  # a stop string often begins a line
         raise ConfigError(
             f"{key}: {escape} may be a LaTeX command, or else \\{letter} and {word!r}. For the "
             f"first, write '\"\\{escape}\"', with both kinds of quotes. For the second, have the "

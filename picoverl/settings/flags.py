@@ -76,7 +76,7 @@ def parse_command_line(
         key, typed = _flag_key(words[0]), " ".join(words)
         where = secrets.shorten(typed)
         override = _parse_argument(words, known, rename)
-        backslashes.refuse_lost_backslashes(override.value, where)
+        backslashes.refuse_lost_backslashes(override.value, override.key, where)
         value = _override_value(parsed[key]) if key in parsed else override.value
         value = backslashes.with_escapes_read(value, override.key, typed)
         override = replace(override, value=value, where=where)

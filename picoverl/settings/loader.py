@@ -354,16 +354,25 @@ def _with_objects_as_paths(settings: Mapping[str, Any], known: Collection[str]) 
         elif callable(value) or (is_list and all(map(callable, value))):
             if f"{key}.path" not in known or f"{key}.name" not in known:
                 raise ConfigError(f"{key}: only a section with a path and a name takes an object.")
-            path = f"python:{key}-{len(user_code.IN_MEMORY)}"
-            user_code.IN_MEMORY[path] = module = ModuleType(key)
-            result[f"{key}.path"] = path
+            module = ModuleType(key)
             if is_list:
                 result[f"{key}.name"] = _add_to_module(module, value)
             else:
                 result[f"{key}.name"] = _add_to_module(module, [value])[0]
+            result[f"{key}.path"] = _path_for(module)
         else:
             result[key] = value
     return result
+
+
+def _path_for(module: ModuleType) -> str:
+    """Register a module. The same objects keep their path, so a repeated call is the same run."""
+    for path, known in user_code.IN_MEMORY.items():
+        if isinstance(known, ModuleType) and vars(known) == vars(module):
+            return path
+    path = f"python:{module.__name__}-{len(user_code.IN_MEMORY)}"
+    user_code.IN_MEMORY[path] = module
+    return path
 
 
 def _add_to_module(module: ModuleType, objects: Sequence[Any]) -> list[str]:

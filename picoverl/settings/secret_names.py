@@ -8,11 +8,12 @@ from picoverl.compose.values import Keys, dotted
 
 # These patterns match a name as lower-case words joined by _, so X-Api-Key is x_api_key.
 _ALWAYS = re.compile(
-    r"""(^|_)(\w*pass(word|wd|phrase)s?|pass$|pwd|secrets?|credentials?|authorization|auth$|bearer
+    r"""(^|_)(\w*pass(word|wd|phrase)s?|pwd|secrets?|credentials?|authorization|auth_header|bearer
     |cookies?$|(api|access|auth|private|license)_?(key|token)s?)(_|\d|$)""",
     re.VERBOSE,
 )
-_USUALLY = re.compile(r"(^|_)(keys?|token)(_?\d+)?$")
+_USUALLY = re.compile(r"(^|_)(keys?|token|pass|auth)(_?\d+)?$")
+_RARELY = re.compile(r"key|token(?!iz)|auth")
 # A key that names a column, a token of the vocabulary, or a fact about a secret.
 _EXCEPTIONS = re.compile(
     r"""(^|_)(answer|prompt|messages?|question|response|solution|truth|reference|target|label|text
@@ -21,20 +22,21 @@ _EXCEPTIONS = re.compile(
     |(^|_)(pad|[be]os|eot|unk|sep|cls|mask|stop|start|end|begin|open|close|special|think|thinking
     |answer|image|video|audio|yes|no|good|bad|positive|negative|step|first|last|per|max|min
     )_token$
-    |_(file|path|dir|env|var|name|url|header|type|len|length|id)$""",
+    |_(file|path|dir|env|var|name|url|type|len|length|id)$|(key|token)_header$""",
     re.VERBOSE,
 )
 _TEACHERS_KEY = re.compile(r"distillation\.teacher_models\.[^.]+\.key")
 
-# These match values. The first is a small number, or markup such as <|im_end|>.
-_NO_KEY = re.compile(r"-?\d{1,6}|<.*>|\[\w+\]|\W+")
+# These match values. The first is a small number, a short word, or markup such as <|im_end|>.
+_NO_KEY = re.compile(r"-?\d{1,6}|(?!.*(secret|pass|key|token))[a-z_]{1,10}|<.*>|\[\w+\]|\W+")
 _GENERATED_KEY = re.compile(r"sk-\S{8,}|[0-9a-f]{32,}|(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[\w-]{24,}")
 _INTERPOLATION = re.compile(r"\$\{[^{}]*\}")
 _IN_TEXT = re.compile(
     r"""://[^\s/:]*:(?P<password>[^\s/]+)@
     |https?://(?P<user>[^\s/:@]+)@
     |[?&](?P<name>[\w-]+)=(?P<parameter>[^\s&\#'"]+)
-    |\bBearer\ (?P<bearer>[\w.~+/=-]{12,})""",
+    |\bBearer\ (?P<bearer>[\w.~+/=-]{12,})
+    |(?<![\w/.-])(?P<key>sk-(?=[\w-]*[\dA-Z])[\w-]{16,})""",
     re.VERBOSE,
 )
 
@@ -57,7 +59,7 @@ def is_secret(keys: Keys, value: Any) -> bool:
 
 
 def spans_in_text(text: str) -> list[tuple[int, int]]:
-    """Return where a text has the password or token of a URL, or a bearer token."""
+    """Return where a text has the password or token of a URL, or a bearer token or API key."""
     text = _INTERPOLATION.sub(lambda match: "$" * len(match[0]), text)  # it may hold a colon
     spans = []
     for match in _IN_TEXT.finditer(text):
@@ -78,6 +80,8 @@ def _marks(key: str) -> frozenset[str]:
         is_exception = _EXCEPTIONS.search(words)
         if _ALWAYS.search(words) and not is_exception:
             marks.add("always")
-        elif _USUALLY.search(words):
-            marks.add("rarely" if is_exception else "usually")
+        elif _USUALLY.search(words) and not is_exception:
+            marks.add("usually")
+        elif _RARELY.search(words) and not words.endswith(("path", "file", "dir", "name")):
+            marks.add("rarely")
     return frozenset(marks)

@@ -12,6 +12,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass, replace
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from picoverl.settings import schema
@@ -69,8 +70,16 @@ class Condition:
         return self.reason(run)
 
 
+@dataclass(frozen=True)
 class Input:
     """Marks a field that names a file or a model. Its conditions must come from `only_if`."""
+
+    must_exist: bool = False  # whether a name that leads nowhere only gets the warning
+
+    def is_named_by(self, value: Any) -> bool:
+        if value and self.must_exist:
+            return Path(value).expanduser().exists()
+        return bool(value)
 
 
 def only_if(key: str, *values: Any) -> Condition:
@@ -109,7 +118,8 @@ def problems(command: Command, plan: Plan, engine: str, on_gpu: bool) -> Iterato
     for key in command.given:
         fields = list(_fields_down_to(key, root))
         last, kind, name = fields[-1]
-        if not any(schema.annotations_of(kind, Input)) or not getattr(last.section, name):
+        value = getattr(last.section, name)
+        if not any(mark.is_named_by(value) for mark in schema.annotations_of(kind, Input)):
             continue
         # A saved config.yaml states every switch, so an argument needs its switch as an argument.
         chosen = command.typed if key in command.typed else command.stated

@@ -213,6 +213,11 @@ def test_a_reset_that_fails_for_part_of_a_group(toy, tmp_path, changes):
     assert all(tensor.isfinite().all() for tensor in run.state().values())
 
 
+def test_a_reset_that_returns_its_state_is_not_shown_unasked(toy, tmp_path):
+    with pytest.raises(ConfigError, match="call_reset: reset returned a dict"):
+        toy.train(toy.game, game(tmp_path, reset="return {'secret': 7}"))
+
+
 def test_failures_outlast_a_pause_and_a_resume(toy):
     changes = f"{COLOCATED} {unreliable(toy)} trainer.save_freq=1"
     unbroken = toy.train(changes)

@@ -48,6 +48,7 @@ class Environments:
             if not name.startswith("_"):
                 self.methods[name] = method
         self.calls_reset = "reset" in self.methods if cfg.call_reset is None else cfg.call_reset
+        self.shows_any_reset_result = bool(cfg.call_reset)
         self.has_step = "step" in self.methods
         # In a class with a step, get_reward may be just a helper of that step.
         may_ask_for_reward = bool(cfg.call_reset) or not self.has_step
@@ -111,6 +112,11 @@ class Environments:
         if dialogue.key in self.instances:
             return dialogue.opening
         reply = self._restore(dialogue) if dialogue.history else self._start(dialogue)
+        if not isinstance(reply, str | None) and not self.shows_any_reset_result:
+            raise ConfigError(  # it may be the game's hidden state
+                f"{KEY}.call_reset: reset returned a {type(reply).__name__}, and not text for the "
+                "model. Return text or None; or set this to true to show it as JSON, or to false."
+            )
         text = "" if reply is None else user_code.as_text(reply)
         if dialogue.messages and text != dialogue.opening:  # the model has been shown another game
             error = ValueError("it gave another text after the resume than before")

@@ -13,6 +13,7 @@ from picoverl.extensions.multi_turn.isolation import InThreads, Isolation
 from picoverl.redaction import redact
 from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import CallError
+from picoverl.tools import BrokenToolError
 
 if TYPE_CHECKING:
     from picoverl.extensions.multi_turn.interaction import Dialogue
@@ -80,6 +81,13 @@ class Failures:
         elif name == "reset":
             description += f" {RESET_ADVICE}"
         return description
+
+
+def is_broken_tool(outcome: Outcome) -> bool:
+    """Return whether a call raised `BrokenToolError` or a subclass, here or in a worker."""
+    if isinstance(outcome.error, CallError):
+        return BrokenToolError.__name__ in outcome.error.bases
+    return isinstance(outcome.error, BrokenToolError)
 
 
 def kind_and_message(outcome: Outcome) -> tuple[str, str]:

@@ -28,7 +28,6 @@ from picoverl.prompts import tokens
 from picoverl.prompts.tokens import Messages
 from picoverl.runner.calls import Outcome
 from picoverl.runner.threads import MAX_THREADS, Executor
-from picoverl.tools import BrokenToolError
 from picoverl.user_code import as_text
 
 COUNTS = (
@@ -369,7 +368,7 @@ class Interaction:
         if outcome.error:
             kind, message = failures.kind_and_message(outcome)
             has_lost_environment = self.environments and self.isolation.has_killed_worker(outcome)
-            if has_lost_environment or kind == BrokenToolError.__name__:
+            if has_lost_environment or failures.is_broken_tool(outcome):
                 raise SampleFailed(name, outcome)
             self.failures.count(dialogue, name, outcome, "The model is told")
             text = f"Error: {kind}: {message}"
