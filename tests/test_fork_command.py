@@ -150,6 +150,7 @@ def test_a_program_in_a_fork_does_not_train_with_other_code(folder, monkeypatch)
         in_python.train({"recipe": "missing"})
 
 
+@pytest.mark.slow
 def test_a_forks_deleted_extensions_do_not_come_from_the_install(toy, folder):
     shutil.rmtree(folder / "picoverl/extensions")
     settings = dict(word.split("=") for word in toy.arguments())

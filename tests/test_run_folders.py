@@ -247,7 +247,7 @@ def test_a_finished_run_with_checkpoints_is_not_relabelled(toy):
     assert contents(run.folder) == before
 
 
-@pytest.mark.parametrize("as_released", [False, True])
+@pytest.mark.parametrize("as_released", harness.cases([False, True], quick=[False]))
 def test_a_run_stands_for_its_latest_weights(toy, failing_in, evaluated, tmp_path, as_released):
     folder = toy.folder()
     with failing_in(2):
@@ -273,6 +273,7 @@ def test_a_run_stands_for_its_latest_weights(toy, failing_in, evaluated, tmp_pat
     assert harness.Run(evaluation).series(MEAN) == [means[4]]
 
 
+@pytest.mark.slow
 def test_an_unfinished_extension_is_later_than_its_export(toy, failing_in, evaluated, tmp_path):
     run = toy.train(validating(toy), BY_DEFAULT)
     with failing_in(4):
@@ -414,6 +415,7 @@ def test_a_branch_leaves_its_parent_alone_and_can_be_restarted(toy, failing_in, 
         harness.train([*command, f"trainer.rollout_data_dir={folder}/rollouts"])
 
 
+@pytest.mark.slow
 def test_a_branch_is_not_mistaken_for_one_from_other_weights(toy, failing_in, tmp_path):
     shared = f"trainer.rollout_data_dir={tmp_path}/samples"
     parent, branch = toy.train("trainer.save_freq=2", shared), toy.folder()

@@ -17,7 +17,9 @@ PACKAGE = sorted(ROOT.glob("picoverl/**/*.py"))
 LIBRARY = [path for path in PACKAGE if not {"extensions", "cli"} & {*path.relative_to(ROOT).parts}]
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+@pytest.fixture(
+    scope="module", params=harness.cases([1, 2], quick=[1]), ids=["one rank", "two ranks"]
+)
 def without_extensions(request, toy, tmp_path_factory):
     """Train GRPO and PPO on a copy of the trainer that has no `picoverl/extensions/`."""
     copy = tmp_path_factory.mktemp("trainer")

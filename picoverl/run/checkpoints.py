@@ -13,10 +13,11 @@ import os
 import re
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 UNFINISHED = "unfinished_step_"  # names a checkpoint from the middle of a step's updates
-FILES_PER_RANK = 32
+FILES_PER_RANK = 64
 SMALLEST_FILE_BYTES = 2**22
 
 
@@ -228,9 +229,7 @@ class Writer:
 
         roles = sorted({key.partition("/")[0] for key in state})
         manifest = {"format_version": FORMAT_VERSION, "progress": progress, "roles": roles}
-        writer = dcp.HuggingFaceStorageWriter(
-            str(draft / "state"), _file_numbers(state), save_distributed=True
-        )
+        writer = _ShardWriter(str(draft / "state"), _file_numbers(state), save_distributed=True)
         writer.per_thread_copy_ahead = 0  # or a GPU's tensors would get a pinned copy as well
 
         if self.in_background:
@@ -331,6 +330,28 @@ class Writer:
 
     def _is_disposable(self, path: Path) -> bool:
         return is_automatic(path) and not is_same(self.trainer.resume_from_path, str(path))
+
+
+class _ShardWriter(dcp.HuggingFaceStorageWriter):
+    """Writes two files at a time, which halves a save's time.
+
+    torch's own `thread_count` will not do, as it loses the errors of its threads.
+    """
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        items_by_file = defaultdict(list)
+        for item in plan.items:
+            items_by_file[plan.storage_data["fqn_to_index_mapping"][item.index.fqn]].append(item)
+        write = super().write_data
+
+        def write_file(items: list[Any]) -> list[Any]:
+            return list(write(replace(plan, items=items), planner).wait())
+
+        with ThreadPoolExecutor(2) as threads:
+            results = list(itertools.chain(*threads.map(write_file, items_by_file.values())))
+        done: Any = torch.futures.Future()
+        done.set_result(results)
+        return done
 
 
 def _merged_over_ranks(

@@ -82,6 +82,6 @@ def _marks(key: str) -> frozenset[str]:
             marks.add("always")
         elif _USUALLY.search(words) and not is_exception:
             marks.add("usually")
-        elif _RARELY.search(words) and not words.endswith(("path", "file", "dir", "name")):
+        elif _RARELY.search(words) and not words.endswith(("path", "file", "dir", "name", "hash")):
             marks.add("rarely")
     return frozenset(marks)

@@ -74,9 +74,9 @@ def interpolations_to_keep(tree: dict[str, Any]) -> dict[Keys, str]:
         for name in _VARIABLE.findall(text):
             value = os.environ.get(name, "")
             is_marked = is_secret(keys, value) or is_secret((name,), value) or spans_in_text(text)
-            register(value)  # it may be a URL, whose password a library quotes alone
             if is_marked or not redaction.COMMONPLACE.fullmatch(value):
                 redaction.register(value, f"${{oc.env:{name}}}")
+            register(value)  # it may be a URL, whose password a library quotes alone
     return kept
 
 

@@ -174,6 +174,7 @@ assert sys.modules["data"] is data and "train_ppo" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_it_runs_twice_in_a_program_with_its_own_config_and_data(toy, tmp_path):
     settings = {
         "model.path": str(toy.model),

@@ -164,6 +164,7 @@ def test_an_image_is_encoded_once_for_its_group_and_a_sampled_placeholder_is_a_t
     assert_replays(run)
 
 
+@pytest.mark.slow
 def test_a_run_with_a_frozen_tower_resumes_exports_evaluates_and_reports(toy, tmp_path, capfd):
     changes = f"""{job(toy)} actor.freeze_vision_tower=true trainer.save_freq=1
         data.val_files={toy.root}/media/image.jsonl"""

@@ -59,6 +59,7 @@ def brittle(tmp_path):
     return changes, flag
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_report(toy, tmp_path):
     rows = tiny.prompts()
     for index, row in enumerate(rows):
