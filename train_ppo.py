@@ -287,7 +287,10 @@ class Trainer:
     @property
     def max_batches(self) -> int:
         """Return the limit on prompt batches. Epochs count these, and not steps."""
-        return sys.maxsize if self.config.trainer.total_training_steps else self.setup.steps
+        may_draw_ahead = self.schedule and not self.config.algorithm.filter_groups.enable
+        if self.config.trainer.total_training_steps or may_draw_ahead:
+            return sys.maxsize
+        return self.setup.steps
 
     @property
     def fraction_done(self) -> float:

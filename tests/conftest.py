@@ -1,6 +1,7 @@
 import functools
 import gc
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -169,6 +170,19 @@ def play(toy, tmp_path):
     import conversations
 
     return conversations.player(toy, tmp_path)
+
+
+@pytest.fixture
+def evaluated(capfd):
+    """Return a function that runs `picoverl eval`, and returns what it prints."""
+    from picoverl.cli.evaluate import evaluate
+
+    def run(*arguments):
+        capfd.readouterr()
+        evaluate(list(map(str, arguments)))
+        return json.loads(capfd.readouterr().out)
+
+    return run
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ import config
 import data
 import picoverl
 import train_ppo
-from picoverl.cli.evaluate import evaluate
 from picoverl.compose import ConfigError
 
 MEAN = "val-core/toy/reward/mean@1"
@@ -26,16 +25,6 @@ def validating(toy):
 
 def modification_times(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
-
-
-@pytest.fixture
-def evaluated(capfd):
-    def run(*arguments):
-        capfd.readouterr()
-        evaluate(list(map(str, arguments)))
-        return json.loads(capfd.readouterr().out)
-
-    return run
 
 
 def test_eval_of_a_run_a_checkpoint_and_a_model(toy, evaluated):

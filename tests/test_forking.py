@@ -278,7 +278,8 @@ def test_a_dropped_step_leaves_no_trace_in_the_state(toy, fork, monkeypatch):
 def test_a_schedule_that_samples_ahead(toy, fork):
     fork(edit_in_manual("A schedule"))
     changes = "trainer.v1.trainer_mode=ahead algorithm.rollout_correction.rollout_is=token"
-    toy.train(changes, "rollout.max_logprob_gap=1e-4")
+    one_epoch = "trainer.total_training_steps=null trainer.total_epochs=1"
+    assert toy.train(changes, one_epoch, "rollout.max_logprob_gap=1e-4").series("step") == [1, 2, 3]
     run = assert_resumes(toy, "trainer.v1.trainer_mode=ahead rollout.max_logprob_gap=1e-4")
     assert ["timing_s/old_log_prob" in line for line in run.metrics] == [False, True, True, True]
     with pytest.raises(ConfigError, match="Did you mean ahead"):

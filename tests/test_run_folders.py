@@ -56,16 +56,6 @@ def validating(toy):
 
 
 @pytest.fixture
-def evaluated(capfd):
-    def run(*arguments):
-        capfd.readouterr()
-        evaluate(list(map(str, arguments)))
-        return json.loads(capfd.readouterr().out)
-
-    return run
-
-
-@pytest.fixture
 def failing_in(monkeypatch):
     """Return a function that makes a run fail once, when it is about to update in a step."""
 

@@ -39,13 +39,7 @@ def export(
         trust_remote_code: Run the model's own Python code.
     """
     transformers.logging.disable_progress_bar()
-    found = identify(checkpoint)
-    if found.model and not found.checkpoint:
-        raise ConfigError(
-            f"{checkpoint} stands for {found.model}, which is a Hugging Face model already. "
-            "Use that, or name a global_step_N folder."
-        )
-    saved = Checkpoint.open(found.checkpoint or checkpoint.expanduser())
+    saved = _checkpoint_at(checkpoint)
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise ConfigError(f"{output} exists already. Name a new folder, or delete that one.")
@@ -58,8 +52,7 @@ def export(
     base_path = Path(base or secrets.from_environment(stored_path) or stored_path).expanduser()
     base_model = replace(source, key="--base", path=str(base_path))
     torch_dtype = distributed.dtype_of(dtype)
-    needs_base = _has_frozen_weights(source, saved)
-    if needs_base or base:
+    if base or _has_frozen_weights(source, saved):
         _require_original(base_model, saved)
 
     weights = saved.tensors(PREFIX)
@@ -72,20 +65,35 @@ def export(
         base_weights = source.weights(source.auto_class)
         weights = lora.merged(source.empty_policy(), base_weights, adapter, torch_dtype)
     else:
-        if needs_base or (base_model.is_downloaded and _is_original(base_model, saved)):
-            source = base_model  # only its files hold the tensors that no run loads
-        else:
-            if source.is_wrapped:  # the checkpoint holds the towers too
-                source = replace(source, media=Media({}, {}))
-            notice(
-                f"note: {base_path} does not hold the original model, so any tensors that only "
-                "that has, such as mtp.*, are left out."
-            )
+        source = _source_to_save(source, base_model, saved)
         weights = _cast(_with_frozen_weights(weights, base_model), torch_dtype)
 
     with files.new_folder(output) as draft:
         source.save(draft, weights, torch_dtype, adapter)
     print(f"Wrote step {saved.progress['step']} to {output}")
+
+
+def _checkpoint_at(path: Path) -> Checkpoint:
+    found = identify(path)
+    if found.model and not found.checkpoint:
+        raise ConfigError(
+            f"{path} stands for {found.model}, which is a Hugging Face model already. "
+            "Use that, or name a global_step_N folder."
+        )
+    return Checkpoint.open(found.checkpoint or path.expanduser())
+
+
+def _source_to_save(source: ModelSource, base: ModelSource, saved: Checkpoint) -> ModelSource:
+    """Prefer the base model, because only its files hold the tensors that no run loads."""
+    if base.is_downloaded and _is_original(base, saved):
+        return base
+    notice(
+        f"note: {base.path} does not hold the original model, so any tensors that only that has, "
+        "such as mtp.*, are left out."
+    )
+    if source.is_wrapped:  # the checkpoint then holds the towers too
+        return replace(source, media=Media({}, {}))
+    return source
 
 
 def _has_frozen_weights(source: ModelSource, saved: Checkpoint) -> bool:
