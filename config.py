@@ -1362,6 +1362,9 @@ def step_problems(config: Config, steps: int) -> Iterator[str]:
     for step in config.global_profiler.steps:
         if not 1 <= step <= steps:
             yield f"global_profiler.steps lists {step}, but the steps are 1 to {steps}. Drop it."
+    reuse = config.skip.rollout
+    if reuse.enable and reuse.steps and min(reuse.steps) > steps:
+        yield f"skip.rollout.steps lists none of the steps, which are 1 to {steps}. List some."
 
 
 def _needs(key: str, other: str) -> str:

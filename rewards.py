@@ -29,7 +29,6 @@ from picoverl.metrics.timing import timed
 from picoverl.prompts import media_columns
 from picoverl.prompts.responses import Reader
 from picoverl.prompts.rows import has_plain_prompt
-from picoverl.redaction import redact
 from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import CannotStart, Pool
 from picoverl.scoring import answers
@@ -172,7 +171,7 @@ class Scorer:
             # Pure distillation only shows its scores, so it can train on a sample without one.
             scored=~scores.isnan() if self.config.uses_task_rewards else None,
             token_rewards=summed_token_rewards(batch, results),
-            info=[redact(result.info) for result in results],  # an error may quote a key
+            info=[result.info for result in results],
         )
         if training and self.config.algorithm.adv_estimator == "gdpo":
             for key in self.config.algorithm.gdpo_reward_keys:
@@ -205,7 +204,7 @@ class Scorer:
                 outcomes = self.model.outcomes(intact, self.reader)
                 found = list(map(self._with_reward_model, found, outcomes, intact.prompts))
             results.update(zip(rows, found, strict=True))
-        return [results[row] for row in range(len(batch))]
+        return [results[row].redacted() for row in range(len(batch))]
 
     def _with_reward_model(self, result: Result, outcome: Outcome, prompt: Prompt) -> Result:
         """Add the reward model's weighted score to a result. If either has failed, both have."""

@@ -450,6 +450,7 @@ def prepare(command: Command) -> Setup:
     """Read everything but the weights, and report all problems at once."""
     user_code.LOADED.clear()  # each run imports users' files afresh
     command = val_only.with_exported_model(command)
+    command = resume.with_former_defaults(command)
     config = command.config
     if config.model.external_lib:  # it may register estimators and losses
         user_code.import_module("model.external_lib", config.model.external_lib)

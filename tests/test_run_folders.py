@@ -17,7 +17,6 @@ import config
 import picoverl
 import train_ppo
 import workers
-from picoverl.cli.evaluate import evaluate
 from picoverl.cli.export import export
 from picoverl.errors import ConfigError
 from picoverl.run import autosave, checkpoints
@@ -303,19 +302,15 @@ def test_eval_brings_the_runs_settings_and_obeys_or_refuses_each_argument(
             evaluated(run.folder, argument)
 
 
-def test_eval_leaves_the_runs_servers_alone(toy, evaluated, monkeypatch):
+def test_eval_leaves_the_runs_servers_alone(toy, evaluated):
     run = toy.train(validating(toy))
     address = f"http://127.0.0.1:{harness.free_port()}"
     stored = run.config
     stored["rollout"] |= {"name": "sglang", "server_urls": [address]}
     harness.write_json(run.folder / "config.yaml", stored)
     assert evaluated(run.folder)[MEAN] == run.series(MEAN)[-1]
-
-    commands = []
-    monkeypatch.setattr(train_ppo, "main", commands.append)
-    evaluate([str(run.folder), f"rollout.server_urls=[{address}]"])
-    assert commands[0].config.rollout.server_urls == (address,)
-    assert commands[0].config.rollout.name == "sglang"
+    with pytest.raises(ConfigError, match=f"{address} cannot be used"):  # no server is there
+        evaluated(run.folder, f"rollout.server_urls=[{address}]")
 
 
 # Models and data are recognised by their content
@@ -376,6 +371,54 @@ def test_a_changed_tokenizer_is_refused(toy, tmp_path):
     tiny.tokenizer(tokens=tokens).save_pretrained(model)
     with pytest.raises(ConfigError, match="content of the tokenizer has changed"):
         toy.train(BY_DEFAULT, steps(3), f"model.path={model}", folder=run.folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("chat_template.jinja", "a:", "u:", "the chat template"),
+        ("config.json", "1e-06", "0.1", "the model's config.json"),
+    ],
+)
+def test_an_edited_file_of_the_model_is_refused(toy, evaluated, tmp_path, name, old, new, words):
+    model = shutil.copytree(toy.model, tmp_path / "model")
+    changes = f"{BY_DEFAULT} {validating(toy)} model.path={model}"
+    run = toy.train(changes)
+    (model / name).write_text((model / name).read_text().replace(old, new))
+    with pytest.raises(ConfigError, match=f"content of {words} has changed"):
+        toy.train(changes, steps(3), folder=run.folder)
+    with pytest.raises(ConfigError, match=f"content of {words} has changed"):
+        evaluated(run.folder / "global_step_2")
+    assert evaluated(run.folder)[MEAN] == run.series(MEAN)[-1]
+
+
+@pytest.mark.slow
+def test_eval_refuses_what_has_changed_since_the_run(toy, evaluated, tmp_path, monkeypatch):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.prompts())
+    monkeypatch.setenv("LENGTH", "12")
+    changes = f"data.val_files={rows} data.max_response_length=${{oc.env:LENGTH}}"
+    run = toy.train(changes, f"trainer.metric_for_best_model={MEAN}")
+    assert evaluated(run.folder)[MEAN] == run.series(MEAN)[-1]
+    monkeypatch.setenv("LENGTH", "2")
+    tiny.write_rows(rows, tiny.prompts()[:3])
+    with pytest.raises(ConfigError, match="(?s)data.val_files again.*max_response_length again"):
+        evaluated(run.folder)
+    assert MEAN in evaluated(run.folder, f"data.val_files={rows}", "data.max_response_length=2")
+    with pytest.raises(ConfigError, match="Give data.val_files"):
+        evaluated(shutil.copytree(run.folder / "best", tmp_path / "copy"))
+
+
+def test_a_run_of_the_first_version_keeps_its_defaults(toy):
+    strategy = "trainer.v1.sampler.max_off_policy_strategy"
+    run = toy.train("trainer.save_freq=1", steps(1), f"reward.timeout_score=0 {strategy}=drop")
+    manifest = json.loads((run.folder / "global_step_1/checkpoint.json").read_text())
+    del manifest["fingerprints"]
+    harness.write_json(run.folder / "global_step_1/checkpoint.json", manifest)
+    for count in (2, 3):
+        toy.train(BY_DEFAULT, steps(count), f"{strategy}=wait", folder=run.folder)
+        assert run.config["reward"]["timeout_score"] == 0
+        assert run.config["trainer"]["v1"]["sampler"]["max_off_policy_strategy"] == "wait"
 
 
 # Branches

@@ -114,6 +114,11 @@ def test_a_generated_key_is_a_secret_under_any_name():
     given = {"openaikey": "0123456789abcdef" * 2, "judge": "sk-proj-4bc1dEf2gh3ijk4lmn"}
     text = to_yaml(config.load({f"{KWARGS}.{name}": key for name, key in given.items()}))
     assert not any(key in text for key in given.values())
+    key = "Zq81hTn4LmPw77xY"
+    given = {"openai_key_prod": key, "token_hf": key, "tokens": [key], "url": f"htp:/u:{key}@host"}
+    given |= {"options": f'{{"api_key": "{key}"}}', "dsn": f"host=db password={key}"}
+    for name, value in given.items():
+        assert key not in to_yaml(config.load({f"{KWARGS}.{name}": value})), name
 
 
 def test_columns_and_vocabulary_are_no_secrets(tmp_path):

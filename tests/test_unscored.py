@@ -310,6 +310,8 @@ def test_a_validation_with_nothing_scored_gives_no_number(toy, tmp_path, stand_i
     assert run.series(MEAN) == [None, None] and run.series("val-aux/toy/count/failed") == [12, 12]
     with pytest.raises(ConfigError, match="(?s)validation's samples.*the judge is down"):
         evaluate([str(run.folder)])
+    with pytest.raises(ConfigError, match="(?s)validation samples in the last 3.*judge is down"):
+        toy.train(changes, "trainer.test_freq=1 trainer.total_training_steps=5")
 
 
 def test_games_that_share_a_prompt_are_problems_of_their_own(toy, tmp_path):

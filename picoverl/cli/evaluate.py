@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from picoverl import distributed
 from picoverl.cli.in_python import stage_files
-from picoverl.errors import ConfigError, Problems
+from picoverl.errors import ConfigError, Problems, notice
 from picoverl.run.earlier import read_metrics
-from picoverl.run.identity import Identity
+from picoverl.run.history import VALIDATION
+from picoverl.run.identity import Identity, is_in, user_code_fingerprints
 from picoverl.run.saved import Saved, identify, runs_of
 from picoverl.run.val_only import BUILT_INTO_EXPORT
 from picoverl.settings import schema
@@ -26,6 +27,7 @@ from picoverl.settings.loader import Command
 
 if TYPE_CHECKING:
     from config import Config
+    from train_ppo import Setup
 
 USAGE = """usage: picoverl eval TARGET [SETTINGS]
 
@@ -42,6 +44,7 @@ FOR_VALIDATION = {
     "rollout.n": "rollout.val_kwargs.n",
     "rollout.temperature": "rollout.val_kwargs.temperature",
 }
+SHAPES_VALIDATION = (*VALIDATION, "data.max_prompt_length", "rollout.temperature", "trainer.seed")
 # These overrides undo how a run was laid out on its ranks. Each role has the second list's keys.
 UNDO_LAYOUT = (
     "trainer.nnodes=null",
@@ -92,8 +95,11 @@ def evaluate(arguments: list[str]) -> None:
         scratch = distributed.on_first_rank(lambda: tempfile.mkdtemp(prefix="picoverl-eval-"))
         changes = _changes_for(saved, typed) | {"trainer.default_local_dir": scratch}
         config = schema.replaced(command.config, _untyped(changes, typed))
+        command = replace(command, config=config, given=typed)
         try:
-            folder = train_ppo.main(replace(command, config=config, given=typed))
+            if saved.status.fingerprints:
+                _refuse_changed_inputs(train_ppo.prepare_on_all_ranks(command), typed, saved)
+            folder = train_ppo.main(command)
             metrics = _metrics_in(folder, saved) if folder and distributed.rank() == 0 else None
         finally:
             if distributed.rank() == 0:
@@ -154,6 +160,11 @@ def _refuse_ignored(typed: list[str], config: Config, saved: Saved) -> None:
     if not config.trainer.val_only:
         problems.add("trainer.val_only: an evaluation never trains. Drop it.")
 
+    is_stray_best = saved.model and not saved.run and (saved.model / "best.json").is_file()
+    is_on_demo = config.data.val_files == ("builtin:arithmetic",)
+    if is_stray_best and is_on_demo and "data.val_files" not in typed:
+        problems.add(f"{saved.model} is no longer in its run's folder. Give data.val_files.")
+
     job, trained = Identity.of_config(config), saved.identity(typed)
     rollout = config.rollout
     for key, counterpart in FOR_VALIDATION.items():
@@ -161,6 +172,24 @@ def _refuse_ignored(typed: list[str], config: Config, saved: Saved) -> None:
         if not trained.has_same_value(job, key) and not is_used and counterpart not in typed:
             problems.add(f"{key} is for training. For an evaluation, set {counterpart}.")
     problems.raise_if_any()
+
+
+def _refuse_changed_inputs(setup: Setup, typed: list[str], saved: Saved) -> None:
+    """Refuse a file or a variable that has changed since the run, unless it is named again."""
+    job = Identity.of_config(setup.config)
+    if setup.val_prompts and not any(key.startswith(("data.", "model.")) for key in typed):
+        job.fingerprints["data.val_files"] = setup.val_prompts.fingerprint
+    problems = Problems()
+    changes = saved.identity(job.settings).differences_in_results(job)
+    for key, change in _untyped(changes, typed).items():
+        is_variable = key in job.digests and is_in(key, SHAPES_VALIDATION)
+        if is_variable or key == "data.val_files":
+            problems.add(f"Since the run, {change}. To evaluate with that, give {key} again.")
+    problems.raise_if_any()
+
+    for key, fingerprint in _untyped(user_code_fingerprints(setup.config), typed).items():
+        if saved.status.code.get(key, fingerprint) != fingerprint:
+            notice(f"note: the code of {key} has changed since the run, and is used as it is now.")
 
 
 def _changes_for(saved: Saved, typed: list[str]) -> dict[str, Any]:

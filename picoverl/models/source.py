@@ -203,6 +203,20 @@ class ModelSource:
         with reading(self.key, self.path):
             return fingerprints.of_weights(weight_files.files_at(self.path))
 
+    def template_fingerprint(self) -> str:
+        return fingerprints.of_values(self.tokenizer.chat_template)
+
+    def config_fingerprint(self, overrides: dict[str, Any]) -> str:
+        """Return the fingerprint of config.json and its overrides, but for how it was saved."""
+        return fingerprints.of_values([self._stored_config, overrides])
+
+    @functools.cached_property
+    def _stored_config(self) -> dict[str, Any]:
+        with reading(self.key, self.path):
+            stored, _ = transformers.PreTrainedConfig.get_config_dict(self.path)
+        incidental = ("_", "transformers_version")
+        return {name: value for name, value in stored.items() if not name.startswith(incidental)}
+
     def tokenizer_fingerprint(self) -> str:
         """Return the fingerprint of what turns text into ids, without the chat template."""
         return fingerprints.of_tokenizer(self.tokenizer)

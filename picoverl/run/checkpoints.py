@@ -116,7 +116,7 @@ class Checkpoint:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.settings, self.fingerprints, self.digests)
+        return Identity(self.settings, self.fingerprints, self.digests, not self.fingerprints)
 
     def is_in(self, folder: Path | None) -> bool:
         return folder is not None and self.path.resolve().parent == folder.resolve()
@@ -182,10 +182,20 @@ def in_folder(folder: Path) -> list[Path]:
 
 def is_automatic(path: Path) -> bool:
     """Return whether picoverl saved this checkpoint without being asked to."""
+    return _manifest(path).get("automatic") is True
+
+
+def is_of_first_version(path: Path) -> bool:
+    manifest = _manifest(path)
+    return "settings" in manifest and "fingerprints" not in manifest
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's manifest unchecked, or nothing if it cannot be read."""
     try:
-        return json.loads((path / MANIFEST).read_text())["automatic"] is True
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return dict(json.loads((path / MANIFEST).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def step_of(path: Path) -> int:

@@ -35,11 +35,18 @@ EXECUTION = (
     "reward.sandbox_fusion.url", "trainer.max_skipped_updates",
 )  # fmt: skip
 CODE = ("*path", "model.external_lib", "*.optimizer_impl")  # those of them that name a file
+# These come with the model. Their fingerprints stand under the settings that can replace them.
+MODEL_PARTS = {
+    "model.tokenizer_path": "the tokenizer",
+    "model.custom_chat_template": "the chat template",
+    "model.override_config": "the model's config.json",
+}
 LENGTH = ("trainer.total_training_steps", "trainer.total_epochs")
 
-# Version 0.1.0 stored these defaults. Its finished runs stay finished under today's.
+# The defaults of version 0.1.0 that have changed since, and today's. Its runs keep the first.
 FORMER_DEFAULTS = {
     "data.continue_final_message": (False, None),
+    "reward.reward_model.truncation": ("left", "error"),
     "reward.timeout_score": (0.0, None),
     "rollout.multi_turn.environment.call_reset": (False, None),
     "rollout.multi_turn.max_parallel_calls": (1, None),
@@ -56,6 +63,7 @@ class Identity:
     settings: dict[str, Any]
     fingerprints: dict[str, str]  # of the models and the data; version 0.1.0 stored none
     digests: dict[str, str]  # of the values that `settings` withholds
+    has_former_defaults: bool = False  # whether version 0.1.0 began the run
 
     @classmethod
     def of_config(cls, config: Config) -> Identity:
@@ -64,7 +72,12 @@ class Identity:
     @classmethod
     def of_job(cls, setup: Setup, may_download: bool = False) -> Identity:
         """Describe a job. Weights that are not on this machine yet need `may_download`."""
-        found = {"model.tokenizer_path": setup.policy.tokenizer_fingerprint()}
+        overrides = setup.config.model.override_config
+        found = {
+            "model.tokenizer_path": setup.policy.tokenizer_fingerprint(),
+            "model.custom_chat_template": setup.policy.template_fingerprint(),
+            "model.override_config": setup.policy.config_fingerprint(overrides),
+        }
         if adapter := setup.policy.adapter_fingerprint(may_download):
             found["model.lora_adapter_path"] = adapter
         models = {
@@ -116,7 +129,7 @@ class Identity:
         differences = {}
         for key, change in self.changes_to(new).items():
             is_new_default = FORMER_DEFAULTS.get(key) == (self.settings[key], new.settings[key])
-            if shapes_results(key) and (self.fingerprints or not is_new_default):
+            if shapes_results(key) and not (self.has_former_defaults and is_new_default):
                 differences[key] = change
         return differences
 
@@ -132,8 +145,8 @@ def user_code_fingerprints(config: Config) -> dict[str, str]:
 
 
 def _name_of_input(key: str, value: Any) -> str:
-    if value is None:
-        return "the tokenizer"  # only its setting may be null: it then comes with the model
+    if key in MODEL_PARTS:
+        return MODEL_PARTS[key]
     if isinstance(value, list):
         value = ", ".join(value)
     return f"{key} ({value})"

@@ -78,6 +78,7 @@ class Monitor:
                 "None of the validation's samples could be scored. Fix the cause, or raise the "
                 f"time limit that it names:{failures.commonest(reasons)}"
             )
+        self.outage.count(reasons, len(records), "validation samples", failures.MAX_FAILED_BATCHES)
         self._warn_of_failures(reasons, f"{len(records)} validation samples")
 
         self.add(validation.metrics(records, self.config.rollout.val_kwargs.n))

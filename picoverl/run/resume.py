@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +12,17 @@ from picoverl import fingerprints
 from picoverl.errors import ConfigError, notice
 from picoverl.run import checkpoints, provenance
 from picoverl.run.checkpoints import Checkpoint
-from picoverl.run.identity import LENGTH, Identity, is_same, user_code_fingerprints
+from picoverl.run.identity import (
+    FORMER_DEFAULTS,
+    LENGTH,
+    MODEL_PARTS,
+    Identity,
+    is_same,
+    user_code_fingerprints,
+)
 from picoverl.run.saved import Saved, identify, runs_of
+from picoverl.settings import schema
+from picoverl.settings.loader import Command
 
 if TYPE_CHECKING:
     from config import TrainerConfig
@@ -24,6 +34,24 @@ EXPERIMENT_KEYS = (
     "trainer.seed", "algorithm.adv_estimator", "data.train_files", "data.shuffle", "data.seed",
     "data.train_max_samples", "data.train_batch_size", "data.gen_batch_size", "data.messages_key",
 )  # fmt: skip
+
+
+def with_former_defaults(command: Command) -> Command:
+    """Have a run of version 0.1.0 go on under its own defaults, so that it resumes exactly."""
+    trainer = command.config.trainer
+    paths = {"auto": trainer.default_local_dir, "resume_path": trainer.resume_from_path}
+    path = paths.get(trainer.resume_mode)
+    found = identify(Path(path)) if path else Saved()
+    if not found.has_old_checkpoint:
+        return command
+    stored = found.identity(FORMER_DEFAULTS).settings
+    kept = {}
+    for key, (former, _) in FORMER_DEFAULTS.items():
+        if key not in command.stated and stored.get(key, former) == former:
+            kept[key] = former
+    if kept:
+        notice(f"Version 0.1.0 began this run, so it keeps its defaults for {', '.join(kept)}.")
+    return replace(command, config=schema.replaced(command.config, kept))
 
 
 def check(setup: Setup) -> str:
@@ -46,9 +74,12 @@ def finished_run(setup: Setup) -> Path | None:
     if not start.is_already_finished():
         return None
     assert start.run.run
+    to_go_on = "To go on, raise its steps."
+    if not start.run.checkpoint:
+        to_go_on = f"Its last step has no checkpoint: to go on, start from {start.run.model}."
     notice(
         f"The run in {start.run.run} is already finished, at step {start.run.step}, so nothing is "
-        f"trained. To go on, raise its steps. To train it again, choose another {KEY}."
+        f"trained. {to_go_on} To train it again, choose another {KEY}."
     )
     return start.run.run
 
@@ -184,10 +215,14 @@ class Start:
         model_keys = self._model_keys()
         if checkpoint.fingerprints:  # a tokenizer's path alone says too little
             model_keys.append("model.tokenizer_path")
-        refused = [key for key in (*model_keys, *more_fixed_keys) if key in changes]
+        fixed_keys = [*model_keys, *more_fixed_keys]
+        if more_fixed_keys or self.trainer.val_only:  # only a branch may meet an edited model
+            has_same_setting = functools.partial(checkpoint.identity.has_same_value, self.job)
+            fixed_keys += filter(has_same_setting, MODEL_PARTS)
+        refused = [key for key in changes if key in fixed_keys]
         if refused:
             fix = f"Change that back, or start afresh in another {KEY}."
-            if not set(refused).intersection(model_keys):
+            if not set(refused).intersection(model_keys) and not self.trainer.val_only:
                 fix += (
                     " To go on from it all the same, set trainer.resume_mode=resume_path and "
                     f"trainer.resume_from_path={path}."

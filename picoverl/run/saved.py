@@ -5,7 +5,7 @@ import json
 import operator
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,15 @@ class Saved:
         for key in keys:
             with suppress(KeyError, TypeError):
                 settings[key] = functools.reduce(operator.getitem, key.split("."), tree)
-        return Identity(settings, self.status.fingerprints, self.status.digests)
+        status = self.status
+        is_old = not status.fingerprints or self.has_old_checkpoint
+        return Identity(settings, status.fingerprints, status.digests, has_former_defaults=is_old)
+
+    @property
+    def has_old_checkpoint(self) -> bool:
+        """Return whether these weights go back to a checkpoint of version 0.1.0."""
+        paths = checkpoints.in_folder(self.run) if self.run else []
+        return any(map(checkpoints.is_of_first_version, filter(None, [self.checkpoint, *paths])))
 
 
 def identify(path: Path) -> Saved:
@@ -100,10 +108,12 @@ def _is_run(folder: Path) -> bool:
 
 
 def _checkpoint(path: Path, parent: Path) -> Saved:
-    step = Checkpoint.open(path, verify=False).progress["step"]
-    if not _is_run(parent):
-        return Saved(config_folder=path, checkpoint=path, step=step)
-    return Saved(parent, path, checkpoint=path, step=step, status=Status.read(parent))
+    checkpoint = Checkpoint.open(path, verify=False)
+    run, status = None, Status()
+    if _is_run(parent):
+        run, status = parent, Status.read(parent)
+    status = replace(status, fingerprints=checkpoint.fingerprints, digests=checkpoint.digests)
+    return Saved(run, path, checkpoint=path, step=checkpoint.progress["step"], status=status)
 
 
 def _model(path: Path, parent: Path) -> Saved:

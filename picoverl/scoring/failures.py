@@ -109,12 +109,16 @@ class Outage:
 
     def watch(self, batch: Batch, content: str) -> None:
         """Take note of a training batch. A score that stands in for a failure does not count."""
-        self.reasons[content] = reasons(batch)
-        if len(self.reasons[content]) < len(batch):
+        self.count(reasons(batch), len(batch), content, self.limit)
+
+    def count(self, failures: list[str], samples: int, content: str, limit: int) -> None:
+        """Take note of the reasons for which some of these samples failed."""
+        self.reasons[content] = failures
+        if len(failures) < samples:
             self.streaks.pop(content, None)
             return
         self.streaks[content] = self.streaks.get(content, 0) + 1
-        if self.streaks[content] >= self.limit:
+        if self.streaks[content] >= limit:
             self.raise_if_ongoing(content)
 
     def raise_if_ongoing(self, content: str = "samples") -> None:

@@ -6,8 +6,10 @@ Worker processes load this file, so it imports no torch.
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from picoverl.redaction import redact
 
 
 class Sample(NamedTuple):
@@ -34,6 +36,10 @@ class Result:
     @classmethod
     def failed(cls, failure: str, reason: str) -> "Result":
         return cls({}, {"error": reason, "failed_in": "scorer"}, failure=failure)
+
+    def redacted(self) -> "Result":
+        """Return the result without any secret that its error, its text or its names quote."""
+        return replace(self, parts=redact(self.parts), info=redact(self.info))
 
 
 class BadResult(ValueError):

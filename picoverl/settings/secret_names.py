@@ -29,10 +29,16 @@ _TEACHERS_KEY = re.compile(r"distillation\.teacher_models\.[^.]+\.key")
 
 # These match values. The first is a small number, a short word, or markup such as <|im_end|>.
 _NO_KEY = re.compile(r"-?\d{1,6}|(?!.*(secret|pass|key|token))[a-z_]{1,10}|<.*>|\[\w+\]|\W+")
-_GENERATED_KEY = re.compile(r"sk-\S{8,}|[0-9a-f]{32,}|(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[\w-]{24,}")
+_GENERATED_KEY = re.compile(
+    r"sk-\S{8,}|(?=.*[A-Za-z])((?=.*\d)(?=.*[A-Z])|(?=(\D*\d){3}))[\w+=-]{10,}"
+)
+# As in password=... or "api_key": "...". The label decides whether the value is a secret.
+_LABELLED = re.compile(
+    r"""(?<![\w-])(?P<label>[\w-]+)(?=["']?\ ?[=:]\ ?["']?(?P<value>[\w+=.~-]{8,}))"""
+)
 _INTERPOLATION = re.compile(r"\$\{[^{}]*\}")
 _IN_TEXT = re.compile(
-    r"""://[^\s/:]*:(?P<password>[^\s/]+)@
+    r""":/{1,2}[^\s/:]*:(?P<password>[^\s/]+)@
     |https?://(?P<user>[^\s/:@]+)@
     |[?&](?P<name>[\w-]+)=(?P<parameter>[^\s&\#'"]+)
     |\bBearer\ (?P<bearer>[\w.~+/=-]{12,})
@@ -66,7 +72,12 @@ def spans_in_text(text: str) -> list[tuple[int, int]]:
         name = match["name"]
         if not name or marks_secret((name,)) or name.lower().endswith(("sig", "signature")):
             spans.append(match.span(match.lastgroup or 0))
-    return spans
+    for match in _LABELLED.finditer(text):
+        start, end = match.span("value")
+        is_new = all(end <= before or start >= after for before, after in spans)
+        if is_new and re.search(r"\d", match["value"]) and marks_secret((match["label"],)):
+            spans.append((start, end))
+    return sorted(spans)
 
 
 @functools.lru_cache(maxsize=4096)
