@@ -230,11 +230,12 @@ def test_failures_outlast_a_pause_and_a_resume(toy):
 
 
 @pytest.mark.slow
-def test_a_game_that_cannot_be_restored_is_not_scored(toy, tmp_path):
-    changes = f"""{COLOCATED} {toy.game} {game(tmp_path)} {KEY}.max_assistant_turns=4
+def test_a_game_that_cannot_be_restored_is_not_scored(toy, tmp_path, monkeypatch):
+    varying = game(tmp_path, reset="import os; return os.environ.get('OPENING', '1')")
+    changes = f"""{COLOCATED} {toy.game} {varying} {KEY}.max_assistant_turns=4
         trainer.save_freq=1 trainer.total_training_steps=2"""
     first = toy.train(changes)
-    game(tmp_path, reset="return '2'")
+    monkeypatch.setenv("OPENING", "2")  # an edit of the file would restart the groups instead
     samples = toy.train(changes, resumed_from(first, 1)).rollouts(2)
     assert any("another text" in sample["info"].get("error", "") for sample in samples)
 
