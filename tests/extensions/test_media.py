@@ -108,7 +108,12 @@ def test_on_two_ranks_of_which_one_may_have_no_media(toy, layout):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("case", CASES)
 def test_through_vllm(toy, case, ranks):
-    assert_replays(toy.launch(ranks, {"": f"{job(toy, case)} {VLLM} {toy.game}"})[""])
+    jobs = {"": f"{job(toy, case)} {VLLM} {toy.game}"}
+    if case == "gemma3 image" and not HAS_TORCHVISION:  # the next test replays it
+        with pytest.raises(AssertionError, match="vLLM needs the package torchvision"):
+            toy.launch(ranks, jobs)
+    else:
+        assert_replays(toy.launch(ranks, jobs)[""])
 
 
 @pytest.mark.slow

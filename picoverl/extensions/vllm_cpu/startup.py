@@ -10,6 +10,7 @@ from unittest.mock import MagicMock
 
 import torch
 
+from picoverl.errors import ConfigError
 from picoverl.extensions.vllm_cpu import kernels
 
 KV_CACHE_BYTES = 1 << 30
@@ -72,8 +73,16 @@ def prepare_for_model(config: dict[str, Any]) -> None:
     # vLLM inspects a class that is not imported yet in a new process. That is slow, and the
     # process would lack the stand-in kernels.
     for name in config.get("architectures") or ():
-        if name in ModelRegistry.models:
-            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        if name not in ModelRegistry.models:
+            continue
+        try:
+            model_class = ModelRegistry.models[name].load_model_cls()
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"rollout.name: vLLM needs the package {error.name} for {name}. "
+                "Install it, or set rollout.name=hf."
+            ) from None
+        ModelRegistry.register_model(name, model_class)
 
 
 def _allow_chunked_prefill() -> None:
