@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import config
 import data
+from picoverl.run import resume
 from picoverl.run.identity import FORMER_DEFAULTS
 from picoverl.settings import schema
 
@@ -50,6 +51,19 @@ def test_the_second_releases_checkpoint_and_config_reach_its_weights(second_rele
     run = harness.train(["--config-path=settings", "--config-name=config"])
     first_step = 3 if checkpoint else 1
     harness.assert_as_stored(run, second_release / "ppo", first_step)
+
+
+def test_only_a_run_that_a_release_began_keeps_its_former_defaults(second_release):
+    def sampler(*arguments):
+        command = config.from_command_line(["data.train_files=train.jsonl", *arguments])
+        return resume.with_former_defaults(command).config.trainer.v1.sampler
+
+    begun = f"trainer.default_local_dir={second_release}/colocate_async"
+    stated = "trainer.v1.sampler.max_off_policy_strategy=wait"
+    assert sampler(begun).max_off_policy_strategy == "drop"
+    assert sampler(begun, stated).max_off_policy_strategy == "wait"
+    assert sampler(begun, "trainer.resume_mode=disable").max_off_policy_strategy == "wait"
+    assert sampler("trainer.default_local_dir=new").max_off_policy_strategy == "wait"
 
 
 def test_every_setting_is_still_there_with_its_default():
