@@ -376,7 +376,9 @@ def test_an_error_that_quotes_a_key_is_not_written_down(toy, tmp_path, capfd):
 @pytest.mark.slow
 def test_the_report_and_the_best_model_bear_failures(toy, tmp_path):
     changes = f"data.val_files={toy.data} trainer.test_freq=1 trainer.metric_for_best_model={MEAN}"
-    runs = [toy.train(changes, UNRELIABLE), toy.train(changes, DOWN + "[val,2] trainer.seed=1")]
+    # A third failed validation would end the run.
+    down = DOWN + "[val,2] trainer.seed=1 trainer.test_freq=2"
+    runs = [toy.train(changes, UNRELIABLE), toy.train(changes, down)]
     assert not (runs[1].folder / "best").exists()
     report.report([run.folder for run in runs], tmp_path / "report.html")
     assert "failed" in (tmp_path / "report.html").read_text()
