@@ -71,10 +71,13 @@ def made_small(toy, overrides, ranks):
     micro_batch = ""
     if "ppo_micro_batch_size=" in " ".join(overrides):
         micro_batch = "actor_rollout_ref.actor.ppo_micro_batch_size=2"
+    reward_model = ""
+    if "reward_model.enable=True" in overrides:
+        reward_model = f"reward_model.model.path={toy.critic}"
     # One launch leaves RLOO with one sample a prompt, which is refused here.
     small = f"""actor_rollout_ref.rollout.n=2
         actor_rollout_ref.model.path={toy.model} critic.model.path={toy.model}
-        reward_model.model.path={toy.critic} data.train_files={rows} data.val_files={rows}
+        {reward_model} data.train_files={rows} data.val_files={rows}
         data.train_batch_size=4 data.max_prompt_length=32 data.max_response_length=8
         actor_rollout_ref.actor.ppo_mini_batch_size=2 trainer.total_training_steps=2
         actor_rollout_ref.rollout.tensor_model_parallel_size=1 trainer.logger=console
