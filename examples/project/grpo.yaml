@@ -4,6 +4,7 @@ defaults:
   - _self_
 model:
   path: runs/project/sft/hf
+  dtype: float32  # as in sft.yaml
   enable_gradient_checkpointing: false
 data:
   train_files: runs/project/train.jsonl

@@ -2,6 +2,8 @@
 defaults:
   - ppo_trainer
   - _self_
+model:
+  dtype: float32  # bfloat16 would round away much of what six small steps change
 data:
   train_files: runs/project/sft.jsonl
   val_files: runs/project/sft_val.jsonl
