@@ -21,7 +21,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers.distributed.tensor_parallel import EpDispatchExpertsParallel
+from transformers.distributed import tensor_parallel
 
 import workers
 from benchmarks import estimates
@@ -83,7 +83,7 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
         (model, "_has_unknown_head", lambda _: False),
         (model, "_random_weights", lambda _: nullcontext()),
         (distributed, "gather_lists", lambda items: items),
-        (EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
+        (tensor_parallel.EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
         (DeviceMesh, "__getitem__", unset_fake_temporarily()(DeviceMesh.__getitem__)),
         (DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)),
         (workers, "fill", allocate),

@@ -56,7 +56,7 @@ def test_an_install(toy, tmp_path, source):
     run(picoverl, "fork", "mine")
     fork = work / "mine"
     assert not (fork / "picoverl/stages").exists()
-    forks.apply(fork, ("train_ppo.py", "return train(setup)", "print('edited'); train(setup)"))
+    forks.apply(fork, ("train_ppo.py", "return train(setup", "print('edited'); return train(setup"))
     output = run(picoverl, "train", *toy.arguments(), cwd=fork)
     assert "edited" in output and f"Running the fork in {fork}." in output
 
@@ -71,7 +71,8 @@ def test_the_oldest_torch_and_transformers(tmp_path):
     python = tmp_path / "bin/python"
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     packages = ["torch==2.11.0", "transformers==5.17.*", "pytest", "pytest-xdist", "hypothesis"]
-    subprocess.run([python, "-m", "pip", "install", *packages, "-e", f"{ROOT}[lora]"], check=True)
+    packages += ["-e", f"{ROOT}[lora,video]"]
+    subprocess.run([python, "-m", "pip", "install", *packages], check=True)
     tests = [python, "-m", "pytest", "-n", "2", "--dist", "loadfile", "-m", "device and not slow"]
     result = harness.execute(tests, timeout=3600)
     assert result.returncode == 0, result.stdout[-6000:]

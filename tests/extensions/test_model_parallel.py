@@ -12,6 +12,7 @@ from picoverl.errors import ConfigError
 from picoverl.extensions.model_parallel.settings import AXES
 
 pytestmark = pytest.mark.device
+pytest.importorskip("transformers", minversion="5.19")
 
 
 def under(engine, **sizes):
