@@ -71,7 +71,7 @@ def test_the_oldest_torch_and_transformers(tmp_path):
     python = tmp_path / "bin/python"
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     packages = ["torch==2.11.0", "transformers==5.17.*", "pytest", "pytest-xdist", "hypothesis"]
-    packages += ["-e", f"{ROOT}[lora,video]"]
+    packages += ["torchvision", "-e", f"{ROOT}[lora,video]"]
     subprocess.run([python, "-m", "pip", "install", *packages], check=True)
     tests = [python, "-m", "pytest", "-n", "2", "--dist", "loadfile", "-m", "device and not slow"]
     result = harness.execute(tests, timeout=3600)
