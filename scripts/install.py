@@ -17,6 +17,7 @@ if sys.version_info < (3, 11):  # noqa: UP036
 import tomllib
 
 TORCH = "torch==2.13.0"  # the release that vLLM is built for
+TEMPLATES = "trl==1.20.0"  # the tests read the published chat templates in it, and import nothing
 EXTRAS = "dev,lora,math,video,report,tensorboard,wandb"
 FOR_GPUS = re.compile(
     "torch|triton|nvidia|cuda|flashinfer|tilelang|quack|humming|tokenspeed|fastsafetensors"
@@ -56,6 +57,7 @@ def main() -> None:
         pip("--no-deps", xgrammar)
         needed.remove(xgrammar)
         pip(TORCH, *project, *needed, *requirements_of("xgrammar"))
+    pip("--no-deps", TEMPLATES)
 
 
 if __name__ == "__main__":
