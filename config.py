@@ -669,6 +669,13 @@ class DataConfig:
     """The column with the prompt: text, or a list of messages."""
     messages_key: str | None = None
     """A column of complete conversations. With it the run is SFT on the assistant's turns."""
+    tools_key: str | None = "tools"
+    """The column with the tools that a row's prompt shows. null: there is none."""
+    enable_thinking_key: str | None = "enable_thinking"
+    """The column with a row's value of the chat template's enable_thinking. null: there is none."""
+    drop_earlier_reasoning: bool = False
+    """Let the chat template leave out the reasoning of the assistant's turns within a prompt.
+    false: such a prompt is refused."""
     continue_final_message: bool | None = None
     """If a prompt's last message is the assistant's, have the model continue it. false: a new turn
     opens after it. null: such a prompt is refused."""
