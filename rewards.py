@@ -27,7 +27,7 @@ from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, Problems, first_line, notice
 from picoverl.metrics.timing import timed
 from picoverl.prompts import media_columns
-from picoverl.prompts.responses import Reader
+from picoverl.prompts.responses import Reader, continues_prompts
 from picoverl.prompts.rows import has_plain_prompt
 from picoverl.runner.calls import Outcome
 from picoverl.runner.pool import CannotStart, Pool
@@ -43,13 +43,15 @@ if TYPE_CHECKING:
 
 # Built-in rules
 
-# A rule takes the response without its reasoning, the ground truth, and whether the response was
-# truncated. It returns whether the answer is right, or None if it finds no answer.
+# A rule takes the response (with any prefill, and without its reasoning), the ground truth, and
+# whether it was truncated. It returns whether the answer is right, or None if it finds no answer.
 Rule = Callable[[str, Any, bool], float | None]
 
 
 def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
     """Compare the number after the last #### with the ground truth, by value."""
+    if truncated:  # a number that touches the cut may have lost digits
+        response = response.rstrip("0123456789,./")
     # The second group keeps the start of something else, such as 1,23 or 2e5, from being a number.
     found = re.findall(rf"####\s*[$*]*\s*({answers.NUMBER})([,.:e^*/+-]\d)?", response)
     if not found:
@@ -75,6 +77,8 @@ def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
 
 def competition_maths(response: str, truth: Any, truncated: bool) -> bool | None:
     """Require that the final expression is equivalent to the ground truth."""
+    if truncated:  # its last expression is only working
+        response = answers.up_to_stated_answer(response)
     answer = answers.final_answer(response)
     if not answer:
         return None
@@ -144,7 +148,7 @@ class Scorer:
         self.gives_scores = config.uses_task_rewards or has_other_scorer
 
     def start(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
-        self.reader = Reader(tokenizer, stop_ids)  # turns responses into text
+        self.reader = Reader(tokenizer, stop_ids, continues_prompts(self.config.data))
         if self.custom:
             self.pool = self.custom.start(self.reader)
         else:
@@ -364,6 +368,7 @@ def samples_of(
             extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
         if batch.tool_rewards:
             extra_info["tool_rewards"] = batch.tool_rewards[row]
+        said = reader.turns(batch, row, text) if with_answers else []
         sample = Sample(
             data_source=prompt.data_source,
             solution_str=text,
@@ -373,7 +378,8 @@ def samples_of(
             turns=turns,
             truncated=bool(batch.truncated[row]),
             origin=prompt.origin,
-            answer=reader.answer(batch, row, text) if with_answers else "",
+            said=said,
+            answer=reader.answer(said),
         )
         samples.append(sample)
     return samples

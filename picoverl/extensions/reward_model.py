@@ -1,7 +1,8 @@
 """Scores with a frozen, sharded sequence classifier.
 
 It reads text through its own tokenizer, so its vocabulary need not be the policy's. It is shown
-every message of a sample, or else that sample has an error and no score.
+every message of a sample, without the model's reasoning, or else that sample has an error and no
+score.
 """
 
 import math
@@ -19,7 +20,7 @@ from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
-from picoverl.prompts.responses import Reader
+from picoverl.prompts.responses import Reader, continues_prompts
 from picoverl.prompts.tokens import Messages
 from picoverl.runner.calls import Outcome
 from picoverl.scoring.results import Sample
@@ -78,7 +79,8 @@ class RewardModel:
 
     def outcomes(self, batch: Batch, reader: Reader) -> list[Outcome]:
         """Return each row's parts of a score, or its error. All ranks must call it together."""
-        samples = rewards.samples_of(batch, distributed.share(len(batch)), reader)
+        rows = distributed.share(len(batch))
+        samples = rewards.samples_of(batch, rows, reader, with_answers=True)
         outcomes: dict[int, Outcome] = {}
         encoded: dict[int, tuple[Tensor, bool]] = {}
         for index, sample in enumerate(samples):
@@ -100,10 +102,10 @@ class RewardModel:
 
     def _encode(self, sample: Sample) -> tuple[Tensor, bool]:
         """Return a sample's ids, and whether its start was cut off. Raise ValueError if unfit."""
-        turns = sample.turns
-        if not self.source.tokenizer.chat_template:  # it reads them as the policy did
-            turns = [{"role": "assistant", "content": sample.solution_str}]
-        ids = self._ids(sample.prompt, turns)
+        prompt = sample.prompt
+        if self._is_prefilled(prompt):  # the first turn has the prefill
+            prompt = [*prompt[:-1], {"role": "assistant", "content": ""}]
+        ids = self._ids(prompt, sample.said)
         if len(ids) <= self.context:
             return torch.tensor(ids), False
         if self.cfg.truncation == "error":  # its tokenizer may need more tokens than the policy's
@@ -112,15 +114,17 @@ class RewardModel:
                 f"{self.context}. {_TOO_LONG_FIX}"
             )
         self.source.tokenizer.truncation_side = "left"
-        ids = self._ids(sample.prompt, turns, truncation=True, max_length=self.context)
+        ids = self._ids(prompt, sample.said, truncation=True, max_length=self.context)
         return torch.tensor(ids), True
+
+    def _is_prefilled(self, prompt: Messages) -> bool:
+        return continues_prompts(self.config.data) and prompt[-1]["role"] == "assistant"
 
     def _ids(self, prompt: Messages, turns: Messages, **options: Any) -> list[int]:
         """Tokenise a prompt and its response, in the model's chat template if it has one."""
         tokenizer = self.source.tokenizer
         prompt = list(map(_as_text_message, prompt))
-        is_prefilled = self.config.data.continue_final_message and prompt[-1]["role"] == "assistant"
-        if is_prefilled or not tokenizer.chat_template:  # the response goes on from the prompt
+        if self._is_prefilled(prompt) or not tokenizer.chat_template:  # the response continues it
             joined = prompt[-1] | {"content": prompt[-1]["content"] + turns[0]["content"]}
             messages = [*prompt[:-1], joined, *turns[1:]]
         else:

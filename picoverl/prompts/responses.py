@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,18 +15,29 @@ from picoverl.prompts import tokens
 from picoverl.prompts.tokens import Messages
 
 if TYPE_CHECKING:
+    from config import DataConfig
     from data import Batch
 
 CLOSERS = {  # the marker that opens a reasoning block, and the one that closes it
     "<think>": "</think>",
     "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
     "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|START_THINKING|>": "<|END_THINKING|>",
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|end|>",
+    "<|content_thinking|>": "<|end_message|>",
+    "to=self<|message|>": "<|eom|>",
 }
-# This matches any opener or closer, except <|end|>, which closes other things too.
-MARK = re.compile("|".join(map(re.escape, sorted({*CLOSERS, *CLOSERS.values()} - {"<|end|>"}))))
-_FINAL_CHANNEL = re.compile(r"(<\|start\|>assistant)?<\|channel\|>final<\|message\|>")  # gpt-oss
+_MESSAGE_ENDS = {"<|end|>", "<|end_message|>", "<|eom|>"}  # these close other things too
+# This matches any opener, and any closer that closes only reasoning.
+MARK = re.compile("|".join(map(re.escape, sorted({*CLOSERS, *CLOSERS.values()} - _MESSAGE_ENDS))))
+# Where the reasoning is a message of its own, these frame the message with the answer.
+_ANSWER_FRAME = re.compile(
+    r"(<\|start\|>assistant)?(<\|channel\|>final| ?to=user)<\|message\|>"
+    r"|(<\|message_model\|>)?<\|content_text\|>|<\|end_message\|>"
+)
 
 CONTEXT_TOKENS = 128  # how far before a turn a template may have opened a reasoning block
 
@@ -51,7 +62,27 @@ def without_reasoning(text: str, awaited: str = "") -> str:
             kept.clear()
             position = mark.end()
     kept.append(text[position:])
-    return _FINAL_CHANNEL.sub("", "\n".join(filter(None, kept)))
+    return _ANSWER_FRAME.sub("", "\n".join(filter(None, kept)))
+
+
+class TurnStart(NamedTuple):
+    """The part of a turn that stands before its first sampled token."""
+
+    prefill: str  # the prompt's last message, if the model continues it
+    awaited: str  # the closer of a reasoning block that the template has opened, or ""
+
+    def said(self, sampled: str) -> str:
+        """Return the whole turn without its reasoning, given the text that was sampled."""
+        message = self.prefill + sampled
+        outside = without_reasoning(message, self.awaited)
+        if outside == message:
+            return message
+        return outside.strip()  # the blank lines around a block belong to it
+
+
+def continues_prompts(cfg: DataConfig) -> bool:
+    """Return whether the model continues a prompt that ends with the assistant's message."""
+    return bool(tokens.template_options(cfg, []).get("continue_final_message"))
 
 
 def _membership_test(ids: Collection[int]) -> Callable[[np.ndarray], np.ndarray]:
@@ -62,14 +93,18 @@ def _membership_test(ids: Collection[int]) -> Callable[[np.ndarray], np.ndarray]
 
 
 class Reader:
-    """Decodes a batch's responses for the scorers and the logs."""
+    """Decodes a batch's responses for the scorers and the logs.
 
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+    `continues` is the result of `continues_prompts`.
+    """
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], continues: bool = False) -> None:
         special = {}
         for token_id, token in tokenizer.added_tokens_decoder.items():
             if token.special:
                 special[token_id] = token.content
         self.tokenizer = tokenizer
+        self.continues = continues
         matches_nothing = "(?!)"
         self.special = re.compile("|".join(map(re.escape, special.values())) or matches_nothing)
         self.is_special = _membership_test(special)
@@ -87,29 +122,49 @@ class Reader:
             kept.append(torch.from_numpy(ids[~is_hidden]))
         return tokens.decode(kept, self.tokenizer, keep_special=True)
 
-    def answer(self, batch: Batch, row: int, text: str) -> str:
-        """Return what the model said outside its reasoning. `text` is the row's from `texts`."""
+    def turns(self, batch: Batch, row: int, text: str) -> Messages:
+        """Return the messages after the prompt, with the model's as `TurnStart.said` reads them.
+
+        `text` is the row's from `texts`.
+        """
         prompt = batch.prompts[row]
-        messages = prompt.messages
-        turns = [text]
-        starts = [0]
-        if batch.messages:  # only the assistant's turns count, as a tool could echo the answer
-            replies = batch.messages[row]
-            messages = messages + replies
-            turns = [reply["content"] for reply in replies if reply["role"] == "assistant"]
+        turns = [{"role": "assistant", "content": text}]
+        positions = [0]  # where the model's turns start in the response
+        if batch.messages:
+            turns = batch.messages[row]
             mask_rises = batch.mask[row].int().diff() == 1
-            starts += (mask_rises.nonzero()[:, 0] + 1).tolist()
-            starts += [0] * (len(turns) - len(starts))  # for turns that the mask does not show
+            positions += (mask_rises.nonzero()[:, 0] + 1).tolist()
 
-        answers = []
-        for turn, start in zip(turns, starts, strict=False):
-            before = torch.cat([prompt.ids, batch.response_ids[row, :start]])
-            answers.append(without_reasoning(turn, self.awaited(before, messages)))
-        return self.special.sub("", "\n".join(answers))
+        read = []
+        for index, turn in enumerate(turns):
+            if turn["role"] == "assistant":
+                position = positions.pop(0) if positions else 0  # the mask may not show a turn
+                before = torch.cat([prompt.ids, batch.response_ids[row, :position]])
+                start = self.turn_start(before, prompt.messages + turns[:index])
+                turn = turn | {"content": start.said(turn["content"])}
+            read.append(turn)
+        return read
 
-    def awaited(self, before: Tensor, messages: Messages) -> str:
-        """Return the closer of the reasoning block that is open after these ids, or ""."""
-        (context,) = tokens.decode([before[-CONTEXT_TOKENS:]], self.tokenizer, keep_special=True)
+    def answer(self, turns: Messages) -> str:
+        """Join the model's own turns, without special tokens. A tool could echo the answer."""
+        said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+        return self.special.sub("", "\n".join(said))
+
+    def turn_start(self, before: Tensor, messages: Messages) -> TurnStart:
+        """Return how the turn starts that follows these messages. Their ids end with `before`."""
+        prefill = ""
+        if self.continues and messages[-1]["role"] == "assistant":
+            prefill = messages[-1].get("content") or ""
+        length = CONTEXT_TOKENS + len(prefill.encode())  # no token is shorter than a byte
+        (context,) = tokens.decode([before[-length:]], self.tokenizer, keep_special=True)
+        if prefill:
+            if context.endswith(prefill.rstrip()):  # the template has trimmed it
+                prefill = prefill.rstrip()
+            context = context.rstrip().removesuffix(prefill.strip())
+        return TurnStart(prefill, self._awaited(context, messages))
+
+    def _awaited(self, context: str, messages: Messages) -> str:
+        """Return the closer of the reasoning block that is open after this text, or ""."""
         marks = list(MARK.finditer(context))
         if not marks or marks[-1][0] not in CLOSERS:
             return ""

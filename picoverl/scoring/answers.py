@@ -52,6 +52,31 @@ def final_answer(solution: str) -> Any:
     return _parse(solution[label.start() :]) or _parse(solution)
 
 
+def up_to_stated_answer(solution: str) -> str:
+    """Return the text up to the end of its last closed box or finished "Answer:" line, or ""."""
+    end = last_box(solution).stop
+    finished_lines = solution[: solution.rfind("\n") + 1]
+    for label in _LABEL.finditer(finished_lines, end):
+        if not label["in_sentence"] and _leading_expression(finished_lines[label.end() :]):
+            end = len(finished_lines)
+            break
+    return solution[:end]
+
+
+def last_box(solution: str) -> slice:
+    """Return where the last \\boxed{...} stands that is closed. The slice is empty if none is."""
+    found = slice(0, 0)
+    opened: list[re.Match[str]] = []
+    for brace in re.finditer(r"\\boxed\s*\{|\\[\\{}]|[{}]", solution):
+        if brace[0] == "}" and opened:
+            opener = opened.pop()
+            if opener[0] != "{":
+                found = slice(opener.start(), brace.end())
+        elif brace[0].endswith("{") and brace[0] != r"\{":
+            opened.append(brace)
+    return found
+
+
 def _leading_expression(text: str) -> str:
     """Return the expression in the text's first line or sentence, or "" if that is prose."""
     text = _MARKUP.sub("", text).strip()

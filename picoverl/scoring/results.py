@@ -23,7 +23,9 @@ class Sample(NamedTuple):
     turns: list[dict[str, Any]]  # the messages after the prompt
     truncated: bool
     origin: str  # the prompt's file and row
-    answer: str  # the response without its reasoning; filled only for the built-in scorers
+    # These are filled only for the built-in scorers and the reward model.
+    said: list[dict[str, Any]]  # `turns` with any prefill, and without the model's reasoning
+    answer: str  # the model's part of that, as one text
 
 
 @dataclass

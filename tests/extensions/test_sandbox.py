@@ -11,7 +11,10 @@ import tiny
 from conversations import CHATML, KEY, byte_tokenizer, call, heard
 from scoring_helpers import NO_FUNCTION, score
 
+from config import SandboxConfig
 from picoverl.errors import ConfigError
+from picoverl.extensions.sandbox import Sandbox
+from picoverl.scoring.results import Sample
 
 
 def in_sandbox(toy, texts, truth, answer=servers.sandbox_fusion, changes=""):
@@ -26,17 +29,91 @@ def block(code):
     return f"```python\n{code}\n```"
 
 
-def test_a_program_scores_its_share_of_the_first_ten_cases(toy):
+def test_a_program_scores_its_share_of_all_the_cases(toy):
     numbers = range(12)
     cases = {"inputs": [f"{x}\n" for x in numbers], "outputs": [f"{x * x}\n" for x in numbers]}
     texts = [
         block("print(0)") + " or rather " + block("print(int(input()) ** 2)"),
-        block("print(int(input()) * 2)"),
-        block("print(int(input()) ** 2); raise SystemExit(1)"),
+        block("print(int(input()) ** 2 % 100)"),
         block("forever"),
         "print(int(input()) ** 2)",
     ]
-    assert in_sandbox(toy, texts, json.dumps(cases)) == [1, 0.2, 0, 0, 0]
+    assert in_sandbox(toy, texts, json.dumps(cases)) == [1, 10 / 12, 0, 0]
+
+
+ADD = "def add(a, b): return a + b\n"
+ASSERTS = {"assert_case": ["assert add(1, 2) == 3"]}
+UNITTEST = """import unittest
+class Test(unittest.TestCase):
+    def test(self): self.assertEqual(add(1, 2), 3)
+if __name__ == "__main__": unittest.main()"""
+
+
+def prints(output, given=""):
+    return {"inputs": [given], "outputs": [output]}
+
+
+def returns(outputs, *inputs):
+    return {"fn_name": "add", "inputs": list(inputs), "outputs": outputs}
+
+
+@pytest.mark.parametrize(
+    ("program", "truth", "share"),
+    [
+        ("raise SystemExit", ASSERTS, 0),
+        ("import os; os._exit(0)", ASSERTS, 0),
+        ("def add(a, b): raise SystemExit", ASSERTS, 0),
+        ("import atexit, os; atexit.register(os._exit, 0)", ASSERTS, 0),
+        (ADD + "if __name__ == '__main__': input()", ASSERTS, 1),
+        (ADD, {"assert_case": [UNITTEST]}, 1),
+        ("add = max", {"assert_case": [UNITTEST]}, 0),
+        (ADD, returns([3, 4], [1, 2], [2, 2]), 1),
+        (ADD, returns([[3], [4]], [1, 2], [2, 2]), 1),
+        (ADD, returns([[3], [4, 5]], [1, 2], [[4], [5]]), 0.5),
+        (ADD, returns(["3", "12"], [1, 2], ["1", "2"]), 0.5),
+        (ADD, returns(['"ab"', "ab", "[1,2]"], '"a"\n"b"', '"a"\n"b"', "[1]\n[2]"), 1),
+        (ADD, returns([0.3, 0.31], [0.1, 0.2], [0.1, 0.2]), 0.5),
+        ("def add(a): return a or None", returns([None, None], [0], [1]), 0.5),
+        ("def add(a): print(3); return a, {a: a}", returns([[1, {"1": 1}]], [1]), 1),
+        ("from __future__ import annotations\n" + ADD, returns(["3"], "1\n2"), 1),
+        ("print(3); raise SystemExit", returns(["3"], "1\n2"), 0),
+        ("print(1, 2); print(3)", prints("1 2 \n3 \n"), 1),
+        ("print(1, 2); print(3)", prints("1 2\r\n3\r\n"), 1),
+        ("print(1, 2, ''); print(3)", prints(["1 2", "3"]), 1),
+        ("print(1, 2, 3)", prints("1 2\n3"), 0),
+        ("print(1); print(2)", prints("1"), 0),
+        ("print(input() + input())", prints("ab", ["a", "b"]), 1),
+        ("print(1 / 3, 2)", prints("0.333333 2.00"), 1),
+        ("print(0.3334)", prints("0.333333"), 0),
+        ("print(10**9 + 1)", prints("1000000000"), 0),
+        ("print(1); raise SystemExit", prints("1"), 1),
+        ("print(1); raise SystemExit(1)", prints("1"), 0),
+        ("print('```')", prints("```"), 1),
+    ],
+)
+def test_a_program_passes_just_the_cases_that_it_solves(program, truth, share):
+    assert share_passed(block(program), truth) == share
+
+
+def share_passed(text, truth, truncated=False):
+    sample = Sample("apps", "", truth, {}, [], [], truncated, "row 1", [], text)
+    with servers.serving(servers.sandbox_fusion) as url:
+        ((_, outcome),) = Sandbox(SandboxConfig(url=f"{url}/run_code"), 30).outcomes([sample])
+    return outcome.value[0].parts["score"]
+
+
+def test_a_program_that_was_cut_off_is_no_answer():
+    assert share_passed("```py\nprint(1)", prints("1")) == 1
+    assert share_passed("```py\nprint(1)", prints("1"), truncated=True) == 0
+    assert share_passed(block("print(1)") + " This is", prints("1"), truncated=True) == 1
+
+
+@pytest.mark.parametrize(
+    "truth", [returns([3], "a = 1, b = 2"), returns([3], 1), prints("3", [[1, 2]]), [prints("3")]]
+)
+def test_cases_in_an_unknown_form_are_refused(truth):
+    with pytest.raises(ValueError, match="must be|no object"):
+        Sandbox(SandboxConfig(), 30).check(truth)
 
 
 def test_cases_may_call_a_function_or_assert(toy):

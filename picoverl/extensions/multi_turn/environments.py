@@ -173,9 +173,15 @@ class Environments:
         dialogue.history.append((name, list(args), kwargs))
         return self._call(dialogue, name, list(args), kwargs)
 
-    def step(self, dialogue: "Dialogue", message: str) -> tuple[str, float, bool]:
-        """Return the observation, the reward, and whether the conversation is done."""
-        result = self.act(dialogue, "step", message).value
+    def step(self, dialogue: "Dialogue", said: str, full_message: str) -> tuple[str, float, bool]:
+        """Return the observation, the reward, and whether the conversation is done.
+
+        `said` lacks the reasoning. Only a `step` that names `full_message` gets that too.
+        """
+        extra = {}
+        if "full_message" in user_code.named_parameters(self.methods["step"]):
+            extra["full_message"] = full_message
+        result = self.act(dialogue, "step", said, **extra).value
         with suppress(TypeError, ValueError, OverflowError):
             observation, reward, is_done = result
             if math.isfinite(reward):

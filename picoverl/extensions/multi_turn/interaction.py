@@ -25,6 +25,7 @@ from picoverl.extensions.multi_turn.failures import RESET_ADVICE, SampleFailed
 from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
+from picoverl.prompts.responses import Reader, TurnStart, continues_prompts
 from picoverl.prompts.tokens import Messages
 from picoverl.runner.calls import Outcome
 from picoverl.runner.threads import MAX_THREADS, Executor
@@ -106,6 +107,7 @@ class Interaction:
         self.failures = failures.Failures(self.isolation, self.tools)
 
         tokenizer = policy.tokenizer
+        self.reader = Reader(tokenizer, policy.stop_ids, continues_prompts(config.data))
         self.chat = Chat(tokenizer, policy.stop_ids, config.data.apply_chat_template_kwargs)
         if self.tools:
             self.syntaxes = self._choose_syntaxes()
@@ -213,13 +215,14 @@ class Interaction:
     def _answer(self, turn: Turn) -> Observation:
         dialogue = turn.dialogue
         text = self.chat.text_of(turn.ids)
+        start = self._turn_start(dialogue)
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
         dialogue.unread = []
 
         self._open(dialogue)
         if not dialogue.failure:
             with self.failures.recording(dialogue):
-                dialogue.unread = self._observations(turn, text)
+                dialogue.unread = self._observations(turn, start, text)
         if not dialogue.unread or turn.is_last:
             self._finish(dialogue)
             return None
@@ -233,15 +236,25 @@ class Interaction:
         dialogue.last_heard = ids
         return ids
 
-    def _observations(self, turn: Turn, text: str) -> Messages:
+    def _turn_start(self, dialogue: Dialogue) -> TurnStart:
+        """Return the prefill of the turn that is being answered, and any block that is open."""
+        ids_before = dialogue.prompt.ids
+        if dialogue.last_heard:
+            ids_before = torch.tensor(dialogue.last_heard)
+        messages = dialogue.prompt.messages + dialogue.messages + dialogue.unread
+        return self.reader.turn_start(ids_before, messages)
+
+    def _observations(self, turn: Turn, start: TurnStart, text: str) -> Messages:
         """Return the tools' replies to a turn, or else the environment's, unless that is done."""
         dialogue = turn.dialogue
-        if calls := self._parse_calls(dialogue, text):
+        message = start.prefill + text
+        if calls := self._parse_calls(dialogue, message, start.awaited):
             will_be_read = not turn.is_last and turn.remaining_tokens > 0
             return self._call_tools(dialogue, calls, will_be_read)
         if self.environments and self.environments.has_step:
             # The environment gets the last turn too, since that may earn a reward.
-            observation, reward, is_done = self.environments.step(dialogue, text)
+            said = start.said(text)
+            observation, reward, is_done = self.environments.step(dialogue, said, message)
             dialogue.reward += reward
             if not is_done:
                 return [{"role": "user", "content": observation}]
@@ -275,16 +288,11 @@ class Interaction:
 
     # Calling tools
 
-    def _parse_calls(self, dialogue: Dialogue, text: str) -> list[ToolCall | None]:
+    def _parse_calls(self, dialogue: Dialogue, text: str, awaited: str) -> list[ToolCall | None]:
         """Return the calls in a turn, with None for each malformed one."""
         if not self.tools:
             return []
-        # The template may have opened a reasoning block just before the turn.
-        ids_before = dialogue.prompt.ids
-        if dialogue.last_heard:
-            ids_before = torch.tensor(dialogue.last_heard)
-        closer = self.chat.reader.awaited(ids_before, dialogue.prompt.messages + dialogue.messages)
-        calls = syntaxes.calls_in_any(text, self.syntaxes, self.tools, closer)
+        calls = syntaxes.calls_in_any(text, self.syntaxes, self.tools, awaited)
         dialogue.called = [call.name if call else "unknown" for call in calls]
         return calls
 
