@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from picoverl.errors import ConfigError
-from picoverl.extensions.multi_turn.syntaxes import MAX_MALFORMED, SYNTAXES, ToolCall, calls_in
+from picoverl.extensions.multi_turn.parsers import ToolCall
+from picoverl.extensions.multi_turn.syntaxes import MAX_MALFORMED, SYNTAXES, calls_in
 
 RULES = "reward.custom_reward_function.path=null"
 TYPED = f"{KEY}.enable=true {KEY}.function_tool_path={ROOT}/tests/typed_tools.py"
@@ -77,7 +78,7 @@ def converse(play, syntax, script, changes=TOOLS):
     return play(script, changes, TEMPLATES[syntax], stops=STOPS.get(syntax, ()))
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", TEMPLATES)
 def test_the_template_chooses_the_syntax_and_a_malformed_call_is_told_its_form(play, syntax):
     good = written(syntax, "add", a=19, b=23)
     batch = converse(play, syntax, [good, good[: good.index("23")], '{"name": "Al", "age": 42}'])
@@ -85,7 +86,7 @@ def test_the_template_chooses_the_syntax_and_a_malformed_call_is_told_its_form(p
     assert counts(batch) == {"tool_calls": 1, "malformed_calls": 1}
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", TEMPLATES)
 def test_arguments_arrive_whole_and_of_their_declared_types(play, syntax):
     cases = [
         (["007", 7, 2.5, True, [1, 2], {"a": "b"}, 3, None], None),
@@ -108,7 +109,7 @@ PIECES += ["<arg_key>", "{", "}", '"', "\n", " ", "\\", "é", '{"name"', "to=fun
 texts = st.lists(st.sampled_from(PIECES), max_size=8).map("".join)
 
 
-@given(st.sampled_from(list(SYNTAXES)), texts, texts)
+@given(st.sampled_from(list(TEMPLATES)), texts, texts)
 def test_any_text_survives_as_an_argument_and_none_upsets_the_reader(syntax, first, second):
     message = "Now. " + written(syntax, "f", a=first, b=second) + written(syntax, "g")
     expected = [ToolCall("f", {"a": first, "b": second}), ToolCall("g", {})]
@@ -154,15 +155,15 @@ def test_a_call_as_the_template_teaches_it_is_made_whatever_the_setting(play):
 
 
 def test_any_syntax_is_read_if_the_template_teaches_none(play):
-    script = [written(syntax, "add", a=19, b=23) for syntax in SYNTAXES]
+    script = [written(syntax, "add", a=19, b=23) for syntax in TEMPLATES]
     unclosed = call("add", a=19, b=23).removesuffix("</tool_call>")
     script += [unclosed, written("llama3_json", "no_tool")]
     template = "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML
     batch = play(script, template=template)
-    assert counts(batch) == {"tool_calls": len(SYNTAXES), "malformed_calls": 1}
+    assert counts(batch) == {"tool_calls": len(TEMPLATES), "malformed_calls": 1}
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", TEMPLATES)
 def test_a_template_that_only_describes_its_syntax_is_understood(play, syntax):
     form = "namespace functions" if syntax == "gpt-oss" else SYNTAXES[syntax].form
     template = "{% if tools %}{% raw %}" + form + "{% endraw %}{% endif %}" + CHATML

@@ -4,30 +4,71 @@ Templates may rewrite earlier turns, as Qwen3's does when it drops their reasoni
 never sees what was sampled: it gets a marker in its place, and only the text after that is used.
 """
 
+import itertools
 import json
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn import syntaxes
+from picoverl.extensions.multi_turn.parsers import NAME, ToolCall
+from picoverl.extensions.multi_turn.syntaxes import SYNTAXES
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader
 from picoverl.prompts.tokens import Messages
 
-# These use private-use characters, which no template writes or treats specially.
-_MARKER = "\ue000sampled\ue000"
-_PROBE = "\ue001"
+# No template writes these, and none has a reason to escape or change them.
+_MARKER = "sampled7d1c9e"
+_PROBE = "probe7d1c9e"
 
 _QUESTION = {"role": "user", "content": "question"}
 _SAMPLED_TURN = {"role": "assistant", "content": _MARKER}
-_CALL_ID = "123456789"  # some templates insist on nine characters
+_EXAMPLE_CALL = ToolCall("probing", {"first": _MARKER, "second": "two"})
+
+Calls = Sequence[ToolCall | None]  # those of one turn, with None for a malformed one
 
 
-def _message_with_call(name: str, arguments: Any) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments}
-    call = {"type": "function", "id": _CALL_ID, "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+class CallForm(NamedTuple):
+    """How a template must be given a call, and how it writes one."""
+
+    content: str | None  # of the message. DeepSeek-R1's template shows a call only with None
+    takes_json: bool  # whether the arguments are text, and not a mapping
+    id_form: str
+    syntax: str | None = None  # None for one that is not known
+    closing: str = ""  # what it writes between the last call and the stop token
+
+    def with_ids(self, calls: Sequence[ToolCall]) -> list[ToolCall]:
+        """Return the calls with ids that the template accepts."""
+        numbered = []
+        for index, call in enumerate(calls):
+            numbered.append(call._replace(id=self.id_form.format(name=call.name, index=index)))
+        return numbered
+
+    def message(self, calls: Sequence[ToolCall]) -> dict[str, Any]:
+        tool_calls = []
+        for call in calls:
+            arguments = json.dumps(call.arguments) if self.takes_json else call.arguments
+            function = {"name": call.name, "arguments": arguments}
+            tool_calls.append({"type": "function", "id": call.id, "function": function})
+        return {"role": "assistant", "content": self.content, "tool_calls": tool_calls}
+
+
+def _stand_in(call: ToolCall | None) -> ToolCall:
+    """Return a call with the marker for its arguments, and with a name that any syntax can hold."""
+    if call is None or not re.fullmatch(NAME, call.name):
+        return ToolCall("unknown", {"sampled": _MARKER})
+    call_id = call.id if re.fullmatch(rf"{NAME}(:\d+)?", call.id) else ""
+    return ToolCall(call.name, {"sampled": _MARKER}, call_id)
+
+
+def _after_last_call(text: str, form: CallForm) -> str:
+    """Return the text after the last call that has the marker in it, or raise ValueError."""
+    syntax = SYNTAXES[str(form.syntax)]
+    *_, start = re.finditer(syntax.start, text[: text.rindex(_MARKER)])
+    _, end = syntax.parse(text, start.end())
+    return text[end:]
 
 
 class Chat:
@@ -38,17 +79,15 @@ class Chat:
         self.stop_ids = stop_ids
         self.options = options  # for the template
         self.reader = Reader(tokenizer, stop_ids)
+        self.call_form: CallForm | None = None  # it stays None if the template writes no calls
         if not (tokenizer.chat_template and self._shows_role("user")):
             raise ConfigError(
                 "rollout.multi_turn needs a chat template that can write several turns. "
                 "Set model.custom_chat_template, or use a chat model."
             )
-        # Some templates show a reply only after a call, from which they take the tool's name.
-        shows_bare_reply = self._shows_role("tool")
-        self.reply_needs_call = not shows_bare_reply and self._shows_role("tool", called=["tool"])
-        self.has_tool_role = shows_bare_reply or self.reply_needs_call
-        called = ["tool", "tool"] if self.reply_needs_call else []
-        self.shows_several_replies = self._shows_role("tool", called, count=2)
+        self.call_form = self._find_call_form()
+        self.has_tool_role = self._shows_role("tool")
+        self.shows_several_replies = self._shows_role("tool", count=2)
 
         finished = self.render([_QUESTION, _SAMPLED_TURN], add_generation_prompt=False)
         self.turn_end_ids = self._encode(finished.partition(_MARKER)[2])
@@ -62,13 +101,48 @@ class Chat:
 
     # What the template can do
 
-    def _shows_role(self, role: str, called: Sequence[str] = (), count: int = 1) -> bool:
+    def _shows_role(self, role: str, count: int = 1) -> bool:
         """Return whether the template writes `count` messages of this role after a model's turn."""
         observations = [{"role": role, "content": _PROBE}] * count
         try:
-            return self._text_after_turn([_QUESTION], observations, called).count(_PROBE) >= count
+            return self._text_after_turn([_QUESTION], observations).count(_PROBE) >= count
         except ValueError:
             return False
+
+    def _find_call_form(self) -> CallForm | None:
+        """Give the template a call in each way that templates ask for, until it writes one."""
+        unreadable = None
+        id_forms = dict.fromkeys(syntax.id_form for syntax in SYNTAXES.values())
+        for way in itertools.product(("", None), (False, True), id_forms):
+            form = CallForm(*way)
+            with suppress(ValueError):
+                text = self._text_of_calls(form, 1)
+                if name := syntaxes.syntax_of(text, _EXAMPLE_CALL):
+                    form = form._replace(syntax=name)
+                    return form._replace(closing=self._closing(form))
+                if _EXAMPLE_CALL.name in text or _MARKER in text:
+                    unreadable = form
+        return unreadable
+
+    def _text_of_calls(self, form: CallForm, count: int) -> str:
+        """Return the text of a finished turn that makes the example's call `count` times."""
+        message = form.message(form.with_ids([_EXAMPLE_CALL] * count))
+        # Some templates write calls only if they are given tools.
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": "listed", "description": "A tool.", "parameters": parameters}
+        tools = [{"type": "function", "function": function}]
+        text = self.render([_QUESTION, message], tools=tools, add_generation_prompt=False)
+        return text.rpartition(_QUESTION["content"])[2]
+
+    def _closing(self, form: CallForm) -> str:
+        """Return the text between a turn's last call and its stop token, or "" without one."""
+        try:
+            text = self._text_of_calls(form, 2)  # DeepSeek-R1's template does not close one alone
+        except ValueError:
+            text = self._text_of_calls(form, 1)
+        rest = _after_last_call(text, form)
+        stops = [rest.find(self.tokenizer.decode([stop_id])) for stop_id in self.stop_ids]
+        return rest[: min((stop for stop in stops if stop >= 0), default=0)]
 
     def shows_tools(self, schemas: list[Any]) -> bool:
         return self.render([_QUESTION], tools=schemas) != self.render([_QUESTION], tools=None)
@@ -78,22 +152,14 @@ class Chat:
 
         There are none if it writes calls in a syntax that is not known.
         """
-        example = syntaxes.ToolCall("probing", {"first": "one", "second": "two"})
-        for arguments in (example.arguments, json.dumps(example.arguments)):  # templates differ
-            with suppress(ValueError):
-                messages = [_QUESTION, _message_with_call(example.name, arguments)]
-                text = self.render(messages, tools=schemas, add_generation_prompt=False)
-                if example.name in text:
-                    after_question = text.rpartition(_QUESTION["content"])[2]
-                    written = syntaxes.syntax_of(after_question, example)
-                    return [written] if written else []
-
+        written = self.call_form and self.call_form.syntax
+        if self.call_form and not written:
+            return []
         described = syntaxes.syntax_described_in(self.render([_QUESTION], tools=schemas))
-        if described:
-            return [described]
+        names = list(filter(None, [written, described]))
         if not self.shows_tools(schemas):
-            return ["hermes"]  # the template is extended to describe it
-        return ["hermes", *syntaxes.SYNTAXES]  # the model is not told, and uses the one it knows
+            return [*names, "hermes"]  # the template is extended to describe the first
+        return names or ["hermes", *SYNTAXES]  # if the model is not told, it uses the one it knows
 
     # Between text and tokens
 
@@ -110,11 +176,11 @@ class Chat:
         last_sampled: int,
         observations: Messages,
         max_tokens: int = 2**30,
-        called: Sequence[str] = (),
+        calls: Calls = (),
     ) -> list[int]:
         """Return the ids from the end of the model's turn to the start of its next one.
 
-        Text far beyond `max_tokens` is not tokenised. `called` names the tools that were called.
+        Text far beyond `max_tokens` is not tokenised. `calls` are those that the tools answer.
         """
         if observations[0]["role"] == "tool" and not self.has_tool_role:
             replies = []
@@ -124,9 +190,7 @@ class Chat:
         elif len(observations) > 1 and not self.shows_several_replies:
             replies = [message["content"] for message in observations]
             observations = [{"role": "tool", "content": "\n".join(replies)}]
-        if not self.reply_needs_call:
-            called = ()
-        text = self._text_after_turn(prompt, list(map(self._escaped, observations)), called)
+        text = self._text_after_turn(prompt, list(map(self._escaped, observations)), calls)
 
         limit = max(max_tokens, 1024)
         ids, _ = tokens.encode_enough(lambda size: self._encode(text[:size]), limit, len(text))
@@ -134,26 +198,32 @@ class Chat:
             return self._without_turn_end(ids, last_sampled)
         return ids
 
-    def _text_after_turn(
-        self, prompt: Messages, observations: Messages, called: Sequence[str]
-    ) -> str:
+    def _text_after_turn(self, prompt: Messages, observations: Messages, calls: Calls = ()) -> str:
         """Return what the template writes after the content of a turn, with these observations."""
         if prompt[-1]["role"] == "assistant":  # some templates refuse two of these in a row
             prompt = prompt[:-1]
-        if not called:
-            return self.render([*prompt, _SAMPLED_TURN, *observations]).partition(_MARKER)[2]
+        form = self.call_form
+        if observations[0]["role"] != "tool" or not (form and form.syntax):
+            return self.render([*prompt, _SAMPLED_TURN, *observations]).rpartition(_MARKER)[2]
 
-        messages = [*prompt, _message_with_call(called[0], {"sampled": _MARKER})]
-        for message, name in zip(observations, called, strict=False):
-            messages.append(message | {"name": name, "tool_call_id": _CALL_ID})
-        text = self.render(messages).partition(_MARKER)[2]
-        # Skip the rest of the made-up call, which ends at the first stop token.
-        end_of_call = len(text)
-        for stop_id in self.stop_ids:
-            position = text.find(self.tokenizer.decode([stop_id]))
-            if position >= 0:
-                end_of_call = min(end_of_call, position)
-        return text[end_of_call:]
+        # Templates take a reply's name and id from its call, and some show no reply without one.
+        calls = [*calls, *[None] * len(observations)][: len(observations)]
+        as_written = list(map(_stand_in, calls))
+        numbered = form.with_ids(as_written)
+        if all(call.id for call in as_written):
+            with suppress(ValueError):
+                return self._text_after_calls(prompt, form, as_written, observations)
+        with suppress(ValueError):
+            return self._text_after_calls(prompt, form, numbered, observations)
+        return self._text_after_calls(prompt, form, numbered[:1], observations)  # as Llama's asks
+
+    def _text_after_calls(
+        self, prompt: Messages, form: CallForm, calls: list[ToolCall], replies: Messages
+    ) -> str:
+        messages = [*prompt, form.message(calls)]
+        for reply, call in zip(replies, itertools.cycle(calls)):
+            messages.append(reply | {"name": call.name, "tool_call_id": call.id})
+        return _after_last_call(self.render(messages), form).removeprefix(form.closing)
 
     def _without_turn_end(self, ids: list[int], sampled_stop: int) -> list[int]:
         """Drop the template's own end of the turn, since the model has sampled a stop token."""
@@ -167,5 +237,6 @@ class Chat:
     def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         """Put a zero-width space in special tokens, so that a tool's "<|im_end|>" ends no turn."""
         content = message["content"].encode(errors="replace").decode()  # for lone surrogates
+        content = content.replace(_MARKER, "")
         content = self.reader.special.sub(lambda tag: f"{tag[0][0]}\u200b{tag[0][1:]}", content)
         return message | {"content": content}

@@ -19,10 +19,10 @@ from config import Config
 from data import Prompt
 from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn import failures, isolation, syntaxes, tool_classes, tools
-from picoverl.extensions.multi_turn.chat import Chat
+from picoverl.extensions.multi_turn.chat import Calls, Chat
 from picoverl.extensions.multi_turn.environments import KEY, Environments
 from picoverl.extensions.multi_turn.failures import RESET_ADVICE, SampleFailed
-from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax, ToolCall
+from picoverl.extensions.multi_turn.syntaxes import SYNTAXES, Syntax
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader, TurnStart, continues_prompts
@@ -64,7 +64,6 @@ class Dialogue:
     tool_rewards: list[float] = field(default_factory=list)  # from tool classes
     is_lost: bool = False  # whether the process that held its environment has died
     last_heard: list[int] = field(default_factory=list)  # the ids of the latest observation
-    called: list[str] = field(default_factory=list)  # the tools that the latest turn has called
     failure: str = ""  # "error" or "timeout", if the sample cannot be scored
     error: str = ""  # the reason for that
 
@@ -139,8 +138,6 @@ class Interaction:
         """
         names = self.chat.syntax_names(self.schemas)
         if self.cfg.format != "auto":
-            if not self.chat.shows_tools(self.schemas):
-                names = []  # the model is told of the named syntax alone
             names.insert(0, self.cfg.format)
         if not names:
             raise ConfigError(
@@ -159,8 +156,8 @@ class Interaction:
             if self.chat.shows_tools(self.schemas):
                 return
         raise ConfigError(
-            "rollout.multi_turn: the chat template writes neither tools nor a system message, so "
-            "the model would not be told of its tools. Set model.custom_chat_template."
+            "rollout.multi_turn.format: the chat template writes neither tools nor a system "
+            "message, so the model would not be told how to call. Set model.custom_chat_template."
         )
 
     def check_columns(self, columns: Collection[str]) -> None:
@@ -219,18 +216,23 @@ class Interaction:
         dialogue.messages += [*dialogue.unread, {"role": "assistant", "content": text}]
         dialogue.unread = []
 
+        calls: Calls = []
+        if self.tools:
+            message = start.prefill + text
+            calls = syntaxes.calls_in_any(message, self.syntaxes, self.tools, start.awaited)
+
         self._open(dialogue)
         if not dialogue.failure:
             with self.failures.recording(dialogue):
-                dialogue.unread = self._observations(turn, start, text)
+                dialogue.unread = self._observations(turn, calls, start, text)
         if not dialogue.unread or turn.is_last:
             self._finish(dialogue)
             return None
 
-        ids = self._ids_of(turn, dialogue.unread)
+        ids = self._unread_ids(turn, calls)
         may_cut = dialogue.unread[0]["role"] == "tool" and not self.cfg.max_tool_response_length
         if len(ids) >= turn.remaining_tokens and may_cut:
-            ids = self._cut_to_fit(turn)
+            ids = self._cut_to_fit(turn, calls)
         if len(ids) >= turn.remaining_tokens:  # the turn loop will end it, as truncated
             self._finish(dialogue)
         dialogue.last_heard = ids
@@ -244,29 +246,26 @@ class Interaction:
         messages = dialogue.prompt.messages + dialogue.messages + dialogue.unread
         return self.reader.turn_start(ids_before, messages)
 
-    def _observations(self, turn: Turn, start: TurnStart, text: str) -> Messages:
+    def _observations(self, turn: Turn, calls: Calls, start: TurnStart, text: str) -> Messages:
         """Return the tools' replies to a turn, or else the environment's, unless that is done."""
         dialogue = turn.dialogue
-        message = start.prefill + text
-        if calls := self._parse_calls(dialogue, message, start.awaited):
+        if calls:
             will_be_read = not turn.is_last and turn.remaining_tokens > 0
             return self._call_tools(dialogue, calls, will_be_read)
         if self.environments and self.environments.has_step:
             # The environment gets the last turn too, since that may earn a reward.
-            said = start.said(text)
+            said, message = start.said(text), start.prefill + text
             observation, reward, is_done = self.environments.step(dialogue, said, message)
             dialogue.reward += reward
             if not is_done:
                 return [{"role": "user", "content": observation}]
         return []
 
-    def _ids_of(self, turn: Turn, observations: Messages) -> list[int]:
-        prompt, called = turn.dialogue.prompt.messages, turn.dialogue.called
-        return self.chat.ids_between(
-            prompt, turn.ids[-1], observations, turn.remaining_tokens, called
-        )
+    def _unread_ids(self, turn: Turn, calls: Calls) -> list[int]:
+        prompt, unread = turn.dialogue.prompt.messages, turn.dialogue.unread
+        return self.chat.ids_between(prompt, turn.ids[-1], unread, turn.remaining_tokens, calls)
 
-    def _cut_to_fit(self, turn: Turn) -> list[int]:
+    def _cut_to_fit(self, turn: Turn, calls: Calls) -> list[int]:
         """Cut the longest unread replies so that the model has room to go on. Return the ids."""
         dialogue = turn.dialogue
         reserve = math.ceil(turn.remaining_tokens / 4)  # for the model's next turn
@@ -278,7 +277,7 @@ class Interaction:
         while True:
             texts = [tools.shortened(reply, limit, side) for reply in replies]
             dialogue.unread = [{"role": "tool", "content": text} for text in texts]
-            ids = self._ids_of(turn, dialogue.unread)
+            ids = self._unread_ids(turn, calls)
             if len(ids) <= room or limit == 0:
                 break
             limit = limit * room // len(ids)
@@ -288,17 +287,7 @@ class Interaction:
 
     # Calling tools
 
-    def _parse_calls(self, dialogue: Dialogue, text: str, awaited: str) -> list[ToolCall | None]:
-        """Return the calls in a turn, with None for each malformed one."""
-        if not self.tools:
-            return []
-        calls = syntaxes.calls_in_any(text, self.syntaxes, self.tools, awaited)
-        dialogue.called = [call.name if call else "unknown" for call in calls]
-        return calls
-
-    def _call_tools(
-        self, dialogue: Dialogue, calls: list[ToolCall | None], will_be_read: bool
-    ) -> Messages:
+    def _call_tools(self, dialogue: Dialogue, calls: Calls, will_be_read: bool) -> Messages:
         """Make a turn's calls, count them, and return a reply to each."""
         limit = self.cfg.max_parallel_calls or len(calls)
         outcomes = self._run_calls(dialogue, calls[:limit], will_be_read)
@@ -322,7 +311,7 @@ class Interaction:
         return [{"role": "tool", "content": reply} for reply in replies]
 
     def _run_calls(
-        self, dialogue: Dialogue, calls: list[ToolCall | None], will_be_read: bool
+        self, dialogue: Dialogue, calls: Calls, will_be_read: bool
     ) -> dict[int, Outcome]:
         """Run the calls of known tools, and return their outcomes by index.
 

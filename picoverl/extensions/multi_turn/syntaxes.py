@@ -1,120 +1,71 @@
-"""Parses tool calls, in the syntax of each model family.
+"""The syntax of each model family's tool calls, and the search for calls in a message."""
 
-transformers' response parser is not used: it ends a call at the first closing tag, even inside an
-argument, and one malformed call loses the whole message.
-"""
-
-import json
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
+from picoverl.extensions.multi_turn import parsers
+from picoverl.extensions.multi_turn.parsers import NAME, ToolCall
 from picoverl.prompts import responses
 
 MAX_MALFORMED = 16  # each may cost a search to the end of the message, and a model may loop
-_JSON = json.JSONDecoder()
-_PARSE_ERRORS = (ValueError, KeyError, TypeError, RecursionError)
-
-
-class Unquoted(str):
-    """An argument in a syntax without quotes. Only its declared type tells 7 from "7"."""
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-
-
-# A parser gets a message and the position after the start of a call. It returns the call and the
-# position after it, or None for text that only starts like a call. It raises for a malformed call.
-Parser = Callable[[str, int], tuple[ToolCall | None, int]]
 
 
 class Syntax(NamedTuple):
     start: str  # a pattern for the start of a call
-    parse: Parser
+    parse: parsers.Parser
     form: str  # how the syntax is shown to the model
     description: str  # a pattern that finds a chat template's own description of the syntax
+    id_form: str = "{index:09}"  # for a call without an id. Mistral insists on nine characters
 
 
-def _expect(pattern: str, text: str, position: int) -> re.Match[str]:
-    """Match a pattern at this position, after any white space, or raise."""
-    match = re.compile(rf"\s*{pattern}", re.DOTALL).match(text, position)
-    if not match:
-        raise ValueError(pattern)
-    return match
-
-
-def _call_from_json(name: Any, arguments: Any) -> ToolCall:
-    if isinstance(arguments, str):  # OpenAI's format encodes them twice
-        arguments = json.loads(arguments)
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        raise TypeError
-    return ToolCall(name, arguments)
-
-
-def _parse_hermes(text: str, position: int) -> tuple[ToolCall, int]:
-    call, end = _JSON.raw_decode(text, _expect("", text, position).end())
-    name = call["name"]
-    arguments = call.get("arguments", call.get("parameters", {}))
-    return _call_from_json(name, arguments), _expect("</tool_call>", text, end).end()
-
-
-def _parse_bare_json(text: str, position: int) -> tuple[ToolCall | None, int]:
-    try:
-        call, end = _JSON.raw_decode(text, position - 1)  # from the opening brace
-    except _PARSE_ERRORS:
-        looks_like_call = re.compile(r'[^{]*"(parameters|arguments)"').match(text, position)
-        if looks_like_call:
-            raise
-        return None, position
-    if "name" not in call or not call.keys() & {"parameters", "arguments"}:
-        return None, end  # the model has answered in JSON
-    return _call_from_json(call["name"], call.get("parameters", call.get("arguments"))), end
-
-
-def _parse_harmony(text: str, position: int) -> tuple[ToolCall, int]:
-    header = _expect(r"([\w-]+)[^{]*?<\|message\|>\s*", text, position)
-    arguments, end = _JSON.raw_decode(text, header.end())
-    return _call_from_json(header[1], arguments), end
-
-
-def _tag_parser(name: str, key: str, value: str, end: str) -> Parser:
-    """Return the parser of an XML-like syntax, given a pattern for each part of a call."""
-    # A value may contain its own closing tag, so it ends only before a key or the call's end.
-    argument = rf"{key}{value}(?=\s*(?:{key}|{end}))"
-    call_end = re.compile(rf"\s*{end}")
-
-    def parse(text: str, position: int) -> tuple[ToolCall, int]:
-        match = _expect(name, text, position)
-        call = ToolCall(match[1], {})
-        while not (ending := call_end.match(text, match.end())):
-            match = _expect(argument, text, match.end())
-            call.arguments[match[1].strip()] = Unquoted(match[2])
-        return call, ending.end()
-
-    return parse
-
-
-# The first that fits a template is chosen, so those that extend hermes's tags come before it.
-SYNTAXES = {
-    "qwen3_coder": Syntax(
-        start="<tool_call>",
-        parse=_tag_parser(
+def _function_tags(tag: str) -> Syntax:
+    """Return Qwen3-Coder's syntax, with this tag around a call."""
+    return Syntax(
+        start=f"<{tag}>",
+        parse=parsers.tags(
             name=r"<function=([^>\n]+)>",
             key=r"<parameter=([^>\n]+)>",
-            value=r"\n?(.*?)\n?</parameter>",
-            end=r"</function>\s*</tool_call>",
+            value=r"\n?(?P<value>.*?)\n?</parameter>",
+            end=rf"</function>\s*</{tag}>",
         ),
-        form="<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>",
-        description=r"<tool_call>\s*<function=",
-    ),
+        form=f"<{tag}><function=NAME><parameter=KEY>VALUE</parameter></function></{tag}>",
+        description=rf"<{tag}>\s*<function=",
+    )
+
+
+def _invoke_tags(prefix: str, form: str) -> Syntax:
+    """Return a syntax of invoke and parameter tags. The pattern `prefix` starts their names."""
+    return Syntax(
+        start=f"<{prefix}invoke ",
+        parse=parsers.tags(
+            name=r'name="([^"]+)">',
+            key=rf'<{prefix}parameter name="([^"]*)"',
+            value=rf'(?: string="(?:(?P<is_text>true)|false)")?>(?P<value>.*?)</{prefix}parameter>',
+            end=f"</{prefix}invoke>",
+        ),
+        form=form,
+        description=f"<{prefix}invoke ",
+    )
+
+
+def _in_deepseeks_section(call: str) -> str:
+    return (
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    )
+
+
+# The first that fits a template is chosen. So those that extend hermes's tags come before it, and
+# bare JSON, which stands inside others, comes last.
+SYNTAXES = {
+    "qwen3_coder": _function_tags("tool_call"),
+    "seed": _function_tags("seed:tool_call"),
     "glm": Syntax(
         start="<tool_call>",
-        parse=_tag_parser(
-            name=r"([\w.-]+)",
+        parse=parsers.tags(
+            name=f"({NAME})",
             key=r"<arg_key>([^<]*)</arg_key>",
-            value=r"\s*<arg_value>(.*?)</arg_value>",
+            value=r"\s*<arg_value>(?P<value>.*?)</arg_value>",
             end="</tool_call>",
         ),
         form="<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>",
@@ -122,19 +73,86 @@ SYNTAXES = {
     ),
     "hermes": Syntax(
         start="<tool_call>",
-        parse=_parse_hermes,
+        parse=parsers.hermes,
         form='<tool_call>{"name": ..., "arguments": {...}}</tool_call>',
         description="<tool_call>",
     ),
     "gpt-oss": Syntax(
         start=r"to=functions\.",
-        parse=_parse_harmony,
+        parse=parsers.json_after(r"(?P<name>[\w-]+)[^{]*?<\|message\|>"),
         form="<|channel|>commentary to=functions.NAME<|message|>{...}",
         description="namespace functions",
     ),
+    "mistral": Syntax(
+        start=r"\[TOOL_CALLS\]",
+        parse=parsers.json_after(rf"(?P<name>{NAME})\s*(?:\[CALL_ID\](?P<id>\w+))?\s*\[ARGS\]"),
+        form="[TOOL_CALLS]NAME[ARGS]{...}",
+        description=r"\[TOOL_CALLS\]\w",
+    ),
+    "mistral_json": Syntax(
+        start=r"\[TOOL_CALLS\]",
+        parse=parsers.json_list,
+        form='[TOOL_CALLS][{"name": ..., "arguments": {...}}]',
+        description=r"\[TOOL_CALLS\] ?\[",
+    ),
+    "gemma4": Syntax(
+        start=r"<\|tool_call>",
+        parse=parsers.gemma,
+        form='<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:NUMBER}<tool_call|>',
+        description=r"<\|tool_call>",
+    ),
+    "deepseek_v3": Syntax(
+        start="<｜tool▁call▁begin｜>",
+        parse=parsers.json_after(
+            header=rf"function\s*<｜tool▁sep｜>\s*(?P<name>{NAME})\s*```json",
+            end=r"```\s*<｜tool▁call▁end｜>",
+        ),
+        form=_in_deepseeks_section("function<｜tool▁sep｜>NAME\n```json\n{...}\n```"),
+        description="<｜tool▁call▁begin｜>function<",
+    ),
+    "deepseek_v31": Syntax(
+        start="<｜tool▁call▁begin｜>",
+        parse=parsers.json_after(rf"(?P<name>{NAME})\s*<｜tool▁sep｜>", end="<｜tool▁call▁end｜>"),
+        form=_in_deepseeks_section("NAME<｜tool▁sep｜>{...}"),
+        description="<｜tool▁call▁begin｜>",
+    ),
+    "deepseek_v4": _invoke_tags(
+        prefix="｜DSML｜ ?",
+        form='<｜DSML｜tool_calls><｜DSML｜invoke name="NAME"><｜DSML｜parameter name="KEY" '
+        'string="true">TEXT</｜DSML｜parameter></｜DSML｜invoke></｜DSML｜tool_calls>',
+    ),
+    "minimax": _invoke_tags(
+        prefix="",
+        form='<minimax:tool_call><invoke name="NAME"><parameter name="KEY">VALUE</parameter>'
+        "</invoke></minimax:tool_call>",
+    ),
+    "kimi": Syntax(
+        start=r"<\|tool_call_begin\|>",
+        parse=parsers.json_after(
+            header=rf"(?P<id>(?:functions\.)?(?P<name>{NAME})(?::\d+)?)"
+            r"\s*<\|tool_call_argument_begin\|>",
+            end=r"<\|tool_call_end\|>",
+        ),
+        form="<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0"
+        "<|tool_call_argument_begin|>{...}<|tool_call_end|><|tool_calls_section_end|>",
+        description=r"<\|tool_call_begin\|>",
+        id_form="functions.{name}:{index}",
+    ),
+    "lfm2": Syntax(
+        start=r"<\|tool_call_start\|>",
+        parse=parsers.python_calls(opener=r"\[", end=r"\]\s*<\|tool_call_end\|>"),
+        form="<|tool_call_start|>[NAME(KEY=VALUE)]<|tool_call_end|>",
+        description=r"<\|tool_call_start\|>",
+    ),
+    "olmo3": Syntax(
+        start="<function_calls>",
+        parse=parsers.python_calls(opener="", end="</function_calls>"),
+        form="<function_calls>NAME(KEY=VALUE)</function_calls>",
+        description="<function_calls>",
+    ),
     "llama3_json": Syntax(
         start=r'\{(?=\s*"(?:name|type|parameters)")',
-        parse=_parse_bare_json,
+        parse=parsers.bare_json,
         form='{"name": ..., "parameters": {...}}',
         description=r'\{"name": [^"][^{]*"parameters":',
     ),
@@ -154,12 +172,10 @@ def calls_in(message: str, syntax: Syntax, awaited: str = "") -> list[ToolCall |
         position = match.end()
         if match["call"]:
             try:
-                call, position = syntax.parse(message, position)
-            except _PARSE_ERRORS:
+                found, position = syntax.parse(message, position)
+                calls += found
+            except parsers.ERRORS:
                 calls.append(None)
-                continue
-            if call:
-                calls.append(call)
         elif match[0] in responses.CLOSERS:  # an opener, so skip its block
             position = responses.after(message, position, responses.CLOSERS[match[0]])
         else:  # a closer without an opener, so everything before it was reasoning
@@ -187,7 +203,8 @@ def calls_in_any(
 def syntax_of(text: str, call: ToolCall) -> str | None:
     """Return the name of the syntax in which `text` holds this call, if there is one."""
     for name, syntax in SYNTAXES.items():
-        if call in calls_in(text, syntax):
+        found = filter(None, calls_in(text, syntax))
+        if any((other.name, other.arguments) == (call.name, call.arguments) for other in found):
             return name
     return None
 

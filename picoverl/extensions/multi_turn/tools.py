@@ -14,20 +14,26 @@ from transformers.utils import chat_template_utils
 from picoverl import user_code
 from picoverl.errors import ConfigError, first_line
 from picoverl.extensions.multi_turn import tool_classes
-from picoverl.extensions.multi_turn.syntaxes import Syntax, Unquoted
+from picoverl.extensions.multi_turn.parsers import Unquoted
+from picoverl.extensions.multi_turn.syntaxes import Syntax
 from picoverl.prompts import tokens
 
 KEY = "rollout.multi_turn.function_tool_path"
 
 _TEMPLATE_PRELUDE = r"""{%- if tools -%}
 {%- set has_system = messages[0].role == 'system' -%}
+{%- set in_parts = messages[0].content is not string -%}
 {%- set system_text -%}
-{{ messages[0].content ~ '\n\n' if has_system else '' }}You can use these tools:
+{% if has_system %}
+{{ messages[0].content | join(attribute='text') if in_parts else messages[0].content }}
+
+{% endif %}You can use these tools:
 {% for tool in tools %}{{ tool.function | tojson }}
 {% endfor %}To use one, write CALL_FORM and stop.
 {%- endset -%}
+{%- set system_content = [{'type': 'text', 'text': system_text}] if in_parts else system_text -%}
 {%- set others = messages[1:] if has_system else messages -%}
-{%- set messages = [{'role': 'system', 'content': system_text}] + others -%}
+{%- set messages = [{'role': 'system', 'content': system_content}] + others -%}
 {%- endif -%}"""
 _LITERAL_ERRORS = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError)
 

@@ -134,7 +134,9 @@ class Conversation:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], group_prompt: Prompt) -> Self:
-        dialogue = Dialogue(**state["dialogue"])
+        fields = dict(state["dialogue"])
+        fields.pop("called", None)  # an earlier release stored it
+        dialogue = Dialogue(**fields)
         dialogue.prompt = dialogue.prompt or group_prompt
         # An earlier release stored fewer counts, and no failure.
         dialogue.counts = dict.fromkeys(COUNTS, 0) | dialogue.counts
