@@ -157,7 +157,7 @@ class Interaction:
                 return
         raise ConfigError(
             "rollout.multi_turn.format: the chat template writes neither tools nor a system "
-            "message, so the model would not be told how to call. Set model.custom_chat_template."
+            "message, so the model would not be told of its tools. Set model.custom_chat_template."
         )
 
     def check_columns(self, columns: Collection[str]) -> None:
