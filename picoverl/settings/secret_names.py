@@ -18,7 +18,8 @@ _RARELY = re.compile(r"key|token(?!iz)|auth")
 _EXCEPTIONS = re.compile(
     r"""(^|_)(answer|prompt|messages?|question|response|solution|truth|reference|target|label|text
     |input|output|image|video|audio|source|column|field|id|index|sort|group|cache|score|metric
-    |result|reward|fn|info|data|json|dict|meta|metadata|teacher|test|tests|code|task|gold)_keys?$
+    |result|reward|fn|info|data|json|dict|meta|metadata|teacher|test|tests|code|task|gold|tools
+    |thinking)_keys?$
     |(^|_)(pad|[be]os|eot|unk|sep|cls|mask|stop|start|end|begin|open|close|special|think|thinking
     |answer|image|video|audio|yes|no|good|bad|positive|negative|step|first|last|per|max|min
     )_token$
