@@ -16,7 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from picoverl.compose.interpolate import resolve
-from picoverl.compose.values import MAX_DEPTH, MISSING, Keys, dotted, leaves, parse_value, plain
+from picoverl.compose.values import (
+    MAX_DEPTH,
+    Keys,
+    dotted,
+    leaves,
+    merge,
+    parse_value,
+    plain,
+    under,
+)
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, did_you_mean
 
@@ -67,6 +76,10 @@ class Assignment:
     @property
     def key(self) -> str:
         return dotted(self.keys)
+
+    def is_from(self, folder: Path) -> bool:
+        """Return whether a file in this folder made the assignment."""
+        return self.file is not None and self.file.is_relative_to(folder)
 
 
 @dataclass(frozen=True)
@@ -143,8 +156,9 @@ class _DefaultsTree:
     the methods, `parents` are the files that led to the current one.
     """
 
-    def __init__(self, folders: Sequence[Path], root: str, overrides: list[Override]) -> None:
-        self.folders = folders
+    def __init__(self, composer: "Composer", root: str, overrides: list[Override]) -> None:
+        self.folders = composer.folders
+        self.may_be_absent = composer.may_be_absent
         self.overridden: dict[str, _Entry] = {}  # the first override that is seen wins
         self.chosen: dict[str, Any] = {}  # the option of each choice so far
         self.deferred: list[tuple[list[Any], _Entry]] = []  # a list to fill later, and its entry
@@ -171,6 +185,8 @@ class _DefaultsTree:
         for item in reversed(items):  # so that an `override` comes before the choice it replaces
             if not isinstance(item, _Entry):
                 nested.append(item)
+            elif item.group.startswith("hydra/"):  # Hydra's own logging, launcher and sweeper
+                continue
             elif item.is_override:
                 self.overridden.setdefault(item.key, item)
             else:
@@ -242,7 +258,7 @@ class _DefaultsTree:
             raise ConfigError(
                 f"{entry.where}: {including_itself} includes itself. Break the cycle."
             )
-        if entry.is_optional:
+        if entry.is_optional or self.may_be_absent(posixpath.join(entry.group, name)):
             return None
         stems: set[str] = set()
         for folder in self.folders:
@@ -258,21 +274,22 @@ class Composer:
     """Builds one `tree`, and keeps the `history` of every key in it.
 
     With `strict`, an override must say by its `+` whether its key is new, as in Hydra. A caller
-    that checks the keys against a schema needs no such rule. `translate` gets each assignment's
-    keys, value and source. It returns the keys and the value to use, or None to drop them.
+    that checks the keys against a schema needs no such rule. `translate` gets each assignment, and
+    returns the one to make, or None to drop it. `may_be_absent` gets a `group/option` that no
+    folder has, and returns whether to go on without it.
     """
 
     def __init__(
         self,
         folders: Sequence[Path],
         strict: bool = True,
-        translate: Callable[[Keys, Any, str], tuple[Keys, Any] | None] = (
-            lambda keys, value, where: (keys, value)
-        ),
+        translate: Callable[[Assignment], Assignment | None] = lambda assignment: assignment,
+        may_be_absent: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self.folders = folders
         self.strict = strict
         self.translate = translate
+        self.may_be_absent = may_be_absent
         self.tree: dict[str, Any] = {}
         self.history: list[Assignment] = []
 
@@ -295,13 +312,13 @@ class Composer:
     def defaults_tree(self, config_name: str, choices: list[Override]) -> _DefaultsTree:
         if not self.strict:  # ignore any +, and first try each choice as a replacement
             choices = [replace(choice, action=choice.action.strip("+")) for choice in choices]
-        defaults = _DefaultsTree(self.folders, config_name, choices)
+        defaults = _DefaultsTree(self, config_name, choices)
         if defaults.unmatched and not self.strict:  # add those that found nothing to replace
             unmatched = {entry.where for entry in defaults.unmatched}
             for index, choice in enumerate(choices):
                 if choice.where in unmatched:
                     choices[index] = replace(choice, action="+")
-            defaults = _DefaultsTree(self.folders, config_name, choices)
+            defaults = _DefaultsTree(self, config_name, choices)
         if defaults.unmatched:
             entry = defaults.unmatched[0]
             raise ConfigError(
@@ -313,24 +330,24 @@ class Composer:
     def merge_file(self, file: YamlFile, package: str) -> None:
         prefix = tuple(filter(None, package.split(".")))
         if not file.tree:  # an empty file still makes its package
-            self.tree = _merge(self.tree, _nested(prefix, {}))
+            self.tree = merge(self.tree, under(prefix, {}))
         for keys, value in leaves(file.tree):
             where = f"{file.path}:{file.lines.get(keys, 1)}"
-            if translated := self.translate(prefix + keys, value, where):
-                keys, value = translated
-                self.history.append(Assignment(keys, value, where, file.path))
-                self.tree = _merge(self.tree, _nested(keys, value))
+            if made := self.translate(Assignment(prefix + keys, value, where, file.path)):
+                self.history.append(made)
+                self.tree = merge(self.tree, under(made.keys, made.value))
 
     def translated(self, override: Override) -> list[Override]:
         """Return the override, or one for each of its leaves if `translate` changes any."""
         *path, name = override.key.split(".")
-        given = list(leaves({name: override.value}, tuple(path)))
-        translated = [self.translate(keys, value, override.where) for keys, value in given]
+        given_leaves = leaves({name: override.value}, tuple(path))
+        given = [Assignment(keys, value, override.where) for keys, value in given_leaves]
+        translated = list(map(self.translate, given))
         if translated == given:
             return [override]
         overrides = []
-        for keys, value in filter(None, translated):
-            overrides.append(replace(override, key=dotted(keys), value=value))
+        for assignment in filter(None, translated):
+            overrides.append(replace(override, key=assignment.key, value=assignment.value))
         return overrides
 
     def apply(self, override: Override) -> None:
@@ -357,7 +374,7 @@ class Composer:
         if self.strict and override.action == "+" and not is_mapping and plain(old) is not None:
             raise ConfigError(f"{where}: the key exists already. Drop the +.")
         if is_mapping:
-            value = _merge(old, value)
+            value = merge(old, value)
         parent[key] = copy.deepcopy(value)
 
     def locate(self, keys: Keys, where: str) -> tuple[Any, Any, bool]:
@@ -385,23 +402,6 @@ def _flattened(nested: list[Any]) -> Iterator[tuple[YamlFile, str]]:
             yield from _flattened(item)
         else:
             yield item
-
-
-def _nested(keys: Keys, value: Any) -> Any:
-    """Return a tree that has only this value, under these keys."""
-    for key in reversed(keys):
-        value = {key: value}
-    return value
-
-
-def _merge(old: Any, new: Any) -> Any:
-    """Merge mappings key by key. `???` keeps the old value, and anything else replaces it."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return old if plain(new) == MISSING else new
-    merged = old | new
-    for key in old.keys() & new.keys():
-        merged[key] = _merge(old[key], new[key])
-    return merged
 
 
 def _adds_keys(old: Any, new: Any) -> bool:

@@ -25,6 +25,12 @@ def resolve(tree: dict[str, Any]) -> dict[str, Any]:
     return resolved
 
 
+def resolve_key(tree: dict[str, Any], key: str) -> Any:
+    """Return one key's value, or None if it is absent. Only what that needs is interpolated."""
+    value = _Resolver(tree).select(key, ())
+    return None if value is _ABSENT else value
+
+
 def resolve_partly(tree: dict[str, Any], keep: Callable[[Keys, Any], bool]) -> dict[str, Any]:
     """Return an escaped tree that resolves as this one does, with only some interpolations left.
 

@@ -48,6 +48,23 @@ def leaves(tree: dict[Any, Any], prefix: Keys = ()) -> Iterator[tuple[Keys, Any]
             yield (*prefix, key), value
 
 
+def under(keys: Keys, value: Any) -> Any:
+    """Return a tree that has only this value, under these keys."""
+    for key in reversed(keys):
+        value = {key: value}
+    return value
+
+
+def merge(old: Any, new: Any) -> Any:
+    """Merge mappings key by key. `???` keeps the old value, and anything else replaces it."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old if plain(new) == MISSING else new
+    merged = old | new
+    for key in old.keys() & new.keys():
+        merged[key] = merge(old[key], new[key])
+    return merged
+
+
 def plain(node: Any) -> Any:
     """Return a copy of the tree in which each `Bare` is the value that its spelling suggests."""
     if isinstance(node, dict):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib
 import json
 import os
 import re
@@ -17,7 +19,8 @@ from picoverl import user_code
 from picoverl.compose import yaml_files
 from picoverl.compose.composer import Assignment, Composer, Override, compose
 from picoverl.compose.interpolate import escape, resolve
-from picoverl.compose.values import MISSING, Bare, Keys, dotted, leaves, plain
+from picoverl.compose.search_path import search_path
+from picoverl.compose.values import MISSING, Bare, dotted, leaves, plain
 from picoverl.errors import ConfigError, Problems, did_you_mean, notice
 from picoverl.settings import schema, secrets
 from picoverl.settings.flags import Options, as_overrides, parse_command_line
@@ -25,6 +28,9 @@ from picoverl.settings.flags import Options, as_overrides, parse_command_line
 if TYPE_CHECKING:
     from config import Config
     from picoverl.extensions.verl import Translator
+    from picoverl.extensions.verl.merged import Outcome
+
+Translate = Callable[[Assignment], Assignment | None]
 
 _REFERENCED_KEY = re.compile(r"\$\{(?:oc\.select:)?(\w[\w.]*)")
 # These take any text, so their type cannot show that a value is in verl's spelling.
@@ -61,21 +67,27 @@ class Loader:
         self.config_dir = config_dir
         self.base_configs = base_configs
         self.settings = schema.settings(root)
-        self.translator: Translator | None = None  # made when something may be verl's: see `verl`
+        self.folders: list[Path] = []
+        # These exist only if something may be in verl's spelling.
+        self.translator: Translator | None = None
+        self.verl_outcome: Outcome | None = None
 
     def load(self, argv: Sequence[str], settings: Mapping[str, Any] | None = None) -> Command:
         """Parse `argv` and then `settings`. --help, --cfg and --explain print and exit."""
         options, overrides = self.read_arguments(argv, settings or {})
+        self.folders = self.find_folders(options, overrides)
         composer, tree = self.compose(options, overrides, base_configs=[])
         # A base config must not fill in a ??? that the user was meant to fill in.
         is_complete = all(value != MISSING for _, value in leaves(tree))
         if is_complete and (base_configs := self.base_configs(tree)):
             composer, tree = self.compose(options, overrides, base_configs)
         device = None
-        if self.translator:
-            device = self.translator.device
-            if not_needed := ", ".join(self.translator.not_needed):
-                notice(f"note: accepted, and not needed here: {not_needed}.")
+        if self.verl_outcome:
+            device = self.verl_outcome.device
+            if refusals := self.verl_outcome.refusals:
+                raise ConfigError(*refusals)
+            for note in self.verl_outcome.notes:
+                notice(note)
         if options.cfg and not options.resolve:
             _print_and_exit(yaml_files.dump(secrets.withhold(tree)))
 
@@ -87,11 +99,7 @@ class Loader:
             key = self.rename(options.explain.replace("-", "_"))
             _print_and_exit(self.explain(key, config, history))
         typed = tuple(assignment.key for assignment in history if not assignment.file)
-        stated = frozenset(
-            assignment.key
-            for assignment in history
-            if not (assignment.file and assignment.file.is_relative_to(self.config_dir))
-        )
+        stated = frozenset(item.key for item in history if not item.is_from(self.config_dir))
         given = self.given_keys(history, config)
         return Command(config, options.check, given, device, typed=typed, stated=stated)
 
@@ -132,32 +140,52 @@ class Loader:
         wiring.add("wiring")
         return schema.build(self.root, self.parse(wiring.tree, wiring.history, is_resolved=False))
 
+    def find_folders(self, options: Options, overrides: list[Override]) -> list[Path]:
+        """Return the folders in which a file is looked for, in order."""
+        ours = [self.config_dir, self.config_dir / "verl"]
+        if not options.config_path:
+            return ours
+        folder = Path(options.config_path).expanduser()
+        if folder.is_dir():
+            root_file = folder / f"{options.config_name.removesuffix('.yaml')}.yaml"
+            return [folder, *search_path(root_file, overrides), *ours]
+        if folder == Path("config"):  # verl's scripts say this for the folder inside verl
+            return ours
+        raise ConfigError(f"--config-path: there is no folder {options.config_path}.")
+
     def compose(
         self, options: Options, overrides: list[Override], base_configs: list[str]
     ) -> tuple[Composer, dict[str, Any]]:
         """Merge the files and the overrides. Return the composer, and its parsed tree."""
-        folders = [self.config_dir]
-        if options.config_path:
-            folders.insert(0, Path(options.config_path).expanduser())
-            if not folders[0].is_dir():
-                raise ConfigError(f"--config-path: there is no folder {options.config_path}.")
         problems = Problems()
         for override in overrides:  # for model_engine=fsdp, the composer would only find no file
             if advice := self.advice(override.key, override.value):
                 problems.add(f"{override.where}: {advice}")
         problems.raise_if_any()
 
-        composer = Composer([self.config_dir], strict=False, translate=self.translate)
-        for name in ["wiring", *base_configs]:
-            composer.add(name)
-        composer.folders = folders
-        composer.add(options.config_name, overrides)
+        def merged(translate: Translate, base_configs: list[str]) -> Composer:
+            composer = Composer([self.config_dir], False, translate, self.may_be_absent)
+            for name in ["wiring", *base_configs]:
+                composer.add(name)
+            composer.folders = self.folders
+            composer.add(options.config_name, overrides)
+            return composer
+
+        if not self.translator:
+            assignments: list[Assignment] = []
+            composer = merged(functools.partial(self.survey, assignments), base_configs)
+            if any(map(self.may_be_verls, assignments)) and (verl := _verl_extension()):
+                self.translator = verl.Translator(self.settings, assignments, self.config_dir)
         if self.translator:
-            problems.add(*self.translator.refusals)
-        with problems.collect():
-            tree = self.parse(composer.tree, composer.history, is_resolved=False)
-        problems.raise_if_any()
-        return composer, tree
+            base_configs = [*base_configs, *self.translator.base_configs]
+            composer = merged(self.translator.translate, base_configs)
+            self.verl_outcome = self.translator.finish(composer)
+
+        try:
+            return composer, self.parse(composer.tree, composer.history, is_resolved=False)
+        except ConfigError as error:
+            refusals = self.verl_outcome.refusals if self.verl_outcome else []
+            raise ConfigError(*refusals, *error.args) from None
 
     def parse(
         self, tree: dict[str, Any], history: list[Assignment], is_resolved: bool
@@ -197,7 +225,7 @@ class Loader:
         key = assignment.key
         name = key.rpartition(".")[2]
         if name == "_target_":
-            return "_target_ keys are not needed here. Delete it."
+            return "_target_ keys are not needed here, and no class is built from one. Delete it."
         if key in self.settings:
             if len(assignment.keys) <= key.count("."):
                 return "in a file, nest the parts of a key instead of joining them by dots."
@@ -238,6 +266,8 @@ class Loader:
             key, file = assignment.key, assignment.file
             if file == self.config_dir / "wiring.yaml":  # it is always merged first
                 restated.add(key)
+            if self.translator and self.translator.only_restates(assignment):
+                continue
             if not file or not (file.is_relative_to(self.config_dir) or key in restated):
                 keys.append(key)
         return list(dict.fromkeys(keys))
@@ -271,23 +301,16 @@ class Loader:
 
     # verl's spellings
 
-    def verl(self) -> Translator | None:
-        """Return the translator of verl's spellings, or None if that extension was deleted."""
-        if self.translator is None:
-            with suppress(ModuleNotFoundError):
-                from picoverl.extensions.verl import Translator
+    def survey(self, assignments: list[Assignment], assignment: Assignment) -> Assignment | None:
+        """Record an assignment, and drop it if it must wait for the translator."""
+        secrets.register(assignment.value, assignment.keys)  # before any message can quote it
+        assignments.append(assignment)
+        if self.may_be_verls(assignment) and _verl_extension():
+            return None
+        return assignment
 
-                self.translator = Translator(self.settings)
-        return self.translator
-
-    def translate(self, keys: Keys, value: Any, where: str) -> tuple[Keys, Any] | None:
-        """Return an assignment in our spelling, or None if it sets nothing here."""
-        secrets.register(value, keys)  # every assignment comes here before anything quotes it
-        if self.may_be_verls(dotted(keys), value) and (translator := self.verl()):
-            return translator.translate(keys, value, where)
-        return keys, value
-
-    def may_be_verls(self, key: str, value: Any) -> bool:
+    def may_be_verls(self, assignment: Assignment) -> bool:
+        key, value = assignment.key, assignment.value
         references = _REFERENCED_KEY.findall(str(plain(value)))
         if not self.settings.keys() >= {key, *references}:
             return True
@@ -297,19 +320,32 @@ class Loader:
             return bool(plain(value) != self.settings[key].default)
         return not self.settings[key].allows(value)
 
+    def may_be_absent(self, file_name: str) -> bool:
+        verl = _verl_extension()
+        return bool(verl and verl.is_file_of_defaults(file_name))
+
     def rename(self, key: str) -> str:
         """Return our name for a key that may be verl's."""
-        if key not in self.settings and (translator := self.verl()):
-            return translator.rename(key)
+        if self.translator:
+            return self.translator.rename(key)
+        if key not in self.settings and (verl := _verl_extension()):
+            return str(verl.our_name(key, self.settings))
         return key
 
     def advice(self, key: str, value: Any) -> str | None:
         """Return what to use in place of a value that verl has and this setting lacks."""
         if key not in self.settings or schema.is_pending(value):
             return None
-        if not self.settings[key].allows(value) and (translator := self.verl()):
-            return translator.advice(key, value)
+        if not self.settings[key].allows(value) and (verl := _verl_extension()):
+            return verl.advice(key, value)
         return None
+
+
+def _verl_extension() -> ModuleType | None:
+    """Return the extension that knows verl's spellings, or None if it was deleted."""
+    with suppress(ModuleNotFoundError):
+        return importlib.import_module("picoverl.extensions.verl")
+    return None
 
 
 def fill_wired(config: Config, config_dir: Path) -> None:

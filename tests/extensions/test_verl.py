@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -13,8 +14,11 @@ import pyarrow.parquet
 import pytest
 import tiny
 import yaml
+from plain_sft import CONVERSATIONS, messages
+from safetensors.torch import load_file
 
 import config
+import train_ppo
 from picoverl.compose import compose, resolve
 from picoverl.compose.values import dotted, leaves
 from picoverl.errors import ConfigError
@@ -172,7 +176,6 @@ def test_what_is_not_needed_is_listed_once_and_changes_nothing(capsys):
     [
         "algorithm.use_pf_ppo=True",
         "actor_rollout_ref.actor.checkpoint.load_contents=[model]",
-        "actor_rollout_ref.actor.megatron.virtual_pipeline_model_parallel_size=2",
         "actor_rollout_ref.rollout.quantization=fp8",
         "actor_rollout_ref.model.mtp.enable=true",
         "+actor_rollout_ref.model.override_config.resid_pdrop=0.1",
@@ -183,6 +186,256 @@ def test_what_would_change_the_result_is_refused_by_name(word):
     with pytest.raises(ConfigError, match="not supported: .") as refusal:
         load(word)
     assert str(refusal.value).startswith(word.strip("+").partition("=")[0])
+
+
+# Each of these changes what verl trains. The last word is the one to be refused.
+TRANSFORMER = "actor.megatron.override_transformer_config"
+CHANGES_THE_TRAINING = [
+    ("rollout.agent.agent_loop_manager_class=my.Manager", "environment.path"),
+    ("rollout.agent.default_agent_loop=my_agent", "environment.path"),
+    ("actor.fsdp_config.mixed_precision.param_dtype=fp16", "Use bfloat16"),
+    ("critic.fsdp.mixed_precision.param_dtype=fp32", "set model.dtype"),
+    ("ref.megatron.dtype=float16", "set model.dtype"),
+    ("actor.fsdp_config.mixed_precision.reduce_dtype=fp16", "float32"),
+    ("actor.fsdp_config.model_dtype=fp16", "float32"),
+    ("actor.optim.exp_avg_dtype=fp8", "float32"),
+    ("rollout.engine_kwargs.vllm.speculative_config={method:eagle,model:x}", "stay random"),
+    ("rollout.engine_kwargs.vllm.speculative_config.method=mtp", "stay random"),
+    ("rollout.engine_kwargs.vllm.spec_model=small", "stay random"),
+    ("data.train_files=x rollout.max_model_len=1023", "1023 in all"),
+    ("trainer.seed=1 actor.data_loader_seed=2", "one seed"),
+    ("rollout.seed=1 critic.megatron.seed=2", "one seed"),
+    (f"{TRANSFORMER}.num_layers=2", "override_config"),
+    (f"{TRANSFORMER}.moe_router_load_balancing_type=sinkhorn", "auxiliary"),
+    ("actor.fsdp_config.forward_only=true", "is trained"),
+    ("actor.optim.use_checkpoint_opt_param_scheduler=true", "schedule"),
+    ("actor.optim.optimizer=muon actor.optim.muon_nesterov=false", "Set it to true"),
+    ("actor.optim.muon_num_ns_steps=1", "override_optimizer_config"),
+    ("critic.model.lora.rank=8", "trains in full"),
+    ("model.override_config.moe_config.freeze_moe_router=true", "routers"),
+    ("rollout.name=sglang rollout.engine_kwargs.sglang.quantization=fp8", "servers"),
+    ("rollout.multi_turn.use_inference_chat_template=true", "as they were sampled"),
+    ("trainer.v1.sampler.sync_refill_failed_groups=true", "not replaced"),
+    ("distillation.teacher_models.a.inference.quantization=fp8", "quantization"),
+    ("reward.reward_model.rollout.engine_kwargs.vllm.hf_overrides=x", "no engine"),
+    ("reward_model.max_length=100", "truncation"),
+    ("data.image_patch_size=28", "mm_processor_kwargs"),
+    ("ray_kwargs.ray_init.runtime_env.env_vars.JUDGE_STYLE=strict", "Export JUDGE_STYLE"),
+    ("actor._target_=my.Actor", "no class is built"),
+    # A key that verl 0.9.1 lacks is not assumed to be harmless.
+    ("rollout.agent.my_option=1", "no such setting"),
+    ("trainer.v1.my_option=1", "no such setting"),
+    ("data.sampler.my_option=1", "no such setting"),
+    ("actor.fsdp_config.mixed_precision.my_option=1", "no such setting"),
+]
+
+
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        *CHANGES_THE_TRAINING[:12],
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in CHANGES_THE_TRAINING[12:]),
+    ],
+)
+def test_nothing_that_changes_the_training_is_passed_over(words, fix):
+    with pytest.raises(ConfigError, match=fix):
+        load(*words.split())
+
+
+TOOL_AGENT = "rollout.agent.default_agent_loop=tool_agent"
+
+
+@pytest.mark.parametrize(
+    ("words", "key", "value"),
+    [
+        (f"{TOOL_AGENT} data.tool_config_path=t.yaml", "rollout.multi_turn.enable", True),
+        ("actor.fsdp_config.mixed_precision.param_dtype=fp32", "model.dtype", "float32"),
+        ("actor.data_loader_seed=7", "trainer.seed", 7),
+        ("actor.strategy=megatron", "model_engine", "megatron"),
+        ("model.override_config.model_config.a=1", "model.override_config", {"a": 1}),
+    ],
+)
+def test_what_has_a_counterpart_takes_effect(words, key, value, capsys):
+    assert value_of(load(*words.split()), key) == value
+    assert "not needed" not in capsys.readouterr().err
+
+
+def test_harmless_values_of_those_keys_change_nothing(monkeypatch, capsys):
+    monkeypatch.setenv("JUDGE_STYLE", "strict")
+    words = f"""{TOOL_AGENT} data.continuous_token.enable=true rollout.max_model_len=80
+        rollout.engine_kwargs.vllm.enable_auto_tool_choice=true actor.data_loader_seed=42
+        rollout.engine_kwargs.vllm.swap_space=null rollout.engine_kwargs.sglang.quantization=fp8
+        {TRANSFORMER}.recompute_method=uniform {TRANSFORMER}.bias_dropout_fusion=true
+        ray_kwargs.ray_init.runtime_env.env_vars={{JUDGE_STYLE:strict,NCCL_DEBUG:WARN}}
+        actor.megatron.virtual_pipeline_model_parallel_size=2 actor.fsdp_config.model_dtype=bf16"""
+    assert load(*words.split()) == load()
+    pipeline, precision, not_needed = capsys.readouterr().err.splitlines()
+    assert "FSDP shards" in pipeline and "model_dtype: this stays float32" in precision
+    assert "enable_auto_tool_choice" in not_needed and "model_dtype" not in not_needed
+    drafting = "rollout.engine_kwargs.vllm.speculative_config"
+    assert value_of(load(f"{drafting}.method=ngram"), drafting) == {"method": "ngram"}
+
+
+@pytest.mark.slow
+def test_the_tool_loop_trains_with_its_tools(toy):
+    tools = f"rollout.multi_turn.function_tool_path={harness.ROOT}/tests/toy_tools.py"
+    off = "rollout.multi_turn.enable=false"  # as verl's files have it
+    assert toy.prepare(toy.caller, TOOL_AGENT, tools, off).interaction
+
+
+# Files in the shape of verl's
+
+ROOT_FILE = """
+defaults: [{actor@actor_rollout_ref.actor: mine}, _self_]
+actor_rollout_ref:
+  ref:
+    strategy: ${actor_rollout_ref.actor.strategy}
+  rollout:
+    name: ???
+    n: 3
+    tensor_model_parallel_size: 2
+    response_length: ${oc.select:data.max_response_length,512}
+    max_model_len: 900
+custom_reward_function: {path: score.py}
+reward:
+  custom_reward_function: {path: null}
+critic:
+  model: {path: ~/models/deepseek-llm-7b-chat}
+data:
+  train_files: rows.parquet
+  max_prompt_length: 100
+  max_response_length: 200
+distillation:
+  teacher_models: {teacher_model: {key: null, model_path: null}}
+trainer: {n_gpus_per_node: 8, device: cuda}
+"""
+ACTOR_FILE = """
+_target_: verl.workers.config.FSDPActorConfig
+strategy: fsdp
+optim: {clip_grad: 0.5}
+grad_clip: 1.0
+checkpoint:
+  save_contents: [model, optimizer, extra]
+  load_contents: ${.save_contents}
+"""
+
+
+@pytest.fixture
+def verls_folder(tmp_path):
+    folder = tmp_path / "verl/trainer/config"
+    (folder / "actor").mkdir(parents=True)
+    (folder / "ppo_trainer.yaml").write_text(ROOT_FILE)
+    (folder / "actor/mine.yaml").write_text(ACTOR_FILE)
+    return folder
+
+
+def project(folder, search, defaults, text=""):
+    """Write a project's root file, and return the arguments that name it."""
+    header = f"hydra: {{searchpath: ['{search}']}}\ndefaults: [{defaults}, _self_]\n"
+    (folder / "project.yaml").write_text(header + text)
+    return f"--config-path={folder}", "--config-name=project"
+
+
+def test_verls_files_keep_what_was_edited_and_lose_what_holds_a_place(verls_folder):
+    command = config.from_command_line([f"--config-path={verls_folder}"])
+    words = """data.train_files=rows.parquet data.max_prompt_length=100 data.max_response_length=200
+        rollout.n=3 actor.optim.clip_grad=0.5 reward.custom_reward_function.path=score.py"""
+    assert command.config == load(*words.split()) and command.device is None
+
+
+def test_a_key_is_judged_by_its_final_value(verls_folder):
+    path = f"--config-path={verls_folder}"
+    with pytest.raises(ConfigError, match=r"load_contents \(.*mine.yaml:8\).*restores everything"):
+        load(path, "actor_rollout_ref.actor.checkpoint.save_contents=[model]")
+    made = load(
+        path,
+        "algorithm.use_pf_ppo=true",
+        "algorithm.use_pf_ppo=false",
+        "custom_reward_function.path=null",
+        "rollout.max_num_seqs=${oc.select:actor_rollout_ref.rollout.max_model_len,1}",
+    )
+    assert made.rollout.max_num_seqs == 900 and made.reward.custom_reward_function.path is None
+
+
+@pytest.mark.parametrize("search", ["pkg://verl.trainer.config", "file://verl/trainer/config"])
+def test_a_project_builds_on_the_files_in_its_search_path(verls_folder, search, monkeypatch):
+    monkeypatch.chdir(verls_folder.parents[2])
+    made = load(*project(Path(), search, "ppo_trainer", "trainer: {n_gpus_per_node: 8}"))
+    assert (made.rollout.n, made.trainer.n_gpus_per_node) == (3, 8)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "key", "value"),
+    [
+        ("_generated_ppo_veomni_trainer", "model_engine", "veomni"),
+        ("sft_trainer_engine, override engine: megatron", "model_engine", "megatron"),
+        ("/data@data: legacy_data, override hydra/job_logging: none", "model_engine", "dp"),
+    ],
+)
+def test_a_project_needs_no_verl(tmp_path, defaults, key, value):
+    made = load(*project(tmp_path, "pkg://verl.trainer.config", defaults, "data: {seed: 5}"))
+    assert value_of(made, key) == value and made.data.seed == 5
+    assert made.is_sft == ("sft" in defaults)
+
+
+def test_config_is_the_folder_inside_verl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = load("--config-path=config", "--config-name=ppo_megatron_trainer.yaml")
+    assert made.model_engine == "megatron"
+
+
+# verl's SFT command
+
+
+@pytest.fixture(scope="module")
+def sft_command(toy):
+    rows = [{"messages": messages(turns)} for turns in CONVERSATIONS]
+    path = tiny.write_rows(toy.root / "messages.jsonl", rows)
+    return shlex.split(f"""data.train_files={path} data.train_batch_size=4 model.path={toy.model}
+        data.micro_batch_size_per_gpu=1 data.use_dynamic_bsz=False data.pad_mode=no_padding
+        data.truncation=error data.num_workers=2 model.use_remove_padding=True engine=fsdp
+        optim=fsdp optim.lr=3e-4 optim.weight_decay=0 optim.betas=[0.9,0.95] optim.clip_grad=1.0
+        engine.strategy=fsdp2 engine.ulysses_sequence_parallel_size=1 engine.fsdp_size=-1
+        checkpoint.save_contents=[model,optimizer,extra,hf_model] trainer.max_ckpt_to_keep=1
+        trainer.logger=['console'] trainer.total_epochs=1""")
+
+
+def assert_one_step_at_the_given_rate(toy, *words):
+    run = harness.train([*words, f"trainer.default_local_dir={toy.folder()}"])
+    assert len(run.series("train/loss")) == 1
+    before = load_file(toy.model / "model.safetensors")
+    after = load_file(run.folder / "hf/model.safetensors")
+    # Adam's first step moves a weight by the learning rate.
+    largest = max(float((after[name] - before[name]).abs().max()) for name in before)
+    assert largest == pytest.approx(3e-4, rel=1e-2)
+
+
+def test_the_sft_command_trains_at_its_learning_rate(toy, sft_command):
+    assert_one_step_at_the_given_rate(toy, *sft_command, "data.max_length=256")
+
+
+def test_max_length_limits_a_whole_conversation(sft_command):
+    tokenizer = tiny.tokenizer()
+    texts = [tokenizer.apply_chat_template(messages(x), tokenize=False) for x in CONVERSATIONS]
+    longest = max(len(tokenizer.encode(text, add_special_tokens=False)) for text in texts)
+    train_ppo.prepare(config.from_command_line([*sft_command, f"data.max_length={longest}"]))
+    too_short = config.from_command_line([*sft_command, f"data.max_length={longest - 1}"])
+    with pytest.raises(ConfigError, match=f"has {longest} tokens"):
+        train_ppo.prepare(too_short)
+
+
+def test_the_sft_command_has_verls_defaults_and_meanings():
+    made = load("data.train_files=x", "data.enable_thinking_default=false")
+    assert made.data.messages_key == "messages" and made.actor.optim.lr == 1e-3
+    assert (made.data.train_batch_size, made.trainer.total_epochs) == (256, 4)
+    assert made.data.apply_chat_template_kwargs == {"enable_thinking": False}
+    made = load("engine=megatron", "engine.tensor_model_parallel_size=2", "optim.min_lr=1e-7")
+    assert made.layout("actor").tensor == 2 and made.actor.optim.min_lr == 1e-7
+
+
+def test_a_slip_does_not_turn_rl_into_sft():
+    with pytest.raises(ConfigError, match=r"optim.lr.*no such setting"):
+        load("--recipe=gsm8k_grpo", "optim.lr=1e-5")
 
 
 def test_an_entry_of_a_dict_setting_is_kept():
@@ -242,6 +495,41 @@ def test_each_default_is_verls_or_is_listed_as_differing(verls_defaults):
         if is_set and value_of(ours, name) not in (value, [value], value or []):
             differing.add(name)
     assert [name for name in sorted(differing) if f"`{name}`" not in listed] == []
+
+
+@pytest.mark.slow
+def test_each_of_verls_root_files_trains_with_no_warning(toy, verls_configs, tmp_path, capsys):
+    roots = [path.stem for path in sorted(verls_configs.glob("*ppo*.yaml"))]
+    assert len(roots) == 6
+    words = f"""actor_rollout_ref.model.path={toy.model} data.train_files={toy.data}
+        data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=4
+        data.max_prompt_length=32 data.max_response_length=8 trainer.total_training_steps=1
+        custom_reward_function.path={harness.SCORERS} reward.num_workers=0""".split()
+    launches = {root: [f"--config-path={verls_configs}", f"--config-name={root}"] for root in roots}
+    launches["a project"] = project(tmp_path, f"file://{verls_configs}", "ppo_trainer")
+    for name, launch in launches.items():
+        run = harness.train([*launch, *words, f"trainer.default_local_dir={toy.folder()}"])
+        assert run.series("critic/vf_loss") and run.config["trainer"]["seed"] == 42
+        engine = run.config["model_engine"]
+        assert engine in name or (engine == "dp" and name.endswith(("ppo_trainer", "project")))
+        assert "has no effect" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "megatron", "veomni", "torchtitan"])
+def test_verls_sft_file_means_what_its_stand_in_does(verls_configs, engine):
+    words = ["--config-name=sft_trainer_engine", f"engine={engine}", f"optim={engine}"]
+    theirs = schema.values(load(f"--config-path={verls_configs}", *words, "data.train_files=x"))
+    ours = schema.values(load(*words, "data.train_files=x"))
+    differing = {key for key in ours if (ours[key] or None) != (theirs[key] or None)}
+    names = ["project_name", "experiment_name", "default_local_dir", "save_freq"]
+    assert differing == {"model.path", *(f"trainer.{name}" for name in names)}
+
+
+@pytest.mark.slow
+def test_verls_sft_file_trains(toy, verls_configs, sft_command):
+    files = [f"--config-path={verls_configs}", "--config-name=sft_trainer_engine"]
+    assert_one_step_at_the_given_rate(toy, *files, *sft_command, "data.max_length=256")
 
 
 @pytest.mark.slow

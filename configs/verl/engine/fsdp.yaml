@@ -1,0 +1,2 @@
+# engine=fsdp, in verl's SFT command.
+strategy: fsdp

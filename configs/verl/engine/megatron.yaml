@@ -1,0 +1,2 @@
+# engine=megatron, in verl's SFT command.
+strategy: megatron

@@ -1,0 +1,2 @@
+# engine=torchtitan, in verl's SFT command.
+strategy: torchtitan

@@ -1,0 +1,2 @@
+# engine=veomni, in verl's SFT command.
+strategy: veomni

@@ -1,0 +1,2 @@
+# optim=megatron, in verl's SFT command.
+lr_scheduler_type: constant
