@@ -28,10 +28,10 @@ from config import Config, DataConfig
 from picoverl import user_code
 from picoverl.errors import ConfigError, Problems, did_you_mean
 from picoverl.prompts import checks, from_tokens, tables, tokens
-from picoverl.prompts.cache import PromptCache
+from picoverl.prompts.cache import PromptCache, Renderer
 from picoverl.prompts.epochs import Epochs, Stream, order
 from picoverl.prompts.media_columns import MediaColumns
-from picoverl.prompts.rows import as_conversation, as_messages, column, parse_nested
+from picoverl.prompts.rows import as_messages, column, parse_nested
 from picoverl.prompts.tokens import Messages
 from picoverl.settings import schema
 
@@ -42,6 +42,9 @@ if TYPE_CHECKING:
     from picoverl.models.source import ModelSource
 
 LATER: Any = None  # the default of a field that a later stage fills in, if the run needs it
+
+# Data sets with one of these columns keep more of the prompt in others, such as `input` or `system`.
+OTHER_LAYOUTS = ("instruction", "messages", "conversations", "conversation")
 
 GSM8K = "openai/gsm8k"
 # This is the wording of verl's published run, so that the curves can be compared.
@@ -64,6 +67,7 @@ class Prompt:
     teacher_key: str = ""  # chooses among several teachers
     position: int = -1  # among its split's prompts
     columns: dict[str, Any] = field(default_factory=dict)  # the whole row, as it was read
+    template_inputs: dict[str, Any] = field(default_factory=dict)  # the row's own, such as tools
 
 
 @dataclass(frozen=True, eq=False)
@@ -251,6 +255,8 @@ class RowSettings(NamedTuple):
     prompt_suffix: str | None
     teacher_key: str
     messages_key: str | None
+    tools_key: str | None
+    enable_thinking_key: str | None
 
     @classmethod
     def of(cls, config: Config) -> "RowSettings":
@@ -277,20 +283,12 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
         if suffix is None:
             suffix = GSM8K_INSTRUCTION
 
-    if column(row, prompt_key) is None and not cfg.messages_key:
-        raise ValueError(
-            f"column {prompt_key} is missing or null; the row has {', '.join(row) or 'nothing'}."
-            f"{did_you_mean(prompt_key, row)} Set data.prompt_key and data.answer_key, or fix it"
-        )
+    messages = _messages(row, cfg, prompt_key, suffix)
     if not isinstance(source, str | None):
         raise ValueError(f"column {cfg.reward_fn_key} must hold a scorer's name, not {source!r}")
     if not isinstance(extra_info, dict):
         raise ValueError("column extra_info must hold an object with named fields")
 
-    if cfg.messages_key:  # SFT
-        messages = as_conversation(row, cfg.messages_key, cfg.system_prompt)
-    else:
-        messages = as_messages(column(row, prompt_key), prompt_key, cfg.system_prompt, suffix)
     teacher_key = source if cfg.teacher_key == "data_source" else column(row, cfg.teacher_key)
     return {
         "teacher_key": "" if teacher_key is None else str(teacher_key),
@@ -299,7 +297,35 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
         "ground_truth": truth,
         "extra_info": extra_info,
         "columns": row,
+        "template_inputs": _template_inputs(row, cfg),
     }
+
+
+def _messages(row: dict[str, Any], cfg: RowSettings, key: str, suffix: str | None) -> Messages:
+    """Return the prompt in the column `key`, or for SFT the whole conversation."""
+    prompt = column(row, key)
+    if cfg.messages_key or prompt is None or key.lower() in OTHER_LAYOUTS:
+        from picoverl.extensions.conversations import forms
+
+        if cfg.messages_key:
+            return forms.conversation(row, cfg.messages_key, cfg.system_prompt)
+        prompt = forms.prompt(row, key)
+    if prompt is None:
+        raise ValueError(
+            f"column {key} is missing or null; the row has {', '.join(row) or 'nothing'}."
+            f"{did_you_mean(key, row)} Set data.prompt_key and data.answer_key, or fix it"
+        )
+    return as_messages(prompt, key, cfg.system_prompt, suffix)
+
+
+def _template_inputs(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
+    """Return the arguments that the row gives the chat template, such as its tools."""
+    keys = (cfg.tools_key, cfg.enable_thinking_key, "chat_template_kwargs", "agent_name")
+    if all(column(row, key) is None for key in keys if key):
+        return {}
+    from picoverl.extensions.conversations import forms
+
+    return forms.template_inputs(row, cfg.tools_key, cfg.enable_thinking_key)
 
 
 def _is_published_gsm8k(row: dict[str, Any], cfg: RowSettings) -> bool:
@@ -366,6 +392,7 @@ class Prompts:
             parse=parse_row,
             settings=RowSettings.of(config),
             tokenizer=policy.tokenizer,
+            renderer=_renderer(cfg, policy),
             options=tokens.template_options(cfg, tools),
             max_length=cfg.max_prompt_length,
             media=MediaColumns(config, policy),
@@ -470,6 +497,10 @@ class Prompts:
                 f"{key} is {cfg.max_prompt_length} ({len(overlong)} rows are over it). Raise it, "
                 "or set data.filter_overlong_prompts or data.truncation."
             )
+        if cfg.messages_key:
+            from picoverl.extensions.sft import encoding
+
+            encoding.check_truncation(self, overlong)
         if not cache.has_media():
             return
         for row in map(cache.row, overlong):
@@ -492,6 +523,14 @@ class Prompts:
                 )
 
 
+def _renderer(cfg: DataConfig, policy: "ModelSource") -> Renderer:
+    if not cfg.messages_key:
+        return checks.PromptRenderer(policy.tokenizer, cfg.drop_earlier_reasoning)
+    from picoverl.extensions.sft import encoding
+
+    return encoding.for_policy(policy)
+
+
 def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Table]:
     """Return the tables that data.train_files or data.val_files names."""
     if split == "train":
@@ -512,7 +551,7 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
             f"data.encoding: Python knows no text encoding {cfg.encoding!r}. Name one like cp1252."
         ) from None
 
-    header_words = (cfg.messages_key or cfg.prompt_key, "question")
+    header_words = (cfg.messages_key or cfg.prompt_key, "question", "completion", *OTHER_LAYOUTS)
     problems = Problems()
     found = []
     for source in sources:

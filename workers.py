@@ -398,6 +398,8 @@ class Learner(Worker, ABC):
         """
         cfg = self.cfg
         size = cfg.ppo_mini_batch_size * self.config.rollout.n
+        if self.config.is_sft:  # a step is one update, and a row may be several samples
+            size = len(batch)
         scale_factor = cfg.loss_scale_factor or self.config.data.max_response_length
         for epoch in range(cfg.ppo_epochs):
             order = torch.arange(len(batch))

@@ -5,22 +5,24 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import datasets
 from numpy.typing import NDArray
 
 from picoverl.errors import ConfigError
-from picoverl.prompts import tables, tokens
-from picoverl.prompts.checks import MessageCheck
+from picoverl.prompts import checks, tables, tokens
 from picoverl.prompts.media_columns import MediaColumns
 from picoverl.prompts.rows import MEDIA_KINDS, Row, media_folder, writing_cache
+from picoverl.prompts.tokens import Messages
 from picoverl.redaction import redact
 
 # How much is tokenised in one call, which takes about 300 bytes of memory per character.
 CHUNK_ROWS = 1000
 CHUNK_CHARACTERS = 2**18
 WRITER_BATCH_ROWS = 32  # this many rows wait in memory to be written, however large they are
+
+_CODE_FOLDERS = ("prompts", "extensions/conversations", "extensions/sft")
 
 # The fields that are checked in every row have their own columns. All other fields, including any
 # that a fork adds, share the column "others". They are JSON, as Arrow would force one type on them.
@@ -40,11 +42,21 @@ _FEATURES = datasets.Features(
 )
 
 
+class Renderer(Protocol):
+    """Applies the chat template: to a prompt, or in SFT to a whole conversation."""
+
+    def text(self, messages: Messages, options: dict[str, Any], check: bool = True) -> str:
+        """Return the text to tokenise. With `check`, raise ValueError if a part of it is lost."""
+
+    def cache_key(self) -> list[Any]:
+        """Return what the text depends on, besides the tokenizer and the arguments."""
+
+
 class PromptCache:
     """The tokenised rows of some tables.
 
-    `parse(row, settings)` returns a prompt's fields. Its messages are rendered by the chat template
-    with `options` and tokenised, unless `parse` returns the `ids` too. A prompt that is far longer
+    `parse(row, settings)` returns a prompt's fields. Its messages are rendered by `renderer` with
+    `options` and tokenised, unless `parse` returns the `ids` too. A prompt that is far longer
     than `max_length` keeps only its two ends, `cut_length` tokens in all.
     """
 
@@ -54,6 +66,7 @@ class PromptCache:
         parse: Callable[[Row, Any], Row],
         settings: Any,
         tokenizer: Any,
+        renderer: Renderer,
         options: dict[str, Any],
         max_length: int,
         media: MediaColumns,
@@ -63,7 +76,7 @@ class PromptCache:
         self.tokenizer = tokenizer
         self.options = options
         self.media = media
-        self.check_messages = MessageCheck(tokenizer, options)
+        self.renderer = renderer
         self.cut_length = 2 * max(max_length, 2**14)  # so that most limits share one cache
         self.table = datasets.concatenate_datasets([self._up_to_date(table) for table in found])
         self.lengths = self.table.data["length"].to_numpy()
@@ -153,10 +166,12 @@ class PromptCache:
             vocabulary = tokenizer.backend_tokenizer.to_str()
         else:
             vocabulary = sorted(tokenizer.get_vocab().items())
-        code = [*_source_files(self.parse), *sorted(Path(__file__).parent.glob("*.py"))]
+        code = _source_files(self.parse)
+        for folder in _CODE_FOLDERS:
+            code += sorted(Path(__file__).parents[1].glob(f"{folder}/*.py"))
         inputs = (
             (table.name, redact(table.name), table.fingerprint),
-            (self.settings, self.options, self.cut_length),
+            (self.settings, self.options, self.cut_length, self.renderer.cache_key()),
             (self.media.cache_key(), media_changes),
             [file.read_bytes() for file in code],
             (vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map),
@@ -211,10 +226,13 @@ class PromptCache:
     def _render(self, row: Row, origin: str, folder: Path) -> tuple[str, Row]:
         """Return a row's text, with the chat template applied, and the columns to store."""
         fields: Row = {"origin": origin} | self.parse(row, self.settings)
-        text = tokens.render(fields["messages"], self.tokenizer, self.options)
-        if "ids" not in fields:
-            self.check_messages(fields["messages"])
-        media_note = self._add_media(row, fields, folder)
+        items = self.media.take_items(row, fields["messages"], folder)
+        inputs = checks.checked_row_inputs(fields.pop("template_inputs", {}), row, self.tokenizer)
+        if inputs:
+            fields["template_inputs"] = inputs
+        options = tokens.with_row_inputs(self.options, inputs)
+        text = self.renderer.text(fields["messages"], options, check="ids" not in fields)
+        media_note = self._add_media(row, items, fields, options, folder)
         stored: Row = {
             "digest": _digest(row | media_note.pop("digests", {})),
             "media": json.dumps(media_note) if media_note else "",
@@ -228,14 +246,15 @@ class PromptCache:
         stored["others"] = json.dumps(fields, default=_refuse_non_json)
         return text, stored
 
-    def _add_media(self, row: Row, fields: Row, folder: Path) -> Row:
+    def _add_media(
+        self, row: Row, values: dict[str, list[Any]], fields: Row, options: Row, folder: Path
+    ) -> Row:
         """Put the ids of a row with media into `fields`, and return a note about those media.
 
         The note has the `number` of their record, `stamps` of their files, their `digests` by
         column, and a count for each kind. A row that has a tag but no media column gets a
         `problem` instead.
         """
-        values = self.media.values(row)
         mismatch = self.media.tag_mismatch(fields["messages"], values)
         if mismatch and (values or self.media.has_column(row)):
             raise ValueError(mismatch)
@@ -246,7 +265,7 @@ class PromptCache:
         from picoverl.extensions.media import rows
 
         messages = fields["messages"]
-        fields["ids"], note = rows.encode(messages, values, folder, self.media, self.options)
+        fields["ids"], note = rows.encode(messages, values, folder, self.media, options)
         return note
 
 

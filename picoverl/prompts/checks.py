@@ -1,7 +1,8 @@
-"""Refuses the messages and the data settings that would otherwise have no effect on the prompts."""
+"""Refuses the parts of rows and the data settings that would have no effect on the prompts."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,68 +11,83 @@ import jinja2
 import jinja2.meta
 
 from picoverl.errors import ConfigError, did_you_mean
-from picoverl.prompts import tokens
-from picoverl.prompts.rows import column
+from picoverl.prompts import parts, tokens
+from picoverl.prompts.rows import Row, column
 from picoverl.prompts.tokens import Messages
 
 if TYPE_CHECKING:
     from config import Config
     from picoverl.prompts.cache import PromptCache
 
-ASSISTANT_ROLES = ("assistant", "gpt", "model")  # the others are ShareGPT's and Gemini's names
 # transformers acts on these arguments itself, so a template need not read them.
 RENDERING_OPTIONS = {"add_generation_prompt", "continue_final_message", "chat_template"}
+OPTIONAL_INPUTS = {"documents", "reasoning_effort"}
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # which plain Jinja lacks
 
 
-class MessageCheck:
-    """Raises ValueError for a prompt that the model would not be asked as it is written."""
+class PromptRenderer:
+    """Renders a prompt, and raises ValueError if the model would not be asked it as written."""
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, may_drop_reasoning: bool) -> None:
         self.tokenizer = tokenizer
-        self.options = options
-        self.good_shapes: set[str] = set()
+        self.may_drop_reasoning = may_drop_reasoning
+        self.good_shapes: set[int] = set()
 
-    def __call__(self, messages: Messages) -> None:
-        # A template may edit a message's text, so look for markers in place of the texts. That
-        # also lets one rendering answer for all the prompts with the same roles.
-        marked = []
-        for number, message in enumerate(messages, start=1):
-            if message.get("content", "").strip():
-                message = message | {"content": f"marker{number}end"}
-            marked.append(message)
-        shape = repr([(each["role"], each.get("content"), sorted(each)) for each in marked])
-        if shape not in self.good_shapes:
-            self._check_all_are_written(marked)
-            self._check_last_role(messages[-1]["role"])
-            self.good_shapes.add(shape)
+    def cache_key(self) -> list[Any]:
+        return [self.may_drop_reasoning]
 
-    def _check_all_are_written(self, marked: Messages) -> None:
-        text = tokens.render(marked, self.tokenizer, self.options).lower()
-        for number, message in enumerate(marked, start=1):
-            if message.get("content", "").strip() in text:
-                continue
-            role = message["role"]
-            fix = "Merge it into another message"
-            if role == "system":
-                fix = "Move its text, or data.system_prompt's, into the user's message"
-            elif role not in ("user", "assistant", "tool"):
-                fix = "Give it the role system, user, assistant or tool"
+    def text(self, messages: Messages, options: dict[str, Any], check: bool = True) -> str:
+        text = tokens.render(messages, self.tokenizer, options)
+        if not check:
+            return text
+        for part in self._lost_parts(messages, options, text):
+            if part.kind != "reasoning":
+                raise parts.refusal(part, messages)
             raise ValueError(
-                f"the chat template leaves out message {number}, whose role is {role!r}. {fix}, "
-                "or set model.custom_chat_template"
+                f"the chat template leaves out {part.name}. To ask the prompt without it, set "
+                "data.drop_earlier_reasoning=true. To keep it, set model.custom_chat_template"
             )
-
-    def _check_last_role(self, role: str) -> None:
-        continues = self.options.get("continue_final_message")
-        if continues is None and role.lower() in ASSISTANT_ROLES:
+        if messages[-1]["role"] == "assistant" and options.get("continue_final_message") is None:
             raise ValueError(
                 "the prompt ends with the assistant's message. If that is the answer, remove it, "
                 "or fine-tune on it with data.messages_key. Otherwise set "
                 "data.continue_final_message: true continues it, and false opens a new turn"
             )
-        if continues and role.lower() in ASSISTANT_ROLES and role != "assistant":
-            raise ValueError(f"data.continue_final_message needs the role assistant, not {role!r}")
+        return text
+
+    def _lost_parts(
+        self, messages: Messages, options: dict[str, Any], text: str
+    ) -> Iterator[parts.Part]:
+        marked = parts.Marked(messages, options)
+        if self.may_drop_reasoning:
+            marked.parts = [part for part in marked.parts if part.kind != "reasoning"]
+        if marked.shape not in self.good_shapes:
+            marked_text = tokens.render(marked.messages, self.tokenizer, marked.options)
+            yield from marked.dropped(lambda _: marked_text)
+            self.good_shapes.add(marked.shape)
+        yield from marked.edited(lambda _: text, str(self.tokenizer.chat_template))
+
+
+@functools.lru_cache(8)
+def _variables(template: str) -> set[str] | None:
+    """Return the names that a template reads, or None if it cannot be parsed."""
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    try:
+        tree = environment.parse(_GENERATION_TAG.sub("", template))
+        return jinja2.meta.find_undeclared_variables(tree)
+    except jinja2.TemplateSyntaxError:
+        return None
+
+
+def template_variables(templates: str | dict[str, str] | None) -> set[str] | None:
+    """Return the names that a tokenizer's templates read, or None if one cannot be parsed."""
+    known: set[str] = set()
+    for template in templates.values() if isinstance(templates, dict) else [templates or ""]:
+        variables = _variables(str(template))
+        if variables is None:
+            return None  # rendering the first row reports that
+        known |= variables
+    return known
 
 
 def check_template_arguments(arguments: dict[str, Any], tokenizer: Any) -> None:
@@ -83,15 +99,10 @@ def check_template_arguments(arguments: dict[str, Any], tokenizer: Any) -> None:
         raise ConfigError(
             f"{key}: the model has no chat template. Drop it, or set model.custom_chat_template."
         )
-    templates = arguments.get("chat_template") or tokenizer.chat_template
-    known = set(RENDERING_OPTIONS)
-    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-    for template in templates.values() if isinstance(templates, dict) else [str(templates)]:
-        try:
-            tree = environment.parse(_GENERATION_TAG.sub("", template))
-            known |= jinja2.meta.find_undeclared_variables(tree)
-        except jinja2.TemplateSyntaxError:
-            return  # rendering the first row reports that
+    known = template_variables(arguments.get("chat_template") or tokenizer.chat_template)
+    if known is None:
+        return
+    known |= RENDERING_OPTIONS
     unread = [
         f"{key}.{name}: the chat template never reads it.{did_you_mean(name, known) or ' Drop it.'}"
         for name in arguments
@@ -101,12 +112,28 @@ def check_template_arguments(arguments: dict[str, Any], tokenizer: Any) -> None:
         raise ConfigError(*unread)
 
 
+def checked_row_inputs(inputs: dict[str, Any], row: Row, tokenizer: Any) -> dict[str, Any]:
+    """Return a row's arguments of the template, and refuse any that the template never reads."""
+    known = template_variables(tokenizer.chat_template)
+    if known is None:
+        return inputs
+    for name in inputs.keys() - {"tools"}:  # those are looked for in the rendered text
+        if name not in known - RENDERING_OPTIONS - {"messages"}:
+            fix = "set data.enable_thinking_key=null" if name == "enable_thinking" else "rename it"
+            raise ValueError(f"the chat template never reads the row's {name}. Remove it, or {fix}")
+    # Under a template that does not read them, columns with these names are only for the scorer.
+    optional = {name: column(row, name) for name in known & OPTIONAL_INPUTS}
+    return {name: value for name, value in optional.items() if value} | inputs
+
+
 def unused_settings(config: Config, caches: Collection[PromptCache]) -> Iterator[str]:
     """Yield a message for each setting that was changed, and that applies to no row at all."""
     # A run that only validates has not read the training rows, which a setting may be meant for.
     has_all_rows = not config.trainer.val_only
     names = set().union(*(cache.column_names() for cache in caches))
     for key, name in _changed_column_settings(config):
+        if key == "data.messages_key":  # each row has been held to it, in one of several layouts
+            continue
         hint = did_you_mean(name, names)
         if (has_all_rows or hint) and not any(_has_column(cache, name) for cache in caches):
             yield (

@@ -6,12 +6,15 @@ picoverl/extensions/media, which is imported only once a row has some.
 
 from __future__ import annotations
 
+import mimetypes
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from picoverl.prompts.rows import MEDIA_KINDS, Row, column, parse_nested
+from picoverl.prompts.rows import MEDIA_KINDS, Row, column, media_folder, parse_nested
 from picoverl.prompts.tokens import Messages
 
 if TYPE_CHECKING:
@@ -29,6 +32,14 @@ FAMILIES = {  # the kinds of media that each model type takes
     "qwen3_5_moe": ("image", "video"),
     "qwen2_audio": ("audio",),
 }
+
+# How the usual files of each kind start, for bytes that a data file holds without a name.
+_SIGNATURES = {
+    "image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|II\*\0|BM", re.DOTALL),
+    "video": re.compile(rb"....ftyp|\x1aE\xdf\xa3|RIFF....AVI", re.DOTALL),
+    "audio": re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3", re.DOTALL),
+}
+_BASE64_IMAGES = ("iVBORw0KGgo", "/9j/")
 
 
 def has_media(ids: Tensor) -> bool:
@@ -99,34 +110,67 @@ class MediaColumns:
     def has_column(self, row: Row) -> bool:
         return any(key in row for key in self.keys.values())
 
-    def values(self, row: Row) -> dict[str, list[Any]]:
-        """Return the row's media as the user wrote them, by kind. Absent kinds are left out."""
+    def take_items(self, row: Row, messages: Messages, folder: Path) -> dict[str, list[Any]]:
+        """Return the row's media as the user wrote them, by kind. Absent kinds are left out.
+
+        Items within `messages` are taken out of them. If the text has no tag of a kind, those tags
+        are put before the user's first message, as TRL does.
+        """
+        parts = [part for message in messages for part in message.pop("media", ())]
         found = {}
         for kind, key in self.keys.items():
             if not key:
                 continue
-            cell = parse_nested(column(row, key), key)
-            if not isinstance(cell, list):
-                cell = [cell]
-            values = [value for value in cell if value not in (None, "", {})]
-            if values:
-                self._check_supported(kind, key)
-                found[kind] = values
+            sources = [source for part_kind, source in parts if part_kind == kind]
+            place, items = self._items_in_columns(row, kind, key, folder)
+            if any(sources) and not items:
+                place, items = "a message", list(filter(None, sources))
+            elif any(sources) and len(sources) != len(items):
+                raise ValueError(f"both its messages and {place} hold {kind}s. Keep one of them")
+            if items or sources:
+                self._check_supported(kind, place if items else "a message")
+            if sources and not items:
+                raise ValueError(
+                    f"a message has a part for an {kind}, and column {key} has none. "
+                    f"Set data.{kind}_key to the column that holds it"
+                )
+            if items:
+                _add_missing_tags(messages, kind, len(items))
+                found[kind] = items
         if self.max_images and len(found.get("image", ())) > self.max_images:
             raise ValueError(f"it has more images than rollout.limit_images, {self.max_images}")
         return found
 
-    def _check_supported(self, kind: str, key: str) -> None:
+    def _items_in_columns(
+        self, row: Row, kind: str, key: str, folder: Path
+    ) -> tuple[str, list[Any]]:
+        """Return the column that holds a kind of media, and its items. Refuse them in any other."""
+        if items := _items(parse_nested(column(row, key), key)):
+            return f"column {key}", items
+        if key != f"{kind}s":  # the user has chosen the column
+            return f"column {key}", []
+        items = _items(column(row, kind))  # as TRL names a column with one item a row
+        if items and _looks_like(kind, items[0]):
+            return f"column {kind}", items
+
+        for name, cell in row.items() if kind in self.kinds else ():
+            for item in _items(cell)[:1]:
+                if _looks_like(kind, item) and _is_at_hand(item, folder):
+                    raise ValueError(
+                        f"column {name} holds media that the model would not see. Set "
+                        f"data.{kind}_key={name}, or data.{kind}_key=null to train without them"
+                    )
+        return f"column {key}", []
+
+    def _check_supported(self, kind: str, place: str) -> None:
         if kind not in self.kinds:
             families = ", ".join(name for name in FAMILIES if kind in FAMILIES[name])
             raise ValueError(
-                f"column {key} holds media, and {self.policy.path} takes no {kind} here; these do: "
+                f"{place} holds media, and {self.policy.path} takes no {kind} here; these do: "
                 f"{families}. To train on the text alone, set data.{kind}_key=null"
             )
         if self.text_only_setting:
-            raise ValueError(
-                f"column {key} holds media, which {self.text_only_setting} cannot take"
-            )
+            raise ValueError(f"{place} holds media, which {self.text_only_setting} cannot take")
 
     def tag_mismatch(self, messages: Messages, values: dict[str, list[Any]]) -> str | None:
         """Return a message if the text does not have exactly one tag, like <image>, per item."""
@@ -137,3 +181,46 @@ class MediaColumns:
             if key and tags != items:
                 return f"its text has {tags} <{kind}>, and column {key} has {items}"
         return None
+
+
+def _items(cell: Any) -> list[Any]:
+    listed = cell if isinstance(cell, list) else [cell]
+    return [item for item in listed if item not in (None, "", {})]
+
+
+def _add_missing_tags(messages: Messages, kind: str, count: int) -> None:
+    tag = f"<{kind}>"
+    if any(tag in message["content"] for message in messages):
+        return
+    from_user = [message for message in messages if message["role"] == "user"]
+    first = (from_user or messages)[0]
+    first["content"] = tag * count + first["content"]
+
+
+def _location(item: Any) -> str:
+    """Return an item's path or URL, or "". Bytes have become a path by now: see rows.py."""
+    if isinstance(item, dict):
+        item = item.get("bytes") or item.get("path") or item.get("url") or item.get("image")
+    return item if isinstance(item, str) else ""
+
+
+def _looks_like(kind: str, item: Any) -> bool:
+    """Return whether a value is media of this kind, by its file's name or first bytes."""
+    if isinstance(item, dict) and "sampling_rate" in item:
+        return kind == "audio"
+    location = _location(item)
+    if location.startswith(_BASE64_IMAGES):
+        return kind == "image"
+    if location.startswith(str(media_folder())):
+        with open(location, "rb") as file:
+            return bool(_SIGNATURES[kind].match(file.read(12)))
+    media_type, _ = mimetypes.guess_type(location[:4096].partition("?")[0])
+    return str(media_type).startswith(kind)
+
+
+def _is_at_hand(item: Any, folder: Path) -> bool:
+    """Return whether an item is more than text that ends like a file's name."""
+    location = _location(item)
+    if not location or location.startswith(("data:", "http://", "https://", *_BASE64_IMAGES)):
+        return True
+    return os.path.isfile(folder / location) or os.path.isfile(location)

@@ -17,8 +17,8 @@ from typing import Any
 import datasets
 
 from picoverl import files
-from picoverl.errors import ConfigError, did_you_mean, first_line
-from picoverl.prompts.tokens import Messages
+from picoverl.errors import ConfigError, first_line
+from picoverl.prompts.tokens import Messages, is_plain
 
 Row = dict[str, Any]
 
@@ -30,7 +30,7 @@ MEDIA_KINDS = ("image", "video", "audio")
 _MESSAGES_START = re.compile(
     r"""\s*\[\s*['"]?\{\s*"""  # the list opens, and then its first message
     r"""(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""  # any null fields
-    r"""\\?['"](?:role|content|from)\\?['"]\s*:"""  # a key that messages have
+    r"""\\?['"](?:role|content|from|value|tool_calls)\\?['"]\s*:"""  # a key that messages have
 )
 # What NumPy prints and Python cannot parse. Quoted text matches too, so that it is left alone.
 _NUMPY_SYNTAX = re.compile(
@@ -157,39 +157,42 @@ def column(row: Any, key: str) -> Any:
 # Messages
 
 
-def as_messages(value: Any, key: str, system_prompt: str | None, suffix: str | None) -> Messages:
-    """Return a prompt as messages. `value`, from the column `key`, is text or a list of them."""
+def as_messages(
+    value: Any, key: str, system_prompt: str | None, suffix: str | None, role: str = "user"
+) -> Messages:
+    """Return `value`, from the column `key`, as messages. Text becomes a message with `role`."""
     if isinstance(value, str):
         value = _parse_if_messages(value, key)
     if isinstance(value, str):
-        value = [{"role": "user", "content": value}]
-    if isinstance(value, list):
-        value = list(map(_with_parts_joined, value))
-    if not isinstance(value, list) or not all(map(_is_message, value)):
+        value = [{"role": role, "content": value}]
+    if not isinstance(value, list):
         raise ValueError(f"column {key} must hold text, or messages with a role and text content")
-    if not any(message.get("content", "").strip() for message in value):
+    messages = [_read_message(written, number, key) for number, written in enumerate(value, 1)]
+    if not any(message["content"].strip() or "tool_calls" in message for message in messages):
         raise ValueError(f"column {key} is empty. Fill it, or delete the row")
 
-    messages: Messages = list(map(dict, value))  # copies, so that the row stays as it was
     if suffix:
         from_user = [message for message in messages if message["role"] == "user"]
         last = (from_user or messages)[-1]
-        last["content"] = f"{last.get('content', '')} {suffix}"
-    if system_prompt and messages[0]["role"] != "system":
+        last["content"] = f"{last['content']} {suffix}"
+    if system_prompt and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system_prompt})
     return messages
 
 
-def as_conversation(row: Row, key: str, system_prompt: str | None) -> Messages:
-    """Return the complete conversation that SFT learns from."""
-    value = column(row, key)
-    if value is None:
-        hint = did_you_mean(key, row)
-        raise ValueError(f"column {key}, which data.messages_key names, is missing or null.{hint}")
-    messages = as_messages(value, key, system_prompt, suffix=None)
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ValueError(f"column {key} has no assistant message, and so nothing to learn from")
-    return messages
+def _read_message(written: Any, number: int, key: str) -> dict[str, Any]:
+    """Return a copy of a message, so that the row stays as it was."""
+    if is_plain(written):
+        return dict(written)
+    from picoverl.extensions.conversations import messages
+
+    try:
+        return messages.in_plain_form(written)
+    except ValueError as error:
+        raise ValueError(
+            f"column {key} must hold text, or messages with a role and text content. "
+            f"Message {number} {error}"
+        ) from None
 
 
 def has_plain_prompt(row: Row, key: str) -> bool:
@@ -211,31 +214,3 @@ def _parse_if_messages(text: str, key: str) -> Any:
     if not isinstance(parsed, list):
         return parsed
     return [parse_nested(message, key) for message in parsed]  # each may be JSON text in turn
-
-
-def _with_parts_joined(message: Any) -> Any:
-    """Join content that is a list of parts into text, with a tag like <image> for each item.
-
-    A message that this cannot read is returned as it is, for `_is_message` to refuse.
-    """
-    if not isinstance(message, dict) or not isinstance(message.get("content"), list):
-        return message
-    texts = []
-    for part in message["content"]:
-        if not isinstance(part, dict):
-            return message
-        if part.get("type") in MEDIA_KINDS:
-            texts.append(f"<{part['type']}>")
-        elif part.get("type") == "text" and isinstance(part.get("text"), str):
-            texts.append(part["text"])
-        else:
-            return message
-    return message | {"content": "".join(texts)}
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    if "content" not in message:
-        return "tool_calls" in message
-    return isinstance(message["content"], str)

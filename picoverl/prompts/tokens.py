@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 TextOrIds = TypeVar("TextOrIds", str, list[int])
 
+PLAIN_ROLES = ("system", "user", "assistant")
 DECODE_ROWS = 256  # decoded in one call; as Python lists, ids take far more memory than as tensors
 
 
@@ -36,10 +37,36 @@ def template_options(cfg: DataConfig, tools: list[Any]) -> dict[str, Any]:
     return options
 
 
+def with_row_inputs(options: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """Add a row's own arguments of the template to the run's. Its tools join the run's tools."""
+    merged = options | inputs
+    if options.get("tools") and inputs.get("tools"):
+        tools = [*options["tools"], *inputs["tools"]]
+        by_name = {tool.get("function", tool)["name"]: tool for tool in tools}
+        merged["tools"] = list(by_name.values())
+    return merged
+
+
+def is_plain(message: Any) -> bool:
+    """Return whether a message is only a standard role and text."""
+    if not isinstance(message, dict) or message.keys() != {"role", "content"}:
+        return False
+    return message["role"] in PLAIN_ROLES and isinstance(message["content"], str)
+
+
 def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     """Return the text that the model continues. `options` go to the chat template."""
     if not tokenizer.chat_template:  # a base model
         return "\n\n".join(message.get("content", "") for message in messages)
+    if not all(map(is_plain, messages)):
+        from picoverl.extensions.conversations import spelling
+
+        messages = spelling.of(tokenizer).apply(messages)
+    return apply_template(messages, tokenizer, options)
+
+
+def apply_template(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
+    """Render messages that are spelled as the template expects. Raise ValueError if it fails."""
     continues = bool(options.get("continue_final_message")) and messages[-1]["role"] == "assistant"
     options = {"add_generation_prompt": not continues, **options}
     options["continue_final_message"] = continues
@@ -49,7 +76,7 @@ def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:
     try:
         text = str(tokenizer.apply_chat_template(messages, **options))
         text.encode()  # JSON can hold half a surrogate pair, which a tokenizer cannot
-    except (jinja2.TemplateError, TypeError, UnicodeError) as error:
+    except Exception as error:  # a template is a program, and can fail in any way
         raise ValueError(f"the chat template fails on its prompt: {first_line(error)}") from None
     if not text:
         raise ValueError("the chat template makes nothing of its prompt")

@@ -1,80 +1,301 @@
-"""Tokenise a whole conversation, and find the tokens that belong to the assistant.
+"""Turns a conversation into the sequences that SFT trains on.
 
-The template's text is tokenised once, as a whole, so the ids are those that the model will see in
-use. A turn is found in that text by rendering it again with a marker in the turn's place.
+Each of the assistant's turns is trained on as the model would have sampled it: after the prompt
+that the chat template makes of the earlier messages, and up to the token that stops it. Turns share
+a sequence as long as each prompt continues the last turn. A template that rewrites earlier turns,
+as Qwen3's does when it drops their reasoning, starts a new one.
 """
 
+import bisect
 import os
-from collections.abc import Collection
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from picoverl.prompts import tokens
+from picoverl.errors import ConfigError
+from picoverl.extensions.conversations import forms, spelling
+from picoverl.prompts import parts, responses, tokens
+from picoverl.prompts.parts import Options, Part
 from picoverl.prompts.tokens import Messages
 
+if TYPE_CHECKING:
+    from data import Prompts
+    from picoverl.models.source import ModelSource
+
+# Data sets mark a turn that is not to be learnt with a 0 in one of these fields.
+WEIGHT_FIELDS = (
+    "weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training",
+)  # fmt: skip
 _MARKER = "\ue000"  # a private-use character, which no template treats specially
+_ANSWER = {"role": "assistant", "content": _MARKER}
 
 
-def encode(
-    messages: Messages, tokenizer: Any, options: dict[str, Any], stop_ids: Collection[int]
-) -> tuple[list[int], list[bool]]:
-    """Return the ids, and true for each token of an assistant's turn, its end token included."""
-    options = options | {"add_generation_prompt": False}
-    text = tokens.render(messages, tokenizer, options)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    ids, spans = encoded["input_ids"], encoded["offset_mapping"]
-    end_ids = set(stop_ids)
-    for token_id, token in tokenizer.added_tokens_decoder.items():
-        if token.special:
-            end_ids.add(token_id)
-
-    is_assistant = [False] * len(ids)
-    for turn, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        start, end = _span_of_turn(messages, turn, text, tokenizer, options)
-        following = _first_token_after(end, text, spans)
-        if following is not None and ids[following] in end_ids:
-            end = spans[following][1]
-        for index, (left, right) in enumerate(spans):
-            if right > start and left < end:
-                is_assistant[index] = True
-
-        # If the template writes nothing after the last turn, the model must still learn to stop.
-        is_last = turn == len(messages) - 1
-        if is_last and following is None and tokenizer.eos_token_id is not None:
-            ids.append(tokenizer.eos_token_id)
-            is_assistant.append(True)
-
-    bos = tokens.leading_ids(tokenizer)
-    if ids[: len(bos)] == bos:
-        return ids, is_assistant
-    return bos + ids, [False] * len(bos) + is_assistant
+@dataclass
+class Sequence:
+    text: str
+    turns: dict[int, slice]  # where each turn to learn is in the text, by its message's index
 
 
-def _span_of_turn(
-    messages: Messages, turn: int, text: str, tokenizer: Any, options: dict[str, Any]
-) -> tuple[int, int]:
-    """Return where an assistant's turn starts and ends in `text`, the rendered conversation."""
-    with_marker = list(messages)
-    with_marker[turn] = {"role": "assistant", "content": _MARKER}
-    marked_text = tokens.render(with_marker, tokenizer, options)
-    start = len(os.path.commonprefix([text, marked_text]))
-    common_suffix = os.path.commonprefix([text[start:][::-1], marked_text[::-1]])
-    end = len(text) - len(common_suffix)
-
-    # If possible, the turn starts where sampling would: right after the generation prompt.
-    if turn > 0 and tokenizer.chat_template:
-        history = messages[:turn]
-        prompt = tokens.render(history, tokenizer, options | {"add_generation_prompt": True})
-        has_generation_prompt = len(prompt) > len(tokens.render(history, tokenizer, options))
-        if has_generation_prompt and text.startswith(prompt):
-            start = len(prompt)
-    return start, end
+def is_wanted(message: dict[str, Any]) -> bool:
+    """Return whether a message is a turn of the assistant's that its row does not exclude."""
+    if message["role"] != "assistant":
+        return False
+    if "masked" in message and forms.as_bool(message["masked"], "a message's masked"):
+        return False
+    given = [name for name in WEIGHT_FIELDS if name in message]
+    return all(forms.as_bool(message[name], f"a message's {name}") for name in given)
 
 
-def _first_token_after(position: int, text: str, spans: list[tuple[int, int]]) -> int | None:
-    """Return the index of the first token with more than white space after this position."""
-    for index, (left, right) in enumerate(spans):
-        if text[max(left, position) : right].strip():
-            return index
-    return None
+class Demonstrations:
+    """Renders, checks and tokenises conversations for one model."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        self.good_shapes: set[int] = set()
+        self.added_ids = {}
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.content.strip():
+                self.added_ids[token.content] = token_id
+        self.stop_ids = list(stop_ids)
+        if tokenizer.chat_template:
+            self._add_ends_of_turns()
+        self.stop = self._pattern_of(self.stop_ids)
+
+    # The tokens that stop a turn
+
+    def _pattern_of(self, ids: Collection[int]) -> re.Pattern[str]:
+        texts = [text for text, token_id in self.added_ids.items() if token_id in ids]
+        texts.sort(key=len, reverse=True)
+        matches_nothing = "(?!)"
+        return re.compile("|".join(map(re.escape, texts)) or matches_nothing)
+
+    def _add_ends_of_turns(self) -> None:
+        """Add the tokens with which the template ends a turn to the stop ids.
+
+        A base model's template often ends turns with a token that the model does not stop at.
+        """
+        added = self._pattern_of(set(self.added_ids.values()))
+        after_answer = self._example([_ANSWER]).partition(_MARKER)[2]
+        ending = re.search(f"(?:{added.pattern})+", after_answer)
+        if not ending:
+            return
+        marks = added.findall(ending[0])
+        opens_next_turn = bool(after_answer[ending.end() :].strip())  # some templates always do
+        self._stop_at_one_of(marks[:1] if opens_next_turn else marks)
+
+        # A call may have an ending of its own. One that also stands between two calls is none.
+        call = spelling.example_call()
+        two_calls = call | {"tool_calls": call["tool_calls"] * 2}
+        marks = added.findall(self._example([two_calls]).partition("probe7value")[2])
+        if marks and marks.count(marks[-1]) == 1:
+            self._stop_at_one_of(marks)
+
+    def _example(self, after_question: Messages) -> str:
+        try:
+            return self._render([spelling.QUESTION, *after_question], {}, as_prompt=False)
+        except ValueError:
+            return ""
+
+    def _stop_at_one_of(self, marks: list[str]) -> None:
+        ids = [self.added_ids[mark] for mark in marks]
+        if not set(ids) & set(self.stop_ids):
+            self.stop_ids.append(ids[-1])
+
+    # Text
+
+    def _render(self, messages: Messages, options: Options, as_prompt: bool) -> str:
+        if not messages:
+            return ""
+        options = options | {"add_generation_prompt": as_prompt, "continue_final_message": False}
+        return tokens.render(messages, self.tokenizer, options)
+
+    def sequences(self, messages: Messages, options: Options) -> list[Sequence]:
+        """Return the texts that hold every wanted turn, each after its own prompt."""
+        found: list[Sequence] = []
+        for index, message in enumerate(messages):
+            if not is_wanted(message):
+                continue
+            prompt, turn = self._prompt_and_turn(messages[: index + 1], options)
+            turn = self._up_to_stop(turn, "tool" if "tool_calls" in message else "user")
+            if not found or not prompt.startswith(found[-1].text):
+                found.append(Sequence("", {}))
+            found[-1].text = prompt + turn
+            found[-1].turns[index] = slice(len(prompt), len(prompt) + len(turn))
+        return found
+
+    def _prompt_and_turn(self, messages: Messages, options: Options) -> tuple[str, str]:
+        """Return the text before the last message, and that message as the template writes it."""
+        *history, message = messages
+        prompt = self._render(history, options, as_prompt=True)
+        text = self._render(messages, options, as_prompt=False)
+        if self._drops_reasoning(messages, options):
+            return prompt, self._turn_with_reasoning(prompt, messages, options)
+        if history and text.startswith(prompt):
+            return prompt, text[len(prompt) :]
+
+        # The two may differ in the history alone: Mistral's template shows the system message in
+        # a prompt, and not before an answer. The turn then starts where an example's does.
+        marked = self._render([*history, _ANSWER], options, as_prompt=False)
+        example_prompt = self._render([spelling.QUESTION], options, as_prompt=True)
+        example = self._render([spelling.QUESTION, _ANSWER], options, as_prompt=False)
+        if history and example.startswith(example_prompt):
+            lead = example[len(example_prompt) :].partition(_MARKER)[0]
+            before_turn = marked.rpartition(lead + _MARKER)[0]
+            if before_turn and text.startswith(before_turn):
+                return prompt, text[len(before_turn) :]
+
+        # Otherwise the turn is in another mode than the prompt, as when it has no reasoning and the
+        # prompt opens some. It starts where it differs from a turn with a marker as its content.
+        header = os.path.commonprefix([text, marked])
+        return header, text[len(header) :]
+
+    def _drops_reasoning(self, messages: Messages, options: Options) -> bool:
+        """Return whether the template leaves out the reasoning even of the last message."""
+        *history, message = messages
+        if not message.get("reasoning_content") and not responses.MARK.search(message["content"]):
+            return False
+        marked = parts.Marked([message], {}, word="last")  # the history may have markers too
+        text = self._render(history + marked.messages, options, as_prompt=False)
+        return any(part.kind == "reasoning" for part in marked.dropped(lambda _: text))
+
+    def _turn_with_reasoning(self, prompt: str, messages: Messages, options: Options) -> str:
+        """Write the last message's reasoning and content in, where the template cannot cut them."""
+        *history, message = messages
+        content = spelling.of(self.tokenizer).with_inline_reasoning(message)
+        without_opening = self._render(history, options, as_prompt=False)
+        opening = prompt[len(os.path.commonprefix([prompt, without_opening])) :]
+        if marks := responses.MARK.findall(opening):
+            if marks[-1] not in responses.CLOSERS:
+                raise ValueError(
+                    f"message {len(messages)} has reasoning, and the chat template is in a mode "
+                    "without any. Turn that on in data.apply_chat_template_kwargs, or remove it"
+                )
+            content = content.lstrip().removeprefix(marks[-1])  # the prompt has opened the block
+            content = content.removeprefix(opening.rpartition(marks[-1])[2])
+        placeholder = message | {"content": _MARKER, "reasoning_content": ""}
+        text = self._render([*history, placeholder], options, as_prompt=False)
+        return content + text.rpartition(_MARKER)[2] if _MARKER in text else ""
+
+    def _up_to_stop(self, turn: str, next_role: str) -> str:
+        """End a turn with the token that stops it."""
+        if stop := self.stop.search(turn):
+            return turn[: stop.end()]
+        # In GLM's template, that token is the role of the next message.
+        reply = {"role": next_role, "content": _MARKER}
+        between = "".join(self._example([_ANSWER, reply]).split(_MARKER)[1:2])
+        if stop := self.stop.match(between.lstrip()):
+            return turn + stop[0]
+        if not self.stop_ids:
+            raise ValueError("the model has no token to stop at. Give its tokenizer an eos_token")
+        return turn.rstrip() + (self.tokenizer.eos_token or self.tokenizer.decode(self.stop_ids[0]))
+
+    # For the cache of prompts
+
+    def cache_key(self) -> list[Any]:
+        return self.stop_ids
+
+    def text(self, messages: Messages, options: Options, check: bool = True) -> str:
+        """Return the conversation's longest sequence. Raise ValueError if any part is lost."""
+        sequences = self.sequences(messages, options)
+        if not sequences:
+            raise ValueError("its weights exclude every turn. Delete the row")
+        for part in self._lost_parts(messages, options, sequences):
+            if any(self.stop.search(text) for text in part.texts) and part.turn >= 0:
+                raise ValueError(f"{part.name} holds a token at which the model stops. Remove it")
+            raise parts.refusal(part, messages)
+        texts = [sequence.text for sequence in sequences]
+        if len(texts) == 1:
+            return texts[0]
+        return max(texts, key=lambda text: len(tokens.encode_ends(text, self.tokenizer, 2**20)))
+
+    def _lost_parts(
+        self, messages: Messages, options: Options, sequences: list[Sequence]
+    ) -> Iterator[Part]:
+        marked = parts.Marked(messages, options)
+        last_turn = max(sequences[-1].turns)
+        wanted = {index for sequence in sequences for index in sequence.turns}
+        # What follows the last turn is the context of nothing, and a turn that is only context
+        # may lose its reasoning, as it does when the model is used.
+        marked.parts = [
+            part
+            for part in marked.parts
+            if part.turn in wanted or (part.turn < last_turn and part.kind != "reasoning")
+        ]
+        if marked.shape not in self.good_shapes:
+            yield from marked.dropped(_places(self.sequences(marked.messages, marked.options)))
+            self.good_shapes.add(marked.shape)
+        yield from marked.edited(_places(sequences), str(self.tokenizer.chat_template))
+
+    # Tokens
+
+    def encode(self, messages: Messages, options: Options) -> list[tuple[list[int], list[bool]]]:
+        """Return the ids of each sequence, and true for each of its tokens that is trained on."""
+        bos = tokens.leading_ids(self.tokenizer)
+        encoded = []
+        for sequence in self.sequences(messages, options):
+            # The text is tokenised as a whole, so the ids are those that a prompt would have.
+            found = self.tokenizer(
+                sequence.text, add_special_tokens=False, return_offsets_mapping=True
+            )
+            ids = found["input_ids"]
+            starts, ends = zip(*found["offset_mapping"], strict=True)
+            mask = [False] * len(ids)
+            for turn in sequence.turns.values():
+                first = bisect.bisect_right(ends, turn.start)
+                last = bisect.bisect_left(starts, turn.stop)
+                mask[first:last] = [True] * (last - first)
+            if ids[: len(bos)] != bos:
+                ids, mask = bos + ids, [False] * len(bos) + mask
+            encoded.append((ids, mask))
+        return encoded
+
+    def encode_within(
+        self, prompts: "Prompts", messages: Messages, inputs: Options
+    ) -> list[tuple[list[int], list[bool]]]:
+        """Return what `encode` does, cut to the length limit as data.truncation says."""
+        limit = prompts.cfg.max_prompt_length  # under SFT, this includes max_response_length
+        options = tokens.with_row_inputs(prompts.cache.options, inputs)
+        encoded = []
+        for ids, mask in self.encode(messages, options):
+            if len(ids) > limit:
+                positions = list(range(len(ids)))
+                side = prompts.cfg.truncation
+                head, tail = tokens.truncate(positions, limit, side, len(prompts.bos))
+                ids = [ids[position] for position in head + tail]
+                mask = [mask[position] for position in head + tail]
+            if any(mask[1:]):  # nothing predicts the first token
+                encoded.append((ids, mask))
+        return encoded
+
+
+def for_policy(policy: "ModelSource") -> Demonstrations:
+    """Return a policy's demonstrations, and have the policy and its export stop where they do."""
+    demonstrations = Demonstrations(policy.tokenizer, policy.stop_ids)
+    if demonstrations.stop_ids != policy.stop_ids:
+        policy.generation_config.eos_token_id = demonstrations.stop_ids
+    return demonstrations
+
+
+def check_truncation(prompts: "Prompts", overlong: Iterable[int]) -> None:
+    """Refuse a row of which data.truncation leaves no token to learn from."""
+    demonstrations = prompts.cache.renderer
+    assert isinstance(demonstrations, Demonstrations)
+    for row in map(prompts.cache.row, overlong):
+        if not demonstrations.encode_within(
+            prompts, row["messages"], row.get("template_inputs", {})
+        ):
+            raise ConfigError(
+                f"{row['origin']}: data.truncation={prompts.cfg.truncation} cuts away all that the "
+                "assistant says. Raise data.max_prompt_length, or set data.filter_overlong_prompts."
+            )
+
+
+def _places(sequences: list[Sequence]) -> Callable[[Part], str]:
+    """Return a function that gives the text in which a part must be: its turn, or any context."""
+    turns = {}
+    for sequence in sequences:
+        for index, turn in sequence.turns.items():
+            turns[index] = sequence.text[turn]
+    everything = "\n".join(sequence.text for sequence in sequences)
+    return lambda part: turns.get(part.turn, everything)

@@ -9,7 +9,6 @@ from data import Batch, Prompt, Prompts
 from picoverl import distributed
 from picoverl.extensions.sft import encoding
 from picoverl.metrics.timing import timed
-from picoverl.prompts import tokens
 from train_ppo import Progress, Trainer
 
 VALIDATION_BATCH_SIZE = 1024
@@ -49,36 +48,22 @@ class SftTrainer(Trainer):
         self.log.add({"val/loss": loss_sum / max(1, token_count)})
 
     def make_batch(self, split: Prompts, conversations: list[Prompt]) -> Batch:
-        """Split each conversation into a prompt and a response, at the assistant's first token."""
-        local_rows = distributed.share(len(conversations))
-        encoded = [self.encode(split, conversations[row]) for row in local_rows]
+        """Split each conversation's sequences into a prompt and a response, at their first turn."""
+        demonstrations = split.cache.renderer
+        assert isinstance(demonstrations, encoding.Demonstrations)
+        encoded = []
+        for row in distributed.share(len(conversations)):
+            messages, inputs = conversations[row].messages, conversations[row].template_inputs
+            encoded.append(demonstrations.encode_within(split, messages, inputs))
         encoded = distributed.gather_lists(encoded)
 
         prompts, responses, masks = [], [], []
-        for conversation, (ids, is_assistant) in zip(conversations, encoded, strict=True):
-            # Neither part may be empty, even if truncation has left no token of the assistant's.
-            start = len(ids) - 1
-            if any(is_assistant[1:]):
-                start = is_assistant.index(True, 1)
-            prompts.append(replace(conversation, ids=torch.tensor(ids[:start])))
-            responses.append(ids[start:])
-            masks.append(is_assistant[start:])
+        for conversation, sequences in zip(conversations, encoded, strict=True):
+            for ids, mask in sequences:
+                start = mask.index(True, 1)
+                prompts.append(replace(conversation, ids=torch.tensor(ids[:start])))
+                responses.append(ids[start:])
+                masks.append(mask[start:])
         size = len(prompts)
         batch = Batch.from_tokens(prompts, responses, [0.0] * size, mask=masks, group=range(size))
         return replace(batch, prompts=prompts)
-
-    def encode(self, split: Prompts, conversation: Prompt) -> tuple[list[int], list[bool]]:
-        """Return a conversation's ids within the length limit, and which are the assistant's."""
-        policy = self.setup.policy
-        ids, is_assistant = encoding.encode(
-            conversation.messages, policy.tokenizer, split.cache.options, policy.stop_ids
-        )
-        limit = split.cfg.max_prompt_length  # under SFT, this includes max_response_length
-        if len(ids) <= limit:
-            return ids, is_assistant
-        side = split.cfg.truncation
-        if side == "error":  # the row passed that check, so only an added end token is too much
-            side = "right"
-        head, tail = tokens.truncate(list(range(len(ids))), limit, side, len(split.bos))
-        kept = head + tail
-        return [ids[index] for index in kept], [is_assistant[index] for index in kept]
