@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 LATER: Any = None  # the default of a field that a later stage fills in, if the run needs it
 
-# Data sets with one of these columns keep more of the prompt in others, such as `input` or `system`.
+# Data sets with one of these columns keep more of the prompt in others, such as `input`.
 OTHER_LAYOUTS = ("instruction", "messages", "conversations", "conversation")
 
 GSM8K = "openai/gsm8k"
@@ -392,7 +392,7 @@ class Prompts:
             parse=parse_row,
             settings=RowSettings.of(config),
             tokenizer=policy.tokenizer,
-            renderer=_renderer(cfg, policy),
+            renderer=_renderer(cfg, policy, tools),
             options=tokens.template_options(cfg, tools),
             max_length=cfg.max_prompt_length,
             media=MediaColumns(config, policy),
@@ -523,9 +523,9 @@ class Prompts:
                 )
 
 
-def _renderer(cfg: DataConfig, policy: "ModelSource") -> Renderer:
+def _renderer(cfg: DataConfig, policy: "ModelSource", tools: list[Any]) -> Renderer:
     if not cfg.messages_key:
-        return checks.PromptRenderer(policy.tokenizer, cfg.drop_earlier_reasoning)
+        return checks.PromptRenderer(policy.tokenizer, cfg.drop_earlier_reasoning, tools)
     from picoverl.extensions.sft import encoding
 
     return encoding.for_policy(policy)

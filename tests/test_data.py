@@ -325,25 +325,33 @@ def choosy(toy):
 @pytest.mark.parametrize(
     ("roles", "changes", "words"),
     [
-        (["User"], "", "row 2: .* leaves out message 1, whose role is 'User'"),
-        (["user", "assistant", "human"], "", "row 2: .*message 3, whose role is 'human'"),
+        (["boss"], "", "row 2: .* leaves out message 1, whose role is 'boss'"),
+        (["user", "assistant", "judge"], "", "row 2: .*message 3, whose role is 'judge'"),
         (["system", "user"], "", "row 2: .*message 1, whose role is 'system'"),
         (["user"], "data.system_prompt=be", "row 1: .*'system'.*data.system_prompt"),
-        (["User"], "data.prompt_suffix=now", "row 2: .*'User'"),
-        (["User", "assistant"], "data.messages_key=chat", "row 2: .*'User'"),
+        (["boss"], "data.prompt_suffix=now", "row 2: .*'boss'"),
+        (["boss", "assistant"], "data.messages_key=chat", "row 2: .*'boss'"),
     ],
 )
 def test_a_message_that_the_template_leaves_out_is_refused(
     toy, tmp_path, choosy, roles, changes, words
 ):
-    good = {"prompt": "0/0", "chat": chat("user", "assistant")}
+    good = {"prompt": "0", "chat": chat("user", "assistant")}
     rows = [good, {"prompt": chat(*roles), "chat": chat(*roles)}]
     with pytest.raises(ConfigError, match=f"a.jsonl, {words}"):
         load(toy, tiny.write_rows(tmp_path / "a.jsonl", rows), choosy, changes)
 
 
+def test_a_message_that_the_template_cuts_is_refused_though_its_roles_have_passed(
+    toy, tmp_path, choosy
+):
+    rows = [{"prompt": "a"}, {"prompt": "a/a"}, {"prompt": "lost/kept"}]
+    with pytest.raises(ConfigError, match="a.jsonl, row 3: .* leaves out message 1"):
+        load(toy, tiny.write_rows(tmp_path / "a.jsonl", rows), choosy)
+
+
 def test_any_role_is_fine_if_the_template_writes_it(toy, tmp_path):
-    file = tiny.write_rows(tmp_path / "a.jsonl", [tiny.row(chat("human"))])
+    file = tiny.write_rows(tmp_path / "a.jsonl", [tiny.row(chat("host"))])
     assert text_of(load(toy, file)[0]) == "<s>h:0<end>a:"
 
 
@@ -359,7 +367,7 @@ def test_a_final_answer_in_the_prompt_is_refused_until_it_is_meant(toy, tmp_path
         ("assistant", ""),
         ("assistant", f"model.path={base}"),
         ("gpt", ""),
-        ("Assistant", f"{key}=true"),
+        ("Assistant", ""),
     ]:
         with pytest.raises(ConfigError, match=f"a.jsonl, row 2: .*{key}"):
             load(toy, file(role), changes)

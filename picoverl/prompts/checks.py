@@ -28,9 +28,10 @@ _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")  # which plain
 class PromptRenderer:
     """Renders a prompt, and raises ValueError if the model would not be asked it as written."""
 
-    def __init__(self, tokenizer: Any, may_drop_reasoning: bool) -> None:
+    def __init__(self, tokenizer: Any, may_drop_reasoning: bool, run_tools: list[Any]) -> None:
         self.tokenizer = tokenizer
         self.may_drop_reasoning = may_drop_reasoning
+        self.run_tools = run_tools  # the multi-turn extension sees to it that these are shown
         self.good_shapes: set[int] = set()
 
     def cache_key(self) -> list[Any]:
@@ -58,6 +59,9 @@ class PromptRenderer:
     def _lost_parts(
         self, messages: Messages, options: dict[str, Any], text: str
     ) -> Iterator[parts.Part]:
+        own_tools = [tool for tool in options.get("tools") or () if tool not in self.run_tools]
+        if self.run_tools and not own_tools:
+            options = options | {"tools": None}
         marked = parts.Marked(messages, options)
         if self.may_drop_reasoning:
             marked.parts = [part for part in marked.parts if part.kind != "reasoning"]

@@ -1,5 +1,6 @@
 """Runs with images, video and audio equal transformers' forward pass on each sample alone."""
 
+import base64
 import contextlib
 import importlib.util
 import io
@@ -291,6 +292,48 @@ def test_a_video_file_gives_two_frames_per_second_and_audio_is_resampled(tmp_pat
     assert audio[100:2400] == pytest.approx(0.305 * np.sin(np.arange(100, 2400) * 2 / 9), abs=0.01)
 
 
+def picture_rows(toy, tmp_path, row, *changes):
+    (tmp_path / "a.png").write_bytes(encoded(tiny_media.image(0)))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row] * 4)
+    return toy.prepare(job(toy), f"data.train_files={data}", *changes).prompts.take([0])[0]
+
+
+def with_part(**part):
+    return tiny.row([{"role": "user", "content": [part, {"type": "text", "text": "what?"}]}])
+
+
+def test_a_picture_reaches_the_model_wherever_the_row_has_it(toy, tmp_path):
+    expected = picture_rows(toy, tmp_path, tiny.row("<image>what?", images=["a.png"])).ids
+    assert expected.min() < 0
+    url = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    for row in [
+        tiny.row("what?", image="a.png"),
+        tiny.row("what?", images=["a.png"]),
+        with_part(type="image") | {"image": {"path": "a.png"}},
+        with_part(type="image", image="a.png"),
+        with_part(type="image_url", image_url={"url": url, "detail": "low"}),
+        tiny.row([{"role": "user", "content": "what?", "images": ["a.png"]}]),
+    ]:
+        ids = picture_rows(toy, tmp_path, row).ids
+        assert ids.clamp(min=-1).tolist() == expected.clamp(min=-1).tolist(), row
+
+
+def test_a_picture_that_would_not_be_seen_is_refused(toy, tmp_path):
+    text_model = f"model.path={toy.model}"
+    for row, changes, words in [
+        (tiny.row("what?", figure="a.png"), "", "column figure .*data.image_key=figure"),
+        (with_part(type="image"), "", "column images has none.*data.image_key"),
+        (tiny.row("what?", image="a.png"), text_model, "column image .*data.image_key=null"),
+        (with_part(type="image", image="a.png"), text_model, "a message holds media"),
+    ]:
+        with pytest.raises(ConfigError, match=f"row 1: .*{words}"):
+            picture_rows(toy, tmp_path, row, changes)
+    not_pictures = tiny.row("what?", image="python:3.11", answer="cat.png")
+    assert picture_rows(toy, tmp_path, not_pictures).ids.min() >= 0
+    unwanted = tiny.row("what?", figure="a.png")
+    assert picture_rows(toy, tmp_path, unwanted, "data.image_key=null").ids.min() >= 0
+
+
 @pytest.mark.parametrize(
     ("text", "images", "changes", "words"),
     [
@@ -299,7 +342,6 @@ def test_a_video_file_gives_two_frames_per_second_and_audio_is_resampled(tmp_pat
         ("<image>", ["huge.png"], "", "9000 x 9000 pixels"),
         ("<image>", ["https://example.org/a.png"], "", "Download it"),
         ("<image><image>", ["a.png"], "", "2 <image>, and column images has 1"),
-        ("none", ["a.png"], "", "0 <image>"),
         ("<image>", None, "", "1 <image>, and column images has 0"),
         ("<image><image>", ["a.png"] * 2, "rollout.limit_images=1", "rollout.limit_images"),
         ("<image>" + "x" * 290, ["a.png"], "data.truncation=left", "never cut"),

@@ -122,7 +122,7 @@ def template_inputs(row: Row, tools_key: str | None, thinking_key: str | None) -
     agent = column(row, "agent_name")
     if agent not in (None, "", *AGENT_LOOPS):
         raise ValueError(
-            f"column agent_name names the loop {agent!r}, and there are {' and '.join(AGENT_LOOPS)}. "
+            f"column agent_name is {agent!r}, and only {' and '.join(AGENT_LOOPS)} are known. "
             "Write that loop as rollout.multi_turn.environment, and drop or rename the column"
         )
     arguments = parse_nested(column(row, "chat_template_kwargs"), "chat_template_kwargs") or {}

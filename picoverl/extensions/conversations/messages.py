@@ -44,10 +44,12 @@ def in_plain_form(written: Any) -> Message:
         message["tool_calls"] = calls
 
     reasoning = [message.pop(name) for name in REASONING_FIELDS if name in message]
-    content = message.get("content") or message.pop("refusal", None) or message.get("content")
+    if message.get("refusal") and not message.get("content"):  # OpenAI's field for declining
+        message["content"] = message.pop("refusal")
+    content = message.get("content")
     if content is None and not (calls or any(reasoning)):
         raise ValueError("has no content")
-    if _is_list_of_parts(content, message["role"]):
+    if isinstance(content, list) and _are_parts(content, message["role"]):
         content = _joined(content, message, reasoning)
     elif content is not None and not isinstance(content, str):
         content = _as_text(content, message["role"])
@@ -72,11 +74,11 @@ def _rename_sharegpt_fields(message: Message) -> None:
 # Content
 
 
-def _is_list_of_parts(content: Any, role: str) -> bool:
-    if not isinstance(content, list):
-        return False
+def _are_parts(content: list[Any], role: str) -> bool:
     if role != "tool":
         return True
+    if not content:
+        return False
     # A tool may also have returned a list, as its result.
     return all(isinstance(part, dict) and _kind_of(part) is not None for part in content)
 

@@ -157,9 +157,9 @@ def _find(tokenizer: Any, template: str) -> Spelling:
     exchange = [QUESTION, example_call("7")]
     spelling = first_that_shows(candidates, exchange, "probe7tool", "probe7value") or spelling
     with_null = replace(spelling, null_content=True)
-    if first_that_shows([with_null], exchange, "probe7value"):
-        if len(text_of(with_null, exchange)) < len(text_of(spelling, exchange)):
-            spelling = with_null  # empty text would get a block of its own
+    is_shorter = len(text_of(with_null, exchange)) < len(text_of(spelling, exchange))
+    if is_shorter:  # some templates give empty text a block of its own
+        spelling = first_that_shows([with_null], exchange, "probe7value") or spelling
 
     # Replies
     exchange = [QUESTION, example_call(), {"role": "tool", "content": PROBE}]

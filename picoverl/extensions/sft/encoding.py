@@ -76,7 +76,7 @@ class Demonstrations:
         A base model's template often ends turns with a token that the model does not stop at.
         """
         added = self._pattern_of(set(self.added_ids.values()))
-        after_answer = self._example([_ANSWER]).partition(_MARKER)[2]
+        after_answer = self._example([_ANSWER], {}).partition(_MARKER)[2]
         ending = re.search(f"(?:{added.pattern})+", after_answer)
         if not ending:
             return
@@ -87,13 +87,14 @@ class Demonstrations:
         # A call may have an ending of its own. One that also stands between two calls is none.
         call = spelling.example_call()
         two_calls = call | {"tool_calls": call["tool_calls"] * 2}
-        marks = added.findall(self._example([two_calls]).partition("probe7value")[2])
+        marks = added.findall(self._example([two_calls], {}).partition("probe7value")[2])
         if marks and marks.count(marks[-1]) == 1:
             self._stop_at_one_of(marks)
 
-    def _example(self, after_question: Messages) -> str:
+    def _example(self, after_question: Messages, options: Options, as_prompt: bool = False) -> str:
+        """Render a question and these messages, or return "" if the template cannot."""
         try:
-            return self._render([spelling.QUESTION, *after_question], {}, as_prompt=False)
+            return self._render([spelling.QUESTION, *after_question], options, as_prompt)
         except ValueError:
             return ""
 
@@ -137,9 +138,9 @@ class Demonstrations:
         # The two may differ in the history alone: Mistral's template shows the system message in
         # a prompt, and not before an answer. The turn then starts where an example's does.
         marked = self._render([*history, _ANSWER], options, as_prompt=False)
-        example_prompt = self._render([spelling.QUESTION], options, as_prompt=True)
-        example = self._render([spelling.QUESTION, _ANSWER], options, as_prompt=False)
-        if history and example.startswith(example_prompt):
+        example_prompt = self._example([], options, as_prompt=True)
+        example = self._example([_ANSWER], options)
+        if history and example_prompt and example.startswith(example_prompt):
             lead = example[len(example_prompt) :].partition(_MARKER)[0]
             before_turn = marked.rpartition(lead + _MARKER)[0]
             if before_turn and text.startswith(before_turn):
@@ -183,7 +184,7 @@ class Demonstrations:
             return turn[: stop.end()]
         # In GLM's template, that token is the role of the next message.
         reply = {"role": next_role, "content": _MARKER}
-        between = "".join(self._example([_ANSWER, reply]).split(_MARKER)[1:2])
+        between = "".join(self._example([_ANSWER, reply], {}).split(_MARKER)[1:2])
         if stop := self.stop.match(between.lstrip()):
             return turn + stop[0]
         if not self.stop_ids:
