@@ -14,6 +14,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pickle import PicklingError
 from typing import TYPE_CHECKING, Any
@@ -40,12 +41,14 @@ from picoverl.scoring.results import Result, Sample, as_parts, weighted_sum
 if TYPE_CHECKING:
     from picoverl.extensions.reward_model import RewardModel
     from picoverl.extensions.sandbox import Sandbox
+    from picoverl.extensions.verl_sources import Source as VerlSource
 
 # Built-in rules
 
 # A rule takes the response (with any prefill, and without its reasoning), the ground truth, and
 # whether it was truncated. It returns whether the answer is right, or None if it finds no answer.
 Rule = Callable[[str, Any, bool], float | None]
+TruthCheck = Callable[[Any], Any]  # it raises ValueError for a ground truth of the wrong form
 
 
 def gsm8k(response: str, truth: Any, truncated: bool) -> bool | None:
@@ -98,6 +101,16 @@ def rule_for(data_source: str) -> Rule | None:
     for pattern, rule in RULES.items():
         if re.fullmatch(pattern, data_source):
             return rule
+    return None
+
+
+def verl_source(data_source: str) -> "VerlSource | None":
+    """Return the scorer of a data source that has no rule here, if verl has one for it."""
+    if not rule_for(data_source):
+        with suppress(ModuleNotFoundError):  # a fork may have deleted its extensions
+            from picoverl.extensions import verl_sources
+
+            return verl_sources.source_for(data_source)
     return None
 
 
@@ -252,6 +265,8 @@ class Scorer:
     def _apply_rule(self, sample: Sample) -> list[Result]:
         """Score one sample. This runs in a worker process."""
         rule = rule_for(sample.data_source)
+        if sample.ground_truth is not None and (source := verl_source(sample.data_source)):
+            return [Result(source.score(sample))]
         if rule is None or sample.ground_truth is None:  # `check` has allowed that
             return [Result({"score": 0.0})]
         if rule is gsm8k and self.cfg.gsm8k_method == "strict":
@@ -266,18 +281,19 @@ class Scorer:
         if self.model:
             self.model.check(prompts)
         key = self.config.data.answer_key
-        rules: dict[str, Rule | None] = {}  # by data source
+        checks: dict[str, TruthCheck | None] = {}  # by data source, if it has a built-in scorer
         answered: set[str] = set()  # the data sources in which a row has a ground truth
         first_unanswered: dict[str, str] = {}  # a row without one, by data source
         for origin, source, truth in prompts.cache.columns("origin", "data_source", "ground_truth"):
-            if source not in rules:
-                rules[source] = self._checked_rule(source, origin)
+            if source not in checks:
+                checks[source] = self._truth_check(source, origin)
             if truth is None or truth == "" or truth != truth:  # the last means NaN
                 first_unanswered.setdefault(source, origin)
                 continue
             answered.add(source)
             try:
-                self._check_truth(truth, source, rules[source])
+                if check_truth := checks[source]:
+                    check_truth(truth)
             except (ValueError, TypeError) as error:
                 raise ConfigError(
                     f"{origin}: column {key} holds {repr(truth)[:200]}, which the scorer for "
@@ -291,43 +307,43 @@ class Scorer:
                 raise ConfigError(
                     f"{origin}: column {key} is missing or null. Fill it, or set data.answer_key."
                 )
-        for source in answered:
-            if rules[source] or self._is_program(source):
-                self.gives_scores = True
+        if any(checks[source] for source in answered):
+            self.gives_scores = True
 
-    def _is_program(self, source: str) -> bool:
-        return self.sandbox is not None and source in self.sandbox.sources
-
-    def _checked_rule(self, source: str, origin: str) -> Rule | None:
-        """Return the rule that will score a data source. Raise if it is missing or cannot run."""
-        if not self.uses_rules or self._is_program(source):
+    def _truth_check(self, source: str, origin: str) -> TruthCheck | None:
+        """Return the check of a data source's ground truths. Raise if its scorer is missing."""
+        if not self.uses_rules:
             return None
-        rule = rule_for(source)
-        if rule is None and self.needs_rules:
+        if self.sandbox and source in self.sandbox.sources:
+            return self.sandbox.check
+        try:
+            if rule := rule_for(source):
+                rule("1", "1", False)
+                return functools.partial(check_rules_truth, rule)
+            if other := verl_source(source):
+                other.check_truth("1")
+                return other.check_truth
+        except ImportError as error:
+            raise ConfigError(
+                f"{origin}: the scorer for {source} needs {error.name}. "
+                "Run `pip install math-verify`."
+            ) from None
+        if self.needs_rules:
             problem = "is missing" if source == "default" else f"is {source!r}, which has no scorer"
             raise ConfigError(
                 f"{origin}: column {self.config.data.reward_fn_key} {problem}. Use gsm8k or math, "
                 "there or in data.default_source; or set reward.custom_reward_function.path, or "
                 "for programs reward.sandbox_fusion.url."
             )
-        try:
-            if rule:
-                rule("1", "1", False)
-        except ImportError as error:
-            raise ConfigError(
-                f"{origin}: the scorer for {source} needs {error.name}. "
-                "Run `pip install math-verify`."
-            ) from None
-        return rule
+        return None
 
-    def _check_truth(self, truth: Any, source: str, rule: Rule | None) -> None:
-        """Raise ValueError for a ground truth that the built-in scorer cannot compare."""
-        if self.sandbox and self._is_program(source):
-            self.sandbox.check(truth)
-        if rule and isinstance(truth, list | dict):
-            raise ValueError("it is no single value")
-        if rule in (gsm8k, arithmetic) and as_number(truth) is None:
-            raise ValueError("it is no number")
+
+def check_rules_truth(rule: Rule, truth: Any) -> None:
+    """Raise ValueError for a ground truth that a rule cannot compare."""
+    if isinstance(truth, list | dict):
+        raise ValueError("it is no single value")
+    if rule in (gsm8k, arithmetic) and as_number(truth) is None:
+        raise ValueError("it is no number")
 
 
 def make_scorer(config: Config, splits: Mapping[str, Prompts], problems: Problems) -> Scorer | None:

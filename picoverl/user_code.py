@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.machinery
 import importlib.util
 import inspect
 import json
@@ -13,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from urllib.parse import quote, unquote
 
+from picoverl import user_imports
 from picoverl.errors import ConfigError, did_you_mean, first_line
 from picoverl.runner import user_pools
 
@@ -23,7 +22,6 @@ IN_MEMORY: dict[str, Any] = {}
 # The files that this run has imported, by path and time. A file that several settings name runs
 # once: a second run would start its pools again, and leave its first functions unpicklable.
 LOADED: dict[tuple[Path, int], ModuleType] = {}
-_STAGE_MODULES = ("config", "data", "rollout", "rewards", "algos", "workers")
 
 
 def load(section: str, path: str, name: str) -> Any:
@@ -45,10 +43,10 @@ def load_module(key: str, path: str) -> ModuleType:
     version = (file, file.stat().st_mtime_ns)
     if version in LOADED:
         return LOADED[version]
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # it may import the files beside it
+    user_imports.add_folders(file)
+    _check_verls_scorers(key, file)
 
-    spec = _spec(_module_name(file), str(file))
+    spec = user_imports.file_spec(_module_name(file), str(file))
     assert spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
@@ -62,10 +60,28 @@ def load_module(key: str, path: str) -> ModuleType:
                 location = f"{path}:{frame.lineno}"
         raise ConfigError(
             f"{key}: importing {location} raised {type(error).__name__}: "
-            f"{first_line(error)}. Fix that file."
+            f"{first_line(error)}. {_fix_for(error)}"
         ) from None
     LOADED[version] = module
     return module
+
+
+def _fix_for(error: Exception) -> str:
+    if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "verl":
+        from picoverl.extensions import verl_imports
+
+        return verl_imports.OTHER_IMPORTS
+    return "Fix that file."
+
+
+def _check_verls_scorers(key: str, file: Path) -> None:
+    """Refuse a file that could not import them, even if it would try only when it is called."""
+    imported = user_imports.imported_names(file)
+    if any(name.startswith("verl.") for name in imported):
+        from picoverl.extensions import verl_imports
+
+        if problem := verl_imports.problem(imported):
+            raise ConfigError(f"{key}: {file} {problem}.")
 
 
 def fingerprint(path: str) -> str | None:
@@ -85,11 +101,10 @@ def import_module(key: str, name: str) -> ModuleType:
     """Import a module by its name, or by the path of its file."""
     if name.endswith(".py") or "/" in name:
         return load_module(key, name)
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    user_imports.add_folders()
     try:
         with user_pools.importing(functools.partial(import_module, key, name)):
-            return importlib.import_module(name)
+            return importlib.import_module(user_imports.full_name(name))
     except Exception as error:
         raise ConfigError(
             f"{key}: importing {name} raised {type(error).__name__}: {first_line(error)}. "
@@ -100,33 +115,12 @@ def import_module(key: str, name: str) -> ModuleType:
 def _module_name(file: Path) -> str:
     """Return a name by which a process that the file spawns can import it: its own, if free."""
     importlib.invalidate_caches()
-    if file.stem.isidentifier() and file.stem not in _STAGE_MODULES:
+    if file.stem.isidentifier() and file.stem not in user_imports.STAGE_MODULES:
         with suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(file.stem)
             if spec and spec.origin == str(file):
                 return file.stem
-    return f"{__name__}.{quote(str(file)).replace('.', '%2E')}"
-
-
-def _spec(name: str, file: str) -> importlib.machinery.ModuleSpec:
-    loader = importlib.machinery.SourceFileLoader(name, file)
-    spec = importlib.machinery.ModuleSpec(name, loader, origin=file)
-    spec.has_location = True
-    return spec
-
-
-class _PathFinder:
-    """Finds the modules that `_module_name` has named by their paths, as if in this package."""
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        package, _dot, quoted_path = name.rpartition(".")
-        if package != __name__ or not quoted_path.startswith("/"):
-            return None
-        return _spec(name, unquote(quoted_path))
-
-
-__path__: list[str] = []
-sys.meta_path.append(_PathFinder())
+    return user_imports.name_by_path(file)
 
 
 # A user's function says by its parameters' names which arguments it wants.

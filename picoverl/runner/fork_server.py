@@ -7,7 +7,7 @@ adopts all orphans below it.
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import json
 import os
 import pickle
@@ -123,6 +123,7 @@ def _spawn(control: socket.socket, libraries: Sequence[str]) -> Callable[[], Any
 def main(descriptor: int, parent: int, libraries: list[str]) -> None:
     """Run the server in the interpreter that `_spawn` started."""
     os.set_inheritable(descriptor, False)
+    sys.modules["__main__"].__spec__ = importlib.util.find_spec("picoverl.runner.spawned")
     server = _Server(socket.socket(fileno=descriptor), parent)
     with Connection(os.dup(descriptor)) as pipe:
         pickled_function = pipe.recv_bytes()

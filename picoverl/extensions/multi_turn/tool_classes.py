@@ -5,14 +5,13 @@ Worker processes import this module, so it must not import torch.
 
 import copy
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from picoverl import user_code
+from picoverl import user_code, user_imports
 from picoverl.compose.interpolate import resolve
 from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
@@ -40,9 +39,7 @@ def load(path: str) -> dict[str, Any]:
     entries = resolve(tree).get("tools")
     if not entries or not isinstance(entries, list):
         raise ConfigError(f"{KEY}: {path} needs a list `tools`, each with a class_name.")
-    folder = str(file.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)
+    user_imports.add_folders(file.resolve())
 
     tools = {}
     for number, entry in enumerate(entries, start=1):
