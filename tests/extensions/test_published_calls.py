@@ -8,7 +8,7 @@ import re
 import published
 import pytest
 import tiny
-from conversations import KEY, TOOLS, byte_tokenizer, heard
+from conversations import GAME, KEY, TOOLS, byte_tokenizer, call, heard
 
 from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn.chat import Chat
@@ -133,6 +133,17 @@ def test_exactly_one_marker_opens_gemmas_reply(play, ending):
     assert play.words.decode(batch.response(0)).startswith(said + reply + ".")
 
 
+def test_a_rows_thinking_mode_holds_after_a_reset_and_in_every_turn(play):
+    changes = f"{TOOLS} {GAME} {KEY}.environment.name=Rewarding {KEY}.environment.call_reset=true"
+    rows = [tiny.row("Hi") | {"enable_thinking": False}]
+    batch = play([call("add", a=1, b=2), "."], changes, template("qwen3"), rows)
+    empty_block = "<think>\n\n</think>\n\n"
+    assert play.words.decode(batch.prompts[0].ids).endswith(
+        f"Go.<|im_end|>\n<|im_start|>assistant\n{empty_block}"
+    )
+    assert play.words.decode(batch.response_ids[~batch.mask]).endswith(empty_block)
+
+
 def test_a_malformed_call_gets_a_reply_though_it_has_no_id(play):
     batch = converse(play, "kimi", ["<|tool_call_begin|>functions.add:0{", "."])
     between = play.words.decode(batch.response_ids[~batch.mask])
@@ -198,9 +209,9 @@ def test_any_call_that_a_template_writes_is_read_back(name, syntax):
             )
         text = written(name, words, calls)
         found = calls_in(text, SYNTAXES[syntax])
-        assert [(call.name, with_json_read(call.arguments)) for call in found] == calls
+        assert [(tool, with_json_read(arguments)) for tool, arguments, _ in found] == calls
         cut = text[: rng.randrange(len(text))]  # a call that was cut off is never made in part
-        assert all(call in found for call in filter(None, calls_in(cut, SYNTAXES[syntax])))
+        assert all(read in found for read in filter(None, calls_in(cut, SYNTAXES[syntax])))
 
 
 def with_json_read(arguments):

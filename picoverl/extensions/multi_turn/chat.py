@@ -4,12 +4,13 @@ Templates may rewrite earlier turns, as Qwen3's does when it drops their reasoni
 never sees what was sampled: it gets a marker in its place, and only the text after that is used.
 """
 
+import copy
 import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn import syntaxes
@@ -91,6 +92,13 @@ class Chat:
 
         finished = self.render([_QUESTION, _SAMPLED_TURN], add_generation_prompt=False)
         self.turn_end_ids = self._encode(finished.partition(_MARKER)[2])
+
+    def for_row(self, template_inputs: dict[str, Any]) -> Self:
+        """Return a copy that gives the template a row's own arguments, such as enable_thinking."""
+        chat = copy.copy(self)
+        chat.options = self.options | template_inputs
+        chat.options.pop("tools", None)  # only the prompt lists them
+        return chat
 
     def render(self, messages: Messages, **extra_options: Any) -> str:
         options = {**self.options, "add_generation_prompt": True, **extra_options}

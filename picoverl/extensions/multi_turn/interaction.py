@@ -194,6 +194,7 @@ class Interaction:
 
         tokenizer = self.chat.tokenizer
         options = tokens.template_options(self.data_cfg, self.schemas)
+        options = tokens.with_row_inputs(options, dialogue.prompt.template_inputs)
         (ids,) = tokens.encode([tokens.render(messages, tokenizer, options)], tokenizer)
         if len(ids) > self.data_cfg.max_prompt_length:
             raise ConfigError(
@@ -262,8 +263,9 @@ class Interaction:
         return []
 
     def _unread_ids(self, turn: Turn, calls: Calls) -> list[int]:
-        prompt, unread = turn.dialogue.prompt.messages, turn.dialogue.unread
-        return self.chat.ids_between(prompt, turn.ids[-1], unread, turn.remaining_tokens, calls)
+        prompt, unread = turn.dialogue.prompt, turn.dialogue.unread
+        chat = self.chat.for_row(prompt.template_inputs)
+        return chat.ids_between(prompt.messages, turn.ids[-1], unread, turn.remaining_tokens, calls)
 
     def _cut_to_fit(self, turn: Turn, calls: Calls) -> list[int]:
         """Cut the longest unread replies so that the model has room to go on. Return the ids."""
