@@ -523,7 +523,7 @@ def test_verls_sft_file_means_what_its_stand_in_does(verls_configs, engine):
     ours = schema.values(load(*words, "data.train_files=x"))
     differing = {key for key in ours if (ours[key] or None) != (theirs[key] or None)}
     names = ["project_name", "experiment_name", "default_local_dir", "save_freq"]
-    assert differing == {"model.path", *(f"trainer.{name}" for name in names)}
+    assert differing == {"model.path", "critic.model.path", *(f"trainer.{name}" for name in names)}
 
 
 @pytest.mark.slow

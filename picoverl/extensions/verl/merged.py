@@ -124,7 +124,7 @@ class Review:
 
     def apply_max_length(self) -> None:
         """Divide SFT's limit between the two settings whose sum limits a conversation here."""
-        cause = "sft.max_length"
+        cause = "<sft>.max_length"
         length = self.value_set_aside(cause)
         if length is None:
             return
@@ -179,7 +179,8 @@ class Review:
                 continue
             if names.matches(tables.VARIABLES_OF_LIBRARIES, name):
                 continue
-            if os.environ.get(name) != str(self.value(key)):
+            value = self.value(key)
+            if value is not None and os.environ.get(name) != str(value):
                 yield (
                     f"{item.where}: this is not supported: the ranks inherit the shell's "
                     f"variables. Export {name} with that value."
@@ -206,6 +207,8 @@ class Review:
     # Keys that are accepted
 
     def notes(self) -> Iterator[str]:
+        if self.translator.sft_engine:
+            yield "note: this has keys of verl's SFT command, so that command's defaults apply."
         has_verls_files = bool(self.translator.from_verls_files)
         not_needed = []
         for key, item in self.set_aside.items():

@@ -40,9 +40,9 @@ SFT_RENAMED = {
     "data.use_dynamic_bsz": "actor.use_dynamic_bsz",
     "data.enable_thinking_default": "data.apply_chat_template_kwargs.enable_thinking",
     "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
-    # No PPO key matches these, so the tables below have them under `sft`.
-    "data.(max_length|pad_mode|balance_dp_token|ignore_input_ids_mismatch|num_workers)": r"sft.\1",
-    "trainer.profile_interval": "sft.profile_interval",
+    # No PPO key matches these, so the tables below have them under a name that nobody can type.
+    "data.(max_length|pad_mode|balance_dp_token|ignore_input_ids_mismatch|num_workers)": r"<sft>.\1",
+    "trainer.profile_interval": "<sft>.profile_interval",
 }
 # With one of these, and no data.messages_key, a command is not SFT whatever else it has.
 ONLY_FOR_RL = "actor_rollout_ref|algorithm.adv_estimator|distillation.enabled|rollout.n"
@@ -301,8 +301,8 @@ UNSUPPORTED = [
     Rule("reward.reward_manager.module.path", (None,), "use reward.custom_reward_function"),
     Rule("reward.max_tpm", (None,), "calls are counted, and not tokens. Use reward.max_rpm"),
     # SFT
-    Rule("sft.pad_mode", ("no_padding", "right"), "nothing is padded. Drop it"),
-    Rule("sft.profile_interval", ({"-1"},), "list the steps in global_profiler.steps"),
+    Rule("<sft>.pad_mode", ("no_padding", "right"), "nothing is padded. Drop it"),
+    Rule("<sft>.profile_interval", ({"-1"},), "list the steps in global_profiler.steps"),
     Rule(
         "model.partial_pretrain|data.(response_key|(prompt|response)_dict_keys|multiturn)",
         (),
@@ -379,7 +379,7 @@ NOT_NEEDED = {
     "algorithm": "pf_ppo | filter_groups.max_inflight_gen_batches",
     "distillation": """n_gpus_per_node | nnodes | teacher_models.*.(num_replicas|inference)
         | distillation_loss.(use_chunked_topk|chunked_topk_chunk_size)""",
-    "sft": "max_length | balance_dp_token | ignore_input_ids_mismatch | num_workers",
+    "<sft>": "max_length | balance_dp_token | ignore_input_ids_mismatch | num_workers",
 }
 
 # Each row has accepted keys, the values that need no remark, and what happens here at any other.
