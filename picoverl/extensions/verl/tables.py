@@ -41,7 +41,8 @@ SFT_RENAMED = {
     "data.enable_thinking_default": "data.apply_chat_template_kwargs.enable_thinking",
     "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     # No PPO key matches these, so the tables below have them under a name that nobody can type.
-    "data.(max_length|pad_mode|balance_dp_token|ignore_input_ids_mismatch|num_workers)": r"<sft>.\1",
+    "data.(max_length|pad_mode|num_workers)": r"<sft>.\1",
+    "data.(balance_dp_token|ignore_input_ids_mismatch)": r"<sft>.\1",
     "trainer.profile_interval": "<sft>.profile_interval",
 }
 # With one of these, and no data.messages_key, a command is not SFT whatever else it has.
