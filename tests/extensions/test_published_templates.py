@@ -145,6 +145,23 @@ def test_the_loss_is_that_of_each_turn_as_it_would_be_sampled(toy, tmp_path, nam
     assert set(tokenizer.convert_ids_to_tokens(stop_ids)) == {"</s>", *family.stops}
 
 
+@pytest.mark.slow
+def test_a_row_of_several_sequences_trains_alike_on_two_ranks_with_lora_and_resumes(toy, tmp_path):
+    family = FAMILIES["qwen3"]
+    model, tokenizer = save_model(tmp_path, "qwen3", family.stops)
+    sft = job(tmp_path, "reasoning", has_tools=True)
+    sft += f" model.lora_rank=2 trainer.total_training_steps=3 data.val_files={tmp_path}/rows.jsonl"
+    two_ranks = toy.launch(2, {"sft": sft})["sft"]
+    chat = conversation(family.reasoning, True, ARGUMENTS, "")
+    expected = plain_loss(model, tokenizer, chat, family)
+    assert two_ranks.series("val/loss")[0] == pytest.approx(expected, abs=3e-5)
+
+    first = toy.train(sft, "trainer.save_freq=1 trainer.total_training_steps=1")
+    resumed = toy.train(sft, "trainer.save_freq=1", folder=first.folder)
+    assert resumed.series("train/loss") == pytest.approx(two_ranks.series("train/loss"), abs=3e-5)
+    assert resumed.series("train/loss")[2] < expected - 1e-3
+
+
 def test_deepseek_r1_is_taught_the_reasoning_that_its_template_cuts(toy, tmp_path):
     _, tokenizer = save_model(tmp_path, "deepseek_r1_distill", ())
     with pytest.raises(ConfigError, match="row 1: .*leaves out the tool add"):
