@@ -45,6 +45,7 @@ LATER: Any = None  # the default of a field that a later stage fills in, if the 
 
 # Data sets with one of these columns keep more of the prompt in others, such as `input`.
 OTHER_LAYOUTS = ("instruction", "messages", "conversations", "conversation")
+OTHER_INPUTS = ("chat_template_kwargs", "functions", "agent_name")
 
 GSM8K = "openai/gsm8k"
 # This is the wording of verl's published run, so that the curves can be compared.
@@ -320,7 +321,7 @@ def _messages(row: dict[str, Any], cfg: RowSettings, key: str, suffix: str | Non
 
 def _template_inputs(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     """Return the arguments that the row gives the chat template, such as its tools."""
-    keys = (cfg.tools_key, cfg.enable_thinking_key, "chat_template_kwargs", "agent_name")
+    keys = (cfg.tools_key, cfg.enable_thinking_key, *OTHER_INPUTS)
     if all(column(row, key) is None for key in keys if key):
         return {}
     from picoverl.extensions.conversations import forms

@@ -15,16 +15,26 @@ from picoverl.prompts.tokens import Messages
 
 Options = dict[str, Any]
 
+# Only some templates know these fields of a message, so they are passed on as they are written.
+OTHER_FIELDS = (
+    "tools",
+    "functions",
+    "function_calls",
+    "tool_responses",
+    "tool_results",
+    "documents",
+)
+
 _MARK = re.compile(f"({responses.MARK.pattern})")
 _ESCAPE = re.compile(r"\\(?:u00[01][0-9a-f]|[bfnrt])|&#?\w+;")  # JSON's and HTML's
 _WORD = re.compile(r"[^\W_]+")
 
 
 class Part(NamedTuple):
-    kind: str  # "message", "reasoning", "call" or "tool"
+    kind: str  # "message", "reasoning", "call", "tool" or "field"
     name: str  # for an error message
     turn: int  # the index of its message, or -1 for a tool
-    marker: str
+    marker: str  # empty if the copy keeps the part as it is
     texts: list[str]
 
 
@@ -58,6 +68,9 @@ class Marked:
             marked["reasoning_content"] = self._add("reasoning", reasoning_name, turn, reasoning)
         if isinstance(message.get("content"), str):
             marked["content"] = self._content(message, turn)
+        for field in OTHER_FIELDS:
+            if texts := list(_texts_in(message.get(field), with_keys=False)):
+                self.parts.append(Part("field", f"the field {field} of {name}", turn, "", texts))
         if "tool_call_id" in message:
             marked["tool_call_id"] = self._call_id(message["tool_call_id"])
         if calls := message.get("tool_calls"):
@@ -123,13 +136,13 @@ class Marked:
                 yield part
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    """Yield the keys, strings and numbers in a call's arguments."""
+def _texts_in(value: Any, with_keys: bool = True) -> Iterator[str]:
+    """Yield the strings and numbers in a nested value, and its keys if asked."""
     if isinstance(value, dict):
-        value = [*value, *value.values()]
+        value = [*value, *value.values()] if with_keys else list(value.values())
     if isinstance(value, list):
         for entry in value:
-            yield from _texts_in(entry)
+            yield from _texts_in(entry, with_keys)
     elif value is not None and not isinstance(value, bool):  # syntaxes spell these differently
         yield str(value)
 
@@ -156,6 +169,7 @@ def refusal(part: Part, messages: Messages) -> ValueError:
         "message": "Merge it into another message",
         "reasoning": "Remove the reasoning or write it into the content",
         "call": "Give each call a message of its own, or write the calls into the content",
+        "field": "Use the column tools, the field tool_calls, or messages with the role tool",
         "tool": "Describe the tools in the system message and set data.tools_key=null",
     }
     fix = fixes[part.kind]

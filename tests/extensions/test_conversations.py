@@ -142,7 +142,7 @@ def test_tools_and_calls_are_read_as_each_source_stores_them(load):
         },
         {
             "messages": [*legacy, say("assistant", "42")],
-            "tools": json.dumps([json.dumps(FUNCTION)]),
+            "functions": json.dumps([json.dumps(FUNCTION)]),
         },
     ]:
         assert load(row, sft) == WITH_CALL_TEXT
@@ -196,6 +196,8 @@ BAD_CALL = say("assistant", "", tool_calls=[{"name": "add", "arguments": '{"a": 
             TOOL_TEMPLATE.replace("call.function.arguments | tojson", "''"),
             "the arguments of call 1",
         ),
+        ({"prompt": [QUESTION | {"role": "judge"}, QUESTION]}, TOOL_TEMPLATE, "out message 1"),
+        ({"prompt": [QUESTION | {"tools": TOOLS}]}, TOOL_TEMPLATE, "the field tools of message 1"),
         ({"prompt": [QUESTION, BAD_CALL]}, TOOL_TEMPLATE, "Message 2 has a call with arguments"),
         ({"prompt": [say("user", [{"type": "file"}])]}, TOOL_TEMPLATE, "Message 1 has a part"),
         (EARLIER_REASONING, conversations.QWEN3, "the reasoning of message 2.*drop_earlier"),

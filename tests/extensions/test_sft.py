@@ -75,6 +75,11 @@ def marked(template, chat):
         (OPENS_REASONING, ["a", "b</think>c"], ["^user\na$\n^assistant\n<think>\n{b</think>c$}"]),
         (OPENS_REASONING, ["a", "c"], ["^user\na$\n^assistant\n{c$}"]),
         (conversations.CHATML, ["a", "b<|im_end|>"], ["^user\na$\n^assistant\n{b$}"]),
+        (
+            conversations.CHATML.replace("<|im_end|>", "<|close|> <|im_end|>"),
+            ["a", "b"],
+            ["^user\na<|close|> $\n^assistant\n{b<|close|> $}"],
+        ),
         (None, ["a", "b", "c", "d"], ["a{\n\nb$}", "a\n\nb\n\nc{\n\nd$}"]),
     ],
 )

@@ -11,7 +11,7 @@ from picoverl.prompts.tokens import Messages
 
 # The columns that make up a conversation: OpenAI's, ShareGPT's, Alpaca's, and TRL's.
 LISTS = ("messages", "conversations", "conversation")
-ALPACA = ("instruction", "output")
+ALPACA = ("instruction", "output", "response")
 COMPLETION = ("prompt", "completion")
 
 AGENT_LOOPS = ("single_turn_agent", "tool_agent")  # verl's
@@ -20,13 +20,13 @@ AGENT_LOOPS = ("single_turn_agent", "tool_agent")  # verl's
 def conversation(row: Row, key: str, system_prompt: str | None) -> Messages:
     """Return the complete conversation that SFT learns from. `key` is data.messages_key."""
     if key.lower() in LISTS and column(row, key) is None:
-        key = _first_present(row, (*LISTS, "output", "completion")) or key
+        key = _first_present(row, (*LISTS, "completion", "output", "response")) or key
     if column(row, key) is None:
         hint = did_you_mean(key, row)
         raise ValueError(f"column {key}, which data.messages_key names, is missing or null.{hint}")
 
-    if key.lower() in ALPACA:
-        messages = _instruction(row) + _answer(row, "output")
+    if key.lower() in ALPACA and column(row, "instruction") is not None:
+        messages = _instruction(row) + _answer(row, _first_present(row, ALPACA[1:]) or "output")
     elif key.lower() in COMPLETION and column(row, "completion") is not None:
         messages = _prompt_and_completion(row)
     else:
@@ -71,7 +71,7 @@ def _instruction(row: Row) -> Messages:
     texts = [_text(row, key) for key in ("instruction", "context", "input")]
     request = "\n\n".join(text for text in texts if text.strip())
     if not request:
-        raise ValueError("column instruction is missing or empty. Fill it, or delete the row")
+        raise ValueError("column instruction is empty. Fill it, or delete the row")
     return [*messages, {"role": "user", "content": request}]
 
 
@@ -131,6 +131,8 @@ def template_inputs(row: Row, tools_key: str | None, thinking_key: str | None) -
     inputs = dict(arguments)
     if agent == "single_turn_agent":  # in verl, this loop shows none of the run's tools
         inputs["tools"] = None
+    if tools_key == "tools" and column(row, "tools") is None and column(row, "messages"):
+        tools_key = "functions"  # its name in OpenAI's older files
     if tools_key and (tools := _tools(column(row, tools_key), tools_key)):
         inputs["tools"] = tools
     if thinking_key and column(row, thinking_key) not in (None, ""):

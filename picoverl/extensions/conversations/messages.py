@@ -61,6 +61,8 @@ def in_plain_form(written: Any) -> Message:
     distinct = dict.fromkeys(text for text in reasoning if text.strip())  # servers repeat it
     if distinct:
         message["reasoning_content"] = "\n".join(distinct)
+    elif message.get("reasoning_details") or message.get("thinking_blocks"):
+        raise ValueError("has reasoning in an API's own blocks. Put its text in reasoning_content")
     return message
 
 

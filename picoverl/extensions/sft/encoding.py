@@ -82,7 +82,8 @@ class Demonstrations:
             return
         marks = added.findall(ending[0])
         opens_next_turn = bool(after_answer[ending.end() :].strip())  # some templates always do
-        self._stop_at_one_of(marks[:1] if opens_next_turn else marks)
+        if not self._pattern_of(self.stop_ids).search(self._between_turns("user")):
+            self._stop_at_one_of(marks[:1] if opens_next_turn else marks)
 
         # A call may have an ending of its own. One that also stands between two calls is none.
         call = spelling.example_call()
@@ -97,6 +98,11 @@ class Demonstrations:
             return self._render([spelling.QUESTION, *after_question], options, as_prompt)
         except ValueError:
             return ""
+
+    def _between_turns(self, next_role: str) -> str:
+        """Return what the template writes between an answer and the next message's content."""
+        text = self._example([_ANSWER, {"role": next_role, "content": _MARKER}], {})
+        return text.partition(_MARKER)[2].rpartition(_MARKER)[0]
 
     def _stop_at_one_of(self, marks: list[str]) -> None:
         ids = [self.added_ids[mark] for mark in marks]
@@ -183,9 +189,7 @@ class Demonstrations:
         if stop := self.stop.search(turn):
             return turn[: stop.end()]
         # In GLM's template, that token is the role of the next message.
-        reply = {"role": next_role, "content": _MARKER}
-        between = "".join(self._example([_ANSWER, reply], {}).split(_MARKER)[1:2])
-        if stop := self.stop.match(between.lstrip()):
+        if stop := self.stop.match(self._between_turns(next_role).lstrip()):
             return turn + stop[0]
         if not self.stop_ids:
             raise ValueError("the model has no token to stop at. Give its tokenizer an eos_token")
