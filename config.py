@@ -141,6 +141,7 @@ RULES = Condition(_uses_rules, "no built-in scorer is used")
 SCORER_CALLS = Condition(
     lambda run: _uses_rules(run) or CUSTOM_SCORER.holds(run), "only the reward model scores"
 )
+NO_PIPELINES = Condition(lambda run: False, "FSDP shards over those ranks, with the same update")
 OVERLONG_PENALTY = only_if("reward.reward_kwargs.overlong_buffer_cfg.enable")
 
 
@@ -297,8 +298,8 @@ class MegatronConfig(OffloadConfig):
     """Ranks that split the experts."""
     context_parallel_size: Count = 1
     """As ulysses_sequence_parallel_size."""
-    pipeline_model_parallel_size: Count = 1
-    """Must stay 1."""
+    pipeline_model_parallel_size: Annotated[Count, NO_PIPELINES] = 1
+    """There are no pipelines: FSDP shards over those ranks, which gives the same update."""
     router_replay: RouterReplayConfig = RouterReplayConfig()
 
 
@@ -327,8 +328,8 @@ class TorchtitanConfig(OffloadConfig):
     """Ranks that split the experts."""
     context_parallel_size: Count = 1
     """As ulysses_sequence_parallel_size."""
-    pipeline_parallel_size: Count = 1
-    """Must stay 1."""
+    pipeline_parallel_size: Annotated[Count, NO_PIPELINES] = 1
+    """There are no pipelines: FSDP shards over those ranks, which gives the same update."""
     data_parallel_replicate_size: Count = 1
     """Copies of the sharded model."""
     data_parallel_shard_size: CountOrOff = 1

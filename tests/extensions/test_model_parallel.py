@@ -135,7 +135,6 @@ def test_with_vllm_and_kl(toy):
     [
         ("llama", under("megatron", tensor=4), "tensor_model_parallel_size .4. does not.* heads"),
         ("llama", under("megatron", tensor=3), "tensor_model_parallel_size .3.*ranks .8"),
-        ("llama", under("torchtitan", pipeline=2), "pipeline_parallel_size.*FSDP"),
         ("llama", under("veomni", expert=2), "expert_parallel_size.*no experts"),
         ("qwen3_moe", under("veomni", expert=8), "expert_parallel_size.*the model's 12"),
         ("gpt2", under("megatron", tensor=2), "tensor_model_parallel_size.*no plan"),

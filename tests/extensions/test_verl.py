@@ -276,6 +276,13 @@ def test_harmless_values_of_those_keys_change_nothing(monkeypatch, capsys):
     assert value_of(load(f"{drafting}.method=ngram"), drafting) == {"method": "ngram"}
 
 
+def test_a_pipelines_ranks_shard_the_model(toy, capsys):
+    words = """model_engine=torchtitan actor.torchtitan.pipeline_parallel_size=2
+        actor.torchtitan.data_parallel_shard_size=2 trainer.n_gpus_per_node=4 --check"""
+    train_ppo.main(toy.command(words))
+    assert "pipeline_parallel_size has no effect in this run: FSDP" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_tool_loop_trains_with_its_tools(toy):
     tools = f"rollout.multi_turn.function_tool_path={harness.ROOT}/tests/toy_tools.py"

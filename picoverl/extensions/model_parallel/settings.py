@@ -97,12 +97,6 @@ def _layout_problems(config: Config, role: str, ranks: int) -> Iterator[str]:
         "megatron": section.megatron.pipeline_model_parallel_size,
         "torchtitan": section.torchtitan.pipeline_parallel_size,
     }.get(config.model_engine, 1)
-    if stages > 1:
-        yield (
-            f"{key_of(config, role, 'pipeline')} is {stages}, but there are no pipelines. Set it "
-            "to 1: FSDP shards the model over those ranks. If that is not enough, raise "
-            f"{key_of(config, role, 'tensor')}."
-        )
     sequence = section.ulysses_sequence_parallel_size
     all_axes = layout.tensor * sequence * layout.replicate
     groups = {  # each axis's size, and the ranks that it takes with the axes inside it
@@ -118,10 +112,10 @@ def _layout_problems(config: Config, role: str, ranks: int) -> Iterator[str]:
                 f"not divide the number of ranks ({ranks}). Lower it, or start more ranks."
             )
     shards = section.torchtitan.data_parallel_shard_size
-    if config.model_engine == "torchtitan" and shards > 1 and shards * all_axes != ranks:
+    if config.model_engine == "torchtitan" and shards > 1 and shards * all_axes * stages != ranks:
         yield (
             f"{role}.torchtitan.data_parallel_shard_size and the other sizes make "
-            f"{shards * all_axes} ranks, but there are {ranks}. Drop it."
+            f"{shards * all_axes * stages} ranks, but there are {ranks}. Drop it."
         )
 
 
