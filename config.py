@@ -50,6 +50,7 @@ Betas = Annotated[
     tuple[float, float], Limit("from 0 to below 1", lambda pair: all(0 <= x < 1 for x in pair))
 ]
 InputPath = Annotated[str | None, Input()]
+Frequency = int | Literal["after_each_epoch"]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Aggregation = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean",
@@ -997,7 +998,7 @@ class TrainerConfig:
     """End the run after this many non-finite gradients in a row."""
     val_before_train: Annotated[bool, VALIDATES] = True
     """Validate at step 0."""
-    test_freq: Annotated[int, VALIDATES] = -1
+    test_freq: Annotated[Frequency, VALIDATES] = -1
     """Validate every this many steps, as well as after the last. 0 or less: only then."""
     val_only: bool = False
     """Validate the checkpoint that would be resumed, else hf/, else model.path; and stop."""
@@ -1021,7 +1022,7 @@ class TrainerConfig:
     """Where progress goes, besides metrics.jsonl."""
     log_val_generations: Annotated[CountOrZero, VALIDATES] = 0
     """Validation samples to show in those loggers."""
-    save_freq: int | None = None
+    save_freq: Frequency | None = None
     """Save a checkpoint every this many steps, and after the last. null: about every tenth of the
     run or half hour, keeping only the newest. 0 or less: only if the run ends early."""
     max_actor_ckpt_to_keep: Count | None = None
@@ -1039,6 +1040,11 @@ class TrainerConfig:
     nccl_timeout: Count = 7200
     """Seconds that a rank waits for the others, as it does for the slowest generation."""
     v1: ScheduleConfig = ScheduleConfig()
+
+    @property
+    def saves(self) -> bool:
+        """Return whether a run that goes well saves checkpoints."""
+        return not isinstance(self.save_freq, int) or self.save_freq > 0
 
 
 @dataclass(frozen=True)

@@ -302,8 +302,11 @@ class Trainer:
     def is_finished(self) -> bool:
         return self.fraction_done >= 1
 
-    def is_due(self, every: int) -> bool:
-        """Return true every so many steps, and after the last."""
+    def is_due(self, every: settings.Frequency) -> bool:
+        """Return true every so many steps or after each epoch, and after the last step."""
+        if every == "after_each_epoch":
+            size = self.config.data.train_batch_size
+            return self.is_finished() or self.progress.step * size % len(self.prompts) < size
         return self.is_finished() or (every > 0 and self.progress.step % every == 0)
 
     # Validation
@@ -350,11 +353,12 @@ class Trainer:
         return state
 
     def save_if_due(self) -> None:
-        every, step = self.config.trainer.save_freq, self.progress.step
+        trainer = self.config.trainer
+        every, step = trainer.save_freq, self.progress.step
         if every is None:
             is_due = self.is_finished() or self.autosave.is_due(self.fraction_done)
         else:
-            is_due = every > 0 and self.is_due(every)
+            is_due = trainer.saves and self.is_due(every)
         if is_due and step > self.folder.saved_step:
             self.save(self.folder.checkpoint_path(step))
             self.autosave.restart(self.fraction_done)

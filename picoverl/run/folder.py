@@ -70,7 +70,7 @@ class RunFolder:
         distributed.on_first_rank(self._create_and_lock)
         self.is_shared = all(distributed.gather_lists([(self.path / ".lock").exists()]))
         trainer = config.trainer
-        if (trainer.save_freq is None or trainer.save_freq > 0) and not trainer.val_only:
+        if trainer.saves and not trainer.val_only:
             self._require_shared()
         in_background = config.actor.checkpoint.async_save
         self.checkpoints = checkpoints.Writer(self.path, self.identity, trainer, in_background)

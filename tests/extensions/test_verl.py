@@ -421,6 +421,17 @@ def test_the_sft_command_trains_at_its_learning_rate(toy, sft_command):
     assert_one_step_at_the_given_rate(toy, *sft_command, "data.max_length=256")
 
 
+@pytest.mark.slow
+def test_it_saves_and_validates_after_each_epoch(toy, sft_command):
+    words = f"""data.train_batch_size=2 trainer.total_epochs=2 trainer.max_ckpt_to_keep=9
+        trainer.save_freq=after_each_epoch trainer.test_freq=after_each_epoch
+        data.val_files=${{data.train_files}} data.max_length=256
+        trainer.default_local_dir={toy.folder()}"""
+    run = harness.train([*sft_command, *words.split()])
+    assert [line["step"] for line in run.metrics if "val/loss" in line] == [0, 2, 4]
+    assert {path.name for path in run.folder.glob("global*")} == {"global_step_2", "global_step_4"}
+
+
 def test_max_length_limits_a_whole_conversation(sft_command):
     tokenizer = tiny.tokenizer()
     texts = [tokenizer.apply_chat_template(messages(x), tokenize=False) for x in CONVERSATIONS]

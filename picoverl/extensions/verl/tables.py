@@ -460,11 +460,6 @@ ADVICE = [
         "{} is a rollout engine. Set rollout.name to vllm or hf; model_engine is dp or ddp.",
     ),
     ("(model|rollout).dtype", ["fp16", "float16"], "float16 is not supported. Use bfloat16."),
-    (
-        "trainer.(save|test)_freq",
-        ["after_each_epoch"],
-        "give an epoch's number of steps: the number of rows divided by data.train_batch_size.",
-    ),
     ("rollout.name", ["trtllm"], "{} is not supported. Use rollout.name=vllm or hf."),
     (
         "rollout.name",
