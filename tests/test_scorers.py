@@ -46,7 +46,7 @@ def test_a_parameter_that_is_no_column_is_refused(toy):
         toy.prepare(OWN + "curious")
 
 
-@pytest.mark.parametrize("method", ["grpo", "ppo"])
+@pytest.mark.parametrize("method", ["grpo", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_token_rewards_reach_the_estimator_and_not_the_score(toy, method):
     run = toy.train(toy.ppo if method == "ppo" else "", OWN + "by_token")
     assert_replays(run, kind=WithTokenRewards)

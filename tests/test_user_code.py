@@ -100,7 +100,9 @@ def test_a_time_out_leaves_no_process(toy, tmp_path, on_call):
     assert batch.failure == ["timeout"] * 2 and surviving_processes(tmp_path) == []
 
 
-@pytest.mark.parametrize("ending", [signal.SIGSEGV, signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "ending", harness.cases([signal.SIGSEGV, signal.SIGKILL, signal.SIGTERM], [signal.SIGKILL])
+)
 def test_a_crash_is_a_crash_though_a_child_holds_the_pipe(toy, tmp_path, ending):
     code = f"m = multiprocessing.Manager(); _note(m._process.pid); os.kill(os.getpid(), {ending})"
     with pytest.raises(RuntimeError, match=f"(?s)file, row 0.*exit status -{ending}"):
@@ -114,6 +116,7 @@ def test_an_exception_cannot_drive_the_terminal(toy, tmp_path):
     assert r"ValueError: \x1b[2J" in str(failure.value)
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_core_is_not_the_calls_own_time(toy, tmp_path):
     on_import = (
         "if os.getsid(0) == os.getppid(): os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"

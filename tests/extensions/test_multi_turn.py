@@ -94,7 +94,13 @@ def test_a_reply_cannot_end_its_own_turn(play):
         (call("act", how="exit"), "errors", "SystemExit"),
         *[
             (call("act", how=how), "timeouts", "no answer within")
-            for how in ("sleep", "loop", "async sleep", "async loop")
+            for how in ("loop", "async sleep")
+        ],
+        *[
+            pytest.param(
+                call("act", how=how), "timeouts", "no answer within", marks=pytest.mark.slow
+            )
+            for how in ("sleep", "async loop")
         ],
     ],
 )
@@ -353,7 +359,7 @@ def test_get_reward_beside_step_and_reset_is_never_guessed_at(play):
     assert helped.scores == 1 and helped.prompts[0].messages[0]["content"] == "Hi Go."
 
 
-@pytest.mark.parametrize("estimator", ["grpo", "remax"])
+@pytest.mark.parametrize("estimator", ["grpo", pytest.param("remax", marks=pytest.mark.slow)])
 def test_training_on_what_a_reset_has_opened(toy, estimator):
     run = toy.train(toy.game, environment("Opened"), f"algorithm.adv_estimator={estimator}")
     assert all(sample["input"].removesuffix("a:")[-1].isdigit() for sample in run.rollouts(1))
@@ -398,6 +404,7 @@ def test_conversations_do_not_depend_on_the_ranks(toy, runs):
     ]
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_with_an_environment_a_teacher_and_dynamic_sampling(toy):
     changes = f"""{toy.ppo} {toy.game} {toy.teacher} algorithm.filter_groups.enable=true
         data.gen_batch_size=3 trainer.save_freq=1"""

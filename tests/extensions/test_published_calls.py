@@ -144,6 +144,11 @@ def test_a_rows_thinking_mode_holds_after_a_reset_and_in_every_turn(play):
     assert play.words.decode(batch.response_ids[~batch.mask]).endswith(empty_block)
 
 
+def test_a_row_that_is_shown_no_tools_calls_none(play):
+    rows = [tiny.row("Hi") | {"agent_name": "single_turn_agent"}]
+    assert heard(play([call("add", a=1, b=2), "."], rows=rows)) == []
+
+
 def test_a_malformed_call_gets_a_reply_though_it_has_no_id(play):
     batch = converse(play, "kimi", ["<|tool_call_begin|>functions.add:0{", "."])
     between = play.words.decode(batch.response_ids[~batch.mask])

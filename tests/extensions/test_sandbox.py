@@ -116,6 +116,7 @@ def test_cases_in_an_unknown_form_are_refused(truth):
         Sandbox(SandboxConfig(), 30).check(truth)
 
 
+@pytest.mark.slow
 def test_cases_may_call_a_function_or_assert(toy):
     texts = [block("def f(a, b): return [gcd(a, b)]"), block("def f(a, b): return [a]")]
     texts.append(block("class Solution:\n  def f(self, a, b): return [b - a]"))
@@ -126,7 +127,11 @@ def test_cases_may_call_a_function_or_assert(toy):
 
 
 @pytest.mark.parametrize(
-    "reply", [(429, {}), (504, b""), (200, b""), (200, {"status": "SandboxError"}), (200, {})]
+    "reply",
+    harness.cases(
+        [(429, {}), (504, b""), (200, b""), (200, {"status": "SandboxError"}), (200, {})],
+        quick=[(429, {}), (200, {"status": "SandboxError"})],
+    ),
 )
 def test_a_failing_sandbox_is_never_a_wrong_answer(toy, reply):
     cases, texts = {"inputs": [""], "outputs": ["1"]}, [block("print(1)")]

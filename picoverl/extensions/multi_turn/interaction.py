@@ -218,7 +218,8 @@ class Interaction:
         dialogue.unread = []
 
         calls: Calls = []
-        if self.tools:
+        # A row's agent_name may take the run's tools away.
+        if self.tools and dialogue.prompt.template_inputs.get("tools", self.schemas):
             message = start.prefill + text
             calls = syntaxes.calls_in_any(message, self.syntaxes, self.tools, start.awaited)
 
