@@ -396,6 +396,7 @@ def samples_of(
             origin=prompt.origin,
             said=said,
             answer=reader.answer(said),
+            prefill=reader.prefill(prompt.messages),
         )
         samples.append(sample)
     return samples

@@ -53,6 +53,12 @@ def test_a_rule_reads_the_prefill_only_if_the_model_continues_it(play):
     assert play([" 18"], new_turn, rows=prefilled("####")).scores == 0
 
 
+def test_the_prefill_counts_for_geometry3ks_form(play):
+    pytest.importorskip("math_verify")
+    rows = prefilled("<think>", "3", "hiyouga/geometry3k")
+    assert play([r"Half.</think>\boxed{3}"], f"{NO_FUNCTION} {CONTINUE}", rows=rows).scores == 1
+
+
 def test_a_call_may_start_in_the_prefill_and_is_made_once(play):
     whole = call("add", a=19, b=23)
     rows = prefilled(f"<think>{call('add', a=1, b=1)}{LONG}</think>{whole[:20]}", "42")

@@ -34,9 +34,10 @@ def geometry(sample: Sample) -> dict[str, float]:
     """Score the last box, and the form: a block of reasoning, and then a box."""
     box = sample.answer[answers.last_box(sample.answer)]
     is_right = bool(box) and answers.are_equal(sample.ground_truth, answers.final_answer(box))
-    after_reasoning = sample.solution_str.partition("</think>")[2]
+    message = sample.prefill + sample.solution_str
+    after_reasoning = message.partition("</think>")[2]
     has_box = "}" in after_reasoning.partition(r"\boxed{")[2]
-    has_form = sample.solution_str.startswith("<think>") and has_box
+    has_form = message.startswith("<think>") and has_box
     score = (1 - FORM_WEIGHT) * is_right + FORM_WEIGHT * has_form
     return {"score": score, "acc": float(is_right), "unparsable": float(not box)}
 

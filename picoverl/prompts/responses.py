@@ -150,11 +150,15 @@ class Reader:
         said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
         return self.special.sub("", "\n".join(said))
 
+    def prefill(self, messages: Messages) -> str:
+        """Return the text that the model continues after these messages, or ""."""
+        if self.continues and messages[-1]["role"] == "assistant":
+            return messages[-1].get("content") or ""
+        return ""
+
     def turn_start(self, before: Tensor, messages: Messages) -> TurnStart:
         """Return how the turn starts that follows these messages. Their ids end with `before`."""
-        prefill = ""
-        if self.continues and messages[-1]["role"] == "assistant":
-            prefill = messages[-1].get("content") or ""
+        prefill = self.prefill(messages)
         length = CONTEXT_TOKENS + len(prefill.encode())  # no token is shorter than a byte
         (context,) = tokens.decode([before[-length:]], self.tokenizer, keep_special=True)
         if prefill:

@@ -26,6 +26,7 @@ class Sample(NamedTuple):
     # These are filled only for the built-in scorers and the reward model.
     said: list[dict[str, Any]]  # `turns` with any prefill, and without the model's reasoning
     answer: str  # the model's part of that, as one text
+    prefill: str = ""  # the text that solution_str continues
 
 
 @dataclass
