@@ -13,9 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from picoverl import user_imports
 from picoverl.errors import ConfigError, did_you_mean, first_line
-from picoverl.runner import user_pools
+from picoverl.runner import user_imports, user_pools
 
 # The objects that a Python program has passed in place of files, by their made-up paths.
 IN_MEMORY: dict[str, Any] = {}

@@ -11,8 +11,9 @@ from scoring_helpers import FUNCTION, NO_FUNCTION, score
 
 import config
 import data
-from picoverl import user_code, user_imports
+from picoverl import user_code
 from picoverl.errors import ConfigError
+from picoverl.runner import user_imports
 
 
 @pytest.fixture

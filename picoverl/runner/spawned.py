@@ -3,6 +3,6 @@
 A process that a user's code spawns runs this first, and so imports modules as the worker does.
 """
 
-from picoverl import user_imports
+from picoverl.runner import user_imports
 
 user_imports.add_folders()

@@ -11,11 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from picoverl import user_code, user_imports
+from picoverl import user_code
 from picoverl.compose.interpolate import resolve
 from picoverl.compose.values import plain
 from picoverl.compose.yaml_files import YamlFile
 from picoverl.errors import ConfigError, first_line
+from picoverl.runner import user_imports
 from picoverl.settings import secrets
 from picoverl.tools import BrokenToolError, OpenAIFunctionToolSchema
 

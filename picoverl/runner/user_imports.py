@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 STAGE_MODULES = ("train_ppo", "config", "data", "rollout", "rewards", "algos", "workers")
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 
 _folders: list[Path] = []  # the projects' folders, in the order in which they are searched
 _plain_import = builtins.__import__
