@@ -51,6 +51,10 @@ Betas = Annotated[
 ]
 InputPath = Annotated[str | None, Input()]
 Frequency = int | Literal["after_each_epoch"]
+CallSyntax = Literal[
+    "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss", "mistral", "mistral_json", "gemma4",
+    "deepseek_v3", "deepseek_v31", "deepseek_v4", "kimi", "minimax", "seed", "lfm2", "olmo3",
+]  # fmt: skip
 Dtype = Literal["auto", "float32", "bfloat16"]
 Aggregation = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean",
@@ -525,9 +529,7 @@ class MultiTurnConfig:
     """A Python file whose public functions are the tools."""
     tool_config_path: InputPath = None
     """verl's YAML file of tool classes."""
-    format: Annotated[
-        Literal["auto", "hermes", "qwen3_coder", "llama3_json", "glm", "gpt-oss"], HAS_TOOLS
-    ] = "auto"
+    format: Annotated[Literal["auto", CallSyntax], HAS_TOOLS] = "auto"
     """The syntax of a tool call. auto: the one that the chat template writes."""
     max_assistant_turns: Count | None = None
     """The most turns that the model takes. null: until the tokens run out."""

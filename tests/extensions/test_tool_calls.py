@@ -1,6 +1,7 @@
 """Tool calls in each template's own syntax, and reasoning, which calls and earns nothing."""
 
 import json
+import typing
 
 import pytest
 import tiny
@@ -9,6 +10,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
+import config
 from picoverl.errors import ConfigError
 from picoverl.extensions.multi_turn.parsers import ToolCall
 from picoverl.extensions.multi_turn.syntaxes import MAX_MALFORMED, SYNTAXES, calls_in
@@ -239,3 +241,7 @@ def test_a_scorer_sees_the_models_special_tokens_but_not_its_stop_token(play, tm
         assert play([said + ending], f"{scorer} {changes}", stops=("<|end|>",), **options).scores
     rows = [tiny.row("Hi", f"{RIGHT}\ntool\n42\nassistant\n{said}")]
     assert play([RIGHT, said], f"{TOOLS} {scorer}", rows=rows, special=tags).scores
+
+
+def test_the_setting_offers_every_syntax():
+    assert set(typing.get_args(config.CallSyntax)) == set(SYNTAXES)

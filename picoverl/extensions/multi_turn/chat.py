@@ -6,7 +6,6 @@ never sees what was sampled: it gets a marker in its place, and only the text af
 
 import copy
 import itertools
-import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -32,28 +31,23 @@ Calls = Sequence[ToolCall | None]  # those of one turn, with None for a malforme
 
 
 class CallForm(NamedTuple):
-    """How a template must be given a call, and how it writes one."""
+    """How a template writes a call."""
 
-    content: str | None  # of the message. DeepSeek-R1's template shows a call only with None
-    takes_json: bool  # whether the arguments are text, and not a mapping
-    id_form: str
-    syntax: str | None = None  # None for one that is not known
+    syntax: str | None  # None for one that is not known
     closing: str = ""  # what it writes between the last call and the stop token
 
-    def with_ids(self, calls: Sequence[ToolCall]) -> list[ToolCall]:
-        """Return the calls with ids that the template accepts."""
-        numbered = []
-        for index, call in enumerate(calls):
-            numbered.append(call._replace(id=self.id_form.format(name=call.name, index=index)))
-        return numbered
 
-    def message(self, calls: Sequence[ToolCall]) -> dict[str, Any]:
-        tool_calls = []
-        for call in calls:
-            arguments = json.dumps(call.arguments) if self.takes_json else call.arguments
-            function = {"name": call.name, "arguments": arguments}
-            tool_calls.append({"type": "function", "id": call.id, "function": function})
-        return {"role": "assistant", "content": self.content, "tool_calls": tool_calls}
+def _numbered(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    return [call._replace(id=f"{index:09}") for index, call in enumerate(calls)]
+
+
+def _message_with(calls: Sequence[ToolCall]) -> dict[str, Any]:
+    """Return a turn that makes these calls. `tokens.render` spells it as the template expects."""
+    tool_calls = []
+    for call in calls:
+        function = {"name": call.name, "arguments": call.arguments}
+        tool_calls.append({"type": "function", "id": call.id, "function": function})
+    return {"role": "assistant", "content": "", "tool_calls": tool_calls}
 
 
 def _stand_in(call: ToolCall | None) -> ToolCall:
@@ -118,23 +112,20 @@ class Chat:
             return False
 
     def _find_call_form(self) -> CallForm | None:
-        """Give the template a call in each way that templates ask for, until it writes one."""
-        unreadable = None
-        id_forms = dict.fromkeys(syntax.id_form for syntax in SYNTAXES.values())
-        for way in itertools.product(("", None), (False, True), id_forms):
-            form = CallForm(*way)
-            with suppress(ValueError):
-                text = self._text_of_calls(form, 1)
-                if name := syntaxes.syntax_of(text, _EXAMPLE_CALL):
-                    form = form._replace(syntax=name)
-                    return form._replace(closing=self._closing(form))
-                if _EXAMPLE_CALL.name in text or _MARKER in text:
-                    unreadable = form
-        return unreadable
+        """Return how the template writes an example's call, or None if it writes none."""
+        try:
+            text = self._text_of_calls(1)
+            if name := syntaxes.syntax_of(text, _EXAMPLE_CALL):
+                return CallForm(name, self._closing(CallForm(name)))
+        except ValueError:
+            return None
+        if _EXAMPLE_CALL.name in text or _MARKER in text:
+            return CallForm(syntax=None)
+        return None
 
-    def _text_of_calls(self, form: CallForm, count: int) -> str:
+    def _text_of_calls(self, count: int) -> str:
         """Return the text of a finished turn that makes the example's call `count` times."""
-        message = form.message(form.with_ids([_EXAMPLE_CALL] * count))
+        message = _message_with(_numbered([_EXAMPLE_CALL] * count))
         # Some templates write calls only if they are given tools.
         parameters = {"type": "object", "properties": {}, "required": []}
         function = {"name": "listed", "description": "A tool.", "parameters": parameters}
@@ -145,9 +136,9 @@ class Chat:
     def _closing(self, form: CallForm) -> str:
         """Return the text between a turn's last call and its stop token, or "" without one."""
         try:
-            text = self._text_of_calls(form, 2)  # DeepSeek-R1's template does not close one alone
+            text = self._text_of_calls(2)  # DeepSeek-R1's template does not close one alone
         except ValueError:
-            text = self._text_of_calls(form, 1)
+            text = self._text_of_calls(1)
         rest = _after_last_call(text, form)
         stops = [rest.find(self.tokenizer.decode([stop_id])) for stop_id in self.stop_ids]
         return rest[: min((stop for stop in stops if stop >= 0), default=0)]
@@ -217,7 +208,7 @@ class Chat:
         # Templates take a reply's name and id from its call, and some show no reply without one.
         calls = [*calls, *[None] * len(observations)][: len(observations)]
         as_written = list(map(_stand_in, calls))
-        numbered = form.with_ids(as_written)
+        numbered = _numbered(as_written)
         if all(call.id for call in as_written):
             with suppress(ValueError):
                 return self._text_after_calls(prompt, form, as_written, observations)
@@ -228,7 +219,7 @@ class Chat:
     def _text_after_calls(
         self, prompt: Messages, form: CallForm, calls: list[ToolCall], replies: Messages
     ) -> str:
-        messages = [*prompt, form.message(calls)]
+        messages = [*prompt, _message_with(calls)]
         for reply, call in zip(replies, itertools.cycle(calls)):
             messages.append(reply | {"name": call.name, "tool_call_id": call.id})
         return _after_last_call(self.render(messages), form).removeprefix(form.closing)

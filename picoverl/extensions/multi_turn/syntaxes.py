@@ -16,7 +16,6 @@ class Syntax(NamedTuple):
     parse: parsers.Parser
     form: str  # how the syntax is shown to the model
     description: str  # a pattern that finds a chat template's own description of the syntax
-    id_form: str = "{index:09}"  # for a call without an id. Mistral insists on nine characters
 
 
 def _function_tags(tag: str) -> Syntax:
@@ -136,7 +135,6 @@ SYNTAXES = {
         form="<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0"
         "<|tool_call_argument_begin|>{...}<|tool_call_end|><|tool_calls_section_end|>",
         description=r"<\|tool_call_begin\|>",
-        id_form="functions.{name}:{index}",
     ),
     "lfm2": Syntax(
         start=r"<\|tool_call_start\|>",
