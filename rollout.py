@@ -22,7 +22,7 @@ from config import Config
 from data import Batch, Prompt
 from picoverl import distributed, interrupt
 from picoverl.engines import vllm_setup
-from picoverl.engines.decoding import SharedPromptDecoder, UnpackedDecoder, rows_that_fit
+from picoverl.engines.decoding import SharedPromptDecoder, rows_that_fit, unpacked_decoder
 from picoverl.engines.stop_strings import StopStrings
 from picoverl.errors import Problems
 from picoverl.forward import attention, cpu
@@ -376,7 +376,9 @@ class BuiltinEngine(Engine):
         super().__init__(config, model, interaction)
         self.model = self.meta_model  # it has weights while the engine is awake
         # A decoder holds the KV cache of some rows, and returns the logits of their next tokens.
-        self.make_decoder: Any = SharedPromptDecoder if is_packed else UnpackedDecoder
+        self.make_decoder: Any = SharedPromptDecoder
+        if not is_packed:
+            self.make_decoder = unpacked_decoder(model.empty_policy())
         attention.choose(self.model, attention.NAME if is_packed else "eager")
         self.prefix_cache: PrefixCache | None = None  # only multi-turn and async runs set it
         max_length = config.data.max_prompt_length + config.data.max_response_length

@@ -37,7 +37,7 @@ from picoverl.metrics import timing
 from picoverl.metrics.timing import timed
 from picoverl.models.offload import Offload
 from picoverl.models.optimizer import OptimizerState, parameters_of, training_state
-from picoverl.models.recompute import blocks_of, wrap_blocks
+from picoverl.models.recompute import separable_blocks, wrap_blocks
 from picoverl.models.shards import local, local_part, replicas_of
 from picoverl.models.source import ModelSource, prefixed
 from picoverl.models.weight_files import Weights
@@ -95,7 +95,7 @@ def shard(
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
 
     shards = config.shard_group_size(role, fsdp, distributed.size())
-    blocks: list[Any] = blocks_of(model)
+    blocks: list[Any] = separable_blocks(model)
     if config.layout(role).splits_blocks:
         from picoverl.extensions.model_parallel import sharding
 

@@ -51,7 +51,7 @@ def test_ppo_and_a_teacher_take_a_wrapper_too(toy, family):
     assert not [name for name in run.state() if "vis" in name]
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("is_tied", harness.cases([True, False], [False]))
 def test_a_head_is_tied_as_its_wrapper_has_it(toy, tmp_path, is_tied):
     config = tiny.model("qwen3_5").config
     config.tie_word_embeddings, config.text_config.tie_word_embeddings = is_tied, not is_tied
@@ -60,6 +60,7 @@ def test_a_head_is_tied_as_its_wrapper_has_it(toy, tmp_path, is_tied):
     assert (logits(run.folder / "hf") - whole(IDS).logits).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_holds_the_tower_still_resumes_and_exports(toy, tmp_path):
     """The first release kept Gemma 3's tower among the trained weights."""
     path, folder = shutil.copytree(toy.family("gemma3"), tmp_path / "model"), toy.folder()
@@ -74,6 +75,7 @@ def test_a_checkpoint_that_holds_the_tower_still_resumes_and_exports(toy, tmp_pa
     assert torch.equal(logits(tmp_path / "with"), logits(tmp_path / "without"))
 
 
+@pytest.mark.slow
 def test_an_export_asks_for_a_tower_that_has_moved(toy, tmp_path):
     path = shutil.copytree(toy.family("qwen3_5"), tmp_path / "model")
     checkpoint = toy.train(f"model.path={path} trainer.save_freq=2").folder / "global_step_2"

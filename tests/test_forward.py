@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from harness import relative_error
+from harness import cases, relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replay import assert_replays
@@ -366,7 +366,7 @@ def test_a_prompt_is_computed_once_and_one_group_keeps_all_ranks_busy():
 
 @settings(max_examples=12)
 @given(st.lists(st.lists(st.integers(0, 3), max_size=3), min_size=2, max_size=6), st.integers(0, 9))
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", cases(["llama", "gemma2", "qwen3_5_text"], ["gemma2"]))
 def test_sharing_a_prefix_changes_no_log_probability_gradient_or_logit(family, choices, seed):
     """Each prompt is made of a few out of four phrases, so the tree has several levels."""
     generator = torch.Generator().manual_seed(seed)

@@ -45,7 +45,10 @@ def dirty_memory(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "to_empty", poisoning)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "phi", "qwen3_moe", "mamba"])
+@pytest.mark.parametrize(
+    "family",
+    harness.cases(["llama", "gemma2", "gpt2", "phi", "qwen3_moe", "mamba"], ["llama", "qwen3_moe"]),
+)
 def test_loading_and_exporting_in_pieces_equal_the_plain_way(
     toy, tmp_path, family, dirty_memory, monkeypatch
 ):

@@ -11,7 +11,9 @@ Shapes: G distinct prompts, R live rows, H KV heads, Q query heads per KV head, 
 """
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import psutil
@@ -21,9 +23,11 @@ from torch import Tensor, nn
 
 from picoverl import distributed
 from picoverl.engines.prompt_cache import PromptBucket, buckets_by_length
+from picoverl.errors import notice
 from picoverl.forward import recurrent
 from picoverl.forward.attention import AttentionOptions, PackedLayout, scale_and_cap
 from picoverl.forward.head import head_logits
+from picoverl.forward.model import differs_from_own_pass
 from picoverl.forward.packing import Row, common_length
 from picoverl.prompts.media_columns import has_media
 
@@ -368,6 +372,8 @@ class _UnpackedRow(NamedTuple):
 class UnpackedDecoder:
     """Serves any model, far more slowly: it runs each row alone, on the model's own cache."""
 
+    uses_cache = True
+
     def __init__(
         self,
         model: Any,
@@ -379,6 +385,7 @@ class UnpackedDecoder:
         self.prefix_cache = prefix_cache
         self.prompts, self.prompt_of_row = distinct_prompts(prompts_per_row)
         self.rows: list[_UnpackedRow] = []
+        self.takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
     def start(self) -> Tensor:
         prefilled = [self._prefill(prompt) for prompt in self.prompts]
@@ -411,9 +418,39 @@ class UnpackedDecoder:
         ids = torch.cat([row.ids, new_ids])
         input_ids = new_ids if row.cache else ids
         input_ids = input_ids[None].to(self.model.device)
-        output = self.model(input_ids=input_ids, use_cache=True, **row.cache)
+        arguments = dict(row.cache)
+        if row.cache and self.takes_positions:  # some models would count from 0 again
+            positions = torch.arange(len(row.ids), len(ids), device=self.model.device)
+            arguments["position_ids"] = positions[None]
+        output = self.model(input_ids=input_ids, use_cache=self.uses_cache, **arguments)
         cache = {}
         for name in ("past_key_values", "cache_params"):
-            if output.get(name) is not None:
+            if self.uses_cache and output.get(name) is not None:
                 cache[name] = output[name]
         return _UnpackedRow(ids, cache, output.logits[0, -1].to(torch.float32, copy=True))
+
+
+class UncachedDecoder(UnpackedDecoder):
+    """Runs each row from its start for every token."""
+
+    uses_cache = False
+
+
+def unpacked_decoder(model: Any) -> type[UnpackedDecoder]:
+    """Choose the decoder for an empty model, by whether its cache gives its own logits."""
+
+    def decoded_logits(ids: Tensor) -> Tensor:
+        decoder = UnpackedDecoder(model, [ids[:1]], len(ids))
+        logits = [decoder.start()]
+        logits += [decoder.advance(token) for token in ids[1:, None]]
+        return torch.cat(logits)
+
+    model.set_attn_implementation("eager")
+    with suppress(Exception):  # an unknown architecture may raise anything
+        if not differs_from_own_pass(model, decoded_logits):
+            return UnpackedDecoder
+    notice(
+        f"note: {type(model).__name__} does not give its own logits with its cache, so the "
+        "built-in engine runs it without one, which is much slower."
+    )
+    return UncachedDecoder

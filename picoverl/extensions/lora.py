@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.core_model_loading import rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from picoverl import distributed, fingerprints
 from picoverl.errors import ConfigError, Problems, did_you_mean, first_line
-from picoverl.models import weight_files
+from picoverl.models import weight_files, wrappers
 from picoverl.models.source import ModelSource, reading
 from picoverl.models.weight_files import Weights
 from picoverl.redaction import redact
@@ -72,8 +73,55 @@ def with_adapter(policy: ModelSource, cfg: "ModelConfig") -> ModelSource:
 def new_adapter(policy: ModelSource, cfg: "ModelConfig") -> "Adapter":
     targets = cfg.target_modules
     if targets == ("all-linear",):  # peft would add experts and routers, which are not layers
-        targets = _linear_names(replace(policy, adapter=None).empty_policy())
+        targets = _default_targets(replace(policy, adapter=None))
     return Adapter.new(cfg.lora_rank, cfg.lora_alpha, targets, cfg.exclude_modules)
+
+
+def _default_targets(policy: ModelSource) -> tuple[str, ...]:
+    """Return the names of the linear layers that peft adapts and that can be merged.
+
+    That leaves out a Mamba layer's out_proj, for one, and a router that subclasses nn.Linear.
+    """
+
+    def can_adapt(names: tuple[str, ...]) -> bool:
+        try:
+            Adapter.new(1, 1, names, ()).add_to(policy.empty_policy())
+        except ConfigError:
+            return False
+        return True
+
+    model = policy.empty_policy()
+    names = tuple(_unmatched(_linear_names(model), _misread_by_peft(model)))
+    if can_adapt(names):
+        return names
+    targets: list[str] = []
+    for name in names:
+        # A module of another kind may have the same name, as in Gemma 4's towers.
+        in_full = tuple(path for path in _linear_paths(model) if f".{path}".endswith(f".{name}"))
+        targets += next(filter(can_adapt, [(name,), in_full]), ())
+    return tuple(targets)
+
+
+def _misread_by_peft(model: Any) -> list[str]:
+    """Return the modules whose saved adapter peft would not find, as it renames keys on loading."""
+    renamings = weight_files.NameRules(model).renamings
+    misread = []
+    for name, _ in model.named_modules():
+        key = _file_key(f"{name}.lora_A.weight")
+        if rename_source_key(key, renamings, [])[0] != key:
+            misread.append(name)
+    return misread
+
+
+def _is_plain_linear(layer: Any) -> bool:
+    """Return whether a layer does what nn.Linear does. A subclass may do anything."""
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    try:
+        output = layer(torch.empty(3, layer.in_features, device="meta"))
+    except Exception:  # it takes other arguments
+        return False
+    return isinstance(output, Tensor) and output.shape == (3, layer.out_features)
 
 
 def _linear_names(model: Any) -> tuple[str, ...]:
@@ -83,11 +131,14 @@ def _linear_names(model: Any) -> tuple[str, ...]:
     """
     has_experts = any(".experts" in name for name, _ in model.named_modules())
     parts = 2 if has_experts else 1
-    names = set()
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-            names.add(".".join(name.split(".")[-parts:]))
+    names = {".".join(path.split(".")[-parts:]) for path in _linear_paths(model)}
     return tuple(sorted(names))
+
+
+def _linear_paths(model: Any) -> Iterator[str]:
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+            yield path
 
 
 def _require_all_names_to_match(policy: ModelSource, cfg: "ModelConfig") -> None:
@@ -200,6 +251,8 @@ class Adapter:
         for layer in adapted_layers(model).values():
             if type(layer) is not _peft().tuners.lora.Linear or layer.lora_variant:
                 return False
+            if not _is_plain_linear(layer.base_layer):
+                return False
         has_extras = any(getattr(self.config, option, None) for option in _UNMERGEABLE)
         return self.config.bias == "none" and not has_extras
 
@@ -222,11 +275,28 @@ class Adapter:
         config = copy.deepcopy(self.config)
         config.base_model_name_or_path = redact(base.path)  # it may come from the environment
         config.inference_mode = True
+        if base.is_wrapped and not base.media:
+            _exclude_towers(config, base)
         config.save_pretrained(str(folder))
         if weights:
             tensors = {_file_key(name): tensor.cpu() for name, tensor in weights.items()}
             save_file(tensors, folder / FILE)
             (folder / BASE_FILE).write_text(base.fingerprint() + "\n")
+
+
+def _exclude_towers(config: "LoraConfig", base: ModelSource) -> None:
+    """Keep peft out of the towers, which have layers of the same names but were not adapted."""
+    whole = base.empty_with_towers()
+    towers = "|".join(wrappers.tower_names(whole))
+    patterns = [rf"(.*\.)?({towers})\..*"]
+    has_text_only_class = type(base.empty_policy()) is not type(whole)
+    if has_text_only_class or str(config.exclude_modules).startswith(patterns[0]):
+        return
+    if isinstance(config.exclude_modules, str):
+        patterns.append(config.exclude_modules)
+    else:
+        patterns += [rf"(.*\.)?{re.escape(name)}" for name in sorted(config.exclude_modules or ())]
+    config.exclude_modules = "|".join(patterns)
 
 
 def _new_values(layers: dict[str, Any], seed: int) -> Weights:

@@ -110,7 +110,10 @@ class PackedLayout:
         self.image_numbers = image_numbers
         self.lengths = [segment.length for segment in segments]
         self.paths = [path_to(index, segments) for index in range(len(segments))]
-        self.options_seen: set[AttentionOptions] = set()  # for the check at the start
+        # These three are for the check at the start.
+        self.options_seen: set[AttentionOptions] = set()
+        self.layers_seen: set[nn.Module] = set()
+        self.repeats_a_layer = False
         self._causal_biases: dict[int | None, Tensor] = {}  # by window
         self._tree_biases: dict[tuple[int, int | None], Tensor | None] = {}  # by call and window
         self._varlen_arguments: _VarlenArguments | None = None
@@ -119,6 +122,8 @@ class PackedLayout:
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
         self.options_seen.add(options._replace(sinks=None))
+        self.repeats_a_layer |= layer in self.layers_seen
+        self.layers_seen.add(layer)
         if has_varlen_kernel(q, v, options) and self.image_numbers is None:
             return self._attend_with_varlen_kernel(q, k, v, options)
         return self._attend_with_masks(q, k, v, options)

@@ -4,8 +4,8 @@ The transformers model inside is unmodified. At the start, its packed forward pa
 its own on a few tokens. A model that fails that check is run unpacked, one sample at a time.
 """
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,10 @@ from picoverl.errors import ConfigError, first_line, notice
 from picoverl.forward import attention, cpu, recurrent
 from picoverl.forward.head import HeadOptions, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
-from picoverl.models import wrappers
+from picoverl.models import sizes, stable, wrappers
 
 PROBE_TOLERANCE = 1e-4  # of the start-up checks, relative to the largest output
+GROSS_ERROR = 1e-2  # on the same scale; no rounding explains this much
 
 
 class TokenModel(nn.Module):
@@ -146,7 +147,7 @@ def _unpacked_forward(model: Any, pack: Pack) -> Tensor:
 
 def unpacked_attention(model: Any) -> str:
     """Return SDPA, which stores no scores, unless the model lacks it or has a cap that it skips."""
-    has_soft_cap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    has_soft_cap = sizes.values(model.config.get_text_config(), "attn_logit_softcapping")
     if model._supports_sdpa and not has_soft_cap:
         return "sdpa"
     return "eager"
@@ -162,20 +163,83 @@ def known_reason_not_to_pack(model: Any) -> str:
     for index, kind in enumerate(getattr(config, "layer_types", None) or []):
         if kind not in ("full_attention", "sliding_attention") and index not in adapted:
             return f"it has {kind} layers, for which there is no adapter"
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
+    if stable.rope_switch(config):
         return "its position encoding depends on the sequence's length"
     if "local" in getattr(config, "attention_layers", ()):
         return "it has local attention layers"
     return ""
 
 
-@torch.no_grad()
-def _why_not_packable(model: Any) -> str:
-    """Compare the packed pass with the model's own on a few tokens. Return "" if they agree."""
-    reason = known_reason_not_to_pack(model)
-    if reason:
-        return reason
+def require_causal(model: Any, key: str) -> None:
+    """Raise unless the model can be trained on token ids alone, and no token sees a later one."""
+    model.set_attn_implementation("eager")
 
+    def without_later_tokens(ids: Tensor) -> Tensor:
+        return _own_outputs(model, ids[: len(ids) // 2])
+
+    name = f"{key}: {type(model).__name__}"
+    try:
+        sees_later_tokens = differs_from_own_pass(model, without_later_tokens)
+        _try_backward(model)
+    except Exception as error:  # an unknown architecture may raise anything
+        raise ConfigError(
+            f"{name} cannot be trained on token ids alone, with dropout off "
+            f"({first_line(error)}). Choose another model."
+        ) from None
+    if sees_later_tokens:
+        raise ConfigError(
+            f"{name} is not causal: with this config, its output at a token depends on the tokens "
+            "after it. Choose a decoder."
+        )
+
+
+@torch.no_grad()
+def differs_from_own_pass(model: Any, first_outputs: Callable[[Tensor], Tensor]) -> bool:
+    """Return whether a way to compute a sequence's first outputs differs from one pass over it."""
+    config = model.config.get_text_config()
+    sequences = _probe_ids(model, 20).view(2, 10)
+    if getattr(config, "pad_token_id", None) in range(config.vocab_size):
+        # A policy may sample this id, and some models treat it apart.
+        sequences[:, 2] = config.pad_token_id
+    with _random_weights(model), recurrent.reference_kernels(model):
+        # Rounding can send a token to another expert, so one difference does not settle it.
+        for ids in sequences:
+            actual = first_outputs(ids)
+            if not _relative_error(actual, _own_outputs(model, ids)[: len(actual)]) > GROSS_ERROR:
+                return False
+    return True
+
+
+@torch.enable_grad()
+def _try_backward(model: Any) -> None:
+    """Backpropagate to the embeddings' output alone, which takes no memory for the weights."""
+    zero = torch.zeros((), requires_grad=True)
+    with ExitStack() as hooks, _random_weights(model), recurrent.reference_kernels(model):
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(lambda _m, _in, out: out + zero))
+        loss = _own_outputs(model, _probe_ids(model, 4)).sum() + zero
+        torch.autograd.grad(loss, zero)
+
+
+def _own_outputs(model: Any, ids: Tensor) -> Tensor:
+    return model(input_ids=ids[None], use_cache=False)[0][0]
+
+
+def _why_not_packable(model: Any) -> str:
+    """Return "" if the packed pass can serve the model. Raise if no pass can."""
+    try:
+        reason = known_reason_not_to_pack(model) or _difference_when_packed(model)
+    except Exception as failure:  # an unknown architecture may raise anything at our arguments
+        reason = f"the packed pass fails on it ({first_line(failure)})"
+    if reason:  # the packed pass is causal, so a model that agrees with it is too
+        require_causal(model, model.config.name_or_path or model.config.model_type)
+    return reason
+
+
+@torch.no_grad()
+def _difference_when_packed(model: Any) -> str:
+    """Compare the packed pass with the model's own on a few tokens. Return "" if they agree."""
     # Three samples: two have the same prompt, and all share its start.
     preamble, first, second, *responses = _probe_ids(model, 26).split([8, 5, 3, 4, 3, 3])
     prompts = [torch.cat([preamble, question]) for question in (first, first, second)]
@@ -187,17 +251,16 @@ def _why_not_packable(model: Any) -> str:
 
     pack = Pack(prompts, responses, host)
     layout = attention.PackedLayout(pack.segments)
-    try:
-        model.set_attn_implementation(attention.NAME)
-        packed_output = _packed_forward(model, pack, layout)
-        if model is not model.base_model:
-            packed_output = head_logits(model, packed_output)
-        error = _relative_error(packed_output, torch.cat(separate_outputs))
-    except Exception as failure:  # an unknown architecture may raise anything at our arguments
-        return f"the packed pass fails on it ({first_line(failure)})"
+    model.set_attn_implementation(attention.NAME)
+    packed_output = _packed_forward(model, pack, layout)
+    if model is not model.base_model:
+        packed_output = head_logits(model, packed_output)
+    error = _relative_error(packed_output, torch.cat(separate_outputs))
 
     if not layout.options_seen and not recurrent.adapt(model):
         return "it does not use transformers' attention interface"
+    if layout.repeats_a_layer:  # the built-in engine has one cache for each layer
+        return "it calls an attention layer more than once"
     if _has_sliding_window(model) and not any(options.window for options in layout.options_seen):
         return "it does not pass its sliding window to the attention function"
     if error < PROBE_TOLERANCE:
@@ -226,7 +289,7 @@ def _has_sliding_window(model: Any) -> bool:
     config = model.config.get_text_config()
     if getattr(config, "layer_types", None):
         return "sliding_attention" in config.layer_types
-    return bool(getattr(config, "sliding_window", None))
+    return bool(sizes.values(config, "sliding_window"))
 
 
 def _probe_ids(model: Any, count: int) -> Tensor:
@@ -249,7 +312,7 @@ def _random_weights(model: Any) -> Iterator[None]:
     largest = max((weight.numel() for _, weight in on_meta), default=0)
     generator = distributed.generator("stand-ins")
     noise = torch.randn(largest + stride * len(on_meta), generator=generator)
-    noise *= model.config.get_text_config().hidden_size ** -0.5
+    noise *= sizes.width(model.config.get_text_config()) ** -0.5
 
     pairs = []
     for index, (name, weight) in enumerate(on_meta):
@@ -257,7 +320,7 @@ def _random_weights(model: Any) -> Iterator[None]:
         values = noise[start : start + weight.numel()].view(weight.shape)
         if weight.dim() == 1 and not name.endswith("bias"):  # a norm's gain is near 1
             values = values + 1
-        pairs.append((weight, nn.Parameter(values)))
+        pairs.append((weight, nn.Parameter(values, requires_grad=False)))
     for weight, stand_in in pairs:
         torch.utils.swap_tensors(weight, stand_in)
     try:
@@ -272,7 +335,7 @@ class FlopCounter:
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        active_experts = getattr(config, "num_experts_per_tok", None)
+        active_experts = sizes.largest(config, "num_experts_per_tok")
         self.per_token = 0
         for module in model.base_model.modules():
             if isinstance(module, nn.Embedding):
@@ -285,7 +348,7 @@ class FlopCounter:
 
         head = model.get_output_embeddings()
         self.per_target = 0 if head is None else 2 * head.weight.numel()
-        self.per_pair = 4 * config.num_hidden_layers * config.hidden_size  # of a query and a key
+        self.per_pair = 4 * sizes.depth(config) * sizes.width(config)  # of a query and a key
         # A backward pass costs two forward passes, or one if the weights are frozen, as in LoRA.
         is_all_trained = all(weight.requires_grad for weight in model.parameters())
         self.training_factor = 3 if is_all_trained else 2
@@ -296,7 +359,7 @@ class FlopCounter:
         tokens = pack.input_ids.numel()
         # A token attends to all those before it, and half of the diagonal is counted.
         pairs = float(pack.row.positions().sum()) / pack.sp_size + tokens / 2
-        flops = self.per_token * tokens + self.per_target * len(pack.targets)
+        flops: float = self.per_token * tokens + self.per_target * len(pack.targets)
         flops += self.per_pair * pairs
         if torch.is_grad_enabled():
             flops *= self.training_factor

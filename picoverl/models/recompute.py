@@ -6,7 +6,7 @@ save the most work per byte, so every block keeps those before any block keeps e
 """
 
 import functools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig
+from transformers import Cache, PreTrainedConfig
 
-from picoverl.models import wrappers
+from picoverl.models import sizes, wrappers
 from picoverl.models.offload import with_activations_on_host
 
 if TYPE_CHECKING:
@@ -51,6 +51,17 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
+def separable_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the blocks that share no parameter with another, which FSDP can gather alone."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    blocks = []
+    for block in blocks_of(model):
+        inside = Counter(id(weight) for _, weight in block.named_parameters(remove_duplicate=False))
+        if all(count == uses[identity] for identity, count in inside.items()):
+            blocks.append(block)
+    return blocks
+
+
 def wrap_blocks(model: Any, cfg: "ModelConfig | CriticModelConfig", compiled: bool) -> None:
     """Wrap each block's `forward` as the settings ask. Call this before sharding."""
     blocks = blocks_of(model)
@@ -68,11 +79,11 @@ def wrap_blocks(model: Any, cfg: "ModelConfig | CriticModelConfig", compiled: bo
 
 def activations_per_token(config: PreTrainedConfig, tensor_ranks: int = 1) -> tuple[float, float]:
     """Estimate how many numbers one block keeps per token: for its products, and for everything."""
-    width = config.hidden_size
-    mlp_width = getattr(config, "intermediate_size", None) or 4 * width
-    experts = getattr(config, "num_experts_per_tok", None)
+    width = sizes.width(config)
+    mlp_width = sizes.largest(config, "intermediate_size") or 4 * width
+    experts = sizes.largest(config, "num_experts_per_tok")
     if experts:  # each gets a copy of the token
-        expert_width = getattr(config, "moe_intermediate_size", None) or mlp_width
+        expert_width = sizes.largest(config, "moe_intermediate_size") or mlp_width
         mlp_width = experts * (expert_width + width)
     split = (width + mlp_width) / tensor_ranks  # the part that tensor parallelism divides
     return 2 * width + 2 * split, 8 * width + 4 * split
@@ -109,6 +120,8 @@ class Recomputation:
         keep_everything, keep_products = self.counts(self.tokens or hidden.shape[:-1].numel())
         if place_from_end <= keep_everything or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+            return forward(*args, **kwargs)  # a second pass would append to the cache again
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
         if place_from_end <= keep_products:
             options["context_fn"] = _keeping_products

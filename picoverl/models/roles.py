@@ -4,12 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from picoverl.errors import ConfigError, Problems
+from picoverl.errors import ConfigError, Problems, notice
+from picoverl.forward.model import require_causal
+from picoverl.models import sizes, stable, weight_files
 from picoverl.models.source import Media, ModelSource
 
 if TYPE_CHECKING:
     from config import Config, CriticModelConfig, ModelConfig, Plan
     from data import Prompts
+
+# A larger model takes too long to try on the host, so its trial waits until the run starts.
+MAX_PARAMETERS_TO_TRY = 200_000_000
 
 
 class Models(NamedTuple):
@@ -37,10 +42,19 @@ def read_models(config: "Config", plan: "Plan", problems: Problems) -> Models:
         with problems.collect():
             teachers = distillation.read_teachers(config, policy)
 
+    for other in (critic, *teachers.values()):
+        if other:
+            with problems.collect():
+                check_files(other)
+    policy = _with_max_length(config, policy)
+    critic = critic and _with_max_length(config, critic)
+    teachers = {key: _with_max_length(config, teacher) for key, teacher in teachers.items()}
+
     problems.add(*_context_problems(config, policy))
     problems.add(*_engine_head_problems(config, policy))
     for other in (critic, *teachers.values()):
-        if other and other.config != policy.config:  # or it would repeat the policy's problem
+        # With the policy's config, it would only repeat the policy's problem.
+        if other and other.config.to_dict() != policy.config.to_dict():
             problems.add(*_context_problems(config, other))
 
     sources = {"actor": policy, "ref": policy if plan.reference else None, "critic": critic}
@@ -64,6 +78,12 @@ def read_policy(cfg: "ModelConfig") -> ModelSource:
         override_config=cfg.override_config,
         trust_remote_code=cfg.trust_remote_code,
     )
+    # A model that cannot be built or trained is refused now, before any weights load.
+    model = policy.empty_with_towers()
+    if model.num_parameters() <= MAX_PARAMETERS_TO_TRY:
+        require_causal(model, policy.key)
+    check_files(policy, reads_adapter=bool(cfg.lora_adapter_path))
+
     vocab_size = policy.text_config.vocab_size
     if cfg.tokenizer_path and len(policy.tokenizer) > vocab_size:
         raise ConfigError(
@@ -72,7 +92,6 @@ def read_policy(cfg: "ModelConfig") -> ModelSource:
         )
     if cfg.custom_chat_template:
         policy.tokenizer.chat_template = cfg.custom_chat_template
-    policy.empty_policy()  # a model that cannot be built is refused now, before any weights load
     if cfg.has_lora:
         from picoverl.extensions import lora
 
@@ -88,6 +107,7 @@ def read_critic(cfg: "CriticModelConfig", policy: ModelSource) -> ModelSource:
         override_config=cfg.override_config,
         trust_remote_code=cfg.trust_remote_code,
     )
+    critic = replace(critic, gives_scores=True)
     require_same_vocabulary(critic, policy, may_have_more=True)  # such as a padding token
     if critic.head_kind != "CausalLM" and critic.config.num_labels != 1:
         raise ConfigError(
@@ -95,6 +115,34 @@ def read_critic(cfg: "CriticModelConfig", policy: ModelSource) -> ModelSource:
             "head has one. Choose a one-label classifier or a language model."
         )
     return critic
+
+
+def check_files(model: ModelSource, reads_adapter: bool = False) -> None:
+    """Raise if the model's files hold anything that matters, and that the run would leave out."""
+    if weight_files.has_local_file(model.path, "adapter_config.json") and not reads_adapter:
+        raise ConfigError(
+            f"{model.key}: {model.path} has an adapter_config.json, whose adapter would be left "
+            "out. Merge the adapter in, or move it away. The policy can take it from "
+            "model.lora_adapter_path."
+        )
+    if model.is_downloaded:  # otherwise this waits until the weights are loaded
+        model.check_stored_tensors()
+
+
+def _with_max_length(config: "Config", model: ModelSource) -> ModelSource:
+    """Give a model whose position encoding depends on the length one encoding for the whole run."""
+    switch = stable.rope_switch(model.config)
+    length = config.data.max_prompt_length + config.data.max_response_length
+    # SFT has no engine to agree with, so each sample keeps the encoding of its own length.
+    if switch is None or (config.is_sft and length > switch):
+        return model
+    if length > switch:
+        notice(
+            f"note: a sample may have {length} tokens, which is past the {switch} of "
+            f"original_max_position_embeddings. So {model.key} uses LongRoPE's long factors for "
+            "every sample, as vLLM does."
+        )
+    return replace(model, max_length=length)
 
 
 def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_more: bool) -> None:
@@ -116,8 +164,8 @@ def require_same_vocabulary(other: ModelSource, policy: ModelSource, may_have_mo
 
 def _context_problems(config: "Config", model: ModelSource) -> Iterator[str]:
     length = config.data.max_prompt_length + config.data.max_response_length
-    context = getattr(model.text_config, "max_position_embeddings", None)
-    if context and length > context:
+    context = sizes.largest(model.text_config, "max_position_embeddings")
+    if 0 < context < length:
         yield (
             f"data.max_prompt_length plus data.max_response_length is {length}, but {model.key} "
             f"has a context of {context} tokens. Lower them."
@@ -129,14 +177,13 @@ def _engine_head_problems(config: "Config", policy: ModelSource) -> Iterator[str
     ranks = config.rollout.tensor_model_parallel_size
     if ranks <= 1:
         return
-    heads = getattr(policy.text_config, "num_attention_heads", ranks)
-    kv_heads = getattr(policy.text_config, "num_key_value_heads", None) or heads
-    kv_heads_fit = kv_heads % ranks == 0 or ranks % kv_heads == 0  # vLLM can replicate them
-    if heads % ranks or not kv_heads_fit:
-        yield (
-            f"rollout.tensor_model_parallel_size ({ranks}) does not divide the model's "
-            f"{heads} attention heads and {kv_heads} key-value heads. Lower it."
-        )
+    for heads, kv_heads in sizes.head_counts(policy.text_config):
+        kv_heads_fit = kv_heads % ranks == 0 or ranks % kv_heads == 0  # vLLM can replicate them
+        if heads % ranks or not kv_heads_fit:
+            yield (
+                f"rollout.tensor_model_parallel_size ({ranks}) does not divide the model's "
+                f"{heads} attention heads and {kv_heads} key-value heads. Lower it."
+            )
 
 
 def with_media_towers(config: "Config", models: Models, splits: "dict[str, Prompts]") -> Models:

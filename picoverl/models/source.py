@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 import pickle
 import shutil
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ from transformers.initialization import no_init_weights
 
 from picoverl import fingerprints
 from picoverl.errors import ConfigError, first_line
-from picoverl.models import overrides, weight_files, wrappers
+from picoverl.models import leftovers, overrides, sizes, stable, weight_files, wrappers
 from picoverl.models.weight_files import Weights
 
 if TYPE_CHECKING:
@@ -73,6 +72,8 @@ class ModelSource:
     adapter: "Adapter | None" = None
     config_is_as_stored: bool = True  # whether `config` equals the folder's config.json
     media: Media | None = None  # without it, a model's vision and audio towers are removed
+    max_length: int | None = None  # of the run's sequences; it decides LongRoPE's frequencies
+    gives_scores: bool = False  # whether it is a critic or a reward model
 
     @classmethod
     def read(
@@ -93,11 +94,12 @@ class ModelSource:
         if wrappers.is_wrapper(config):
             with suppress(OSError):  # a checkpoint's copy of the config has no weights beside it
                 wrappers.resolve_tied_head(config, path)
-        quantization = getattr(config, "quantization_config", None)
-        if quantization:
-            if quantization.get("quant_method") != "mxfp4":  # MXFP4 is unpacked as it is read
-                raise ConfigError(f"{key}: {path} is quantized. Name its full-precision original.")
-            del config.quantization_config
+        is_mxfp4 = leftovers.drop_mxfp4(config)
+        if place := leftovers.declared_quantization(config, path):
+            raise ConfigError(
+                f"{key}: {path} is quantized, as its {place} says. Name its full-precision "
+                "original."
+            )
 
         tokenizer = None
         try:
@@ -118,7 +120,7 @@ class ModelSource:
         except OSError:
             generation_config = transformers.GenerationConfig.from_model_config(config)
         source = cls(key, path, config, tokenizer, generation_config, trust_remote_code)
-        return replace(source, config_is_as_stored=not (override_config or quantization))
+        return replace(source, config_is_as_stored=not (override_config or is_mxfp4))
 
     # Facts from the config
 
@@ -161,28 +163,60 @@ class ModelSource:
 
     @property
     def cache_elements_per_token(self) -> int:
-        """Return the numbers that one token adds to the KV cache, over all layers."""
-        config = self.text_config
-        heads = getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return int(2 * config.num_hidden_layers * kv_heads * head_size)
+        return sizes.cache_elements_per_token(self.text_config)
 
-    def min_cache_elements(self, tokens: int) -> int:
-        """Return one sequence's KV cache size, in an engine that keeps only each layer's window."""
-        config = self.text_config
-        window = min(tokens, getattr(config, "sliding_window", None) or tokens)
-        layer_types = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
-        cached_tokens = 0
-        for layer_type in layer_types:
-            if layer_type == "full_attention":
-                cached_tokens += tokens
-            elif layer_type != "linear_attention":
-                cached_tokens += window
-        per_token = getattr(config, "kv_lora_rank", None)  # latent attention caches this instead
-        if not per_token:
-            per_token = self.cache_elements_per_token // config.num_hidden_layers
-        return int(cached_tokens * per_token)
+    # What the files hold
+
+    def check_stored_tensors(self) -> None:
+        """Raise if a stored tensor that matters in this role would be left out or misread."""
+        unused = [key for key in self._unused_keys if key not in self.value_head_keys]
+        model = self.empty(self.auto_class)
+        quantized = leftovers.quantized_keys(self._headers, model)
+        if quantized:
+            raise ConfigError(
+                f"{self.key}: {self.path} is quantized: its {quantized[0]} is stored as "
+                f"{self._headers[quantized[0]].dtype}. Name its full-precision original."
+            )
+        if unused:
+            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+            raise ConfigError(
+                f"{self.key}: {self.path} holds {', '.join(unused[:3])}{more}, which "
+                f"{type(model).__name__} would leave out. If it is quantized, name its "
+                "full-precision original. Otherwise correct its config.json, or remove the "
+                "tensors if they do not matter."
+            )
+
+    @functools.cached_property
+    def value_head_keys(self) -> list[str]:
+        """Return the keys of a value head that is stored with a language model's tensors."""
+        if not self.gives_scores or self.head_kind != "CausalLM":
+            return []
+        width = self.empty(AutoModelForCausalLM).get_output_embeddings().weight.shape[1]
+        return leftovers.value_head(self._unused_keys, self._headers, width)
+
+    @functools.cached_property
+    def _headers(self) -> dict[str, Tensor]:
+        with reading(self.key, self.path):
+            return weight_files.headers([*weight_files.files_at(self.path), *self._head_files()])
+
+    def _head_files(self) -> list[Path]:
+        if self.gives_scores:
+            with suppress(OSError):
+                return weight_files.files_at(self.path, leftovers.HEAD_FILES)
+        return []
+
+    @functools.cached_property
+    def _unused_keys(self) -> list[str]:
+        forms = [self.empty(self.auto_class)]
+        if self.is_wrapped:
+            forms.append(self.empty_with_towers())
+        # What override_config removes, such as layers, is left out on purpose.
+        if not self.config_is_as_stored:
+            as_stored = _read_config(self.key, self.path, self.trust_remote_code)
+            with suppress(ConfigError):
+                forms.append(replace(self, config=as_stored).empty(self.auto_class))
+        gives_scores = self.gives_scores or self.head_kind != "CausalLM"
+        return leftovers.unused_keys(self._headers, forms, gives_scores)
 
     # Recognising it by its content
 
@@ -229,7 +263,7 @@ class ModelSource:
 
     def empty(self, auto_class: Any, dtype: torch.dtype = torch.float32) -> Any:
         """Build the model with its weights on the meta device, real buffers, and dropout off."""
-        has_text_only_class = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        has_text_only_class = wrappers.has_text_only_class(self.config)
         if auto_class is AutoModelForCausalLM and (self.media or not has_text_only_class):
             model = self.empty_with_towers(dtype)
         else:
@@ -256,17 +290,31 @@ class ModelSource:
 
         # `with torch.device("meta")` would also lose the buffers' values, which are in no file.
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-        with hook, reading(self.key, self.path), no_init_weights():
-            model = auto_class.from_config(
-                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
-            )
+        config = stable.with_fixed_rope(self.config, self.max_length)
+        try:
+            with hook, reading(self.key, self.path), no_init_weights():
+                model = auto_class.from_config(
+                    config, dtype=dtype, trust_remote_code=self.trust_remote_code
+                )
+        except ConfigError:
+            raise
+        except Exception as error:  # a model's constructor may raise anything at its config
+            raise ConfigError(
+                f"{self.key}: transformers cannot build {self.path} for {auto_class.__name__} "
+                f"({first_line(error)}). Fix that, or choose another model."
+            ) from None
         model.tie_weights()
+        stable.break_ties_by_position(model)
         return model.eval()
 
     def weights(self, auto_class: Any) -> Weights:
         """Yield the stored tensors of `empty(auto_class)`, one at a time, in their stored type."""
+        return self._weights_for(self.empty(auto_class))
+
+    def _weights_for(self, model: Any) -> Weights:
+        self.check_stored_tensors()
         with reading(self.key, self.path):
-            yield from weight_files.read(self.path, self.empty(auto_class))
+            yield from weight_files.read(self.path, model)
 
     def empty_policy(self) -> Any:
         """Build the empty language model, with any adapter added and any frozen part frozen."""
@@ -290,16 +338,10 @@ class ModelSource:
     def critic(self, generator: torch.Generator) -> tuple[Any, nn.Linear, Weights]:
         """Return an empty backbone and value head, and their weights under `model.` and `head.`.
 
-        A classifier keeps its own head. A language model gets a new one.
+        A stored head is kept. A language model that has none gets a new one.
         """
         if self.head_kind == "CausalLM":
-            backbone = self.empty(AutoModel)
-            width = backbone.get_input_embeddings().embedding_dim
-            # The head starts small, so that the first values do not drown the first rewards.
-            weight = torch.randn(1, width, generator=generator) / (width + 1)
-            head = {"head.weight": weight, "head.bias": torch.zeros(1)}
-            weights = itertools.chain(prefixed("model.", self.weights(AutoModel)), head.items())
-            return backbone, nn.Linear(width, 1, device="meta"), weights
+            return self._critic_of_language_model(generator)
 
         model = self.empty(self.auto_class)
         heads = [child for child in model.children() if isinstance(child, nn.Linear)]
@@ -315,6 +357,52 @@ class ModelSource:
                     yield f"head.{rest}", tensor
 
         return model.base_model, heads[0], renamed_weights()
+
+    def _critic_of_language_model(
+        self, generator: torch.Generator
+    ) -> tuple[Any, nn.Linear, Weights]:
+        width = self.empty(AutoModelForCausalLM).get_output_embeddings().weight.shape[1]
+        # A new head starts small, so that the first values do not drown the first rewards.
+        weight = torch.randn(1, width, generator=generator) / (width + 1)
+        head = {"head.weight": weight, "head.bias": torch.zeros(1)}
+        head |= prefixed("head.", self.value_head())
+
+        model, prefix = self._without_head()
+
+        def weights() -> Weights:
+            unsharded, _ = self._without_head()
+            for name, tensor in self._weights_for(unsharded):
+                if name.startswith(prefix):
+                    yield f"model.{name.removeprefix(prefix)}", tensor
+            yield from head.items()
+
+        backbone = model.get_submodule(prefix.removesuffix("."))
+        return backbone, nn.Linear(width, 1, device="meta"), weights()
+
+    def _without_head(self) -> tuple[Any, str]:
+        """Return an empty model with no language head, and the prefix of its backbone's names."""
+        if self.is_wrapped and type(self.config) in transformers.MODEL_MAPPING:
+            model = self.empty(AutoModel)
+            if model.get_output_embeddings() is None:
+                return model, ""
+        # AutoModel would not do: BERT's has a pooler, and BART's an encoder.
+        model = self.empty(AutoModelForCausalLM)
+        backbone = model.model if model.base_model is model else model.base_model  # as in Llama 4
+        name = next(name for name, module in model.named_modules() if module is backbone)
+        for child, _ in list(model.named_children()):
+            if child != name.partition(".")[0]:
+                setattr(model, child, None)
+        return model, f"{name}."
+
+    def value_head(self) -> Weights:
+        """Yield the tensors that `value_head_keys` names, as "weight" and "bias"."""
+        if not self.value_head_keys:
+            return
+        stored = weight_files.readers(self.path)
+        if self._head_files():
+            stored |= weight_files.readers(self.path, leftovers.HEAD_FILES)
+        for key in self.value_head_keys:
+            yield key.rpartition(".")[2], stored[key]()
 
     def meta_model(self, dtype: torch.dtype = torch.float32) -> Any:
         """Build the language model for an engine, which is sent its whole `state_dict`."""
@@ -332,7 +420,7 @@ class ModelSource:
         adapter: dict[str, Tensor] | None = None,
     ) -> None:
         """Write a Hugging Face folder, with or without weights."""
-        model = self.empty_with_towers(dtype)
+        model = replace(self, max_length=None).empty_with_towers(dtype)  # with RoPE as it is stored
         model.config.architectures = [type(model).__name__]
         model.config.dtype = dtype
         if not type(model).__module__.startswith("transformers."):  # it came with its own code

@@ -10,7 +10,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,15 +40,41 @@ def find(path: str, name: str) -> Path | None:
     return Path(found) if found else None
 
 
+def has_local_file(path: str, name: str) -> bool:
+    """Return whether a local folder has a file, or the hub's cache has it for this model."""
+    if Path(path).is_dir():
+        return (Path(path) / name).is_file()
+    return isinstance(try_to_load_from_cache(path, name), str)
+
+
 def stored_at(path: str) -> Readers:
     """Return a model's tensors. Any in MXFP4, such as gpt-oss's experts, are read unpacked."""
     stored = readers(path)
-    for key in list(stored):
-        name = key.removesuffix("_blocks")
-        if key.endswith("_blocks") and f"{name}_scales" in stored:
-            blocks, scales = stored.pop(key), stored.pop(f"{name}_scales")
-            stored[name] = functools.partial(_unpack_mxfp4, blocks, scales)
+    for name in _mxfp4_names(stored):
+        blocks, scales = stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales")
+        stored[name] = functools.partial(_unpack_mxfp4, blocks, scales)
     return stored
+
+
+def headers(files: Iterable[Path]) -> dict[str, Tensor]:
+    """Return the tensors in these files on the meta device, with MXFP4 under its unpacked name."""
+    found: dict[str, Tensor] = {}
+    for file in files:
+        if file.suffix == ".bin":
+            found |= torch.load(file, map_location="meta", mmap=True, weights_only=True)
+            continue
+        with safe_open(file, "pt") as handle:
+            for key in handle.keys():  # noqa: SIM118  # it is no dict
+                found[key] = handle.get_tensor(key).to("meta")  # a mapping, which is never read
+    for name in _mxfp4_names(found):
+        del found[f"{name}_blocks"], found[f"{name}_scales"]
+        found[name] = torch.empty(0, device="meta")
+    return found
+
+
+def _mxfp4_names(keys: Collection[str]) -> list[str]:
+    names = [key.removesuffix("_blocks") for key in keys if key.endswith("_blocks")]
+    return [name for name in names if f"{name}_scales" in keys]
 
 
 def stored_names(path: str) -> list[str]:
@@ -146,7 +172,7 @@ def read(path: str, model: Any) -> Weights:
         raise ValueError(f"Its weights lack {', '.join(sorted(missing.values())[:3])}.")
 
 
-class _NameRules:
+class NameRules:
     """transformers' rules that map stored keys to the names of a model's tensors."""
 
     def __init__(self, model: Any) -> None:
@@ -184,11 +210,11 @@ class _NameRules:
 
 def _converted(path: str, model: Any) -> Weights:
     """Yield the stored tensors that the model has, with its names and shapes."""
-    rules, stored = _NameRules(model), stored_at(path)
+    rules, stored = NameRules(model), stored_at(path)
     converters: dict[str, Any] = {}  # for the tensors that are made of several stored ones
     for key in sorted(stored, key=conversion.dot_natural_key):  # expert 2 before expert 10
         name, pattern = rules.in_model(key)
-        if name is None:  # it belongs to a tower or a head that this model does not have
+        if name is None:  # `ModelSource.check_stored_tensors` has made sure that it may be left
             continue
         if pattern is None:
             yield name, stored[key]()
@@ -230,7 +256,7 @@ def replace_stored(stored: Readers, stored_model: Any, weights: Weights, model: 
     Each weight gets the key or keys that it was stored under. A stored tensor that neither model
     has is passed on unchanged.
     """
-    rules = _NameRules(stored_model)
+    rules = NameRules(stored_model)
     state = model.state_dict(keep_vars=True)
     untouched_keys = []
     converted_keys = {}  # by their `renamed` form

@@ -39,6 +39,12 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
     return is_multimodal and has_text_config and not config.is_encoder_decoder
 
 
+def has_text_only_class(config: PreTrainedConfig) -> bool:
+    """Return whether AutoModelForCausalLM can read this model's files."""
+    # Emu3 has such a class, but transformers has no rules for the names of its stored tensors.
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "emu3"
+
+
 def resolve_tied_head(config: PreTrainedConfig, path: str) -> None:
     """Let the files decide whether the head is tied, if the wrapper and its text config differ."""
     text_config = config.get_text_config()
@@ -51,7 +57,7 @@ def resolve_tied_head(config: PreTrainedConfig, path: str) -> None:
     text_config.tie_word_embeddings = is_tied
 
 
-def _tower_names(model: Any) -> list[str]:
+def tower_names(model: Any) -> list[str]:
     """Return the names of everything beside the language model in the wrapper's backbone."""
     backbone, decoder = model.base_model, model.get_decoder()
     if decoder not in backbone.children():
@@ -62,13 +68,13 @@ def _tower_names(model: Any) -> list[str]:
 
 
 def remove_towers(model: Any) -> None:
-    for name in _tower_names(model):
+    for name in tower_names(model):
         setattr(model.base_model, name, None)
 
 
 def mark_towers(model: Any) -> None:
     """Give each tower a `tower_name`, by which `towers_of` finds it."""
-    for name in _tower_names(model):
+    for name in tower_names(model):
         getattr(model.base_model, name).tower_name = name
 
 

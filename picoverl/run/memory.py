@@ -24,6 +24,7 @@ from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
 from picoverl.forward.model import known_reason_not_to_pack, unpacked_attention
 from picoverl.forward.packing import default_tokens
+from picoverl.models import sizes
 from picoverl.models.recompute import activations_per_token, blocks_of
 
 if TYPE_CHECKING:
@@ -146,7 +147,7 @@ def check_vllm_memory(setup: Setup) -> None:
         )
 
     length = config.data.max_prompt_length + config.data.max_response_length
-    elements = model.parameter_count + model.min_cache_elements(length)
+    elements = model.parameter_count + sizes.min_cache_elements(model.text_config, length)
     minimum = elements * planned_dtype(setup, config.rollout.dtype).itemsize
     minimum //= config.rollout.tensor_model_parallel_size
     is_resized = any(name in config.rollout.engine_kwargs.vllm for name in RESIZING_ARGUMENTS)
@@ -258,7 +259,7 @@ def _micro_batch(
         root_gradient = root * (itemsize + 4)
         block_gradient = max(blocks) * (itemsize + 4)
         text_config = model.config.get_text_config()
-        head_gradient = text_config.vocab_size * text_config.hidden_size * itemsize
+        head_gradient = text_config.vocab_size * sizes.width(text_config) * itemsize
 
     if not setup.on_gpu:
         # The host's allocator seldom reuses what one phase frees for the next, so the phases add
@@ -274,7 +275,8 @@ def _micro_batch(
 def _gathered_parameters(setup: Setup, role: str, model: Any) -> tuple[float, list[float]]:
     """Return the number of parameters that FSDP gathers for the root, and for each block."""
     blocks: list[float] = [_count(block) for block in blocks_of(model)]
-    root = _count(model) - sum(blocks)
+    blocks = blocks or [0]
+    root = max(0, _count(model) - sum(blocks))  # blocks may share parameters
     layout = setup.config.layout(role)
     if layout.splits_blocks:
         from picoverl.extensions.model_parallel import sharding
@@ -291,7 +293,7 @@ def _activations(
     """Return one block's activations in its backward pass, and what all blocks save until then."""
     text_config = model.config.get_text_config()
     longest = any_prompts(setup).longest + setup.config.data.max_response_length
-    has_soft_cap = bool(getattr(text_config, "attn_logit_softcapping", None))
+    has_soft_cap = bool(sizes.values(text_config, "attn_logit_softcapping"))
     if known_reason_not_to_pack(model):  # it runs one sample at a time
         tokens, queries = float(longest), longest
         stores_scores = has_soft_cap or unpacked_attention(model) == "eager"
@@ -302,16 +304,16 @@ def _activations(
     _, per_token = activations_per_token(text_config, setup.config.layout(role).tensor)
     one_block = tokens * per_token * _itemsize(setup)
     if stores_scores:
-        heads = getattr(text_config, "num_attention_heads", 0)
+        heads = sizes.largest(text_config, "num_attention_heads")
         one_block += heads * queries * longest * BYTES_PER_ATTENTION_SCORE
 
     if setup.on_gpu and cfg.enable_activation_offload:
         saved_per_block = 0.0
     elif cfg.enable_gradient_checkpointing:  # a block saves only its input
-        saved_per_block = tokens * text_config.hidden_size * _itemsize(setup)
+        saved_per_block = tokens * sizes.width(text_config) * _itemsize(setup)
     else:
         saved_per_block = one_block
-    return one_block, saved_per_block * text_config.num_hidden_layers
+    return one_block, saved_per_block * sizes.depth(text_config)
 
 
 def _micro_batch_tokens(setup: Setup, role: str) -> float:
@@ -383,8 +385,8 @@ def _batch(setup: Setup) -> float:
     per_token += 16 * config.distillation.top_k
     if config.router_replay_mode != "disabled":
         text_config = setup.policy.text_config
-        experts = getattr(text_config, "num_experts_per_tok", 0)
-        per_token += 2 * text_config.num_hidden_layers * experts
+        experts = sizes.largest(text_config, "num_experts_per_tok")
+        per_token += 2 * sizes.depth(text_config) * experts
     samples = config.data.train_batch_size * config.rollout.n
     return samples * config.data.max_response_length * per_token
 

@@ -19,7 +19,7 @@ from picoverl.errors import ConfigError
 pytestmark = pytest.mark.device
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", harness.cases(["llama", "gpt2", "qwen3_moe"], ["llama", "gpt2"]))
 def test_a_new_adapter_trains_as_in_plain_peft(toy, tmp_path, family):
     base = f"""model.path={tiny.save(tmp_path, tiny.model(family))} model.lora_rank=2
         model.lora_alpha=6 actor.use_kl_loss=true actor.kl_loss_coef=0.5"""
@@ -54,7 +54,7 @@ def test_the_reference_is_no_copy_and_syncs_leave_the_base_alone(toy):
     torch.testing.assert_close(sent[f"{name}.weight"], expected)
 
 
-@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("stored", harness.cases([torch.bfloat16, torch.float32], [torch.bfloat16]))
 def test_the_base_is_narrowed_only_if_that_loses_nothing(toy, tmp_path, stored):
     path = tiny.save(tmp_path, tiny.model().to(stored))
     changes = f"model.path={path} model.lora_rank=2 model.dtype=bfloat16"
@@ -98,8 +98,8 @@ def test_an_exported_adapter_follows_its_base_and_is_refused_on_other_weights(to
     toy.prepare(f"{adapter} model.path={base}")
 
 
-@pytest.mark.filterwarnings("ignore:.*missing adapter keys")  # those of the tower
-@pytest.mark.parametrize("family", tiny.RECENT)
+@pytest.mark.filterwarnings("error:.*missing adapter keys")  # such as those of a tower
+@pytest.mark.parametrize("family", harness.cases(tiny.RECENT, ["gemma3"]))
 def test_merged_lora_can_replace_the_original(toy, family, tmp_path):
     path = toy.family(family)
     run = toy.train(f"model.path={path} model.lora_rank=2 actor.optim.lr=1e-2 trainer.save_freq=2")
@@ -113,7 +113,7 @@ def test_merged_lora_can_replace_the_original(toy, family, tmp_path):
         assert (logits(path) - logits(exported)).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", harness.cases(["qwen3_5", "gemma3"], ["gemma3"]))
 def test_an_adapter_of_the_whole_wrapper_loads_unless_it_changes_the_tower(toy, family, tmp_path):
     whole = AutoModelForImageTextToText.from_pretrained(toy.family(family))
     adapted = peft.get_peft_model(whole, peft.LoraConfig(r=2, target_modules=["q_proj", "qkv"]))

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from config import Config, FsdpConfig, Layout
 from picoverl import distributed
 from picoverl.extensions.model_parallel.settings import key_of
+from picoverl.models import sizes
 from picoverl.models.recompute import blocks_of
 from picoverl.models.source import ModelSource
 from workers import device_mesh
@@ -177,15 +178,13 @@ def _tensor_problems(key: str, layout: Layout, model: Any) -> Iterator[str]:
         yield f"{key} is {ranks}, but transformers has no plan for {type(model).__name__}. Drop it."
         return
 
-    text_config = model.config.get_text_config()
-    heads = getattr(text_config, "num_attention_heads", ranks)
-    kv_heads = getattr(text_config, "num_key_value_heads", None) or heads
-    if heads % ranks or kv_heads % ranks:
-        yield (
-            f"{key} ({ranks}) does not divide the model's {heads} attention heads and "
-            f"{kv_heads} key-value heads. Lower it."
-        )
-        return
+    for heads, kv_heads in sizes.head_counts(model.config.get_text_config()):
+        if heads % ranks or kv_heads % ranks:
+            yield (
+                f"{key} ({ranks}) does not divide the model's {heads} attention heads and "
+                f"{kv_heads} key-value heads. Lower it."
+            )
+            return
     for width in widths:
         if width % ranks:
             yield f"{key} ({ranks}) does not divide a layer of width {width}. Lower it."
