@@ -96,9 +96,11 @@ def _default_targets(policy: ModelSource) -> tuple[str, ...]:
         return names
     targets: list[str] = []
     for name in names:
-        # A module of another kind may have the same name, as in Gemma 4's towers.
-        in_full = tuple(path for path in _linear_paths(model) if f".{path}".endswith(f".{name}"))
-        targets += next(filter(can_adapt, [(name,), in_full]), ())
+        paths = tuple(path for path in _linear_paths(model) if f".{path}".endswith(f".{name}"))
+        if can_adapt((name,)):
+            targets.append(name)
+        elif can_adapt(paths):  # a module of another kind has the name too, as in Gemma 4's towers
+            targets += paths
     return tuple(targets)
 
 
