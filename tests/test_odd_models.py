@@ -1,5 +1,7 @@
 """Models whose sizes differ by layer, or whose outputs depend on a sequence's length."""
 
+import sys
+
 import harness
 import pytest
 import tiny
@@ -12,13 +14,14 @@ from picoverl.errors import ConfigError
 from picoverl.models import roles, sizes
 
 ONE_STEP = "trainer.total_training_steps=1 rollout.ignore_eos=true actor.entropy_coeff=0.1"
+needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 SHORT, LONG = [1.0] * 16, [4.0] * 16
 
 
-def phi3(switch, short_factor=SHORT, long_factor=LONG, family="phi3"):
+def phi3(switch, short_factor=SHORT, long_factor=LONG):
     rope = {"rope_type": "longrope", "short_factor": short_factor, "long_factor": long_factor}
     return tiny_families.model(
-        family,
+        "phi3",
         hidden_size=128,
         num_hidden_layers=2,
         initializer_range=0.1,
@@ -27,10 +30,10 @@ def phi3(switch, short_factor=SHORT, long_factor=LONG, family="phi3"):
     )
 
 
-def gemma4(family="gemma4_text"):
+def gemma4():
     """Its full-attention layers have a larger head, and fewer key-value heads."""
-    changes = {"head_dim": 64, "global_head_dim": 128, "enable_moe_block": False}
-    return tiny_families.model(family, initializer_range=0.05, **changes)
+    changes = {"head_dim": 64, "global_head_dim": 128, "initializer_range": 0.05}
+    return tiny_families.model("gemma4_text", enable_moe_block=False, num_experts=None, **changes)
 
 
 # LongRoPE. The toy's samples have 20 to 32 tokens, and its limits add up to 44.
@@ -47,7 +50,7 @@ def test_longrope_has_one_set_of_factors_for_the_whole_run(toy, tmp_path, capsys
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+@needs_vllm
 def test_vllm_agrees_on_longrope_whatever_its_own_limit(toy, tmp_path):
     jobs = {}
     for switch in (24, 44):
@@ -81,6 +84,13 @@ def test_gemma4_trains_with_heads_of_two_sizes(toy, tmp_path):
     assert_step_is_the_models_own(toy.launch(2, {"two ranks": job})["two ranks"], gemma4())
 
 
+@pytest.mark.slow
+@needs_vllm
+def test_gemma4_trains_on_vllm(toy, tmp_path):
+    job = f"{VLLM} {ONE_STEP} model.path={tiny.save(tmp_path, gemma4())}"
+    assert_step_is_the_models_own(toy.launch(1, {"vllm": job})["vllm"], gemma4())
+
+
 def test_the_cache_is_counted_layer_by_layer():
     config = tiny_families.config_of("gemma4_text", head_dim=64, global_head_dim=128)
     assert sizes.head_counts(config) == [(4, 2), (4, 1)]
@@ -90,7 +100,17 @@ def test_the_cache_is_counted_layer_by_layer():
     assert sizes.min_cache_elements(config, 100) == 6 * sliding + 100 * full
 
 
-# Models that are not causal
+# Refusals
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_a_family_that_vllm_lacks_is_refused_without_a_traceback(toy, tmp_path):
+    path = tiny.save(tmp_path, tiny_families.model("gpt_neo"))
+    arguments = toy.arguments(VLLM, f"model.path={path}")
+    result = harness.execute([sys.executable, "train_ppo.py", *arguments])
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert "rollout.name=hf" in result.stderr and "GPTNeoForCausalLM" in result.stderr
 
 
 def test_an_encoder_is_refused_whatever_its_size(toy, tmp_path, monkeypatch):

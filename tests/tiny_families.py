@@ -29,7 +29,7 @@ _NAMES_BY_VALUE = [
     (8, "head_dim dim_head d_head kv_channels swa_head_dim"),
     (4, "rotary_dim"),
     (6, "sliding_window sliding_window_size window_size attention_window_size local_attention"),
-    (6, "attention_chunk_size index_topk keep_window_size"),
+    (6, "attention_chunk_size index_topk keep_window_size floor_scale"),
     # Experts
     (4, "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num"),
     (2, "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts"),
@@ -68,6 +68,8 @@ _GEMMA4 |= {"attention_k_eq_v": True, "num_kv_shared_layers": 2, "final_logit_so
 _DRAFTER = _GEMMA4 | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _DRAFTER |= {"num_kv_shared_layers": LAYERS, "enable_moe_block": False}
 _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0}
+_YARN |= {"original_max_position_embeddings": 16}
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "num_key_value_heads": 4}
 _MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}}
 
@@ -111,6 +113,7 @@ SPECIAL = {
         "index_block_size": 2,
         "index_topk_blocks": 3,
     },
+    "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
     "musicgen": _MUSIC,
     "musicgen_melody": _MUSIC,
     "qwen4_exp_text": {

@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import shutil
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -100,7 +101,14 @@ def imported_for(model_folder: str) -> Iterator[Any]:
             from picoverl.extensions.vllm_cpu import startup
 
             startup.prepare_for_model(_read_config(model_folder))
-        yield vllm
+        try:
+            yield vllm
+        except (ValueError, NotImplementedError) as error:  # this is how vLLM refuses a model
+            reason = textwrap.shorten(str(error), 600)
+            raise ConfigError(
+                "rollout.name: vLLM cannot start this model. Fix the cause, or set "
+                f"rollout.name=hf. ({reason})"
+            ) from None
 
 
 @contextmanager
@@ -182,7 +190,7 @@ class VllmModel:
         self.source = language_model(policy)
         self.meta_model = self.source.meta_model()
         self.decoder_prefix = "model."  # what the trainer's names for the decoder start with
-        if self.source is not policy:
+        if policy.is_wrapped and not policy.media:
             self.decoder_prefix = wrappers.decoder_prefix(policy.meta_model())
 
     def folder(self) -> str:

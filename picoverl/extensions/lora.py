@@ -7,6 +7,7 @@ import copy
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -246,14 +247,16 @@ class Adapter:
         if not self._can_be_merged(model) or model.get_output_embeddings() is not head:
             raise ConfigError(
                 f"{key}: Only plain LoRA, on linear layers inside the blocks, can be merged. "
-                "Routed experts are not such layers. Change it."
+                "Routed experts and tied layers are not such layers. Change it."
             )
 
     def _can_be_merged(self, model: Any) -> bool:
+        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for layer in adapted_layers(model).values():
             if type(layer) is not _peft().tuners.lora.Linear or layer.lora_variant:
                 return False
-            if not _is_plain_linear(layer.base_layer):
+            is_tied = uses[id(layer.base_layer.weight)] > 1  # each use would get its own adapter
+            if is_tied or not _is_plain_linear(layer.base_layer):
                 return False
         has_extras = any(getattr(self.config, option, None) for option in _UNMERGEABLE)
         return self.config.bias == "none" and not has_extras

@@ -210,12 +210,14 @@ class ModelSource:
         forms = [self.empty(self.auto_class)]
         if self.is_wrapped:
             forms.append(self.empty_with_towers())
-        # What override_config removes, such as layers, is left out on purpose.
-        if not self.config_is_as_stored:
-            as_stored = _read_config(self.key, self.path, self.trust_remote_code)
-            with suppress(ConfigError):
-                forms.append(replace(self, config=as_stored).empty(self.auto_class))
         gives_scores = self.gives_scores or self.head_kind != "CausalLM"
+        unused = leftovers.unused_keys(self._headers, forms, gives_scores)
+        if not unused:
+            return []
+        # What override_config removes, such as layers, is left out on purpose.
+        with suppress(ConfigError):
+            as_stored = _read_config(self.key, self.path, self.trust_remote_code)
+            forms.append(replace(self, config=as_stored).empty(self.auto_class))
         return leftovers.unused_keys(self._headers, forms, gives_scores)
 
     # Recognising it by its content
@@ -516,7 +518,12 @@ def _read_config(key: str, path: str, trust_remote_code: bool) -> transformers.P
             "or a Hugging Face model id."
         )
     with reading(key, path):
-        return AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    try:
+        config.get_text_config()
+    except ValueError:
+        raise ConfigError(f"{key}: {path} is not a single language model. Choose one.") from None
+    return config
 
 
 def _read_tokenizer(key: str, path: str, trust_remote_code: bool) -> Any:

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from picoverl.errors import ConfigError
 from picoverl.forward.attention import AttentionOptions, attend, causal_bias
 
 _image_spans: dict[int, list[tuple[int, int]]] = {}  # each image's first and last token, by request
@@ -115,7 +116,7 @@ def paged_attention(
 ) -> None:
     """Attend from each request's new tokens to its cached ones, and write into `output`."""
     if not causal or alibi_slopes is not None:
-        raise NotImplementedError("vLLM on a CPU has no ALiBi. Use rollout.name=hf.")
+        raise ConfigError("vLLM on a CPU has no ALiBi. Use rollout.name=hf.")
     window = sliding_window if sliding_window > 0 else None
     options = AttentionOptions(scale, window, softcap or None, s_aux)
     starts = query_start_loc.tolist()
@@ -239,7 +240,7 @@ def experts(
 ) -> None:
     """Run each token through its chosen experts, and write their weighted sum into `output`."""
     if activation not in ("silu", "swigluoai") or is_weighted_already:
-        raise NotImplementedError("vLLM on a CPU lacks these experts. Use rollout.name=hf.")
+        raise ConfigError("vLLM on a CPU lacks these experts. Use rollout.name=hf.")
     total = torch.zeros(hidden.shape)  # `output` may share its memory with `hidden`
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
