@@ -5,6 +5,7 @@ The outcome must be the one in the table of docs/models.md, so a new family fail
 """
 
 import importlib.util
+import math
 import re
 
 import harness
@@ -51,6 +52,14 @@ def test_a_step_is_the_models_own(toy, tmp_path, capsys, family):
     if "unpacked forward pass" in notes:
         outcome = "unpacked, with no cache" if "runs it without one" in notes else "unpacked"
     assert outcome == OUTCOMES.get(family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TRAINED)
+def test_a_step_runs_in_bfloat16(toy, tmp_path, family):
+    tiny.save(tmp_path, tiny_families.model(family).bfloat16())
+    run = toy.train(ONE_STEP, f"model.path={tmp_path} model.dtype=bfloat16")
+    assert 0 < run.series("actor/grad_norm")[0] < math.inf
 
 
 @pytest.mark.parametrize("family", harness.cases(TRAINED, ["nemotron_h"]))

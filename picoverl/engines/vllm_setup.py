@@ -22,7 +22,7 @@ from transformers import PreTrainedConfig
 
 from picoverl import distributed
 from picoverl.errors import ConfigError, did_you_mean
-from picoverl.models import stable, wrappers
+from picoverl.models import corrections, wrappers
 from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights, as_stored
 from picoverl.prompts.media_columns import has_media
@@ -170,7 +170,7 @@ def language_model(model: ModelSource) -> ModelSource:
     For a multimodal model on text alone, that is its language model, which needs no processor.
     """
     if model.max_length:  # or vLLM would choose LongRoPE's factors by its own limit
-        config = stable.with_fixed_rope(model.config, model.max_length)
+        config = corrections.with_fixed_rope(model.config, model.max_length)
         model = replace(model, config=config, config_is_as_stored=False)
     if model.media or not model.is_wrapped:
         return model

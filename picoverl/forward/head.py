@@ -80,6 +80,7 @@ def chunked_statistics(
             logits = logits / options.temperature
         return logits
 
+    hidden = hidden.to(model.get_output_embeddings().weight.dtype)  # Mamba 2's is float32
     parameters = _weight_and_bias(model.get_output_embeddings(), hidden)
     return _by_name(*_ChunkedStatistics.apply(logits_of, ids, options, hidden, *parameters))
 

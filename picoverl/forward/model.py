@@ -17,7 +17,7 @@ from picoverl.errors import ConfigError, first_line, notice
 from picoverl.forward import attention, cpu, recurrent
 from picoverl.forward.head import HeadOptions, chunked_statistics, head_logits, token_statistics
 from picoverl.forward.packing import Pack
-from picoverl.models import sizes, stable, wrappers
+from picoverl.models import corrections, sizes, wrappers
 
 PROBE_TOLERANCE = 1e-4  # of the start-up checks, relative to the largest output
 GROSS_ERROR = 1e-2  # on the same scale; no rounding explains this much
@@ -163,7 +163,7 @@ def known_reason_not_to_pack(model: Any) -> str:
     for index, kind in enumerate(getattr(config, "layer_types", None) or []):
         if kind not in ("full_attention", "sliding_attention") and index not in adapted:
             return f"it has {kind} layers, for which there is no adapter"
-    if stable.rope_switch(config):
+    if corrections.rope_switch(config):
         return "its position encoding depends on the sequence's length"
     if "local" in getattr(config, "attention_layers", ()):
         return "it has local attention layers"
@@ -214,10 +214,14 @@ def differs_from_own_pass(model: Any, first_outputs: Callable[[Tensor], Tensor])
 def _try_backward(model: Any) -> None:
     """Backpropagate to the embeddings' output alone, which takes no memory for the weights."""
     zero = torch.zeros((), requires_grad=True)
+
+    def plus_zero(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+        return output + zero if isinstance(output, Tensor) else output
+
     with ExitStack() as hooks, _random_weights(model), recurrent.reference_kernels(model):
         for module in model.modules():
             if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_hook(lambda _m, _in, out: out + zero))
+                hooks.enter_context(module.register_forward_hook(plus_zero))
         loss = _own_outputs(model, _probe_ids(model, 4)).sum() + zero
         torch.autograd.grad(loss, zero)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from picoverl.errors import ConfigError, Problems, notice
 from picoverl.forward.model import require_causal
-from picoverl.models import sizes, stable, weight_files
+from picoverl.models import corrections, sizes, weight_files
 from picoverl.models.source import Media, ModelSource
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def check_files(model: ModelSource, reads_adapter: bool = False) -> None:
 
 def _with_max_length(config: "Config", model: ModelSource) -> ModelSource:
     """Give a model whose position encoding depends on the length one encoding for the whole run."""
-    switch = stable.rope_switch(model.config)
+    switch = corrections.rope_switch(model.config)
     length = config.data.max_prompt_length + config.data.max_response_length
     # SFT has no engine to agree with, so each sample keeps the encoding of its own length.
     if switch is None or (config.is_sft and length > switch):

@@ -28,7 +28,7 @@ from transformers.initialization import no_init_weights
 
 from picoverl import fingerprints
 from picoverl.errors import ConfigError, first_line
-from picoverl.models import leftovers, overrides, sizes, stable, weight_files, wrappers
+from picoverl.models import corrections, leftovers, overrides, sizes, weight_files, wrappers
 from picoverl.models.weight_files import Weights
 
 if TYPE_CHECKING:
@@ -292,7 +292,7 @@ class ModelSource:
 
         # `with torch.device("meta")` would also lose the buffers' values, which are in no file.
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
-        config = stable.with_fixed_rope(self.config, self.max_length)
+        config = corrections.with_fixed_rope(self.config, self.max_length)
         try:
             with hook, reading(self.key, self.path), no_init_weights():
                 model = auto_class.from_config(
@@ -306,7 +306,7 @@ class ModelSource:
                 f"({first_line(error)}). Fix that, or choose another model."
             ) from None
         model.tie_weights()
-        stable.break_ties_by_position(model)
+        corrections.apply_to_layers(model)
         return model.eval()
 
     def weights(self, auto_class: Any) -> Weights:

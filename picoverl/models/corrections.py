@@ -1,7 +1,7 @@
-"""Keeps a token's output from depending on how many tokens follow it.
+"""Corrects the few layers of transformers that would not serve an engine and a trainer alike.
 
 An engine computes each token before the later ones exist, and the trainer computes it together
-with them. In the two cases here, transformers' own code would give them different results.
+with them. So no output may depend on the length of its sequence.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
@@ -48,35 +48,47 @@ def with_fixed_rope(config: PreTrainedConfig, max_length: int | None) -> PreTrai
     return config
 
 
-# Sparse attention: https://arxiv.org/abs/2512.02556
+# Single layers
+
+# These multiply their input by a buffer or a state that stays float32 in any compute type.
+_MIXING_TYPES = (".MiniMaxLightningAttention", ".xLSTMLayer", ".modeling_openai.Attention")
 
 
-def break_ties_by_position(model: nn.Module) -> None:
-    """Make each indexer, which picks the keys that a query sees, prefer the first of equal keys.
-
-    Its scores come from a ReLU, so several can be exactly 0. Which of those `topk` returns depends
-    on the length of the row, masked keys included.
-    """
+def apply_to_layers(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module).__name__.endswith("Indexer"):
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        if kind.endswith("Indexer"):
             module.forward = functools.partial(_forward_with_stable_topk, module)
+        elif kind.endswith(_MIXING_TYPES):
+            module.forward = functools.partial(_forward_with_autocast, module)
+
+
+def _forward_with_autocast(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    weight = next(module.parameters())
+    with torch.autocast(weight.device.type, weight.dtype, enabled=weight.dtype != torch.float32):
+        return type(module).forward(module, *args, **kwargs)
 
 
 @torch.compiler.disable
 def _forward_with_stable_topk(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run an indexer of sparse attention so that it picks the first of keys with equal scores.
+
+    Its scores come from a ReLU, so several can be exactly 0. Which of those `topk` returns depends
+    on the length of the row, masked keys included. https://arxiv.org/abs/2512.02556
+    """
     with _StableTopk():
         return type(module).forward(module, *args, **kwargs)
 
 
 class _StableTopk(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.topk, torch.Tensor.topk):
+        if func in (torch.topk, Tensor.topk):
             func = _stable_topk
         return func(*args, **(kwargs or {}))
 
 
 def _stable_topk(
-    scores: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     values, indices = scores.sort(dim=dim, descending=largest, stable=True)
     return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
