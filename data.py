@@ -43,9 +43,9 @@ if TYPE_CHECKING:
 
 LATER: Any = None  # the default of a field that a later stage fills in, if the run needs it
 
-# Data sets with one of these columns keep more of the prompt in others, such as `input`.
-OTHER_LAYOUTS = ("instruction", "messages", "conversations", "conversation")
-OTHER_INPUTS = ("chat_template_kwargs", "functions", "agent_name")
+# With one of these columns, a row's prompt is made of several: see extensions/conversations.
+LAYOUT_COLUMNS = ("instruction", "system", "system_prompt")
+INPUT_COLUMNS = ("chat_template_kwargs", "functions", "agent_name")
 
 GSM8K = "openai/gsm8k"
 # This is the wording of verl's published run, so that the curves can be compared.
@@ -305,11 +305,12 @@ def parse_row(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
 def _messages(row: dict[str, Any], cfg: RowSettings, key: str, suffix: str | None) -> Messages:
     """Return the prompt in the column `key`, or for SFT the whole conversation."""
     prompt = column(row, key)
-    if cfg.messages_key or prompt is None or key.lower() in OTHER_LAYOUTS:
+    has_layout = any(column(row, name) is not None for name in LAYOUT_COLUMNS)
+    if cfg.messages_key or prompt is None or has_layout:
         from picoverl.extensions.conversations import forms
 
         if cfg.messages_key:
-            return forms.conversation(row, cfg.messages_key, cfg.system_prompt)
+            return forms.conversation(row, cfg.messages_key, key, cfg.system_prompt)
         prompt = forms.prompt(row, key)
     if prompt is None:
         raise ValueError(
@@ -321,12 +322,12 @@ def _messages(row: dict[str, Any], cfg: RowSettings, key: str, suffix: str | Non
 
 def _template_inputs(row: dict[str, Any], cfg: RowSettings) -> dict[str, Any]:
     """Return the arguments that the row gives the chat template, such as its tools."""
-    keys = (cfg.tools_key, cfg.enable_thinking_key, *OTHER_INPUTS)
+    keys = (cfg.tools_key, cfg.enable_thinking_key, *INPUT_COLUMNS)
     if all(column(row, key) is None for key in keys if key):
         return {}
     from picoverl.extensions.conversations import forms
 
-    return forms.template_inputs(row, cfg.tools_key, cfg.enable_thinking_key)
+    return forms.template_inputs(row, cfg)
 
 
 def _is_published_gsm8k(row: dict[str, Any], cfg: RowSettings) -> bool:
@@ -552,7 +553,7 @@ def find_tables(cfg: DataConfig, split: str, tokenizer: Any) -> list[tables.Tabl
             f"data.encoding: Python knows no text encoding {cfg.encoding!r}. Name one like cp1252."
         ) from None
 
-    header_words = (cfg.messages_key or cfg.prompt_key, "question", "completion", *OTHER_LAYOUTS)
+    header_words = (cfg.messages_key or cfg.prompt_key, "question", "instruction", "completion")
     problems = Problems()
     found = []
     for source in sources:

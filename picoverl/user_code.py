@@ -36,7 +36,11 @@ def load_module(key: str, path: str) -> ModuleType:
     """Run a Python file, and return it as a module. `key` is the setting that names it."""
     if isinstance(IN_MEMORY.get(path), ModuleType):
         return IN_MEMORY[path]
-    file = Path(path).expanduser().resolve()
+    if path.startswith("pkg://"):  # verl's way to name a module
+        module = import_module(key, _module_in(path))
+        _check_verls_scorers(key, file_of(path))
+        return module
+    file = file_of(path).resolve()
     if not file.is_file():
         raise ConfigError(f"{key}: there is no file {path}. Check the path.")
     version = (file, file.stat().st_mtime_ns)
@@ -65,6 +69,18 @@ def load_module(key: str, path: str) -> ModuleType:
     return module
 
 
+def file_of(path: str) -> Path:
+    """Return the file that a path stands for. A module that it names must have been imported."""
+    if path.startswith("pkg://"):
+        module = sys.modules.get(user_imports.full_name(_module_in(path)))
+        path = getattr(module, "__file__", None) or path
+    return Path(path.removeprefix("file://")).expanduser()
+
+
+def _module_in(path: str) -> str:
+    return path.removeprefix("pkg://").replace("/", ".")
+
+
 def _fix_for(error: Exception) -> str:
     if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "verl":
         from picoverl.extensions import verl_imports
@@ -90,7 +106,7 @@ def fingerprint(path: str) -> str | None:
             objects = filter(callable, vars(IN_MEMORY[path]).values())
             content = "".join(map(inspect.getsource, objects)).encode()
         else:
-            content = Path(path).expanduser().read_bytes()
+            content = file_of(path).read_bytes()
     except (OSError, TypeError):  # it is no file, or an object has no source
         return None
     return hashlib.sha256(content).hexdigest()[:32]

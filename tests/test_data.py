@@ -345,7 +345,7 @@ def test_a_message_that_the_template_leaves_out_is_refused(
 def test_a_message_that_the_template_cuts_is_refused_though_its_roles_have_passed(
     toy, tmp_path, choosy
 ):
-    rows = [{"prompt": "a"}, {"prompt": "a/a"}, {"prompt": "lost/kept"}]
+    rows = [{"prompt": "a"}, {"prompt": "/a"}, {"prompt": "a/a"}]
     with pytest.raises(ConfigError, match="a.jsonl, row 3: .* leaves out message 1"):
         load(toy, tiny.write_rows(tmp_path / "a.jsonl", rows), choosy)
 

@@ -67,6 +67,13 @@ def test_a_scorer_imports_its_project_whatever_its_modules_names(toy, project, f
     assert __import__("config", globals()) is config and sys.modules["data"] is data
 
 
+@pytest.mark.parametrize("path", ["pkg://mytask.reward", "file://mytask/reward.py"])
+def test_a_path_may_be_written_as_in_verl(toy, project, path):
+    project({"mytask/reward.py": scorer("return 0.25")})
+    changes = f"reward.custom_reward_function.path={path} reward.num_workers=1"
+    assert score(toy, [("a", "b")], changes).scores.tolist() == [0.25]
+
+
 def test_a_stage_file_is_imported_if_the_project_has_no_such_module(project):
     project(
         {"data/prepare.py": "", "config.yaml": "", "mine.py": "import config\nfrom data import *"}

@@ -45,6 +45,9 @@ driver, module = sys.modules["__main__"], types.ModuleType({module_name!r})
 sys.modules["__main__"] = sys.modules[module.__name__] = module
 if function_name:
     arguments = [json.loads(line) for line in sys.stdin if line.strip()]
+    for index, argument in enumerate(arguments):  # JSON has turned integer keys into text
+        if isinstance(argument, dict) and all(key.lstrip("-").isdecimal() for key in argument):
+            arguments[index] = {{int(key): value for key, value in argument.items()}}
     exec({imports!r}, vars(module))
 exec(compile({program!r}, "program", "exec"), vars(module))
 
@@ -125,6 +128,8 @@ def cases_in(truth: Any) -> list[Case]:
             cases.append(Case(_as_arguments(given), assertion, function=function, values=right))
     else:
         for given, output, assertion in zip(inputs, outputs, assertions, strict=True):
+            if output is None and not assertion.strip():
+                raise ValueError("without fn_name or assert_case, each output must be given")
             cases.append(Case(_as_stream(given), assertion, _as_stream(output)))
     return cases
 

@@ -9,12 +9,14 @@ from __future__ import annotations
 import mimetypes
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from picoverl.prompts.rows import MEDIA_KINDS, Row, column, media_folder, parse_nested
+from picoverl.prompts.rows import MEDIA_KINDS, Row, column, parse_nested
 from picoverl.prompts.tokens import Messages
 
 if TYPE_CHECKING:
@@ -116,13 +118,13 @@ class MediaColumns:
         Items within `messages` are taken out of them. If the text has no tag of a kind, those tags
         are put before the user's first message, as TRL does.
         """
-        parts = [part for message in messages for part in message.pop("media", ())]
+        parts = [part for message in messages for part in message.pop("media_parts", ())]
         found = {}
         for kind, key in self.keys.items():
             if not key:
                 continue
             sources = [source for part_kind, source in parts if part_kind == kind]
-            place, items = self._items_in_columns(row, kind, key, folder)
+            place, items = self._items_in_columns(row, kind, key, folder, any(sources))
             if any(sources) and not items:
                 place, items = "a message", list(filter(None, sources))
             elif any(sources) and len(sources) != len(items):
@@ -142,25 +144,28 @@ class MediaColumns:
         return found
 
     def _items_in_columns(
-        self, row: Row, kind: str, key: str, folder: Path
+        self, row: Row, kind: str, key: str, folder: Path, has_inline: bool
     ) -> tuple[str, list[Any]]:
         """Return the column that holds a kind of media, and its items. Refuse them in any other."""
-        if items := _items(parse_nested(column(row, key), key)):
-            return f"column {key}", items
-        if key != f"{kind}s":  # the user has chosen the column
-            return f"column {key}", []
-        items = _items(column(row, kind))  # as TRL names a column with one item a row
-        if items and _looks_like(kind, items[0]):
-            return f"column {kind}", items
+        items = _items(parse_nested(column(row, key), key))
+        is_default = key == f"{kind}s"
+        if is_default and not items:  # TRL's column for one item a row is in the singular
+            singular = _items(_parsed_if_possible(column(row, kind)))
+            if singular and _looks_like(kind, singular[0], folder):
+                key, items = kind, singular
 
-        for name, cell in row.items() if kind in self.kinds else ():
-            for item in _items(cell)[:1]:
-                if _looks_like(kind, item) and _is_at_hand(item, folder):
-                    raise ValueError(
-                        f"column {name} holds media that the model would not see. Set "
-                        f"data.{kind}_key={name}, or data.{kind}_key=null to train without them"
-                    )
-        return f"column {key}", []
+        for name, item in _other_cells(row, key) if kind in self.kinds else ():
+            # Beside chosen items, another column is a copy unless it is numbered, like image_2.
+            is_further = (is_default and not (items or has_inline)) or re.fullmatch(
+                rf"{kind}_?\d+", name
+            )
+            if is_further and _looks_like(kind, item, folder) and _is_at_hand(item, folder):
+                raise ValueError(
+                    f"column {name} holds media that the model would not see. Set "
+                    f"data.{kind}_key={name}, list all of a row's items in one column, or set "
+                    f"data.{kind}_key=null to train without them"
+                )
+        return f"column {key}", items
 
     def _check_supported(self, kind: str, place: str) -> None:
         if kind not in self.kinds:
@@ -188,6 +193,23 @@ def _items(cell: Any) -> list[Any]:
     return [item for item in listed if item not in (None, "", {})]
 
 
+def _parsed_if_possible(cell: Any) -> Any:
+    try:
+        return parse_nested(cell, "")
+    except ValueError:
+        return cell
+
+
+def _other_cells(row: Row, key: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the first item of each column but `key`, and of nested ones."""
+    for name, cell in row.items():
+        for item in _items(_parsed_if_possible(cell))[:1]:
+            if isinstance(item, dict) and not item.keys() & {"bytes", "path", "url", "array"}:
+                yield from _other_cells(item, key, f"{prefix}{name}.")
+            elif (prefix + name).lower() != key.lower():
+                yield prefix + name, item
+
+
 def _add_missing_tags(messages: Messages, kind: str, count: int) -> None:
     tag = f"<{kind}>"
     if any(tag in message["content"] for message in messages):
@@ -204,18 +226,29 @@ def _location(item: Any) -> str:
     return item if isinstance(item, str) else ""
 
 
-def _looks_like(kind: str, item: Any) -> bool:
+def _looks_like(kind: str, item: Any, folder: Path) -> bool:
     """Return whether a value is media of this kind, by its file's name or first bytes."""
     if isinstance(item, dict) and "sampling_rate" in item:
         return kind == "audio"
     location = _location(item)
     if location.startswith(_BASE64_IMAGES):
         return kind == "image"
-    if location.startswith(str(media_folder())):
-        with open(location, "rb") as file:
-            return bool(_SIGNATURES[kind].match(file.read(12)))
     media_type, _ = mimetypes.guess_type(location[:4096].partition("?")[0])
-    return str(media_type).startswith(kind)
+    if media_type:
+        return media_type.startswith(kind)
+    path = _file_at(location, folder)
+    if not path:
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_SIGNATURES[kind].match(file.read(12)))
+    return False
+
+
+def _file_at(location: str, folder: Path) -> Path | None:
+    for path in (folder / location, Path(location)):
+        if os.path.isfile(path):  # unlike Path.is_file, this takes any text, however long
+            return path
+    return None
 
 
 def _is_at_hand(item: Any, folder: Path) -> bool:
@@ -223,4 +256,4 @@ def _is_at_hand(item: Any, folder: Path) -> bool:
     location = _location(item)
     if not location or location.startswith(("data:", "http://", "https://", *_BASE64_IMAGES)):
         return True
-    return os.path.isfile(folder / location) or os.path.isfile(location)
+    return _file_at(location, folder) is not None

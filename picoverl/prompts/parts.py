@@ -27,7 +27,8 @@ OTHER_FIELDS = (
 
 _MARK = re.compile(f"({responses.MARK.pattern})")
 _ESCAPE = re.compile(r"\\(?:u00[01][0-9a-f]|[bfnrt])|&#?\w+;")  # JSON's and HTML's
-_WORD = re.compile(r"[^\W_]+")
+_NOT_A_WORD = re.compile(r"[\W_]+")
+_COMMAND = re.compile(r"(<[^<>\s]{1,40}>|/\w+)")  # such as <image> or /no_think
 
 
 class Part(NamedTuple):
@@ -115,9 +116,7 @@ class Marked:
         function = tool.get("function") if isinstance(tool, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             return tool
-        parameters = function.get("parameters")
-        names = list(parameters.get("properties", ())) if isinstance(parameters, dict) else []
-        texts = [function["name"], function.get("description", ""), *names]
+        texts = [function["name"], function.get("description", ""), *_parameter_names(function)]
         marker = self._add("tool", f"the tool {function['name']}", -1, *map(str, texts))
         empty = {"type": "object", "properties": {}}
         return tool | {"function": {"name": marker, "description": "A tool.", "parameters": empty}}
@@ -136,6 +135,15 @@ class Marked:
                 yield part
 
 
+def _parameter_names(function: dict[str, Any]) -> list[str]:
+    parameters = function.get("parameters")
+    if not isinstance(parameters, dict):
+        return []
+    if "properties" in parameters or isinstance(parameters.get("type"), str):  # a JSON schema
+        parameters = parameters.get("properties")
+    return list(parameters) if isinstance(parameters, dict) else []
+
+
 def _texts_in(value: Any, with_keys: bool = True) -> Iterator[str]:
     """Yield the strings and numbers in a nested value, and its keys if asked."""
     if isinstance(value, dict):
@@ -148,19 +156,26 @@ def _texts_in(value: Any, with_keys: bool = True) -> Iterator[str]:
 
 
 def _is_written(text: str, rendered: str, template: str) -> bool:
-    """Return whether all the words of a text are rendered. A template may trim or escape them."""
+    """Return whether a text's words are rendered, in a row. A template may trim or escape them."""
     text = text.strip()
     if text in rendered or json.dumps(text, ensure_ascii=False)[1:-1] in rendered:
         return True
     if json.dumps(text)[1:-1] in rendered:
         return True
-    rendered = _ESCAPE.sub(" ", rendered).lower()
-    words = set(_WORD.findall(_ESCAPE.sub(" ", text).lower()))
-    for word in words - set(_WORD.findall(rendered)):
-        # A word that the template itself holds may be a switch that it obeys, as /no_think is.
-        if word not in rendered and f"/{word}" not in template.replace("_", "/"):
-            return False
-    return True
+    # A template may obey or replace a command that it knows, so look for the text around each.
+    pieces = [""]
+    for index, piece in enumerate(_COMMAND.split(text)):  # text and commands alternate
+        if index % 2 and piece in template:
+            pieces.append("")
+        else:
+            pieces[-1] += piece
+    letters = _letters(rendered)
+    return all(_letters(piece) in letters for piece in pieces)
+
+
+def _letters(text: str) -> str:
+    """Return only a text's letters and digits, without those of escapes like \\n."""
+    return _NOT_A_WORD.sub("", _ESCAPE.sub("", text.replace("\\\\", "\\"))).lower()
 
 
 def refusal(part: Part, messages: Messages) -> ValueError:

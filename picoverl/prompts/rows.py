@@ -30,7 +30,7 @@ MEDIA_KINDS = ("image", "video", "audio")
 _MESSAGES_START = re.compile(
     r"""\s*\[\s*['"]?\{\s*"""  # the list opens, and then its first message
     r"""(?:\\?['"]\w+\\?['"]: ?(?:null|None), ?)*"""  # any null fields
-    r"""\\?['"](?:role|content|from|value|tool_calls)\\?['"]\s*:"""  # a key that messages have
+    r"""\\?['"](?:role|content|from)\\?['"]\s*:"""  # a key that messages have
 )
 # What NumPy prints and Python cannot parse. Quoted text matches too, so that it is left alone.
 _NUMPY_SYNTAX = re.compile(
@@ -197,7 +197,11 @@ def _read_message(written: Any, number: int, key: str) -> dict[str, Any]:
 
 def has_plain_prompt(row: Row, key: str) -> bool:
     """Return whether the row's prompt is text, and not messages."""
-    value = column(row, key) or column(row, "question")  # as GSM8K calls it
+    return is_text(column(row, key) or column(row, "question"), key)  # as GSM8K calls it
+
+
+def is_text(value: Any, key: str) -> bool:
+    """Return whether the value of the column `key` is text, and not messages stored as text."""
     return isinstance(value, str) and isinstance(_parse_if_messages(value, key), str)
 
 

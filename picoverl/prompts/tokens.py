@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 TextOrIds = TypeVar("TextOrIds", str, list[int])
 
-PLAIN_ROLES = ("system", "user", "assistant")
 DECODE_ROWS = 256  # decoded in one call; as Python lists, ids take far more memory than as tensors
 
 
@@ -48,10 +47,14 @@ def with_row_inputs(options: dict[str, Any], inputs: dict[str, Any]) -> dict[str
 
 
 def is_plain(message: Any) -> bool:
-    """Return whether a message is only a standard role and text."""
+    """Return whether a message is only a standard role and text, which every template takes."""
     if not isinstance(message, dict) or message.keys() != {"role", "content"}:
         return False
-    return message["role"] in PLAIN_ROLES and isinstance(message["content"], str)
+    if not isinstance(message["content"], str):
+        return False
+    if message["role"] == "assistant":  # a mark like </think> may have to become a field
+        return "think>" not in message["content"] and "[/THINK]" not in message["content"]
+    return message["role"] in ("system", "user")
 
 
 def render(messages: Messages, tokenizer: Any, options: dict[str, Any]) -> str:

@@ -16,7 +16,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from queue import Queue, SimpleQueue
 from typing import Any
 
@@ -280,6 +279,6 @@ def _libraries_to_preload(files: list[str]) -> list[str] | None:
         return None
     imported = set()
     for file in files:
-        source = Path(file).expanduser().read_bytes()
+        source = user_code.file_of(file).read_bytes()
         imported.update(re.findall(rb"^(?:import|from) (\w+)", source, re.MULTILINE))
     return [name for name in SHARED_LIBRARIES if name.encode() in imported]

@@ -105,11 +105,54 @@ def test_a_prompt_may_be_in_those_forms_too(load):
     assert (
         load({"prompt": [share("system", "Be brief."), share("human", "Add\n\n1, 2")]}) == expected
     )
+    assert load({"prompt": "Add\n\n1, 2", "system": "Be brief."}) == expected
 
 
 def test_only_the_completion_of_a_prompt_is_learnt():
     row = {"prompt": [QUESTION, ANSWER, QUESTION], "completion": "3"}
-    assert list(map(is_wanted, forms.conversation(row, "completion", None))) == [0, 0, 0, 1]
+    assert list(map(is_wanted, forms.conversation(row, "completion", "prompt", None))) == [
+        0,
+        0,
+        0,
+        1,
+    ]
+
+
+LOOKS_LIKE_MESSAGES = '[{"role": "Hamlet"}]'
+
+
+@pytest.mark.parametrize(
+    ("row", "key", "expected"),
+    [
+        ({"prompt": [say("user", "q")], "chosen": [ANSWER]}, "chosen", ["q", "3"]),
+        ({"prompt": "q", "response": "3", "output": "4"}, "response", ["q", "3"]),
+        ({"question": "q", "answer": 3}, "answer", ["q", "3"]),
+        ({"prompt": "a copy", "messages": [say("user", "q"), ANSWER]}, "messages", ["q", "3"]),
+        ({"instruction": "q", "output": LOOKS_LIKE_MESSAGES}, "output", ["q", LOOKS_LIKE_MESSAGES]),
+    ],
+)
+def test_an_answer_follows_its_prompt(row, key, expected):
+    chat = forms.conversation(row, key, "prompt", None)
+    assert chat == [say("user", expected[0]), say("assistant", expected[1])]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"input": "q", "output": "3"}, "only an answer.*data.prompt_key"),
+        ({"prompt": "q", "completion": "3", "label": "False"}, "label is false"),
+        ({"messages": [QUESTION, ANSWER], "kto_tag": False}, "kto_tag is false"),
+        ({"messages": [QUESTION, ANSWER], "loss_mask": [1]}, "for each message"),
+    ],
+)
+def test_a_row_that_is_no_demonstration_is_refused(row, words):
+    with pytest.raises(ValueError, match=words):
+        forms.conversation(row, "messages", "prompt", None)
+
+
+def test_a_row_may_exclude_turns_in_a_column():
+    row = {"messages": [QUESTION, ANSWER] * 2, "step_loss_mask": [0, 0, 0, 1]}
+    assert list(map(is_wanted, forms.conversation(row, "messages", "prompt", None))) == [0, 0, 0, 1]
 
 
 WITH_CALL = {
@@ -160,6 +203,12 @@ def test_a_call_is_written_as_the_template_expects_it(load):
     assert named in load(WITH_CALL, sft, template=WRITES_IDS)
 
 
+def test_replies_follow_the_order_of_their_calls_if_the_template_writes_no_ids(load):
+    calls = say("assistant", "", tool_calls=[CALL | {"id": "a"}, CALL | {"id": "b"}])
+    replies = [say("tool", "second", tool_call_id="b"), say("tool", "first", tool_call_id="a")]
+    assert "^tool first$^tool second$" in load({"prompt": [QUESTION, calls, *replies]})
+
+
 def test_a_prompt_shows_its_tools_and_takes_its_inputs_of_the_template(load):
     assert load({"prompt": WITH_CALL["messages"][:3], "tools": TOOLS}) == WITH_CALL_TEXT[:-3]
     for inputs in (
@@ -168,6 +217,7 @@ def test_a_prompt_shows_its_tools_and_takes_its_inputs_of_the_template(load):
     ):
         assert load({"prompt": "q", **inputs}) == "^user q$^assistant !"
     assert load({"prompt": "q", "agent_name": "tool_agent"}) == "^user q$^assistant "
+    assert load(WITH_CALL | {"agent_name": "swe"}, "data.messages_key=messages") == WITH_CALL_TEXT
 
 
 EARLIER_REASONING = {"prompt": [QUESTION, say("assistant", "<think>hm</think>3"), QUESTION]}
@@ -178,6 +228,11 @@ BAD_CALL = say("assistant", "", tool_calls=[{"name": "add", "arguments": '{"a": 
     ("row", "template", "words"),
     [
         ({"prompt": "q", "tools": TOOLS}, conversations.CHATML, "leaves out the tool add"),
+        (
+            {"prompt": "q", "tools": [{"name": "add", "parameters": {"term": {"type": "int"}}}]},
+            TOOL_TEMPLATE.replace("tools | tojson", "tools[0].function.name"),
+            "leaves out the tool add",
+        ),
         ({"prompt": "q", "tools": ["add"]}, TOOL_TEMPLATE, "data.tools_key=null"),
         (
             {"prompt": "q", "enable_thinking": 1},

@@ -294,6 +294,7 @@ def test_a_video_file_gives_two_frames_per_second_and_audio_is_resampled(tmp_pat
 
 def picture_rows(toy, tmp_path, row, *changes):
     (tmp_path / "a.png").write_bytes(encoded(tiny_media.image(0)))
+    (tmp_path / "bare").write_bytes(encoded(tiny_media.image(0)))
     data = tiny.write_rows(tmp_path / "rows.jsonl", [row] * 4)
     return toy.prepare(job(toy), f"data.train_files={data}", *changes).prompts.take([0])[0]
 
@@ -309,6 +310,8 @@ def test_a_picture_reaches_the_model_wherever_the_row_has_it(toy, tmp_path):
     for row in [
         tiny.row("what?", image="a.png"),
         tiny.row("what?", images=["a.png"]),
+        tiny.row("what?", image="['a.png']"),
+        tiny.row("what?", image="bare"),
         with_part(type="image") | {"image": {"path": "a.png"}},
         with_part(type="image", image="a.png"),
         with_part(type="image_url", image_url={"url": url, "detail": "low"}),
@@ -322,6 +325,8 @@ def test_a_picture_that_would_not_be_seen_is_refused(toy, tmp_path):
     text_model = f"model.path={toy.model}"
     for row, changes, words in [
         (tiny.row("what?", figure="a.png"), "", "column figure .*data.image_key=figure"),
+        (tiny.row("what?", more={"image": ["a.png"]}), "", "data.image_key=more.image"),
+        (tiny.row("?", image_1="a.png", image_2="bare"), "data.image_key=image_1", "image_2"),
         (with_part(type="image"), "", "column images has none.*data.image_key"),
         (tiny.row("what?", image="a.png"), text_model, "column image .*data.image_key=null"),
         (with_part(type="image", image="a.png"), text_model, "a message holds media"),

@@ -72,6 +72,7 @@ def returns(outputs, *inputs):
         (ADD, returns([[3], [4, 5]], [1, 2], [[4], [5]]), 0.5),
         (ADD, returns(["3", "12"], [1, 2], ["1", "2"]), 0.5),
         (ADD, returns(['"ab"', "ab", "[1,2]"], '"a"\n"b"', '"a"\n"b"', "[1]\n[2]"), 1),
+        ("def add(a): return a[2]", returns([5], [{"2": 5}]), 1),
         (ADD, returns([0.3, 0.31], [0.1, 0.2], [0.1, 0.2]), 0.5),
         ("def add(a): return a or None", returns([None, None], [0], [1]), 0.5),
         ("def add(a): print(3); return a, {a: a}", returns([[1, {"1": 1}]], [1]), 1),
@@ -109,7 +110,14 @@ def test_a_program_that_was_cut_off_is_no_answer():
 
 
 @pytest.mark.parametrize(
-    "truth", [returns([3], "a = 1, b = 2"), returns([3], 1), prints("3", [[1, 2]]), [prints("3")]]
+    "truth",
+    [
+        returns([3], "a = 1, b = 2"),
+        returns([3], 1),
+        prints("3", [[1, 2]]),
+        [prints("3")],
+        prints(None),
+    ],
 )
 def test_cases_in_an_unknown_form_are_refused(truth):
     with pytest.raises(ValueError, match="must be|no object"):

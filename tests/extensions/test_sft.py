@@ -87,6 +87,21 @@ def test_each_turn_is_trained_on_after_its_own_prompt_and_up_to_its_stop(templat
     assert marked(template, messages(turns)) == expected
 
 
+def test_reasoning_in_the_content_goes_where_the_template_keeps_it():
+    block = "{{ '<think>' ~ m.reasoning_content ~ '</think>' if m.role == 'assistant' }}"
+    template = conversations.CHATML.replace("{{ m.content", block + "{{ m.content")
+    (sequence,) = marked(template, messages(["a", "<think>b</think>c"]))
+    assert sequence.endswith("assistant\n{<think>b</think>c$}")
+
+
+def test_no_token_spans_the_end_of_the_prompt():
+    tokenizer = conversations.byte_tokenizer(conversations.CHATML)
+    tokenizer.add_tokens(["\n\n"])
+    ((ids, mask),) = encoding.Demonstrations(tokenizer, []).encode(messages(["a", "\nb"]), {})
+    prompt = tokenizer.apply_chat_template(messages(["a"]), add_generation_prompt=True)
+    assert ids[: mask.index(True)] == prompt["input_ids"]
+
+
 def test_a_system_message_that_only_prompts_show_is_in_the_context():
     chat = [{"role": "system", "content": "be brief."}, *messages(["a", "b"])]
     assert marked(SYSTEM_ONLY_IN_PROMPT, chat) == ["[be brief.a]{ b$}"]
@@ -109,7 +124,7 @@ def test_a_turn_that_the_row_excludes_is_only_context(mark):
     [
         ({"weight": 0.5}, "weight is '0.5'"),
         ({"weight": 0}, "exclude every turn"),
-        ({"content": "b<|im_end|>and more"}, "message 2.* a token at which the model stops"),
+        ({"content": "ok <|im_end|> ok"}, "message 2.* a token at which the model stops"),
         ({"reasoning_content": "hm"}, "leaves out the reasoning of message 2"),
         ({"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}, "call 1 of message 2"),
     ],

@@ -3,34 +3,44 @@
 A bad row raises ValueError, and the caller adds the file and the row's number to the message.
 """
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 from picoverl.errors import did_you_mean
-from picoverl.prompts.rows import Row, as_messages, column, parse_nested
+from picoverl.prompts.rows import Row, as_messages, column, is_text, parse_nested
 from picoverl.prompts.tokens import Messages
 
-# The columns that make up a conversation: OpenAI's, ShareGPT's, Alpaca's, and TRL's.
-LISTS = ("messages", "conversations", "conversation")
-ALPACA = ("instruction", "output", "response")
-COMPLETION = ("prompt", "completion")
+if TYPE_CHECKING:
+    from data import RowSettings
+
+# The usual names of columns: for a whole conversation, and for a prompt and its answer.
+CONVERSATIONS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question")
+ANSWERS = ("completion", "output", "response")
+TURN_MASKS = ("loss_mask", "step_loss_mask")
 
 AGENT_LOOPS = ("single_turn_agent", "tool_agent")  # verl's
 
 
-def conversation(row: Row, key: str, system_prompt: str | None) -> Messages:
+def conversation(row: Row, key: str, prompt_key: str, system_prompt: str | None) -> Messages:
     """Return the complete conversation that SFT learns from. `key` is data.messages_key."""
-    if key.lower() in LISTS and column(row, key) is None:
-        key = _first_present(row, (*LISTS, "completion", "output", "response")) or key
+    if key.lower() in CONVERSATIONS and column(row, key) is None:
+        key = _first_present(row, (*CONVERSATIONS, *ANSWERS)) or key
+    elif key.lower() in PROMPTS:
+        key = _first_present(row, ANSWERS) or key
     if column(row, key) is None:
-        hint = did_you_mean(key, row)
-        raise ValueError(f"column {key}, which data.messages_key names, is missing or null.{hint}")
+        raise ValueError(
+            f"column {key}, which data.messages_key names, is missing or null."
+            f"{did_you_mean(key, row)} If the rows are prompts, set data.messages_key=null"
+        )
+    _refuse_bad_example(row, key)
 
-    if key.lower() in ALPACA and column(row, "instruction") is not None:
-        messages = _instruction(row) + _answer(row, _first_present(row, ALPACA[1:]) or "output")
-    elif key.lower() in COMPLETION and column(row, "completion") is not None:
-        messages = _prompt_and_completion(row)
-    else:
-        messages = _messages(row, key)
+    prompt_key = _first_present(row, (prompt_key, *PROMPTS)) or key
+    messages = _turns(row, key, prompt_key)
+    if not any(message["role"] == "user" for message in messages) and prompt_key != key:
+        messages = _as_context(_prompt_in(row, prompt_key)) + messages
+    if all(message["role"] == "assistant" for message in messages):
+        raise ValueError(f"column {key} holds only an answer. Name its question in data.prompt_key")
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError(f"column {key} has no assistant message, and so nothing to learn from")
     return as_messages(_with_system_column(messages, row), key, system_prompt, suffix=None)
@@ -39,12 +49,10 @@ def conversation(row: Row, key: str, system_prompt: str | None) -> Messages:
 def prompt(row: Row, key: str) -> Messages | None:
     """Return the prompt of a row in one of these layouts, or None. `key` is data.prompt_key."""
     if key == "prompt":
-        key = _first_present(row, (*LISTS, "instruction")) or key
+        key = _first_present(row, (key, *CONVERSATIONS, "instruction")) or key
     if column(row, key) is None:
         return None
-    if key.lower() == "instruction":
-        return _with_system_column(_instruction(row), row)
-    return _with_system_column(_messages(row, key), row)
+    return _with_system_column(_prompt_in(row, key), row)
 
 
 def _first_present(row: Row, keys: tuple[str, ...]) -> str | None:
@@ -54,7 +62,44 @@ def _first_present(row: Row, keys: tuple[str, ...]) -> str | None:
     return None
 
 
-def _messages(row: Row, key: str) -> Messages:
+def _refuse_bad_example(row: Row, key: str) -> None:
+    """Refuse a row that unpaired preference data, as for KTO, mark as undesirable."""
+    for name in ("label", "kto_tag"):
+        label = str(column(row, name)).lower()
+        if label == "false" or (label == "0" and (name == "kto_tag" or key == "completion")):
+            raise ValueError(f"its {name} is false, which marks a bad example. Delete such rows")
+
+
+def _turns(row: Row, key: str, prompt_key: str) -> Messages:
+    """Return the messages in a column: a whole conversation, or only the answer to a prompt."""
+    value = column(row, key)
+    # The answer to a text is text, even if it looks like a list of messages.
+    answers_text = key.lower() in ANSWERS and is_text(column(row, prompt_key), prompt_key)
+    if isinstance(value, int | float) or (answers_text and isinstance(value, str)):
+        value = [{"role": "assistant", "content": str(value)}]
+    messages = as_messages(value, key, system_prompt=None, suffix=None, role="assistant")
+
+    if reasoning := _text(row, "reasoning_content"):
+        messages[-1].setdefault("reasoning_content", reasoning)
+    if name := _first_present(row, TURN_MASKS):
+        mask = parse_nested(column(row, name), name)
+        if not isinstance(mask, list) or len(mask) != len(messages):
+            raise ValueError(f"column {name} must hold a 0 or a 1 for each message")
+        messages = [message | {name: entry} for message, entry in zip(messages, mask, strict=True)]
+    return messages
+
+
+def _as_context(messages: Messages) -> Messages:
+    """Exclude a prompt's own assistant turns from the loss, as TRL does."""
+    for message in messages:
+        if message["role"] == "assistant":
+            message.setdefault("weight", 0)
+    return messages
+
+
+def _prompt_in(row: Row, key: str) -> Messages:
+    if key.lower() == "instruction" and is_text(column(row, key), key):
+        return _instruction(row)
     return as_messages(column(row, key), key, system_prompt=None, suffix=None)
 
 
@@ -63,10 +108,10 @@ def _instruction(row: Row) -> Messages:
     history = parse_nested(column(row, "history"), "history") or []
     if not isinstance(history, list) or not all(map(_is_pair_of_texts, history)):
         raise ValueError("column history must hold pairs of an instruction and a response")
-    messages = []
+    messages: Messages = []
     for instruction, response in history:
         messages.append({"role": "user", "content": instruction})
-        messages.append({"role": "assistant", "content": response})
+        messages.append({"role": "assistant", "content": response, "weight": 1})
 
     texts = [_text(row, key) for key in ("instruction", "context", "input")]
     request = "\n\n".join(text for text in texts if text.strip())
@@ -80,29 +125,15 @@ def _is_pair_of_texts(value: Any) -> bool:
 
 
 def _text(row: Row, key: str) -> str:
-    """Return a column's text. JSON and Parquet may hold an answer like 42 as a number."""
+    """Return a column's text or number, or "". Lists and objects are for the scorer."""
+    value = _cell(row, key)
+    return "" if isinstance(value, list | dict | None) else str(value)
+
+
+def _cell(row: Row, key: str) -> Any:
+    """Return a column's value, or None for the NaN that pandas puts in an empty cell."""
     value = column(row, key)
-    if isinstance(value, list | dict):
-        raise ValueError(f"column {key} must hold text")
-    return "" if value is None else str(value)
-
-
-def _answer(row: Row, key: str) -> Messages:
-    """Return the messages that answer a prompt. Text is one message of the assistant's."""
-    value = column(row, key)
-    if isinstance(value, int | float):
-        value = str(value)
-    return as_messages(value, key, system_prompt=None, suffix=None, role="assistant")
-
-
-def _prompt_and_completion(row: Row) -> Messages:
-    if column(row, "label") is False:  # TRL's unpaired preferences have this layout too
-        raise ValueError("its label is false, which marks a bad completion. Delete such rows")
-    context = _messages(row, "prompt")
-    for message in context:
-        if message["role"] == "assistant":  # only the completion is a demonstration
-            message.setdefault("weight", 0)
-    return context + _answer(row, "completion")
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _with_system_column(messages: Messages, row: Row) -> Messages:
@@ -117,9 +148,10 @@ def _with_system_column(messages: Messages, row: Row) -> Messages:
 # Inputs of the template
 
 
-def template_inputs(row: Row, tools_key: str | None, thinking_key: str | None) -> dict[str, Any]:
+def template_inputs(row: Row, cfg: "RowSettings") -> dict[str, Any]:
     """Return the chat template's arguments that a row sets for itself."""
-    agent = column(row, "agent_name")
+    tools_key, thinking_key = cfg.tools_key, cfg.enable_thinking_key
+    agent = None if cfg.messages_key else column(row, "agent_name")  # SFT runs no loop
     if agent not in (None, "", *AGENT_LOOPS):
         raise ValueError(
             f"column agent_name is {agent!r}, and only {' and '.join(AGENT_LOOPS)} are known. "
@@ -133,9 +165,9 @@ def template_inputs(row: Row, tools_key: str | None, thinking_key: str | None) -
         inputs["tools"] = None
     if tools_key == "tools" and column(row, "tools") is None and column(row, "messages"):
         tools_key = "functions"  # its name in OpenAI's older files
-    if tools_key and (tools := _tools(column(row, tools_key), tools_key)):
+    if tools_key and (tools := _tools(_cell(row, tools_key), tools_key)):
         inputs["tools"] = tools
-    if thinking_key and column(row, thinking_key) not in (None, ""):
+    if thinking_key and _cell(row, thinking_key) not in (None, ""):
         inputs["enable_thinking"] = as_bool(column(row, thinking_key), f"column {thinking_key}")
     return inputs
 
@@ -163,6 +195,8 @@ def _tools(cell: Any, key: str) -> list[dict[str, Any]]:
                 "model to see, set data.tools_key=null"
             )
         function = {name: value for name, value in function.items() if name != "type"}
+        if "input_schema" in function:  # Anthropic's name
+            function["parameters"] = function.pop("input_schema")
         if "parameters" in function:  # Parquet files often keep these as text
             function["parameters"] = parse_nested(function["parameters"], key)
         tools.append({"type": "function", "function": function})

@@ -3,22 +3,25 @@
 That form has a `role` and text `content`, and may have:
     reasoning_content  text
     tool_calls         [{"type": "function", "id": ..., "function": {"name", "arguments": {...}}}]
-    media              [[kind, source or None]], one for each tag like <image> that was a part
+    media_parts        [[kind, source or None]], one for each tag like <image> that was a part
 Any other field stays as it is.
 """
 
 import json
+import re
 from typing import Any
 
+from picoverl.prompts.parts import OTHER_FIELDS
 from picoverl.prompts.rows import MEDIA_KINDS, parse_nested
 
 Message = dict[str, Any]
 
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 ROLES |= {role: role for role in ("system", "user", "assistant", "tool", "developer")}
 # In a message with `role`, these may be the template's own roles. In ShareGPT's they never are.
 SHAREGPT_ROLES = {"observation": "tool", "function_response": "tool", "function": "tool"}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 REASONING_PARTS = ("thinking", "reasoning")
 
@@ -37,7 +40,7 @@ def in_plain_form(written: Any) -> Message:
 
     if role == "function_call":  # ShareGPT's role for a turn that only calls
         message["role"] = "assistant"
-        message["tool_calls"] = message.pop("content", None)
+        _move_calls_from_content(message)
     if "function_call" in message:  # OpenAI's field before there were tool_calls
         message.setdefault("tool_calls", message.pop("function_call"))
     if calls := _calls(message.pop("tool_calls", None)):
@@ -47,7 +50,7 @@ def in_plain_form(written: Any) -> Message:
     if message.get("refusal") and not message.get("content"):  # OpenAI's field for declining
         message["content"] = message.pop("refusal")
     content = message.get("content")
-    if content is None and not (calls or any(reasoning)):
+    if content is None and not (calls or any(reasoning) or message.keys() & set(OTHER_FIELDS)):
         raise ValueError("has no content")
     if isinstance(content, list) and _are_parts(content, message["role"]):
         content = _joined(content, message, reasoning)
@@ -110,7 +113,7 @@ def _joined(parts: list[Any], message: Message, reasoning: list[Any]) -> str:
         kind = _kind_of(part) if isinstance(part, dict) else None
         if kind in MEDIA_KINDS:
             texts.append(f"<{kind}>")
-            message["media"] = [*message.get("media", []), [kind, _source(part, kind)]]
+            message["media_parts"] = [*message.get("media_parts", []), [kind, _source(part, kind)]]
             continue
         text = part.get(part["type"], part.get("text")) if kind else None
         if not isinstance(text, str):
@@ -143,12 +146,24 @@ def _tag_attachments(message: Message) -> None:
             attached = [attached]
         if not attached:
             continue
-        message["media"] = [[kind, source] for source in attached] + message.get("media", [])
+        message["media_parts"] = [[kind, source] for source in attached] + message.get(
+            "media_parts", []
+        )
         if f"<{kind}>" not in message["content"]:
             message["content"] = f"<{kind}>" * len(attached) + message["content"]
 
 
 # Calls
+
+
+def _move_calls_from_content(message: Message) -> None:
+    """Read a ShareGPT turn that holds calls as JSON, after any reasoning."""
+    content = message.pop("content", None)
+    if isinstance(content, str):
+        reasoning, closer, content = content.rpartition("</think>")
+        message["content"] = reasoning + closer
+        content = re.sub(r"^\s*<tool_call>|</tool_call>\s*$", "", content)
+    message["tool_calls"] = content
 
 
 def _calls(written: Any) -> list[dict[str, Any]]:
@@ -161,7 +176,7 @@ def _calls(written: Any) -> list[dict[str, Any]]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError("has a tool call without a name")
-        arguments = function.get("arguments", function.get("parameters", function.get("args")))
+        arguments = next((function[name] for name in ARGUMENT_FIELDS if name in function), None)
         arguments = _from_json(arguments, "a call with arguments") or {}
         if not isinstance(arguments, dict):
             raise ValueError("has a call whose arguments are not an object with named fields")

@@ -50,16 +50,20 @@ class Spelling:
     unknown_roles: tuple[str, ...] = ()  # those that become their `STANDARD_ROLES`
     reasoning: str = "reasoning_content"  # a field's name, "part" or "inline"
     marks: tuple[str, str] | None = None  # what opens and closes reasoning in the template's text
+    needs_reasoning_apart: bool = False  # or it writes an empty block before one in the content
     arguments_as_text: bool = False
     null_content: bool = False  # for a message that only calls
     ids: str = "as given"  # or "nine characters", or "named"
     replies_need_names: bool = False
+    replies_go_by_order: bool = False  # it writes no id, so a reply answers the call in its place
 
     def apply(self, messages: Messages) -> Messages:
         """Return the messages as the template expects them."""
         spelled = []
         unanswered: list[tuple[Any, dict[str, Any]]] = []  # each call's former id, and the call
         numbers = itertools.count()
+        if self.replies_go_by_order:
+            messages = _with_replies_in_order(messages)
         for message in map(dict, messages):
             if message["role"] in self.unknown_roles:
                 message["role"] = STANDARD_ROLES[message["role"]]
@@ -69,6 +73,8 @@ class Spelling:
                 message["tool_calls"] = calls
             if message["role"] == "tool" and unanswered:
                 self._link_to_call(message, unanswered)
+            if self.needs_reasoning_apart and message["role"] == "assistant":
+                self._take_reasoning_from_content(message)
             if message.get("reasoning_content"):
                 self._move_reasoning(message)
             if self.null_content and message.get("tool_calls") and not message.get("content"):
@@ -101,6 +107,16 @@ class Spelling:
         if self.replies_need_names:
             reply.setdefault("name", call.get("function", call)["name"])
 
+    def _take_reasoning_from_content(self, message: Message) -> None:
+        content = message.get("content")
+        if not self.marks or not isinstance(content, str) or message.get("reasoning_content"):
+            return
+        opener, closer = self.marks
+        reasoning, is_closed, answer = content.partition(closer)
+        if is_closed:
+            message["reasoning_content"] = reasoning.strip().removeprefix(opener).strip()
+            message["content"] = answer.lstrip("\n")
+
     def _move_reasoning(self, message: Message) -> None:
         if self.reasoning == "inline" and self.marks:
             message["content"] = self.with_inline_reasoning(message)
@@ -120,6 +136,22 @@ class Spelling:
         opener, closer = self.marks
         gap = "\n\n" if closer == "</think>" else ""
         return f"{opener}\n{reasoning.strip()}\n{closer}{gap}{message['content']}"
+
+
+def _with_replies_in_order(messages: Messages) -> Messages:
+    """Sort the replies to each message's calls into the order of those calls."""
+    ordered = []
+    call_ids: list[Any] = []
+    for are_replies, group in itertools.groupby(
+        messages, lambda message: "tool_call_id" in message
+    ):
+        run = list(group)
+        if not are_replies:
+            call_ids = [call.get("id") for call in run[-1].get("tool_calls", ())]
+        elif all(reply["tool_call_id"] in call_ids for reply in run):
+            run.sort(key=lambda reply: call_ids.index(reply["tool_call_id"]))
+        ordered += run
+    return ordered
 
 
 def of(tokenizer: Any) -> Spelling:
@@ -166,6 +198,9 @@ def _find(tokenizer: Any, template: str) -> Spelling:
     with_names = replace(spelling, replies_need_names=True)
     if "probe7tool" in text_of(with_names, exchange).partition("probe7value")[2]:
         spelling = with_names
+    call_text = text_of(spelling, [QUESTION, example_call("probe7id9")])
+    if "probe7id9" not in call_text and spelling.ids != "named":
+        spelling = replace(spelling, replies_go_by_order=True)
 
     # Reasoning. Some templates write it only beside a call.
     candidates = [replace(spelling, reasoning=name) for name in REASONING_FIELDS]
@@ -179,6 +214,12 @@ def _find(tokenizer: Any, template: str) -> Spelling:
         or first_that_shows(candidates, [QUESTION, call], PROBE)
         or replace(spelling, reasoning="inline")
     )
+    if spelling.marks and spelling.reasoning != "inline":
+        inline = {"role": "assistant", "content": spelling.with_inline_reasoning(answer)}
+        closer = spelling.marks[1]
+        usual_count = text_of(spelling, [QUESTION, answer]).count(closer)
+        if text_of(spelling, [QUESTION, inline]).count(closer) > usual_count:
+            spelling = replace(spelling, needs_reasoning_apart=True)
 
     # Roles
     unknown = []

@@ -7,6 +7,7 @@ as Qwen3's does when it drops their reasoning, starts a new one.
 """
 
 import bisect
+import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 
 # Data sets mark a turn that is not to be learnt with a 0 in one of these fields.
 WEIGHT_FIELDS = (
-    "weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training",
+    "weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale",
+    "train", "training",
 )  # fmt: skip
 _MARKER = "\ue000"  # a private-use character, which no template treats specially
 _ANSWER = {"role": "assistant", "content": _MARKER}
@@ -74,6 +76,7 @@ class Demonstrations:
         """Add the tokens with which the template ends a turn to the stop ids.
 
         A base model's template often ends turns with a token that the model does not stop at.
+        If an answer is written "Hello<|im_end|>\\n", that token is <|im_end|>.
         """
         added = self._pattern_of(set(self.added_ids.values()))
         after_answer = self._example([_ANSWER], {}).partition(_MARKER)[2]
@@ -85,7 +88,7 @@ class Demonstrations:
         if not self._pattern_of(self.stop_ids).search(self._between_turns("user")):
             self._stop_at_one_of(marks[:1] if opens_next_turn else marks)
 
-        # A call may have an ending of its own. One that also stands between two calls is none.
+        # A call may have its own ending, like <|call|>. One that stands between two calls is none.
         call = spelling.example_call()
         two_calls = call | {"tool_calls": call["tool_calls"] * 2}
         marks = added.findall(self._example([two_calls], {}).partition("probe7value")[2])
@@ -123,7 +126,13 @@ class Demonstrations:
         for index, message in enumerate(messages):
             if not is_wanted(message):
                 continue
-            prompt, turn = self._prompt_and_turn(messages[: index + 1], options)
+            try:
+                prompt, turn = self._prompt_and_turn(messages[: index + 1], options)
+            except ValueError as error:
+                if any(earlier["role"] == "user" for earlier in messages[:index]):
+                    raise
+                hint = f"No user speaks before message {index + 1}: try giving it the weight 0"
+                raise ValueError(f"{str(error).rstrip('.')}. {hint}") from None
             turn = self._up_to_stop(turn, "tool" if "tool_calls" in message else "user")
             if not found or not prompt.startswith(found[-1].text):
                 found.append(Sequence("", {}))
@@ -132,7 +141,11 @@ class Demonstrations:
         return found
 
     def _prompt_and_turn(self, messages: Messages, options: Options) -> tuple[str, str]:
-        """Return the text before the last message, and that message as the template writes it."""
+        """Return the text before the last message, and that message as the template writes it.
+
+        Usually the prompt, "<user>Hi<end><assistant>", is the start of the whole conversation,
+        "<user>Hi<end><assistant>Hello<end>", and the turn is the rest.
+        """
         *history, message = messages
         prompt = self._render(history, options, as_prompt=True)
         text = self._render(messages, options, as_prompt=False)
@@ -206,8 +219,6 @@ class Demonstrations:
         if not sequences:
             raise ValueError("its weights exclude every turn. Delete the row")
         for part in self._lost_parts(messages, options, sequences):
-            if any(self.stop.search(text) for text in part.texts) and part.turn >= 0:
-                raise ValueError(f"{part.name} holds a token at which the model stops. Remove it")
             raise parts.refusal(part, messages)
         texts = [sequence.text for sequence in sequences]
         if len(texts) == 1:
@@ -227,10 +238,17 @@ class Demonstrations:
             for part in marked.parts
             if part.turn in wanted or (part.turn < last_turn and part.kind != "reasoning")
         ]
+        for part in marked.parts:
+            if part.turn in wanted and any(map(self._stops_early, part.texts)):
+                raise ValueError(f"{part.name} holds a token at which the model stops. Remove it")
         if marked.shape not in self.good_shapes:
             yield from marked.dropped(_places(self.sequences(marked.messages, marked.options)))
             self.good_shapes.add(marked.shape)
         yield from marked.edited(_places(sequences), str(self.tokenizer.chat_template))
+
+    def _stops_early(self, text: str) -> bool:
+        stop = self.stop.search(text)
+        return bool(stop and text[stop.end() :].strip())
 
     # Tokens
 
@@ -239,12 +257,7 @@ class Demonstrations:
         bos = tokens.leading_ids(self.tokenizer)
         encoded = []
         for sequence in self.sequences(messages, options):
-            # The text is tokenised as a whole, so the ids are those that a prompt would have.
-            found = self.tokenizer(
-                sequence.text, add_special_tokens=False, return_offsets_mapping=True
-            )
-            ids = found["input_ids"]
-            starts, ends = zip(*found["offset_mapping"], strict=True)
+            ids, starts, ends = self._tokenise(sequence)
             mask = [False] * len(ids)
             for turn in sequence.turns.values():
                 first = bisect.bisect_right(ends, turn.start)
@@ -255,15 +268,47 @@ class Demonstrations:
             encoded.append((ids, mask))
         return encoded
 
+    def _tokenise(self, sequence: Sequence) -> tuple[list[int], list[int], list[int]]:
+        """Return the ids, and where each token starts and ends in the text.
+
+        A model samples after its prompt's own tokens, so no token may span the start of a turn.
+        """
+        text = sequence.text
+        whole = self._tokenise_pieces(text, [])
+        token_starts = set(whole[1])
+        cuts = [turn.start for turn in sequence.turns.values() if turn.start not in token_starts]
+        cuts = [cut for cut in cuts if text[cut - 1].isspace() or text[cut].isspace()]
+        if not cuts:
+            return whole
+        in_pieces = self._tokenise_pieces(text, cuts)
+        # Some tokenizers put a space before each piece, which would change the text.
+        is_same = self.tokenizer.decode(in_pieces[0]) == self.tokenizer.decode(whole[0])
+        return in_pieces if is_same else whole
+
+    def _tokenise_pieces(
+        self, text: str, cuts: list[int]
+    ) -> tuple[list[int], list[int], list[int]]:
+        ids, starts, ends = [], [], []
+        for left, right in itertools.pairwise([0, *cuts, len(text)]):
+            found = self.tokenizer(
+                text[left:right], add_special_tokens=False, return_offsets_mapping=True
+            )
+            ids += found["input_ids"]
+            starts += [left + start for start, _ in found["offset_mapping"]]
+            ends += [left + end for _, end in found["offset_mapping"]]
+        return ids, starts, ends
+
     def encode_within(
         self, prompts: "Prompts", messages: Messages, inputs: Options
     ) -> list[tuple[list[int], list[bool]]]:
         """Return what `encode` does, cut to the length limit as data.truncation says."""
         limit = prompts.cfg.max_prompt_length  # under SFT, this includes max_response_length
+        # A row that passed the check of its length may have gained a token at a turn's start.
+        may_cut = prompts.cfg.truncation != "error" and not prompts.cfg.filter_overlong_prompts
         options = tokens.with_row_inputs(prompts.cache.options, inputs)
         encoded = []
         for ids, mask in self.encode(messages, options):
-            if len(ids) > limit:
+            if may_cut and len(ids) > limit:
                 positions = list(range(len(ids)))
                 side = prompts.cfg.truncation
                 head, tail = tokens.truncate(positions, limit, side, len(prompts.bos))
