@@ -18,6 +18,7 @@ from config import Config
 from data import Batch, Prompts
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError
+from picoverl.models import classifiers, corrections
 from picoverl.models.source import ModelSource
 from picoverl.prompts import tokens
 from picoverl.prompts.responses import Reader, continues_prompts
@@ -40,11 +41,10 @@ class RewardModel:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.cfg = cfg = config.reward.reward_model
-        self.source = ModelSource.read(
+        source = ModelSource.read(
             f"{KEY}.model_path", str(cfg.model_path), trust_remote_code=cfg.trust_remote_code
         )
-        if self.source.head_kind != "SequenceClassification":
-            raise ConfigError(f"{KEY}.model_path: {self.source.path} is no sequence classifier.")
+        self.source = classifiers.as_classifier(source)
 
         self.label: int | None = None  # None for a model with a single logit
         labels = {name: index for index, name in self.source.config.id2label.items()}
@@ -142,6 +142,8 @@ class RewardModel:
         """Return a score for each of this rank's sequences."""
         size = self.cfg.micro_batch_size_per_gpu
         if self.source.text_config.pad_token_id is None:  # it could not find a row's last token
+            size = 1
+        if corrections.rope_switch(self.source.config):  # the longest row would affect the others
             size = 1
         scores: list[float] = []
         with self.offload.on_device():

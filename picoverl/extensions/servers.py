@@ -27,6 +27,7 @@ from config import Config
 from picoverl import distributed, files
 from picoverl.errors import ConfigError, first_line
 from picoverl.http_client import is_url, request_json
+from picoverl.models import sizes
 from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.runner.calls import attempts
@@ -286,9 +287,12 @@ class ServerEngine(StreamingEngine):
                 served = AutoConfig.from_pretrained(path, **options).get_text_config()
             if served is None:
                 continue
+            # transformers raises if a field that differs by layer is read from the whole config.
+            served = sizes.layer_configs(served)[0]
+            expected = sizes.layer_configs(self.model.text_config)[0]
             for name in COMPARED_FIELDS:
                 value = getattr(served, name, None)
-                if value != getattr(self.model.text_config, name, None):
+                if value != getattr(expected, name, None):
                     raise ConfigError(
                         f"{KEY}: {server.url} serves another model, {path}, whose {name} is "
                         f"{value}. Start it with {self.model.path}."

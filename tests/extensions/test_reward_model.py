@@ -45,6 +45,17 @@ def test_the_score_is_its_logit_alone_or_added_to_the_rule(toy, tmp_path):
     torch.testing.assert_close(added, torch.tensor([1, 0, 0]) + logits / 2)
 
 
+def test_a_language_models_value_head_scores_the_last_token(toy, tmp_path):
+    model = tiny.classifier()
+    language_model = tiny.model(seed=1)
+    language_model.model = model.model
+    language_model.tie_weights()
+    language_model.v_head = torch.nn.ModuleDict({"summary": torch.nn.Linear(32, 1)})
+    language_model.v_head.summary.weight = model.score.weight
+    expected = plain_logits(model)[:, 0] + language_model.v_head.summary.bias.detach()
+    torch.testing.assert_close(scores(toy, saved(tmp_path, language_model)), expected)
+
+
 def test_with_several_labels_the_score_is_the_named_ones_probability(toy, tmp_path):
     model = tiny.classifier(labels=2)
     settings = saved(tmp_path, model)
