@@ -21,6 +21,8 @@ HEADS = {
     "trl": TRL_HEAD,
     "score": {"score.weight": ROW},
     "value_head": {"value_head.weight": ROW},
+    "after dropout": {"v_head.1.weight": ROW},
+    "language head": {"lm_head.weight": ROW, "lm_head.bias": torch.tensor([3.0])},
     "any name": {"mine.out.weight": ROW, "mine.out.bias": torch.tensor([-2.0])},
 }
 
@@ -50,7 +52,8 @@ def assert_first_values(run, head):
 def test_a_critic_keeps_a_trained_value_head(toy, tmp_path, name):
     architecture = "LlamaForCausalLM" if name == "trl" else "RewardModel"
     changed(toy.model, tmp_path, HEADS[name], architectures=[architecture])
-    assert_first_values(toy.train(PPO, f"model.path={tmp_path}"), HEADS[name])
+    role = "critic.model" if name == "language head" else "model"  # no policy has such a head
+    assert_first_values(toy.train(PPO, f"{role}.path={tmp_path}"), HEADS[name])
 
 
 @pytest.mark.slow
@@ -96,6 +99,8 @@ def test_a_head_that_would_be_lost_is_named(toy, tmp_path, is_classifier, head, 
         "model.layers.1.self_attn.k_scale",
         "model.layers.2.mlp.up_proj.weight",
         "lm_head.bias",
+        "model.value_embeds.0.weight",
+        "model.output_projector.weight",
     ],
 )
 def test_a_tensor_that_would_be_left_out_is_named(toy, tmp_path, key):
@@ -121,6 +126,15 @@ def test_what_the_role_has_no_use_for_is_passed_over(toy, tmp_path):
     critic = changed(toy.critic, tmp_path / "critic", {"lm_head.weight": torch.ones(64, 32)})
     toy.prepare(PPO, f"model.path={tmp_path} critic.model.path={critic}")
     toy.prepare("model.override_config.num_hidden_layers=1")
+
+
+@pytest.mark.slow
+def test_an_export_with_fewer_layers_has_no_stray_drafting_layer(toy, tmp_path):
+    draft = {"model.layers.2.eh_proj.weight": torch.ones(4)}
+    changed(toy.model, tmp_path, draft, num_nextn_predict_layers=1)
+    run = toy.train(f"model.path={tmp_path} model.override_config.num_hidden_layers=1")
+    assert not draft.keys() & tensors(run.folder / "hf").keys()
+    toy.prepare(f"model.path={run.folder}/hf")
 
 
 def test_an_adapter_beside_the_weights_is_not_passed_over(toy, tmp_path):

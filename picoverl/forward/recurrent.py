@@ -129,14 +129,16 @@ def joined(states: Sequence[State]) -> State:
 @contextmanager
 def reference_kernels(model: nn.Module) -> Iterator[None]:
     """Allow a pass on the host, where transformers would otherwise call an installed GPU kernel."""
-    namespace = vars(sys.modules[type(model).__module__])
-    kernels = {}
-    for name, function in namespace.items():
-        if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename:
-            kernels[name] = function
-    for name, function in kernels.items():
+    kernels = []
+    for name_of_file in {type(module).__module__ for module in model.modules()}:
+        namespace = vars(sys.modules[name_of_file])
+        for name, function in namespace.items():
+            if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename:
+                kernels.append((namespace, name, function))
+    for namespace, name, function in kernels:
         namespace[name] = inspect.unwrap(function)
     try:
         yield
     finally:
-        namespace.update(kernels)
+        for namespace, name, function in kernels:
+            namespace[name] = function

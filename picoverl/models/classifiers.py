@@ -19,6 +19,11 @@ def as_classifier(source: ModelSource) -> ModelSource:
     roles.check_files(source)
     if source.head_kind == "SequenceClassification":
         return source
+    if not source.is_downloaded:
+        raise ConfigError(
+            f"{source.key}: {source.path} is no sequence classifier. If its files hold a value "
+            "head, download them first."
+        )
     if not source.value_head_keys:
         source.check_stored_tensors()  # it names a head that is not a single linear layer
         raise ConfigError(f"{source.key}: {source.path} is no sequence classifier.")

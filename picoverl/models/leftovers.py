@@ -4,6 +4,7 @@ transformers only warns of such a tensor. Here it is refused, unless it is known
 in the model's role.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -77,7 +78,7 @@ _NEVER_USED = (
     # Heads that draft further tokens.
     r"(^|\.)(mtp\w*|medusa_heads?)\.",
     # Towers, which text does not pass through.
-    r"^(model\.)?(\w*(vision|visual|audio)\w*|\w*projector)\.",
+    r"^(model\.)?(\w*(vision|visual|audio)\w*|(multi_?modal|mm)_projector)\.",
     # Constants that older versions of transformers saved, and that the config determines.
     r"(^|\.)(\w*inv_freq|position_ids|masked_bias|causal_mask|_float_tensor|_extra_state)$",
     r"\.(attn|attention)\.bias$",
@@ -85,7 +86,8 @@ _NEVER_USED = (
     r"(^|\.)(pooler|seq_relationship)\.",
 )
 _LANGUAGE_HEAD = r"(^|\.)(lm_head|embed_out|cls\.predictions)\."
-_SCORING_HEAD = r"^(\w+\.)?(v_head|\w*(value|reward|score|classifier)\w*)\."
+_SCORING_HEAD = r"^(\w+\.)?(v_head|(\w+_)?(value|reward|score|classifier)s?(_head|_layer)?)\."
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 # LLaMA-Factory saves a value head beside the language model.
 HEAD_FILES = ("value_head.safetensors", "value_head.bin")
 
@@ -98,21 +100,33 @@ def unused_keys(stored: dict[str, Tensor], models: list[Any], gives_scores: bool
     keys = list(stored)
     patterns = [*_NEVER_USED, _LANGUAGE_HEAD if gives_scores else _SCORING_HEAD]
     for model in models:
-        rules = weight_files.NameRules(model)
-        keys = [key for key in keys if rules.in_model(key)[0] is None]
+        keys = _without_a_place(keys, model)
         patterns += _declared_unused(model)
     keys = [key for key in keys if not any(re.search(pattern, key) for pattern in patterns)]
-    if gives_scores:
-        return sorted(keys)
+    if gives_scores:  # a language head that has been cut down to one output is a value head
+        heads = [key for key in stored if re.search(_LANGUAGE_HEAD, key)]
+        return sorted(keys + [key for key in heads if _is_in_linear_head(key, stored)])
     return sorted(key for key in keys if not _is_in_linear_head(key, stored))
+
+
+def _without_a_place(keys: list[str], model: Any) -> list[str]:
+    """Return the keys that the model has no tensor for."""
+    rules = weight_files.NameRules(model)
+    # The rules are slow, and treat all of a layer's experts alike.
+    in_model = functools.cache(rules.in_model)
+    keys = [key for key in keys if key not in rules.state]
+    return [key for key in keys if in_model(_EXPERT.sub(".experts.0.", key))[0] is None]
 
 
 def _declared_unused(model: Any) -> Iterator[str]:
     """Yield patterns for the tensors that a model's class or its config says it does without."""
     for module in model.modules():
         yield from getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    # DeepSeek and its relatives number their drafting layers on from the model's own.
-    config = model.config.get_text_config()
+    yield from draft_layers(model.config.get_text_config())
+
+
+def draft_layers(config: Any) -> Iterator[str]:
+    """Yield patterns for DeepSeek's drafting layers, which are numbered on from the model's own."""
     for index in range(sizes.largest(config, "num_nextn_predict_layers")):
         yield rf"\.layers\.{sizes.depth(config) + index}\."
 
@@ -121,7 +135,8 @@ def _is_in_linear_head(key: str, stored: dict[str, Tensor]) -> bool:
     """Return whether a key belongs to a layer with one output, outside the numbered blocks."""
     module, _, kind = key.rpartition(".")
     weight = stored.get(f"{module}.weight")
-    if weight is None or kind not in ("weight", "bias") or weight_files.block_of(key) != key:
+    is_in_block = weight_files.block_of(key) != key and not re.search(_SCORING_HEAD, key)
+    if weight is None or kind not in ("weight", "bias") or is_in_block:
         return False
     return weight.dim() == 2 and len(weight) == 1
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -461,8 +462,13 @@ class ModelSource:
                     "whose towers the export needs. Put it back, and run the same command again."
                 )
             return weight_files.as_stored(_without_tied_copies(weights, whole), whole)
+        stored = weight_files.stored_at(self.path)
+        if sizes.depth(original.text_config) != sizes.depth(self.text_config):
+            # With another depth, the drafting layers would have the wrong numbers.
+            for pattern in leftovers.draft_layers(original.text_config):
+                stored = {key: read for key, read in stored.items() if not re.search(pattern, key)}
         return weight_files.replace_stored(
-            stored=weight_files.stored_at(self.path),
+            stored=stored,
             stored_model=original.empty(AutoModelForCausalLM),
             weights=_without_tied_copies(weights, model),
             model=model,
