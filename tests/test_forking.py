@@ -322,6 +322,7 @@ def test_its_state_is_offloaded_by_its_own_keys(toy, fork):
     assert offloaded.series("held") == [0, 0] and min(offloaded.series("all") + kept.series("held"))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_first_update_resumes(toy, fork):
     fork(("workers.py", ADAMW, "torch.optim.NAdam(parameters, cfg.lr)"))  # it does not start at 0
     assert_resumes(toy, f"{toy.ppo} trainer.critic_warmup=3")

@@ -316,6 +316,7 @@ def test_eval_leaves_the_runs_servers_alone(toy, evaluated):
 # Models and data are recognised by their content
 
 
+@pytest.mark.slow
 def test_a_replaced_base_model_is_refused_and_a_moved_one_is_not(toy, evaluated, tmp_path):
     base = shutil.copytree(toy.model, tmp_path / "base")
     changes = f"{LORA} {BY_DEFAULT} {validating(toy)}"

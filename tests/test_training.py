@@ -70,11 +70,13 @@ def test_activation_checkpointing_recomputes(toy, monkeypatch, setting, calls):
 
     monkeypatch.setattr("picoverl.run.memory.HOST_SHARE", 0)
     seen, original = [], LlamaAttention.forward
-    monkeypatch.setattr(
-        LlamaAttention,
-        "forward",
-        lambda *a, **k: seen.append(torch.is_grad_enabled()) or original(*a, **k),
-    )
+
+    def counting(self, *args, **kwargs):
+        is_trial = not self.q_proj.weight.requires_grad  # the start-up tries frozen random weights
+        seen.append(torch.is_grad_enabled() and not is_trial)
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(LlamaAttention, "forward", counting)
     toy.train(
         f"model.enable_gradient_checkpointing={setting}",
         f"critic.model.enable_gradient_checkpointing={setting}",

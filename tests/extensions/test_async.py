@@ -43,7 +43,7 @@ VARIANTS = harness.cases(
 )
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", harness.cases(VARIANTS, quick=["grpo", "conversations"]))
 def test_colocated_replays_and_resumes_with_responses_in_flight(toy, name):
     changes = f"{variants(toy)[name]} {COLOCATED} {V1}.colocate_async.num_warmup_batches=2"
     run = toy.train(changes, "trainer.save_freq=1")
@@ -239,7 +239,9 @@ def test_separate_repeats_and_validates_the_current_weights(toy, separate):
     assert toy.train(alone).series(key) == run.series(key)[2:3]
 
 
-@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+@pytest.mark.parametrize(
+    "mode", harness.cases(["colocate_async", "separate_async"], ["colocate_async"])
+)
 def test_the_second_releases_checkpoint_resumes_with_its_groups_in_flight(second_release, mode):
     work = second_release.parent
     checkpoint = f"{mode}/global_step_2"

@@ -120,7 +120,7 @@ def first(toy):
     return toy.train(one_epoch(toy, COLOCATED))
 
 
-@pytest.mark.parametrize("name", harness.cases(CHANGES, quick=["n", "system prompt", "sync"]))
+@pytest.mark.parametrize("name", harness.cases(CHANGES, quick=["n"]))
 def test_samples_in_flight_are_drawn_again_under_other_limits(toy, first, name):
     resumed = toy.train(one_epoch(toy, COLOCATED), resumed_from(first, 2), CHANGES[name])
     assert_drawn_again(first, resumed)

@@ -27,7 +27,7 @@ def weights(model):
     return load_file(next(model.glob("*.safetensors")))
 
 
-@pytest.mark.parametrize("greater_is_better", [True, False])
+@pytest.mark.parametrize("greater_is_better", harness.cases([True, False], quick=[False]))
 def test_the_best_model_is_kept_across_a_resume(toy, greater_is_better):
     changes = f"""{validating(toy)} trainer.save_freq=1 trainer.metric_for_best_model={MEAN}
         trainer.greater_is_better={greater_is_better}"""
@@ -46,6 +46,7 @@ def test_the_best_model_is_kept_across_a_resume(toy, greater_is_better):
     harness.assert_same_tensors(weights(folder / "best"), weights(expected))
 
 
+@pytest.mark.slow
 def test_a_tie_goes_to_the_earliest_and_a_second_job_archives_the_best_model(toy):
     changes = f"""{validating(toy)} reward.custom_reward_function.name=constant
         trainer.metric_for_best_model={MEAN}"""

@@ -218,6 +218,7 @@ def test_a_reset_that_returns_its_state_is_not_shown_unasked(toy, tmp_path):
         toy.train(toy.game, game(tmp_path, reset="return {'secret': 7}"))
 
 
+@pytest.mark.slow
 def test_failures_outlast_a_pause_and_a_resume(toy):
     changes = f"{COLOCATED} {unreliable(toy)} trainer.save_freq=1"
     unbroken = toy.train(changes)

@@ -28,7 +28,7 @@ def played(toy, tmp_path, step, isolation, *changes, start="pass", is_async=Fals
     return line["critic/score/mean"], *counts
 
 
-@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_async", harness.cases([False, True], quick=[False]))
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 def test_an_environment_keeps_its_connection(toy, tmp_path, isolation, is_async):
     step, start = "self.db.execute('select 1')", "asyncio.run(asyncio.sleep(0))"
@@ -47,6 +47,7 @@ def test_in_processes_an_environment_has_signals_and_the_interpreter_to_itself(t
     )
 
 
+@pytest.mark.slow
 def test_isolation_changes_no_result(toy):
     tools = f"{toy.caller} rollout.multi_turn.function_tool_path={harness.ROOT}/tests/toy_tools.py"
     tools += " data.max_response_length=120 rollout.multi_turn.max_parallel_calls=2"

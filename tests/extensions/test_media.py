@@ -143,6 +143,7 @@ def test_qwens_families_with_torchvision(tmp_path):
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if x.startswith(("gemma3", "qwen3_vl image"))])
+@pytest.mark.slow
 def test_conversations_that_are_carried_over(toy, case):
     run = toy.train(job(toy, case), toy.game, COLOCATED, "rollout.stop=[a,e,i,o,u,b,c,d,f,g,h,k,l]")
     with by_transformers(run):

@@ -90,6 +90,7 @@ def test_two_servers_share_the_load_and_the_run_replays(toy):
     assert not list(run.folder.glob(".weights*"))
 
 
+@pytest.mark.slow
 def test_conversations_in_an_asynchronous_run(toy):
     with sglang(Sglang(toy.model)) as settings:
         assert_replays_with_stale_tokens(
@@ -247,7 +248,8 @@ FREEZES = {
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("name", harness.cases(FREEZES, quick=["engine generating"]))
+@pytest.mark.parametrize("name", FREEZES)
+@pytest.mark.slow
 def test_a_frozen_server_ends_the_run_and_it_resumes_on_the_other(toy, name):
     more = {"in conversations": toy.game, "asynchronous": COLOCATED}.get(name, "")
     more += " trainer.total_training_steps=3"

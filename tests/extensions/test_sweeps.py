@@ -137,6 +137,7 @@ def test_a_sweep_goes_on_after_a_failure(toy, tmp_path, capfd, fix):
     assert state_of(folder / "0", folder / "1") == before and len(runs_in(folder)) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_single_run_do_not_mix(toy):
     folder = toy.folder()
     sweep(toy, ONE_STEP, "trainer.seed=1", folder=folder)
