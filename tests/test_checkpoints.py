@@ -103,6 +103,7 @@ def test_a_finished_run_can_be_extended_with_a_new_rate(toy, capsys):
         toy.train(resume_from(run.folder))
 
 
+@pytest.mark.slow
 def test_another_runs_checkpoints_are_left_alone(toy, stateful, unbroken):
     before = (unbroken.folder / "config.yaml").read_text(), unbroken.metrics
     for changes, words in {
@@ -380,6 +381,7 @@ def test_torchrun_restarts_after_a_rank_is_ended_in_mid_step(toy, stateful, two_
     assert harness.Run(folder).untimed_metrics() == two_ranks[0].untimed_metrics()
 
 
+@pytest.mark.slow
 def test_a_background_save_resumes_and_builds_no_model_in_its_thread(toy, monkeypatch):
     threads, empty = set(), ModelSource.empty
 

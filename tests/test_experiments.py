@@ -27,6 +27,7 @@ def modification_times(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_eval_of_a_run_a_checkpoint_and_a_model(toy, evaluated):
     run = toy.train(validating(toy), "trainer.save_freq=1")
     means, before = run.series(MEAN), modification_times(run.folder)

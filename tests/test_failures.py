@@ -195,6 +195,7 @@ def test_a_second_job_keeps_the_results_of_the_first(toy, job, unbroken, tmp_pat
     assert Run(kept).metrics == unbroken.metrics
 
 
+@pytest.mark.slow
 def test_a_model_beyond_the_last_checkpoint_is_kept_too(toy, job, unbroken):
     folder = toy.folder()
     with faults.failing("scoring"), pytest.raises(ZeroDivisionError):
@@ -205,6 +206,7 @@ def test_a_model_beyond_the_last_checkpoint_is_kept_too(toy, job, unbroken):
     assert_same_tensors(weights(*folder.glob("earlier/*")), weights(unbroken.folder))
 
 
+@pytest.mark.slow
 def test_a_model_is_kept_when_another_runs_checkpoint_is_resumed_in_its_folder(toy):
     short, long = toy.train("trainer.total_training_steps=1"), toy.train("trainer.save_freq=2")
     before = weights(short.folder)
@@ -241,6 +243,7 @@ def test_a_damaged_line_of_metrics_is_left_out(tmp_path, capsys, damage):
     assert "metrics.jsonl has 1 damaged lines" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_damaged_log_stops_nothing(toy, capsys):
     folder = toy.train("trainer.save_freq=2").folder
     last = (folder / "metrics.jsonl").read_bytes().split(b"\n")[1]

@@ -51,6 +51,7 @@ def test_a_fork_has_every_source_file_and_lists_its_requirements(folder):
     assert not {"picoverl", "vllm", "pytest"} & required
 
 
+@pytest.mark.slow
 def test_training_below_a_fork_runs_its_stage_files_and_its_package(toy, folder):
     forks.apply(
         folder,

@@ -245,6 +245,7 @@ def test_a_sampler_receives_the_scores_and_resumes(toy, fork):
 # State
 
 
+@pytest.mark.slow
 def test_a_replay_buffer_resumes_and_its_stale_samples_pass(toy, fork):
     before = toy.train("trainer.save_freq=2")
     fork(edit_in_manual("State of your own"))
@@ -256,6 +257,7 @@ def test_a_replay_buffer_resumes_and_its_stale_samples_pass(toy, fork):
     assert [len(fresh.rollouts(step)) for step in (3, 4)] == [12, 15]
 
 
+@pytest.mark.slow
 def test_a_dropped_step_leaves_no_trace_in_the_state(toy, fork, monkeypatch):
     fork(edit_in_manual("A sampler"), edit_in_manual("State of your own"))
     import algos
@@ -328,6 +330,7 @@ def test_a_checkpoint_from_before_the_first_update_resumes(toy, fork):
     assert_resumes(toy, f"{toy.ppo} trainer.critic_warmup=3")
 
 
+@pytest.mark.slow
 def test_state_that_is_not_a_tensor_resumes(toy, fork):
     counting = """class Counting(torch.optim.Optimizer):
     @torch.no_grad()
@@ -356,11 +359,13 @@ def test_every_parameter_group_warms_up(toy, fork):
     harness.assert_same_tensors(last, first)
 
 
+@pytest.mark.slow
 def test_momentum_resumes_when_only_the_weights_are_offloaded(toy, fork):
     fork(("workers.py", ADAMW, "torch.optim.SGD(parameters, 0.02, momentum=0.9)"))
     assert_resumes(toy, "actor.fsdp_config.param_offload=true")
 
 
+@pytest.mark.slow
 def test_frozen_layers_stay_and_are_exported(toy, fork, tmp_path):
     place = "        wrap_blocks(model, config.model, config.model.compile)\n"
     fork(

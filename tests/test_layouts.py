@@ -51,7 +51,6 @@ LAYOUTS = {
         "more ranks than key heads": SEQUENCE.format(4),
     },
 }
-QUICK = ["kept gathered", "offloaded", "each its own", "sequence parallel", "experts", "LoRA, new"]
 
 
 @pytest.fixture(scope="module")
@@ -82,12 +81,9 @@ def runs(toy, request):
 
 @pytest.mark.parametrize(
     ("ranks", "name"),
-    [
-        pytest.param(ranks, name, marks=[] if name in QUICK else [pytest.mark.slow])
-        for ranks in LAYOUTS
-        for name in LAYOUTS[ranks]
-    ],
+    [(ranks, name) for ranks in LAYOUTS for name in LAYOUTS[ranks]],
 )
+@pytest.mark.slow
 def test_replay(toy, runs, ranks, name):
     adapter = toy.adapter if name == "LoRA, loaded" else None
     if name == "LoRA, new":  # one rank must draw the same A

@@ -240,6 +240,7 @@ def test_the_report(compared):
     assert change and any(text.startswith(f"{change:+.3f} (") for text in page.texts)
 
 
+@pytest.mark.slow
 def test_the_report_on_a_run_without_validation_or_steps(toy, tmp_path):
     folder, output = toy.train().folder, tmp_path / "report.html"
     report.report([folder], output)

@@ -185,6 +185,7 @@ def test_another_training_moves_a_finished_one_aside_whole(toy, failing_in, othe
     assert_same_tensors(run.state(), toy.train(other).state())
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_credited_to_an_edited_scorer(toy, tmp_path):
     scorer = tmp_path / "edited.py"
     changes = f"{BY_DEFAULT} reward.custom_reward_function.path={scorer}"
@@ -275,6 +276,7 @@ def test_an_unfinished_extension_is_later_than_its_export(toy, failing_in, evalu
     assert evaluated(tmp_path / "out", *toy.arguments(validating(toy))[3:])[MEAN] == means[3]
 
 
+@pytest.mark.slow
 def test_eval_brings_the_runs_settings_and_obeys_or_refuses_each_argument(
     toy, evaluated, tmp_path, monkeypatch
 ):
@@ -302,6 +304,7 @@ def test_eval_brings_the_runs_settings_and_obeys_or_refuses_each_argument(
             evaluated(run.folder, argument)
 
 
+@pytest.mark.slow
 def test_eval_leaves_the_runs_servers_alone(toy, evaluated):
     run = toy.train(validating(toy))
     address = f"http://127.0.0.1:{harness.free_port()}"
@@ -467,6 +470,7 @@ def test_a_branch_is_not_mistaken_for_one_from_other_weights(toy, failing_in, tm
         harness.train(command)
 
 
+@pytest.mark.slow
 def test_a_changed_batch_size_is_refused_with_the_way_to_branch(toy):
     run = toy.train("trainer.save_freq=2")
     changes = f"trainer.save_freq=2 {steps(3)} data.train_batch_size=6"

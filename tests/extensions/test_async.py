@@ -54,6 +54,7 @@ def test_colocated_replays_and_resumes_with_responses_in_flight(toy, name):
     harness.assert_same_tensors(resumed.state(), run.state())
 
 
+@pytest.mark.slow
 def test_a_second_run_is_the_same_whatever_is_validated_and_its_metrics_are_true(toy):
     run, second = toy.train(COLOCATED), toy.train(COLOCATED, f"data.val_files={toy.data}")
     harness.assert_same_tensors(second.state(), run.state())
@@ -69,6 +70,7 @@ def test_a_second_run_is_the_same_whatever_is_validated_and_its_metrics_are_true
             assert found == pytest.approx([min(x), sum(x) / len(x), max(x)])
 
 
+@pytest.mark.slow
 def test_with_nothing_sent_ahead_no_token_is_stale(toy):
     run = toy.train(COLOCATED, f"{V1}.colocate_async.num_warmup_batches=0")
     assert run.series(f"{OFF_POLICY}/trajectory_staleness_worst/max") == [0] * 4
@@ -147,6 +149,7 @@ class Waiting(Environment):
 """
 
 
+@pytest.mark.slow
 def test_conversations_do_not_wait_for_each_other(toy, tmp_path):
     (tmp_path / "waiting.py").write_text(WAITING)
     changes = f"{toy.game} trainer.total_training_steps=1"
@@ -156,6 +159,7 @@ def test_conversations_do_not_wait_for_each_other(toy, tmp_path):
     assert run.responses(1) == toy.train(changes).responses(1)
 
 
+@pytest.mark.slow
 def test_slices_change_no_sample(toy, monkeypatch):
     changes = f"{toy.game} {KEY}.max_turn_length=20 trainer.total_training_steps=1"
     whole = toy.train(changes)

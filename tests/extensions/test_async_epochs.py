@@ -126,11 +126,13 @@ def test_samples_in_flight_are_drawn_again_under_other_limits(toy, first, name):
     assert_drawn_again(first, resumed)
 
 
+@pytest.mark.slow
 def test_with_another_file_all_samples_are_of_that_file(toy, first):
     resumed = toy.train(one_epoch(toy, COLOCATED), resumed_from(first, 2), other_rows(toy))
     assert_is_of_other_rows(resumed)
 
 
+@pytest.mark.slow
 def test_a_moved_file_changes_nothing(toy, first, tmp_path):
     changes = one_epoch(toy, COLOCATED)
     moved = shutil.copy(toy.root / "epoch.jsonl", tmp_path / "moved.jsonl")

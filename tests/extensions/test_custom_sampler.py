@@ -58,6 +58,7 @@ def positions(run, step):
 
 
 @pytest.mark.parametrize("name", harness.cases(["Moving", "Drawing"], quick=["Moving"]))
+@pytest.mark.slow
 def test_a_sampler_without_state_dict_resumes_where_it_was(toy, tmp_path, name):
     (tmp_path / "curriculum.py").write_text(WITHOUT_STATE_DICT)
     job = f"data.sampler.path={tmp_path}/curriculum.py data.sampler.name={name} trainer.save_freq=1"

@@ -58,6 +58,7 @@ def test_each_teacher_gets_its_own_rows_on_two_ranks(toy):
         assert_replays(run)
 
 
+@pytest.mark.slow
 def test_validation_gives_the_kl_to_the_teacher(toy):
     sampled = "rollout.val_kwargs.do_sample=true rollout.val_kwargs.temperature=1"
     changes = (

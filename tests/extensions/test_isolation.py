@@ -36,6 +36,7 @@ def test_an_environment_keeps_its_connection(toy, tmp_path, isolation, is_async)
     assert result == (2, 0, 0)
 
 
+@pytest.mark.slow
 def test_in_processes_an_environment_has_signals_and_the_interpreter_to_itself(toy, tmp_path):
     step = "signal.signal(signal.SIGALRM, print); _note(os.getpid()); _compute(0.1)"
     start = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"

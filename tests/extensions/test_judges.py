@@ -51,6 +51,7 @@ def flaky(failures):
     return lambda number: (number == 3 and next(faults, None)) or (200, {"score": number})
 
 
+@pytest.mark.slow
 def test_a_failed_call_is_repeated(toy):
     assert judged(toy, flaky(3)).scores.tolist() == list(range(12))
     assert judged(toy, flaky(5), "reward.max_retries=5").scores[3] == 3

@@ -28,6 +28,7 @@ def test_a_new_adapter_trains_as_in_plain_peft(toy, tmp_path, family):
     assert_replays(toy.train(base), start)
 
 
+@pytest.mark.slow
 def test_the_targets_are_those_named(toy):
     def adapted(changes):
         actor = trainer_for(toy, "model.lora_rank=2", changes).actor
@@ -83,6 +84,7 @@ def test_a_lora_run_resumes_and_exports_from_a_checkpoint_of_the_adapter_alone(t
         toy.train(changes, "model.lora_adapter_path=null", folder=folder)
 
 
+@pytest.mark.slow
 def test_an_exported_adapter_follows_its_base_and_is_refused_on_other_weights(toy, tmp_path):
     base = tiny.save(tmp_path / "base")
     run = toy.train(f"model.path={base} model.lora_rank=2 trainer.total_training_steps=1")

@@ -194,6 +194,7 @@ def test_a_run_with_a_frozen_tower_resumes_exports_evaluates_and_reports(toy, tm
     assert (tmp_path / "page.html").read_text().count('src="data:image/png;base64,iVBOR') == 4
 
 
+@pytest.mark.slow
 def test_a_critic_and_lora_see_the_images(toy, tmp_path):
     changes = "algorithm.adv_estimator=gae model.lora_rank=2 trainer.save_freq=2"
     run = toy.train(job(toy), changes, "actor.use_kl_loss=true")

@@ -125,6 +125,7 @@ def in_step_two(act):
     return fault
 
 
+@pytest.mark.slow
 def test_a_failure_is_retried_and_then_the_run_saves_and_ends(toy):
     answers = [(500, {}), (200, b""), (200, {"meta_info": {"finish_reason": {"type": "abort"}}})]
     with sglang(Sglang(toy.model, in_step_two(lambda: answers and answers.pop()))) as settings:
