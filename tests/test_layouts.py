@@ -51,6 +51,7 @@ LAYOUTS = {
         "more ranks than key heads": SEQUENCE.format(4),
     },
 }
+QUICK = ["kept gathered", "offloaded", "each its own", "sequence parallel", "experts", "LoRA, new"]
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +82,12 @@ def runs(toy, request):
 
 @pytest.mark.parametrize(
     ("ranks", "name"),
-    [(ranks, name) for ranks in LAYOUTS for name in LAYOUTS[ranks]],
+    [
+        pytest.param(ranks, name, marks=[] if name in QUICK else [pytest.mark.slow])
+        for ranks in LAYOUTS
+        for name in LAYOUTS[ranks]
+    ],
 )
-@pytest.mark.slow
 def test_replay(toy, runs, ranks, name):
     adapter = toy.adapter if name == "LoRA, loaded" else None
     if name == "LoRA, new":  # one rank must draw the same A

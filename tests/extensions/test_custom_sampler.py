@@ -57,7 +57,7 @@ def positions(run, step):
     return [int(sample["origin"].split()[-1]) - 1 for sample in run.rollouts(step)[::3]]
 
 
-@pytest.mark.parametrize("name", harness.cases(["Moving", "Drawing"], quick=["Moving"]))
+@pytest.mark.parametrize("name", ["Moving", "Drawing"])
 @pytest.mark.slow
 def test_a_sampler_without_state_dict_resumes_where_it_was(toy, tmp_path, name):
     (tmp_path / "curriculum.py").write_text(WITHOUT_STATE_DICT)

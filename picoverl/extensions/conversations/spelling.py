@@ -161,74 +161,97 @@ def of(tokenizer: Any) -> Spelling:
 
 @functools.lru_cache(8)
 def _find(tokenizer: Any, template: str) -> Spelling:
-    def text_of(spelling: Spelling, messages: Messages) -> str:
+    trial = _Trial(tokenizer)
+    spelling = Spelling(marks=_reasoning_marks(template))
+    spelling = trial.with_calls(spelling)
+    spelling = trial.with_replies(spelling)
+    spelling = trial.with_reasoning(spelling)
+    return trial.with_roles(spelling)
+
+
+class _Trial:
+    """Renders examples. Each `with_` method settles some fields of a spelling, and returns it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def text_of(self, spelling: Spelling, messages: Messages) -> str:
+        """Return the rendered messages, or "" if the template fails on them."""
         options = {"add_generation_prompt": False, "tools": [EXAMPLE_TOOL], "enable_thinking": True}
         try:
-            return tokens.apply_template(spelling.apply(messages), tokenizer, options)
+            return tokens.apply_template(spelling.apply(messages), self.tokenizer, options)
         except ValueError:
             return ""
 
     def first_that_shows(
-        candidates: Iterable[Spelling], messages: Messages, *expected: str
+        self, candidates: Iterable[Spelling], turn: Message, *expected: str
     ) -> Spelling | None:
+        """Return the first spelling with which the template writes these words of a turn."""
         for candidate in candidates:
-            text = text_of(candidate, messages).rpartition(QUESTION["content"])[2]
+            text = self.text_of(candidate, [QUESTION, turn]).rpartition(QUESTION["content"])[2]
             # Python's own way to print the arguments shows that the template expected text.
             if all(word in text for word in expected) and "{'probe7key'" not in text:
                 return candidate
         return None
 
-    spelling = Spelling(marks=_reasoning_marks(template))
+    def with_calls(self, spelling: Spelling) -> Spelling:
+        call = example_call("7")  # this id is too short for a template that insists on its own kind
+        kinds_of_id = ("as given", "nine characters", "named")
+        candidates = []
+        for ids, is_null, as_text in itertools.product(kinds_of_id, (False, True), (False, True)):
+            candidates.append(
+                replace(spelling, ids=ids, null_content=is_null, arguments_as_text=as_text)
+            )
+        spelling = self.first_that_shows(candidates, call, "probe7tool", "probe7value") or spelling
 
-    # Calls. An id that is too short shows whether the template insists on its own kind of id.
-    ways = itertools.product(("as given", "nine characters", "named"), (False, True), (False, True))
-    candidates = [
-        replace(spelling, ids=ids, null_content=null_content, arguments_as_text=as_text)
-        for ids, null_content, as_text in ways
-    ]
-    exchange = [QUESTION, example_call("7")]
-    spelling = first_that_shows(candidates, exchange, "probe7tool", "probe7value") or spelling
-    with_null = replace(spelling, null_content=True)
-    is_shorter = len(text_of(with_null, exchange)) < len(text_of(spelling, exchange))
-    if is_shorter:  # some templates give empty text a block of its own
-        spelling = first_that_shows([with_null], exchange, "probe7value") or spelling
+        # Some templates give empty text a block of its own.
+        with_null = replace(spelling, null_content=True)
+        usual_length = len(self.text_of(spelling, [QUESTION, call]))
+        if len(self.text_of(with_null, [QUESTION, call])) < usual_length:
+            return self.first_that_shows([with_null], call, "probe7value") or spelling
+        return spelling
 
-    # Replies
-    exchange = [QUESTION, example_call(), {"role": "tool", "content": PROBE}]
-    with_names = replace(spelling, replies_need_names=True)
-    if "probe7tool" in text_of(with_names, exchange).partition("probe7value")[2]:
-        spelling = with_names
-    call_text = text_of(spelling, [QUESTION, example_call("probe7id9")])
-    if "probe7id9" not in call_text and spelling.ids != "named":
-        spelling = replace(spelling, replies_go_by_order=True)
+    def with_replies(self, spelling: Spelling) -> Spelling:
+        exchange = [QUESTION, example_call(), {"role": "tool", "content": PROBE}]
+        with_names = replace(spelling, replies_need_names=True)
+        if "probe7tool" in self.text_of(with_names, exchange).partition("probe7value")[2]:
+            spelling = with_names
+        writes_ids = "probe7id9" in self.text_of(spelling, [QUESTION, example_call("probe7id9")])
+        return replace(spelling, replies_go_by_order=not writes_ids and spelling.ids != "named")
 
-    # Reasoning. Some templates write it only beside a call.
-    candidates = [replace(spelling, reasoning=name) for name in REASONING_FIELDS]
-    answer = {"role": "assistant", "content": "answer", "reasoning_content": PROBE}
-    call = example_call() | {"reasoning_content": PROBE}
-    as_part = replace(spelling, reasoning="part")
-    if not re.search("['\"]thinking['\"]", text_of(as_part, [QUESTION, answer])):  # not printed raw
-        candidates.append(as_part)
-    spelling = (
-        first_that_shows(candidates, [QUESTION, answer], PROBE, "answer")
-        or first_that_shows(candidates, [QUESTION, call], PROBE)
-        or replace(spelling, reasoning="inline")
-    )
-    if spelling.marks and spelling.reasoning != "inline":
-        inline = {"role": "assistant", "content": spelling.with_inline_reasoning(answer)}
-        closer = spelling.marks[1]
-        usual_count = text_of(spelling, [QUESTION, answer]).count(closer)
-        if text_of(spelling, [QUESTION, inline]).count(closer) > usual_count:
-            spelling = replace(spelling, needs_reasoning_apart=True)
+    def with_reasoning(self, spelling: Spelling) -> Spelling:
+        answer = {"role": "assistant", "content": "answer", "reasoning_content": PROBE}
+        call = example_call() | {"reasoning_content": PROBE}
+        candidates = [replace(spelling, reasoning=name) for name in REASONING_FIELDS]
+        as_part = replace(spelling, reasoning="part")
+        prints_raw_parts = re.search(
+            "['\"]thinking['\"]", self.text_of(as_part, [QUESTION, answer])
+        )
+        if not prints_raw_parts:
+            candidates.append(as_part)
+        found = self.first_that_shows(candidates, answer, PROBE, "answer")
+        found = found or self.first_that_shows(candidates, call, PROBE)  # some write it only there
+        if not found:
+            return replace(spelling, reasoning="inline")
+        if not found.marks:
+            return found
 
-    # Roles
-    unknown = []
-    for role, standard in STANDARD_ROLES.items():
-        message = {"role": role, "content": PROBE}
-        example = [message, QUESTION] if standard == "system" else [*exchange[:2], message]
-        if PROBE not in text_of(spelling, example):
-            unknown.append(role)
-    return replace(spelling, unknown_roles=tuple(unknown))
+        inline = {"role": "assistant", "content": found.with_inline_reasoning(answer)}
+        _, closer = found.marks
+        usual_blocks = self.text_of(found, [QUESTION, answer]).count(closer)
+        inline_blocks = self.text_of(found, [QUESTION, inline]).count(closer)
+        return replace(found, needs_reasoning_apart=inline_blocks > usual_blocks)
+
+    def with_roles(self, spelling: Spelling) -> Spelling:
+        unknown = []
+        for role, standard in STANDARD_ROLES.items():
+            message = {"role": role, "content": PROBE}
+            example = [QUESTION, example_call(), message]
+            if standard == "system":
+                example = [message, QUESTION]
+            if PROBE not in self.text_of(spelling, example):
+                unknown.append(role)
+        return replace(spelling, unknown_roles=tuple(unknown))
 
 
 def _reasoning_marks(template: str) -> tuple[str, str] | None:
