@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-import harness
 import own_code
 import pytest
 import tiny
