@@ -21,7 +21,8 @@ from picoverl.runner.pool import Pool
 
 
 @pytest.fixture(autouse=True)
-def no_pool_is_left():
+def no_pool_is_left(monkeypatch):
+    # With monkeypatch, this ends first: a pool that replaces a worker needs its module in place.
     yield
     if multiprocessing.active_children():
         for pool in user_pools.find():
