@@ -210,6 +210,9 @@ class ModelConfig:
     """Jinja text that replaces the tokenizer's chat template."""
     compile: Annotated[bool, CAN_COMPILE] = False
     """torch.compile the blocks of the actor and the critic, once for all lengths."""
+    fuse: bool | None = None
+    """Fuse the norms, RoPE, the gated activation and the head's statistics, by torch.compile. By
+    default, only on a GPU."""
     enable_activation_offload: bool = False
     """Keep activations in host memory until the backward pass needs them."""
     tokenizer_path: str | None = None

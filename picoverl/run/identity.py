@@ -26,9 +26,9 @@ BOOKKEEPING = (
 )  # fmt: skip
 # These say how the work is done, and when to give up. They are what fixes a failed run.
 EXECUTION = (
-    "model_engine", "model.compile", "*.enable_gradient_checkpointing", "*offload*", "*.fsdp*",
-    "*parallel*_size", "*_per_gpu", "*.ppo_micro_batch_size", "*.use_dynamic_bsz", "*.nnodes",
-    "*.n_gpus_per_node", "*.trust_remote_code", "rollout.name", "rollout.server_urls",
+    "model_engine", "model.compile", "model.fuse", "*.enable_gradient_checkpointing", "*offload*",
+    "*.fsdp*", "*parallel*_size", "*_per_gpu", "*.ppo_micro_batch_size", "*.use_dynamic_bsz",
+    "*.nnodes", "*.n_gpus_per_node", "*.trust_remote_code", "rollout.name", "rollout.server_urls",
     "rollout.max_num_*", "rollout.gpu_memory_utilization", "rollout.enforce_eager",
     "rollout.engine_kwargs.*", "rollout.max_logprob_gap", "rollout.multi_turn.isolation",
     "*timeout", "*.max_concurrent", "reward.num_workers", "reward.max_retries", "reward.max_rpm",
