@@ -423,8 +423,8 @@ class UnpackedDecoder:
             arguments["position_ids"] = positions[None]
         output = self.model(input_ids=input_ids, use_cache=self.uses_cache, **arguments)
         cache = {}
-        for name in ("past_key_values", "cache_params"):
-            if self.uses_cache and output.get(name) is not None:
+        for name in ("cache", "past_key_values", "cache_params"):  # it varies with the release
+            if self.uses_cache and not cache and output.get(name) is not None:
                 cache[name] = output[name]
         return _UnpackedRow(ids, cache, output.logits[0, -1].to(torch.float32, copy=True))
 

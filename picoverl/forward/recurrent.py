@@ -33,7 +33,7 @@ def gated_delta_net(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, S
     Its state is the convolution's last inputs and the delta rule's matrix.
     """
     cache = _DeltaNetCache(layer.layer_idx, state)
-    output = type(layer).forward(layer, hidden, cache_params=cache)
+    output = type(layer).forward(layer, hidden, cache)
     return output, (cache.conv_inputs, cache.memory)
 
 
@@ -52,7 +52,16 @@ class _DeltaNetCache:
     def has_previous_state(self, *_: Any, **__: Any) -> bool:
         return self.memory is not None
 
-    def update_conv_state(self, new: Tensor, _index: int, conv_kernel_size: int) -> Tensor:
+    def get_conv_state(self, *_: Any, **__: Any) -> None:
+        """Withhold the state, so that even a single token avoids the in-place convolution."""
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> Any:
+        return self.memory
+
+    def get_recurrent_states_to_keep(self, _index: int) -> int:
+        return 0
+
+    def update_conv_state(self, new: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
         if self.conv_inputs is None:
             inputs = F.pad(new, (conv_kernel_size - 1, 0))
         else:

@@ -11,9 +11,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 from config import Config, FsdpConfig, Layout
 from picoverl import distributed
@@ -57,22 +60,38 @@ def shard(
 def _split_blocks(
     model: Any, layout: Layout, dense_mesh: DeviceMesh, expert_mesh: DeviceMesh | None
 ) -> None:
-    from transformers.distributed import tensor_parallel  # `problems` checks that it is there
-
     tensor_plan, expert_plan = _plans(model, layout)
-    tensor_axis = None
+    for layer, _ in _planned_modules(model, tensor_plan):
+        vars(layer).pop("forward", None)  # forward/cpu.py's faster product takes no DTensor
+
+    if _transformers_is_at_least("5.23"):
+        from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+        tensor_plan = _with_real_names(model, tensor_plan)
+        expert_plan = _with_real_names(model, expert_plan)
+    else:
+        from transformers.distributed.tensor_parallel import apply_expert_parallelism
+
     if layout.tensor > 1:
-        for layer, _ in _planned_modules(model, tensor_plan):
-            vars(layer).pop("forward", None)  # forward/cpu.py's faster product takes no DTensor
         tensor_axis = dense_mesh["inner"]
-        tensor_parallel.apply_tensor_parallelism(model, tensor_axis, tensor_plan)
+        apply_tensor_parallelism(model, tensor_axis, tensor_plan)
+    else:  # no other rank has this one's tokens
+        tensor_axis = _mesh_of_one_rank()
     if expert_mesh:
         for module in experts_of(model, layout):  # FSDP's backward hook can miss a view
             module.register_forward_hook(lambda _module, _inputs, output: output.clone())
-        expert_axis = expert_mesh["inner"]
-        tensor_parallel.apply_expert_parallelism(model, expert_axis, tensor_axis, expert_plan)
+        apply_expert_parallelism(model, expert_mesh["inner"], tensor_axis, expert_plan)
     # This logger would advise flattening the mesh whenever a weight is gathered in two steps.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+
+
+def _transformers_is_at_least(release: str) -> bool:
+    return Version(transformers.__version__) >= Version(release)
+
+
+@functools.cache
+def _mesh_of_one_rank() -> DeviceMesh:
+    return DeviceMesh.from_group(distributed.new_group(1, 1), distributed.device().type)
 
 
 def _fully_shard(module: Any, mesh: DeviceMesh, options: dict[str, Any], repeats: int = 1) -> None:
@@ -103,7 +122,8 @@ def _plans(model: Any, layout: Layout) -> tuple[Plan, Plan]:
     if layout.tensor > 1:
         for pattern, style in _plan_for_blocks(model, "_tp_plan").items():
             if not pattern.startswith(tuple(expert_plan)):  # an expert is never split
-                tensor_plan[pattern] = style
+                # A "unit" style repeats heads that the ranks cannot share, and those are refused.
+                tensor_plan[pattern] = style.removeprefix("unit_")
     return tensor_plan, expert_plan
 
 
@@ -115,9 +135,25 @@ def _plan_for_blocks(model: Any, attribute: str) -> Plan:
 def _planned_modules(model: Any, plan: Plan) -> Iterator[tuple[nn.Module, str]]:
     """Yield each module that the plan names, with its style."""
     for name, module in model.named_modules():
-        pattern = re.sub(r"\.\d+\.", ".*.", name)
-        if plan.get(pattern):
-            yield module, plan[pattern]
+        if style := plan.get(_pattern_of(name)):
+            yield module, style
+
+
+def _with_real_names(model: Any, plan: Plan) -> Plan:
+    """Return the plan with an entry for each module and parameter in place of the patterns."""
+    named = {}
+    for module_name, module in model.named_modules():
+        module_style = plan.get(_pattern_of(module_name))
+        for name, _ in module.named_parameters(module_name, recurse=False):
+            if style := plan.get(_pattern_of(name), module_style):
+                named[name] = style
+        if module_style:
+            named[module_name] = module_style
+    return named
+
+
+def _pattern_of(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
 
 
 def experts_of(model: Any, layout: Layout) -> list[Any]:
@@ -145,9 +181,7 @@ def problems(config: Config, role: str, model: Any) -> Iterator[str]:
     """Yield a message for each way in which the role's layout does not suit this empty model."""
     layout = config.layout(role)
     key = key_of(config, role, "expert" if layout.expert > 1 else "tensor")
-    try:
-        from transformers.distributed.tensor_parallel import apply_expert_parallelism  # noqa: F401
-    except ImportError:
+    if not _transformers_is_at_least("5.19"):
         yield f"{key} needs transformers 5.19. Upgrade it."
         return
     experts = experts_of(model, layout)
