@@ -5,6 +5,7 @@ exceptions are `picoverl.cli` and `picoverl.extensions`, which may import anythi
 """
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,6 +36,13 @@ if "PYTORCH_ALLOC_CONF" not in os.environ:
 # If a fork has deleted its extensions, an editable install would silently supply the checkout's.
 if not Path(__file__).with_name("extensions").is_dir():
     sys.modules["picoverl.extensions"] = None  # type: ignore[assignment]  # importing it now fails
+
+
+def without_expanding(allocator_settings: str) -> str:
+    """Return these settings of torch's allocator, with expandable segments turned off."""
+    return re.sub(
+        r"expandable_segments\s*:\s*True", "expandable_segments:False", allocator_settings
+    )
 
 
 def train(settings: Mapping[str, Any]) -> Path:

@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from picoverl import processes
+from picoverl import processes, without_expanding
 from picoverl.errors import ConfigError, Problems, say_traceback
 
 T = TypeVar("T")
@@ -116,6 +116,17 @@ def empty_cache() -> None:
     """Hand the GPU memory that torch has reserved and does not use back to the driver."""
     if has_gpu():
         torch.accelerator.empty_cache()
+
+
+@contextmanager
+def segments_that_do_not_expand() -> Iterator[None]:
+    """Allocate plain GPU memory inside the block, which other processes can map by CUDA IPC."""
+    settings = torch._C._accelerator_getAllocatorSettings()
+    torch._C._accelerator_setAllocatorSettings(without_expanding(settings))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def free_gpu_bytes() -> int:

@@ -7,6 +7,7 @@ import sys
 
 import tyro
 
+from picoverl import without_expanding
 from picoverl.cli.fork import STAGES, enter_fork
 from picoverl.errors import ConfigError, did_you_mean, exit_on_config_error
 
@@ -69,7 +70,13 @@ def train(arguments: list[str]) -> None:
 
 def serve(arguments: list[str]) -> None:
     if not importlib.util.find_spec("vllm"):
-        raise ConfigError("picoverl serve needs vLLM. Run `pip install vllm==0.32.0`.")
+        from picoverl.engines import vllm_setup
+
+        raise ConfigError(f"picoverl serve needs vLLM. Run `{vllm_setup.INSTALL}`.")
+    # Before torch reads these, and for vLLM's workers too. `vllm_setup.start` gives the reason.
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if name in os.environ:
+            os.environ[name] = without_expanding(os.environ[name])
     # It must be the main module, because that is what vLLM's engine process imports again.
     sys.argv[1:] = arguments
     runpy.run_module("picoverl.cli.serve", run_name="__main__", alter_sys=True)

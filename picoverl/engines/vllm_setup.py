@@ -4,8 +4,10 @@ Whatever only a CPU needs is in picoverl/extensions/vllm_cpu.
 """
 
 import atexit
+import copy
 import importlib.metadata
 import os
+import re
 import shutil
 import tempfile
 import textwrap
@@ -30,8 +32,12 @@ from picoverl.prompts.media_columns import has_media
 if TYPE_CHECKING:
     from config import Config
 
+OLDEST, NEWEST = (0, 32), (0, 36)  # the releases that are accepted
+INSTALL = "pip install 'vllm>=0.32,<0.37'"
 # vLLM's top-k also keeps the tokens that tie with the k-th, which in bfloat16 are often several.
 PLACES_FOR_TIES = 16
+
+_instances: list[tuple[dict[str, Any], Any]] = []  # each `vllm.LLM`, after what identifies it
 
 # The installed package
 
@@ -44,6 +50,11 @@ def version() -> str | None:
         return None
 
 
+def release() -> tuple[int, ...]:
+    """Return the installed release as (major, minor), or () if there is none."""
+    return tuple(map(int, re.findall(r"\d+", version() or "")[:2]))
+
+
 def has_real_kernels(on_gpu: bool) -> bool:
     """Return whether vLLM is installed with compiled kernels for this kind of device."""
     installed = version()
@@ -54,9 +65,12 @@ def problems(config: "Config") -> Iterator[str]:
     """Yield a message if vLLM is missing, and one for each setting that it would refuse."""
     if version() is None:
         yield (
-            "rollout.name=vllm, but vLLM is not installed. With a GPU, run `pip install "
-            "vllm==0.32.0`; without one, `make setup` in a checkout. Or use rollout.name=hf."
+            f"rollout.name=vllm, but vLLM is not installed. With a GPU, run `{INSTALL}`; without "
+            "one, `make setup` in a checkout. Or use rollout.name=hf."
         )
+        return
+    if not OLDEST <= release() <= NEWEST:
+        yield f"rollout.name: vLLM {version()} is not supported. Run `{INSTALL}`, or set it to hf."
         return
     cfg = config.rollout
     if cfg.max_num_batched_tokens and cfg.max_num_batched_tokens < cfg.max_num_seqs:
@@ -117,7 +131,48 @@ def prepare_to_serve() -> list[str]:
     return startup.prepare_to_serve()
 
 
+def check_can_run(model: ModelSource, dtype: torch.dtype, on_gpu: bool) -> None:
+    """Refuse a model that vLLM's kernels for this kind of device would fail on."""
+    if not has_real_kernels(on_gpu):
+        from picoverl.extensions.vllm_cpu import startup
+
+        startup.check_installed()
+    layer_types = getattr(model.text_config, "layer_types", None) or ()
+    if on_gpu and dtype == torch.float32 and "linear_attention" in layer_types:
+        raise ConfigError(
+            "rollout.dtype: on a GPU, vLLM cannot run this model's linear attention in float32. "
+            "Set rollout.dtype=bfloat16, or rollout.name=hf."
+        )
+
+
 # Starting and stopping an instance
+
+
+def start(options: dict[str, Any]) -> Any:
+    """Return a `vllm.LLM` with these options. It may be that of an earlier run in this process.
+
+    An instance is kept until exit, since collecting it would destroy the trainer's process group.
+    """
+    # vLLM reads no weights from the model's folder, so the config there stands for the folder.
+    identity = copy.deepcopy(options) | {"model": read_config(options["model"])}
+    for earlier, llm in _instances:
+        if earlier == identity:
+            return llm
+    if _instances and distributed.has_gpu():  # they would share the allocator that sleeps
+        first, _ = _instances[0]
+        changed = [name for name in first | identity if first.get(name) != identity.get(name)]
+        raise ConfigError(
+            "rollout.name: on a GPU a process can start only one vLLM, and this run needs another "
+            f"{', '.join(changed)} than an earlier one. Run it in a new process."
+        )
+
+    distributed.empty_cache()
+    # Tensor-parallel ranks map the buffers of each other's CUDA graphs, which are captured here.
+    with imported_for(options["model"]) as vllm, distributed.segments_that_do_not_expand():
+        llm = vllm.LLM(**options)
+    _instances.append((identity, llm))
+    atexit.register(wake_for_shutdown, llm)
+    return llm
 
 
 @contextmanager
@@ -172,13 +227,16 @@ def _process_settings_restored() -> Iterator[None]:
 
 
 def optional_settings(config: "Config", model: ModelSource) -> dict[str, Any]:
-    """Return the options of `vllm.LLM` for the settings that a default run leaves unset."""
+    """Return the options of `vllm.LLM` that depend on its release, or on optional settings."""
     cfg = config.rollout
     options: dict[str, Any] = {}
+    if release() >= (0, 34):
+        # That cache would cap torch's allocator for the whole process, which is the trainer's too.
+        options["enable_extensible_kv_cache"] = False
     if cfg.is_filtered:
         options["max_logprobs"] = kept_places(cfg.top_k, model)
     if cfg.quantization:
-        options["quantization"] = cfg.quantization
+        options["quantization"] = "fp8_per_tensor"
     if cfg.max_num_batched_tokens:
         options["max_num_batched_tokens"] = cfg.max_num_batched_tokens
     if cfg.expert_parallel_size > 1:
@@ -279,6 +337,7 @@ class VllmModel:
 
     def extra_options(self, dtype: torch.dtype, max_length: int) -> dict[str, Any]:
         """Return the options of `vllm.LLM` that media or a CPU need."""
+        check_can_run(self.source, dtype, distributed.has_gpu())
         options: dict[str, Any] = {}
         if self.source.media:
             from picoverl.extensions.media import for_vllm

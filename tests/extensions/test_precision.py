@@ -304,7 +304,7 @@ def test_the_options_that_vllm_gets(toy, monkeypatch):
     ).config
     assert engine.config.rollout.expert_parallel_size == 2
     assert engine.options() == usual | {
-        "quantization": "fp8",
+        "quantization": "fp8_per_tensor",
         "hf_overrides": {"rms_norm_eps": 0.1, "head_dtype": "float32"},
         "max_num_batched_tokens": 777,
         "enable_expert_parallel": True,

@@ -1,8 +1,8 @@
 """Plain-PyTorch stand-ins for the C++ kernels that vLLM's official wheel lacks on a CPU.
 
 That wheel holds all the Python of vLLM's CPU back end, so its own scheduler, prefix cache, models
-and weight loading run as they are. These functions replace internals of one release, which is
-why pyproject.toml pins it. vLLM decides their signatures.
+and weight loading run as they are. These functions replace internals, so they serve only the
+releases in `startup.RELEASES`. vLLM decides their signatures.
 
 A KV cache is [block, KV head, offset in the block, head size].
 """
@@ -25,20 +25,19 @@ _image_spans: dict[int, list[tuple[int, int]]] = {}  # each image's first and la
 
 def install() -> None:
     """Patch the imported vLLM to call the functions below."""
-    from vllm import _custom_ops as ops
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
-    from vllm.utils import cpu_triton_utils
-    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionMetadataBuilder
+    from vllm.v1.attention.backends import cpu_attn
+
+    ops = cpu_attn.ops  # the module of the CPU's kernels, whose own name differs by release
 
     # Attention
-    cpu_triton_utils._compute_slot_mapping_kernel_impl = find_slots
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = paged_attention
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # [] allows any
-    _record_image_spans(CPUAttentionMetadataBuilder)
+    cpu_attn.CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda _: [])  # allows any
+    _record_image_spans(cpu_attn.CPUAttentionMetadataBuilder)
 
     # Recurrent layers
     gdn_attention.register_cpu_gdn_attention_ops = lambda: None
@@ -54,36 +53,14 @@ def install() -> None:
     for kind in (cpu_moe.CPUUnquantizedExperts, *cpu_moe.CPUUnquantizedExperts.__subclasses__()):
         kind.output_alignment = kind.reduction_alignment = 1  # padded experts cannot be reloaded
 
-    # Sampling, and the rest
+    # The rest
     c_operators: Any = torch.ops._C
-    c_operators.fused_gumbel_argmax = sample
-    c_operators.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)
     c_operators.init_cpu_memory_env = lambda _nodes: None
     for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # these are looked up, but never called
         setattr(c_operators, name, None)
 
 
 # Attention
-
-
-def find_slots(
-    _num_tokens: int,
-    _max_num_tokens: int,
-    query_start_loc: Tensor,
-    positions: Tensor,
-    block_table: Tensor,
-    _stride: int,
-    slots: Tensor,
-    KV_CACHE_BLOCK_SIZE: int,
-    *_: Any,
-    **__: Any,
-) -> None:
-    """Write each new token's place in the cache into `slots`."""
-    request_of_token = torch.repeat_interleave(query_start_loc.diff().long())
-    count = len(request_of_token)
-    positions = positions[:count]
-    blocks = block_table[request_of_token, positions // KV_CACHE_BLOCK_SIZE].long()
-    slots[:count] = blocks * KV_CACHE_BLOCK_SIZE + positions % KV_CACHE_BLOCK_SIZE
 
 
 def write_cache(
@@ -304,15 +281,3 @@ def _gated(gate_and_up: Tensor, activation: str) -> Tensor:
     gate = gate_and_up[:, ::2].clamp(max=7)
     up = gate_and_up[:, 1::2].clamp(-7, 7)
     return gate * (1.702 * gate).sigmoid() * (up + 1)
-
-
-# Sampling
-
-
-def sample(logits: Tensor, seeds: Tensor) -> Tensor:
-    """Return a token for each row, by inverting the distribution's CDF."""
-    draws = []
-    for seed in seeds.tolist():
-        draws.append(torch.rand(1, generator=torch.Generator().manual_seed(seed)))
-    cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, torch.stack(draws) * cumulative[:, -1:], right=True)[:, 0]

@@ -10,9 +10,11 @@ from unittest.mock import MagicMock
 
 import torch
 
+from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
-from picoverl.extensions.vllm_cpu import drafting, kernels
+from picoverl.extensions.vllm_cpu import kernels, old_runner
 
+RELEASES = ((0, 32), (0, 36))  # those that the stand-ins have run on
 KV_CACHE_BYTES = 1 << 30
 _MOE = "vllm.model_executor.layers.fused_moe"
 _LOGGERS_THAT_MISS_TRITON = (
@@ -23,10 +25,33 @@ _LOGGERS_THAT_MISS_TRITON = (
 )
 
 
+def _has_old_runner() -> bool:
+    return vllm_setup.release() < (0, 34)
+
+
+def check_installed() -> None:
+    """Raise if the stand-ins cannot serve the installed vLLM."""
+    if vllm_setup.release() not in RELEASES:
+        served = " or ".join(f"{major}.{minor}" for major, minor in RELEASES)
+        raise ConfigError(
+            f"rollout.name=vllm without a GPU needs vLLM {served}, and not {vllm_setup.version()}. "
+            "Run `make setup` in a checkout, or use rollout.name=hf."
+        )
+    if not _has_old_runner() and not importlib.util.find_spec("triton"):
+        raise ConfigError(
+            f"rollout.name=vllm without a GPU runs vLLM {vllm_setup.version()} in Triton's "
+            "interpreter. Run `pip install triton`, or use rollout.name=hf."
+        )
+
+
 def import_with_stand_in_kernels() -> Any:
     """Import vLLM's GPU wheel for use on a CPU, and return the module."""
+    check_installed()
     os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
-    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # that runner is written in Triton
+    if _has_old_runner():
+        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")  # that runner is written in Triton
+    else:
+        _interpret_triton()
     os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # compiling the sampler takes a minute
     torch._dynamo.config.disable = True
 
@@ -39,8 +64,15 @@ def import_with_stand_in_kernels() -> Any:
     import vllm
 
     kernels.install()
-    drafting.install()
+    if _has_old_runner():
+        old_runner.install()
     return vllm
+
+
+def _interpret_triton() -> None:
+    """Run the Triton kernels of vLLM's model runner, which is the one that a GPU uses, in NumPy."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM drops a Triton that finds no GPU
 
 
 def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
@@ -49,18 +81,21 @@ def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
     if not has_real_kernels:
         result["enforce_eager"] = True
         result["compilation_config"] = {"custom_ops": ["none"]}
+        result["kernel_config"] = {"enable_jit_warmup": False}
     return result
 
 
 def prepare_to_serve() -> list[str]:
     """Prepare a process of `vllm serve` for the stand-in kernels, and return its options."""
-    _allow_chunked_prefill()
+    if _has_old_runner():
+        old_runner.allow_chunked_prefill()
     return [
         "--enforce-eager",
         *("--kv-cache-memory-bytes", str(KV_CACHE_BYTES)),
         *("--dtype", "float32"),
         *("--distributed-executor-backend", "uni"),
         *("--compilation-config", '{"custom_ops":["none"]}'),
+        *("--kernel-config", '{"enable_jit_warmup":false}'),
     ]
 
 
@@ -68,7 +103,8 @@ def prepare_for_model(config: dict[str, Any]) -> None:
     """Prepare the imported vLLM to start a model, given the contents of its config.json."""
     from vllm import ModelRegistry
 
-    _allow_chunked_prefill()
+    if _has_old_runner():
+        old_runner.allow_chunked_prefill()
     if config.get("model_type", "").startswith("qwen3_5"):
         _register_qwen3_5()
     # vLLM inspects a class that is not imported yet in a new process. That is slow, and the
@@ -84,29 +120,6 @@ def prepare_for_model(config: dict[str, Any]) -> None:
                 "Install it, or set rollout.name=hf."
             ) from None
         ModelRegistry.register_model(name, model_class)
-
-
-def _allow_chunked_prefill() -> None:
-    """Keep a request from using its random generator until its whole prompt has been run.
-
-    vLLM samples after each chunk of a prompt and then rewinds the request's generator, which only
-    a GPU's generator allows.
-    """
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
-
-    def sample_tokens(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        generators = runner.input_batch.generators
-        is_in_prefill = runner.discard_request_mask.np
-        withheld = {}
-        for row in list(generators):
-            if is_in_prefill[row]:
-                withheld[row] = generators.pop(row)
-        try:
-            return super(CPUModelRunner, runner).sample_tokens(*args, **kwargs)
-        finally:
-            generators.update(withheld)
-
-    CPUModelRunner.sample_tokens = sample_tokens
 
 
 def _register_qwen3_5() -> None:
