@@ -26,6 +26,13 @@ EXPERTS = {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }
+HYBRID = {
+    "vocab_size": 248320,
+    "tie_word_embeddings": True,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+}
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen's, Llama's, Gemma's
     "0.5B": ("qwen2", (896, 4864, 24, 14, 2), TIED),
     "1.5B": ("qwen2", (1536, 8960, 28, 12, 2), TIED),
@@ -33,6 +40,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen's, Ll
     "32B": ("qwen2", (5120, 27648, 64, 40, 8), QWEN),
     "70B": ("llama", (8192, 28672, 80, 64, 8), {"vocab_size": 128256}),
     "30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), EXPERTS),
+    "Qwen3.5 2B": ("qwen3_5_text", (2048, 6144, 24, 8, 2), HYBRID),
     "Gemma 2 9B": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256}),
 }
 JOB = """--recipe gsm8k_grpo data.max_prompt_length=1024 data.max_response_length=2048

@@ -26,7 +26,7 @@ from transformers.distributed import tensor_parallel
 import workers
 from benchmarks import estimates
 from picoverl import distributed
-from picoverl.forward import attention, head, model
+from picoverl.forward import attention, fusing, head, kernels, model
 from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
 from picoverl.models import offload, optimizer
@@ -77,6 +77,8 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
     hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
     replacements: list[tuple[Any, str, Any]] = [
         (attention, "has_varlen_kernel", on_a_gpu),
+        (fusing, "DEFAULT_DEVICES", ("cpu",)),
+        (kernels.Kernel, "run_compiled", lambda kernel, *arguments: kernel.function(*arguments)),
         (torch.cuda, "get_device_capability", lambda *_: (9, 0)),
         (model, "_why_not_packable", reason_not_to_pack),
         (memory, "known_reason_not_to_pack", reason_not_to_pack),

@@ -4,15 +4,17 @@
 recomputes each slice in the backward pass. Shapes: N tokens, V vocabulary, K candidates.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from picoverl.forward import cpu
+from picoverl.forward.kernels import Kernel, pull_back
 
 # How many logits exist at once. A CPU wants them in its cache; a GPU needs many to stay busy.
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
@@ -75,21 +77,40 @@ def chunked_statistics(
     model: Any, hidden: Tensor, ids: Tensor, options: HeadOptions
 ) -> dict[str, Tensor]:
     """Return `token_statistics(head_logits(model, hidden), ids, options)`, in little memory."""
-    config = model.config.get_text_config()
     layer = model.get_output_embeddings()
-    product = getattr(layer, "product", cpu.linear)  # a float32 head has its own
-
-    def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        logits = postprocess_logits(product(hidden, weight, bias), config)
-        if options.temperature != 1:
-            logits = logits / options.temperature
-        return logits
-
+    is_fused = getattr(model, "has_fused_head", False)
+    steps = _Steps(
+        product=getattr(layer, "product", cpu.linear),  # a float32 head has its own
+        to_logits=functools.partial(
+            _to_logits, model.config.get_text_config(), options.temperature
+        ),
+        sums=_FUSED_SUMS if is_fused else _slice_sums,
+        gradient=_FUSED_GRADIENT if is_fused else _slice_gradient,
+    )
     hidden = hidden.to(layer.weight.dtype)  # Mamba 2's is float32
     parameters = _weight_and_bias(layer, hidden)
     if not options.trains_weights:
         parameters = [parameter.detach() for parameter in parameters]
-    return _by_name(*_ChunkedStatistics.apply(logits_of, ids, options, hidden, *parameters))
+    return _by_name(*_ChunkedStatistics.apply(steps, ids, options, hidden, *parameters))
+
+
+class _Steps(NamedTuple):
+    """What is done with each slice of the vocabulary."""
+
+    product: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    to_logits: Callable[[Tensor], Tensor]  # it is elementwise, and keeps the order
+    sums: Callable[..., Any]
+    gradient: Callable[..., Any]
+
+    def multiply(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.product(hidden, weight, bias)
+
+
+def _to_logits(config: PreTrainedConfig, temperature: float, products: Tensor) -> Tensor:
+    logits = postprocess_logits(products, config)
+    if temperature != 1:
+        logits = logits / temperature
+    return logits
 
 
 def _weight_and_bias(layer: Any, hidden: Tensor) -> list[Tensor]:
@@ -122,42 +143,36 @@ class _ChunkedStatistics(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
-        logits_of: Callable[..., Tensor],
+        steps: _Steps,
         ids: Tensor,
         options: HeadOptions,
         hidden: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         # With z = logit - the largest logit so far: running sums of e^z, z e^z and e^2z.
-        sum_exp, sum_z_exp, sum_exp_squared = torch.zeros(3, len(ids), device=ids.device)
-        max_logit = torch.full_like(sum_exp, -1e30)
-        logits_at_ids = torch.zeros(ids.shape, device=ids.device)
-        top_logits, top_ids = logits_at_ids[:, :0], ids[:, :0]
+        sums = torch.zeros(3, len(ids), device=ids.device).unbind()
+        max_logit = torch.full_like(sums[0], -1e30)
+        products_at_ids = torch.zeros(ids.shape, device=ids.device)
+        top_products, top_ids = products_at_ids[:, :0], ids[:, :0]
+        needs_squares = "sum_pi_squared" in options.names
 
         for chunk, columns, is_inside in _vocabulary_chunks(ids, len(parameters[0])):
-            logits = logits_of(hidden, *(parameter[chunk] for parameter in parameters))
-            logits_at_ids = torch.where(is_inside, logits.gather(-1, columns), logits_at_ids)
+            products = steps.multiply(hidden, *(parameter[chunk] for parameter in parameters))
+            products_at_ids = torch.where(is_inside, products.gather(-1, columns), products_at_ids)
             if options.top_k:
-                top_logits, top_ids = _merge_top(top_logits, top_ids, logits, chunk.start, options)
+                top_products, top_ids = _merge_top(
+                    top_products, top_ids, products, chunk.start, options
+                )
+            max_logit, sums = steps.sums(steps.to_logits, products, max_logit, sums, needs_squares)
 
-            new_max = torch.maximum(max_logit, logits.amax(-1))
-            shift = max_logit - new_max  # of every z in the sums so far
-            rescale = shift.exp()
-            max_logit = new_max
-            z = logits.sub_(max_logit[:, None])
-            exp_z = z.exp()
-            sum_z_exp = rescale * (sum_z_exp + shift * sum_exp) + z.mul_(exp_z).sum(-1)
-            sum_exp = rescale * sum_exp + exp_z.sum(-1)
-            if "sum_pi_squared" in options.names:
-                sum_exp_squared = rescale**2 * sum_exp_squared + exp_z.square_().sum(-1)
-
+        sum_exp, sum_z_exp, sum_exp_squared = sums
         log_sum = sum_exp.log()
         entropy = log_sum - sum_z_exp / sum_exp
         sum_pi_squared = sum_exp_squared / sum_exp**2
-        log_probs = logits_at_ids - max_logit[:, None] - log_sum[:, None]
-        top_log_probs = top_logits - max_logit[:, None] - log_sum[:, None]
+        log_probs = steps.to_logits(products_at_ids) - max_logit[:, None] - log_sum[:, None]
+        top_log_probs = steps.to_logits(top_products) - max_logit[:, None] - log_sum[:, None]
 
-        context.logits_of = logits_of
+        context.steps = steps
         statistics = (max_logit, log_sum, entropy, sum_pi_squared)
         context.save_for_backward(ids, *statistics, hidden, *parameters)
         context.mark_non_differentiable(top_log_probs, top_ids)
@@ -166,18 +181,15 @@ class _ChunkedStatistics(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
-        """Backpropagate each slice, from these derivatives by a logit whose probability is p.
-
-        log p(id):              1 - p at that id, and -p elsewhere
-        the entropy H:          -p (log p + H)
-        the sum of squares S:   2 p (p - S)
-        """
         ids, max_logit, log_sum, entropy, sum_pi_squared, hidden, *parameters = (
             context.saved_tensors
         )
+        statistics = (max_logit, log_sum, entropy, sum_pi_squared)
+        steps = context.steps
         grad_log_probs, grad_entropy, grad_squares = grad_outputs[:3]
         if grad_log_probs is None:
             grad_log_probs = torch.zeros(ids.shape, device=ids.device)
+        grads = (grad_log_probs.contiguous(), grad_entropy, grad_squares)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_parameters = []
         for parameter, is_trained in zip(parameters, context.needs_input_grad[4:], strict=True):
@@ -189,22 +201,79 @@ class _ChunkedStatistics(torch.autograd.Function):
             for parameter, grad in zip(parameters, grad_parameters, strict=True):
                 leaves.append(parameter.detach()[chunk].requires_grad_(grad is not None))
             with torch.enable_grad():
-                logits = context.logits_of(hidden_leaf, *leaves)
-
-            log_p = (logits - max_logit[:, None]).sub_(log_sum[:, None])
-            p = log_p.exp()
-            factor = -grad_log_probs.sum(-1, keepdim=True)  # of p, in the gradient at each logit
-            if grad_entropy is not None:
-                factor = factor - grad_entropy[:, None] * (log_p + entropy[:, None])
-            if grad_squares is not None:
-                factor = factor + 2 * grad_squares[:, None] * (p - sum_pi_squared[:, None])
-            logits.backward(p.mul_(factor).scatter_add_(-1, columns, grad_log_probs * is_inside))
+                products = steps.multiply(hidden_leaf, *leaves)
+            products.backward(
+                steps.gradient(steps.to_logits, products, columns, is_inside, statistics, grads)
+            )
 
             grad_hidden += hidden_leaf.grad
             for grad, leaf in zip(grad_parameters, leaves, strict=True):
                 if grad is not None:
                     grad[chunk] = leaf.grad
         return None, None, None, grad_hidden.to(hidden.dtype), *grad_parameters
+
+
+def _slice_sums(
+    to_logits: Callable[[Tensor], Tensor],
+    products: Tensor,
+    max_logit: Tensor,
+    sums: tuple[Tensor, ...],
+    needs_squares: bool,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Return the largest logit and the running sums, with one more slice in them."""
+    sum_exp, sum_z_exp, sum_exp_squared = sums
+    logits = to_logits(products)
+    new_max = torch.maximum(max_logit, logits.amax(-1))
+    shift = max_logit - new_max  # of every z in the sums so far
+    rescale = shift.exp()
+    z = logits - new_max[:, None]
+    exp_z = z.exp()
+    sum_z_exp = rescale * (sum_z_exp + shift * sum_exp) + z.mul_(exp_z).sum(-1)
+    sum_exp = rescale * sum_exp + exp_z.sum(-1)
+    if needs_squares:
+        sum_exp_squared = rescale**2 * sum_exp_squared + exp_z.square_().sum(-1)
+    return new_max, (sum_exp, sum_z_exp, sum_exp_squared)
+
+
+def _slice_gradient(
+    to_logits: Callable[[Tensor], Tensor],
+    products: Tensor,
+    columns: Tensor,
+    is_inside: Tensor,
+    statistics: tuple[Tensor, ...],
+    grads: tuple[Any, ...],
+) -> Tensor:
+    """Return the gradient of a slice, from these derivatives by a logit whose probability is p.
+
+    log p(id):              1 - p at that id, and -p elsewhere
+    the entropy H:          -p (log p + H)
+    the sum of squares S:   2 p (p - S)
+    """
+    max_logit, log_sum, entropy, sum_pi_squared = statistics
+    grad_log_probs, grad_entropy, grad_squares = grads
+    logits, to_grad_products = pull_back(to_logits, [products])
+    log_p = (logits - max_logit[:, None]).sub_(log_sum[:, None])
+    p = log_p.exp()
+    factor = -grad_log_probs.sum(-1, keepdim=True)  # of p, in the gradient at each logit
+    if grad_entropy is not None:
+        factor = factor - grad_entropy[:, None] * (log_p + entropy[:, None])
+    if grad_squares is not None:
+        factor = factor + 2 * grad_squares[:, None] * (p - sum_pi_squared[:, None])
+    grad_logits = _add_at(p.mul_(factor), columns, grad_log_probs * is_inside)
+    (grad_products,) = to_grad_products(grad_logits)
+    return grad_products
+
+
+def _add_at(matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """Add each row's values at its columns. Unlike a scatter, a comparison can be fused."""
+    if torch.compiler.is_compiling() and columns.shape[1] == 1:
+        is_column = torch.arange(matrix.shape[1], device=matrix.device) == columns
+        return matrix + torch.where(is_column, values, 0)
+    return matrix.scatter_add_(-1, columns, values)
+
+
+_FUSED_SUMS = Kernel("the head", _slice_sums)
+_FUSED_GRADIENT = Kernel("the head", _slice_gradient)
 
 
 def _merge_top(
