@@ -88,6 +88,7 @@ class Batch:
     truncated: Tensor  # [B]; true if cut off at the length limit
     rollout_log_probs: Tensor  # [B, T]
     kept_ids: Tensor | None = None  # [B, T, K]; what top-k and top-p chose among, padded with -1
+    experts: list[Any] | None = None  # [B]; the engine's routes, under routing replay R3
     messages: list[Messages] = LATER  # [B]; in a multi-turn run, the messages after the prompt
     turn_totals: dict[str, Tensor] = field(default_factory=dict)  # [B] each; reward, and counts
     # From the scorer
@@ -191,8 +192,9 @@ class Batch:
         return replace(batches[0], **joined)
 
 
-# A batch that lacks one of these fields has earned no such rewards, or has had no failure.
-_IF_ABSENT = {"token_rewards": 0.0, "scored": True, "failure": "", "info": {}}
+# A batch that lacks one of these fields has earned no such rewards, has had no failure, or leaves
+# the routing free.
+_IF_ABSENT = {"token_rewards": 0.0, "scored": True, "failure": "", "info": {}, "experts": None}
 
 
 def _is_tensor_with_rows(values: Any) -> bool:

@@ -149,6 +149,7 @@ def check_vllm_memory(setup: Setup) -> None:
     """Refuse a GPU budget that vLLM would refuse too, but only after all the models had loaded."""
     config = setup.config
     model = vllm_setup.language_model(setup.policy)  # it raises for one that vLLM cannot run
+    vllm_setup.check_can_run(model, planned_dtype(setup, config.rollout.dtype), setup.on_gpu)
     if not setup.on_gpu:
         return
     problems = Problems()
