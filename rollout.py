@@ -8,6 +8,7 @@ Shapes are named in data.py.
 """
 
 import atexit
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -45,10 +46,18 @@ class Sampling:
     top_k: int = -1
     top_p: float = 1.0
     reports_kept_ids: bool = False  # the loss needs those, to score the filtered policy
+    reports_experts: bool = False  # the actor replays those, under routing replay R3
 
     @classmethod
     def for_training(cls, cfg: RolloutConfig) -> Self:
-        return cls(cfg.n, cfg.temperature, cfg.top_k, cfg.top_p, reports_kept_ids=cfg.is_filtered)
+        return cls(
+            n=cfg.n,
+            temperature=cfg.temperature,
+            top_k=cfg.top_k,
+            top_p=cfg.top_p,
+            reports_kept_ids=cfg.is_filtered,
+            reports_experts=cfg.enable_rollout_routing_replay,
+        )
 
 
 class Request(NamedTuple):
@@ -63,18 +72,36 @@ class Response(NamedTuple):
     log_probs: Tensor  # under the distribution that the tokens were drawn from
     truncated: bool  # whether it was cut off at the length limit
     kept_ids: Tensor | None = None  # [tokens, K]; only if `Sampling` asks: see `kept_tokens`
+    # Only if `Sampling` asks: [the prompt's tokens and all of `ids` but the last, routers, k].
+    experts: Tensor | None = None
 
     def first(self, count: int) -> "Response":
         """Return the response as if it had ended after this many tokens."""
         kept_ids = None if self.kept_ids is None else self.kept_ids[:count]
-        return Response(self.ids[:count], self.log_probs[:count], False, kept_ids)
+        experts = self.experts
+        if experts is not None:
+            experts = experts[: len(experts) - len(self.ids) + count]
+        return Response(self.ids[:count], self.log_probs[:count], False, kept_ids, experts)
 
     @staticmethod
     def join(pieces: Sequence["Response"]) -> "Response":
         """Return a response that was sampled in these pieces."""
-        ids, log_probs, truncated, kept_ids = zip(*pieces, strict=True)
+        ids, log_probs, truncated, kept_ids, experts = zip(*pieces, strict=True)
         all_kept_ids = None if kept_ids[0] is None else torch.cat(kept_ids)
-        return Response(torch.cat(ids), torch.cat(log_probs), truncated[-1], all_kept_ids)
+        all_experts = functools.reduce(joined_experts, experts)
+        return Response(
+            torch.cat(ids), torch.cat(log_probs), truncated[-1], all_kept_ids, all_experts
+        )
+
+
+def joined_experts(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+    """Return the experts of a sample that went on in a later request.
+
+    That request may have run the earlier tokens again, but they were sampled with `earlier`.
+    """
+    if earlier is None or later is None:
+        return later
+    return torch.cat([earlier, later[len(earlier) :]])
 
 
 class Engine(ABC):
@@ -191,14 +218,17 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
     lengths = torch.zeros(size, dtype=torch.int64)
     truncated = torch.zeros(size, dtype=torch.int64)
     places = torch.zeros(size, dtype=torch.int64)  # for kept ids, at each token
+    has_experts = torch.zeros(size, dtype=torch.int64)
     for row, response in responses.items():
         lengths[row] = len(response.ids)
         truncated[row] = response.truncated
+        has_experts[row] = response.experts is not None
         if response.kept_ids is not None:
             places[row] = response.kept_ids.shape[1]
     distributed.total(lengths)  # an all-reduce, in place
     distributed.total(truncated)
     distributed.total(places)
+    distributed.total(has_experts)
 
     is_token = torch.arange(int(lengths.max())) < lengths[:, None]
     ids = torch.zeros(is_token.shape, dtype=torch.int64)
@@ -223,6 +253,12 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
 
         kept_ids = filtering.gather(responses, is_token, int(places.max()))
 
+    experts = None
+    if has_experts.any():
+        from picoverl.extensions import routing_replay
+
+        experts = routing_replay.gather(responses, n, size)
+
     group = torch.arange(size) // n
     return Batch(
         prompts=[prompts[slot] for slot in group.tolist()],
@@ -233,6 +269,7 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
         truncated=truncated.bool(),
         rollout_log_probs=log_probs,
         kept_ids=kept_ids,
+        experts=experts,
     )
 
 
@@ -389,17 +426,22 @@ class VllmEngine(StreamingEngine):
         for request_id, output in latest.items():
             if output.finish_reason not in ("stop", "length", None):
                 raise RuntimeError(f"vLLM ended a request with: {output.finish_reason}.")
-            if output.finish_reason is None:
+            is_running = output.finish_reason is None
+            if is_running:
                 assert self.stop_strings
                 if not self.stop_strings.occur_in_last(VLLM_STEPS_PER_POLL, output.token_ids):
                     continue
+            finished[request_id] = self.as_response(request_id, output)
+            if is_running:
                 engine.abort_request([request_id])
             self.running.remove(request_id)
-            log_probs, kept_ids = vllm_setup.read_log_probs(output.logprobs)
-            truncated = output.finish_reason == "length"
-            ids = torch.tensor(output.token_ids)
-            finished[request_id] = Response(ids, log_probs, truncated, kept_ids)
         return finished
+
+    def as_response(self, request_id: str, output: Any) -> Response:
+        """Convert the `CompletionOutput` of a request that has ended, or has met a stop string."""
+        log_probs, kept_ids = vllm_setup.read_log_probs(output.logprobs)
+        truncated = output.finish_reason == "length"
+        return Response(torch.tensor(output.token_ids), log_probs, truncated, kept_ids)
 
     @classmethod
     def problems(cls, config: Config) -> Iterator[str]:
@@ -604,6 +646,10 @@ def make_engine(
         from picoverl.extensions.mtp.engine import DraftingEngine
 
         engine = DraftingEngine
+    if config.rollout.enable_rollout_routing_replay:
+        from picoverl.extensions import routed_engines
+
+        engine = routed_engines.ENGINES[engine]
     if issubclass(engine, BuiltinEngine):  # it must run the same kind of pass as the trainer
         return engine(config, model, interaction, is_packed)
     return engine(config, model, interaction)
@@ -631,6 +677,10 @@ def problems(config: Config, on_gpu: bool) -> Iterator[str]:
     if name in ENGINES or name == "servers":
         engine = engine_class(name)
         yield from engine.problems(config)
+        if config.rollout.enable_rollout_routing_replay:
+            from picoverl.extensions import routed_engines
+
+            yield from routed_engines.problems(config, engine)
         if config.rollout.is_filtered and not engine.can_report_kept_ids:
             yield (
                 f"rollout.top_k needs an engine that reports the tokens that it kept, and "

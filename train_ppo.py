@@ -119,7 +119,7 @@ class Trainer:
         if config.router_replay_mode != "disabled":
             from picoverl.extensions import routing_replay
 
-            routing_replay.attach(self.actor, self.engine, config.router_replay_mode)
+            routing_replay.attach(self.actor, config.router_replay_mode)
 
         # Each checkpoint holds the `state_dict()` of these objects, besides the tensors of `state`.
         self.stateful: dict[str, Stateful] = {"actor": self.actor}

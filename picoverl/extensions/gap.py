@@ -39,7 +39,7 @@ TRIAL_RANK, TRIAL_STEPS, TRIAL_RATE = 32, 100, 1e-5
 
 R3 = (
     "model_engine=megatron actor.megatron.router_replay.mode=R3 "
-    "rollout.enable_rollout_routing_replay=true rollout.name=hf"
+    "rollout.enable_rollout_routing_replay=true"
 )
 
 

@@ -38,6 +38,7 @@ SAVED_FIELDS = (
     "truncated",
     "rollout_log_probs",
     "kept_ids",
+    "experts",
     "messages",
     "turn_totals",
     "tool_rewards",
@@ -135,6 +136,8 @@ class ReusingTrainer(Trainer):
         if has_turns != self.config.rollout.multi_turn.enable or not has_tokens:
             return None
         if (batch.kept_ids is not None) != self.config.rollout.is_filtered:
+            return None
+        if batch.experts is None and self.config.rollout.enable_rollout_routing_replay:
             return None
         return replace(batch, prompts=[own[prompt] for prompt in batch.prompts])
 

@@ -5,6 +5,7 @@ Otherwise rounding, or a small update, sends some tokens to other experts, and t
     R3  both reuse those of the engine: https://arxiv.org/abs/2510.11370
 
 Only the result of each router's `topk` is replaced, so the experts' weights keep their gradients.
+routed_engines.py has the engines that report their choices.
 """
 
 import functools
@@ -17,11 +18,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from data import Batch
 from picoverl import distributed
-from picoverl.engines.decoding import PrefillLayout, SharedPromptDecoder
 from picoverl.errors import ConfigError
 from picoverl.extensions.model_parallel.sharding import routers_of
 from picoverl.forward.packing import Pack, prompt_key
+from rollout import Response
 
 # Takes a router's number and its own choice of experts, [tokens, k]. Returns the choice to use.
 Choose = Callable[[int, Tensor], Tensor]
@@ -32,22 +34,58 @@ Key = tuple[bytes, bytes | None]
 Routes = dict[Key, Tensor]
 
 
-def attach(actor: Any, engine: Any, mode: str) -> None:
-    """Make the actor replay routes, and under R3 make the built-in engine report them."""
-    from_engine: Routes = {}
-    if mode == "R3":
-        if not actor.model.is_packed:
-            raise ConfigError(
-                "router_replay.mode=R3 needs the packed forward pass, which this model cannot "
-                "take. Use R2."
-            )
-        recorder = Recorder(engine.meta_model)
-        engine.make_decoder = functools.partial(RoutedDecoder, recorder, from_engine)
+def attach(actor: Any, mode: str) -> None:
+    """Make the actor replay the routes of its old policy's pass, or under R3 those of the batch."""
+    if mode == "R3" and not actor.model.is_packed:
+        raise ConfigError(
+            "router_replay.mode=R3 needs the packed forward pass, which this model cannot take. "
+            "Use R2."
+        )
+    replay = Replay(actor.model)
+    with_old_policy, update = actor.with_old_policy, actor.update
+    if mode == "R2":
+        actor.with_old_policy = replay.recording()(with_old_policy)
+        actor.update = replay.replaying_the_record()(update)
+        return
 
-    replay = Replay(actor.model, from_engine)
-    during_old_policy = replay.recording if mode == "R2" else replay.replaying
-    actor.with_old_policy = during_old_policy()(actor.with_old_policy)
-    actor.update = replay.updating()(actor.update)
+    def with_routes_of_batch(method: Any, batch: Batch, *arguments: Any) -> Any:
+        with replay.replaying(_routes_of(batch)):
+            return method(batch, *arguments)
+
+    actor.with_old_policy = functools.partial(with_routes_of_batch, with_old_policy)
+    actor.update = functools.partial(with_routes_of_batch, update)
+
+
+# The engine's routes in the batch
+
+
+def gather(responses: dict[int, Response], n: int, size: int) -> list[Any]:
+    """Return `Batch.experts`, given each rank's responses by row.
+
+    A row's entry is the experts of its prompt and of its response, split where `Pack` splits the
+    sample. A pass runs a group's prompt once, so its samples share one tensor for it.
+    """
+    of_prompts: dict[tuple[int, int], Tensor] = {}  # by group and length
+    local = []
+    for row, response in responses.items():
+        if response.experts is None:
+            continue
+        split = len(response.experts) - len(response.ids)
+        if (row // n, split) not in of_prompts:
+            of_prompts[row // n, split] = response.experts[:split].clone()
+        local.append((row, (of_prompts[row // n, split], response.experts[split:].clone())))
+    by_row = dict(distributed.gather_lists(local))
+    return [by_row.get(row) for row in range(size)]
+
+
+def _routes_of(batch: Batch) -> Routes:
+    """Return the engine's routes. A row that a fork has added, or has resized, routes freely."""
+    routes: Routes = {}
+    for row, experts in enumerate(batch.experts or []):
+        prompt, response = batch.prompts[row].ids, batch.response(row)
+        if experts and list(map(len, experts)) == [len(prompt) - 1, len(response)]:
+            routes.update(zip(_keys(prompt, response[:-1]), experts, strict=True))
+    return routes
 
 
 # Intercepting the routers
@@ -103,10 +141,9 @@ def _store(routes: Routes, prompt: Tensor, response_inputs: Tensor, experts: Ten
 class Replay:
     """Records the choices of the actor's routers, and forces recorded choices on them."""
 
-    def __init__(self, model: nn.Module, from_engine: Routes) -> None:
-        self.from_engine = from_engine  # this rank's engine adds to it, under R3
-        self.known: Routes = {}  # the same on all ranks
-        self.is_replaying = False
+    def __init__(self, model: nn.Module) -> None:
+        self.known: Routes = {}  # those that are being replayed; the same on all ranks
+        self.record: Routes = {}  # of all ranks' last recording
         self.recorded: Routes | None = None  # this rank's, while it is recording
 
         # For this rank's tokens of the current micro-batch:
@@ -125,32 +162,31 @@ class Replay:
             yield
         finally:
             self.recorded = None
-        self.known = dict(distributed.gather_lists(list(recorded.items())))
+        self.record.clear()
+        self.record.update(distributed.gather_lists(list(recorded.items())))
 
     @contextmanager
-    def replaying(self) -> Iterator[None]:
-        self.known.update(distributed.gather_lists(list(self.from_engine.items())))
-        self.from_engine.clear()
-        was_replaying = self.is_replaying  # an update may run the old policy's pass itself
-        self.is_replaying = True
+    def replaying(self, routes: Routes) -> Iterator[None]:
+        outer = self.known  # an update may run the old policy's pass itself
+        self.known = routes
         try:
             yield
         finally:
-            self.is_replaying = was_replaying
+            self.known = outer
             self.forced = None
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Replay the routes for the last time."""
-        with self.replaying():
+    def replaying_the_record(self) -> Iterator[None]:
+        """Replay the last recording, even one that is made inside the block, and then drop it."""
+        with self.replaying(self.record):
             yield
-        self.known = {}
+        self.record.clear()
 
     def _before_forward(self, _model: nn.Module, arguments: tuple[Pack, Any]) -> None:
         """Look up the pack's routes. They stay for the backward pass, which may recompute."""
         self.forced = None
         self.chosen = []
-        if self.recorded is not None or not self.is_replaying or not self.known:
+        if self.recorded is not None or not self.known:
             return
         pack = arguments[0]
         example = next(iter(self.known.values()))
@@ -181,58 +217,3 @@ class Replay:
         chosen = chosen.cpu()
         for prompt, response, places in pack.samples():
             _store(self.recorded, prompt, response[:-1], chosen[places])
-
-
-# In the built-in engine
-
-
-class Recorder:
-    """Notes the choices of a model's routers, and leaves them as they are."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.chosen: list[Tensor] = []
-        intercept(model, self._note)
-
-    def _note(self, _router: int, choice: Tensor) -> Tensor:
-        self.chosen.append(choice)
-        return choice
-
-    def take(self) -> Tensor:
-        """Return [tokens, routers, k] for the last forward pass."""
-        chosen = torch.stack(self.chosen, 1).cpu()
-        self.chosen.clear()
-        return chosen
-
-
-class RoutedDecoder(SharedPromptDecoder):
-    """A decoder that adds the experts of each finished row to `routes`."""
-
-    def __init__(self, recorder: Recorder, routes: Routes, *decoder_arguments: Any) -> None:
-        super().__init__(*decoder_arguments)
-        self.recorder = recorder
-        self.routes = routes
-        self.experts_of_prompt: dict[int, Tensor] = {}
-        self.experts_of_row: list[list[Tensor]] = [[] for _ in self.prompt_of_row]
-
-    def prefill(self, layout: PrefillLayout) -> Tensor:
-        hidden = super().prefill(layout)
-        chosen = self.recorder.take()
-        for index, places in zip(layout.indices, layout.row.places(), strict=True):
-            self.experts_of_prompt[index] = chosen[places]
-        return hidden
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        logits = super().advance(tokens)
-        for experts, new in zip(self.experts_of_row, self.recorder.take().split(1), strict=True):
-            experts.append(new)
-        return logits
-
-    def keep(self, is_live: Tensor) -> Tensor:
-        for row in (~is_live).nonzero()[:, 0].tolist():
-            index = int(self.prompt_of_row[row])
-            response_inputs = self.tokens[row, : self.written].cpu()
-            experts = torch.cat([self.experts_of_prompt[index], *self.experts_of_row[row]])
-            _store(self.routes, self.prompts[index], response_inputs, experts)
-        kept = super().keep(is_live)
-        self.experts_of_row = [self.experts_of_row[row] for row in kept.tolist()]
-        return kept

@@ -14,7 +14,9 @@ from train_ppo import Setup
 
 ROWS = "the rows of data.train_files"
 TURNS = "rollout.multi_turn"
-FILTER = "rollout.top_k and rollout.top_p"  # it is among the conditions only if it is on
+# These two are among the conditions only if they are on.
+FILTER = "rollout.top_k and rollout.top_p"
+EXPERTS = "rollout.enable_rollout_routing_replay"
 
 # The settings that shape a response, once its prompt is given.
 SAMPLING_KEYS = (
@@ -74,12 +76,15 @@ def conditions(setup: Setup, saved_settings: dict[str, Any] | None = None) -> di
         found[FILTER] = fingerprints.of_values(
             [settings["rollout.top_k"], settings["rollout.top_p"]]
         )
+    if settings[EXPERTS]:
+        found[EXPERTS] = of_setting(EXPERTS, True)
     return found
 
 
 def changes(saved: dict[str, str], current: dict[str, str]) -> list[str]:
     """Return the names of the conditions that differ."""
-    saved, current = {FILTER: ""} | saved, {FILTER: ""} | current
+    off = {FILTER: "", EXPERTS: ""}
+    saved, current = off | saved, off | current
     return [name for name in current if name in saved and saved[name] != current[name]]
 
 

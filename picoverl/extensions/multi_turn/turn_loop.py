@@ -42,6 +42,7 @@ class Conversation:
         self.ids: list[Tensor] = []
         self.log_probs: list[Tensor] = []
         self.kept_ids: list[Tensor] = []  # with rollout.top_k; they join to a row for each token
+        self.experts: Tensor | None = None  # under routing replay R3; as in `Response`
         self.turns = 0  # the model's finished turns
         self.paused_at = 0  # the length of the last turn if that is unfinished, and otherwise 0
         self.truncated = False
@@ -90,6 +91,7 @@ class Conversation:
             self.log_probs.append(response.log_probs)
         if response.kept_ids is not None:
             self.kept_ids.append(response.kept_ids)
+        self.experts = rollout.joined_experts(self.experts, response.experts)
         self.remaining_tokens -= count
         self.token_budget -= count
         self.truncated = response.truncated
@@ -123,7 +125,8 @@ class Conversation:
             places = max(piece.shape[1] for piece in self.kept_ids)
             pieces = [F.pad(ids, (0, places - ids.shape[1]), value=-1) for ids in self.kept_ids]
             kept_ids = torch.cat(pieces)
-        return Response(torch.cat(self.ids), torch.cat(self.log_probs), self.truncated, kept_ids)
+        ids, log_probs = torch.cat(self.ids), torch.cat(self.log_probs)
+        return Response(ids, log_probs, self.truncated, kept_ids, self.experts)
 
     def compact(self) -> None:
         """Copy the pieces. They may be views of a whole batch, which pickling would include."""
@@ -147,6 +150,7 @@ class Conversation:
             "ids": self.ids,
             "log_probs": self.log_probs,
             "kept_ids": self.kept_ids,
+            "experts": self.experts,
             "limit": self.turn_limit,
         }
 
@@ -168,6 +172,7 @@ class Conversation:
         conversation.ids = state["ids"]
         conversation.log_probs = state["log_probs"]
         conversation.kept_ids = state.get("kept_ids", [])
+        conversation.experts = state.get("experts")
         conversation.turn_limit = state.get("limit", state["room"])
         return conversation
 

@@ -1,0 +1,74 @@
+"""A script for `harness.launch`, whose actors would send every token to the wrong experts.
+
+Such a run agrees with a plain replay only if R3 gives it the engine's choice at every token and
+layer. A job may begin with `shifted:DIMENSION`, which spoils what vLLM reports.
+"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import harness
+import torch
+
+import workers
+from picoverl import distributed
+from picoverl.engines import vllm_setup
+from picoverl.extensions import routed_engines, routing_replay
+
+
+def misrouting():
+    """Replace the actor's own choices, but not the scores that weight the experts."""
+    choose = routing_replay.Replay._choose
+
+    def choose_the_first(replay, router, choice):
+        return choose(replay, router, torch.arange(choice.shape[1]).to(choice).expand_as(choice))
+
+    return mock.patch.object(routing_replay.Replay, "_choose", choose_the_first)
+
+
+def saving_batches():
+    """Leave each step's batch in the run folder, with the weights from before its update."""
+    update = workers.Actor.update
+
+    def save_and_update(actor, batch, step):
+        weights = {name: tensor.clone().cpu() for name, tensor in actor.weights(torch.float32)}
+        if distributed.rank() == 0:
+            folder = Path(actor.config.trainer.default_local_dir)
+            torch.save((weights, batch), folder / f"batch-{step}")
+        return update(actor, batch, step)
+
+    return mock.patch.object(workers.Actor, "update", save_and_update)
+
+
+def shifted(dimension):
+    as_response = routed_engines.RoutedVllmEngine.as_response
+
+    def shift(engine, *arguments):
+        response = as_response(engine, *arguments)
+        return response._replace(experts=response.experts.roll(1, int(dimension)))
+
+    return mock.patch.object(routed_engines.RoutedVllmEngine, "as_response", shift)
+
+
+@contextlib.contextmanager
+def preempted():
+    """Check that vLLM ran out of cache, and had to start some requests again."""
+    vllm_setup.import_vllm()
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    preempt = Scheduler._preempt_request
+    with mock.patch.object(Scheduler, "_preempt_request", autospec=True) as spy:
+        spy.side_effect = preempt
+        yield
+    assert spy.called
+
+
+if __name__ == "__main__":
+    with distributed.exiting_together(), misrouting(), saving_batches():
+        for job in json.loads(Path(sys.argv[1]).read_text()):
+            name, *options = job.pop(0).split(":") if "=" not in job[0] else [None]
+            with globals()[name](*options) if name else contextlib.nullcontext():
+                harness.train(job)
