@@ -7,7 +7,6 @@ on the number of ranks. Token ids go in and come out: nothing is decoded and enc
 Shapes are named in data.py.
 """
 
-import atexit
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -295,7 +294,6 @@ class StreamingEngine(Engine):
 # vLLM
 
 VLLM_STEPS_PER_POLL = 32  # decoding steps between checks for signals and stop strings
-_vllm_instances: dict[str, Any] = {}  # by their options
 _request_numbers = itertools.count()
 
 
@@ -352,16 +350,7 @@ class VllmEngine(StreamingEngine):
 
     def start(self) -> Any:
         """Return a `vllm.LLM` with dummy weights."""
-        options = self.options()
-        # An instance is kept until exit, since collecting it would destroy the trainer's process
-        # group too. A later run in this process, as in a sweep, takes it over.
-        key = vllm_setup.identity(options)
-        if key not in _vllm_instances:
-            distributed.empty_cache()
-            with vllm_setup.imported_for(options["model"]) as vllm:
-                _vllm_instances[key] = vllm.LLM(**options)
-            atexit.register(vllm_setup.wake_for_shutdown, _vllm_instances[key])
-        return _vllm_instances[key]
+        return vllm_setup.start(self.options())
 
     def load(self, weights: Weights) -> None:
         """Stream the weights into vLLM. Each is gathered from FSDP only when vLLM asks for it."""

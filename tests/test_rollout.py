@@ -223,7 +223,7 @@ def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
     vllm = mock.Mock(**{"LLM.return_value": llm})
     monkeypatch.setattr(vllm_setup, "imported_for", lambda _: contextlib.nullcontext(vllm))
     monkeypatch.setattr(vllm_setup, "wake_for_shutdown", lambda _: None)
-    monkeypatch.setattr(rollout, "_vllm_instances", {})
+    monkeypatch.setattr(vllm_setup, "_instances", [])
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: True)
         patch.setattr(torch.accelerator, "empty_cache", lambda: None)

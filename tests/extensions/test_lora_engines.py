@@ -287,7 +287,7 @@ with distributed.exiting_together():
     for job in arguments[1:]:
         rollout.VllmEngine.sleep = discard
         rollout.VllmEngine.can_sleep = property(lambda _: True, lambda *_: None)
-        rollout.VllmEngine.start = lambda _: next(iter(rollout._vllm_instances.values()))
+        rollout.VllmEngine.start = lambda _: rollout.vllm_setup._instances[0][1]
         harness.train(job)
 """
 
