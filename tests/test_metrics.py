@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+import signal
 import struct
 import sys
 
@@ -15,6 +16,7 @@ import tiny
 import torch
 
 import rollout
+import train_ppo
 from picoverl.cli import report
 from picoverl.errors import ConfigError
 from picoverl.forward.model import FlopCounter
@@ -78,17 +80,24 @@ def wandb_records(path):
             message = b""
 
 
-def test_wandb(toy, watched, monkeypatch, tmp_path):
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
     import wandb
 
     for name in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    return wandb
+
+
+def test_wandb(toy, watched, wandb):
     run = toy.train(watched, "trainer.logger=wandb trainer.project_name=named")
     wandb.teardown()
     (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
     assert {record.run.project for record in records if record.HasField("run")} == {"named"}
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0]
     lines = []
     for record in records:
         items = record.history.item
@@ -98,6 +107,39 @@ def test_wandb(toy, watched, monkeypatch, tmp_path):
         assert logged == {line["step"]: line[key] for line in run.metrics if key in line} != {}
     table = json.loads(next(file.parent.glob("files/media/table/val/*")).read_text())
     assert table["columns"] == ["input", "output", "score"] and len(table["data"]) == 2
+
+
+def fail(error):
+    raise error
+
+
+ENDINGS = {  # what happens in the first step, and the exit status that follows
+    "an error": (lambda: fail(ZeroDivisionError()), 1),
+    "a refusal": (lambda: fail(ConfigError("No.")), 2),
+    "Ctrl-C": (lambda: signal.raise_signal(signal.SIGINT), 130),
+    "SIGTERM": (lambda: signal.raise_signal(signal.SIGTERM), 143),
+}
+
+
+@pytest.mark.parametrize("ending", harness.cases(list(ENDINGS), quick=["an error"]))
+def test_wandb_is_told_how_a_run_ended(toy, wandb, monkeypatch, ending):
+    event, status = ENDINGS[ending]
+    limits, step = [], train_ppo.Trainer.step
+
+    def troubled_step(trainer, before):
+        limits.append(wandb.run.settings.finish_timeout)
+        event()
+        return step(trainer, before)
+
+    monkeypatch.setattr(train_ppo.Trainer, "step", troubled_step)
+    folder = toy.folder()
+    with pytest.raises((ZeroDivisionError, ConfigError, SystemExit)):
+        toy.train("trainer.logger=wandb", folder=folder)
+    wandb.teardown()
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    exits = [record.exit.exit_code for record in wandb_records(file) if record.HasField("exit")]
+    assert exits == [status]
+    assert limits == [60]
 
 
 @pytest.mark.parametrize("method", ["__init__", "log", "close"])

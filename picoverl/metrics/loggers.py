@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import signal
 import sys
 import uuid
 from collections import defaultdict
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm import tqdm
 
-from picoverl.errors import first_line, notice, printable, unless_closed
+from picoverl.errors import ConfigError, first_line, notice, printable, unless_closed
 from picoverl.metrics import validation
 from picoverl.metrics.summaries import Record
 from picoverl.redaction import redact
@@ -146,6 +147,7 @@ class Console:
 # The other loggers
 
 SAMPLE_FIELDS = ("input", "output", "score")
+SECONDS_TO_UPLOAD = 60.0  # at the end of a run, which holds its GPUs meanwhile
 
 
 class TensorBoard:
@@ -191,6 +193,11 @@ class Wandb:
             login_timeout=30,
             init_timeout=60,
         )
+        if hasattr(settings, "finish_timeout"):  # older releases can only wait without limit
+            limit = os.environ.get("WANDB_FINISH_TIMEOUT", SECONDS_TO_UPLOAD)
+            settings.finish_timeout = float(limit)
+            settings.finish_timeout_raises = True  # or `silent` would hide that it gave up
+        self.exit_status = 0
         self.run = wandb.init(
             project=config.trainer.project_name,
             name=config.trainer.experiment_name,
@@ -211,10 +218,11 @@ class Wandb:
         self.run.log(entries)
 
     def close(self) -> None:
-        self.run.finish()
+        self.run.finish(exit_code=self.exit_status)
 
 
 # The classes that trainer.logger can name. To add one, give it the three methods of those above.
+# If it has an attribute `exit_status`, that is set before `close`.
 KINDS: dict[str, Callable[[Config, Path, int], Any]] = {
     "tensorboard": TensorBoard,
     "wandb": Wandb,
@@ -228,6 +236,17 @@ def problems(names: tuple[str, ...]) -> Iterator[str]:
             yield f"trainer.logger: {name} is not in loggers.KINDS. Add its class, or drop it."
         if name in ("tensorboard", "wandb") and importlib.util.find_spec(name) is None:
             yield f"trainer.logger: {name} is not installed. Run `pip install {name}`, or drop it."
+
+
+def _exit_status(error: BaseException | None) -> int:
+    """Return the status with which this exception ends the program."""
+    if error is None:
+        return 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0  # after a signal, 128 plus its number
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return 2 if isinstance(error, ConfigError) else 1
 
 
 class Loggers:
@@ -245,9 +264,12 @@ class Loggers:
             with self._dropped_on_failure(name):
                 logger.log(step, metrics, redact(samples, is_data=True))
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """Close the loggers, given the exception that ends the run, if any."""
         for name, logger in list(self.active.items()):
             with self._dropped_on_failure(name):
+                if hasattr(logger, "exit_status"):
+                    logger.exit_status = _exit_status(error)
                 logger.close()
 
     @contextmanager

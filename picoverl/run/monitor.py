@@ -46,13 +46,17 @@ class Monitor:
             self.loggers = Loggers(self.config, self.folder.path, first_step)
         prints = is_first_rank and "console" in self.config.trainer.logger
         self.console = Console(prints, first_step, self.steps, self.has_scores)
+        ending: BaseException | None = None
         try:
             with timing.timing_with(self.phase):
                 yield
+        except BaseException as error:
+            ending = error
+            raise
         finally:
             self.console.bar.close()
             if self.loggers:
-                self.loggers.close()
+                self.loggers.close(ending)
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
