@@ -882,7 +882,8 @@ class RewardConfig:
     """The score of a sample whose scorer or environment runs out of time. null: the sample is left
     out of the baseline and the loss."""
     max_retries: CountOrZero = 3
-    """Retries of a call that raises, after pauses of 1, 2, 4... seconds."""
+    """Retries of a call that raises, after pauses of 1, 2, 4... seconds. A service's rate limit is
+    waited out, and uses none."""
     error_score: float | None = None
     """The score of a sample whose scorer fails on every retry, or whose environment raises. null: a
     scorer's error ends the run, but under rate_limited, and for an environment, the sample is left

@@ -136,9 +136,13 @@ class Scorer:
         self.cfg = cfg = config.reward
         self.total_steps = 0  # of the run, which a TRL function may ask for
 
+        multi_turn = config.rollout.multi_turn
+        has_environment = multi_turn.enable and bool(multi_turn.environment.path)
+
         self.custom: CustomScorer | None = None
         if cfg.custom_reward_function.path:
-            self.custom = CustomScorer(cfg, config.data.prompt_key)
+            has_other_terms = has_environment or cfg.reward_model.is_classifier
+            self.custom = CustomScorer(cfg, config.data.prompt_key, has_other_terms)
         self.model: RewardModel | None = None
         if cfg.reward_model.is_classifier and cfg.reward_model.model_path:
             from picoverl.extensions import reward_model
@@ -153,8 +157,6 @@ class Scorer:
 
             self.sandbox = sandbox.Sandbox(cfg.sandbox_fusion, cfg.timeout)
 
-        multi_turn = config.rollout.multi_turn
-        has_environment = multi_turn.enable and bool(multi_turn.environment.path)
         # Whether a row that has no rule is an error. It is not with an environment or a teacher.
         self.needs_rules = self.uses_rules and config.uses_task_rewards and not has_environment
         # Whether there are scores to show. Pure distillation has none, unless `check` finds a rule.
@@ -468,9 +470,10 @@ def filter_metric(batch: Batch, name: str) -> Tensor:
 class CustomScorer:
     """Calls the functions that reward.custom_reward_function names, and sums their scores."""
 
-    def __init__(self, cfg: RewardConfig, prompt_key: str) -> None:
+    def __init__(self, cfg: RewardConfig, prompt_key: str, has_other_terms: bool = False) -> None:
         self.cfg = cfg
         self.prompt_key = prompt_key
+        self.has_other_terms = has_other_terms  # whether something else adds to the scores
         custom, manager = cfg.custom_reward_function, cfg.reward_manager.name
         self.path = str(custom.path)
         self.names = [custom.name] if isinstance(custom.name, str) else list(custom.name)
@@ -629,9 +632,17 @@ class CustomScorer:
             total = weighted_sum(dict(zip(self.names, results, strict=True)), weights)
         if len(results) > 1 and all(r.parts.get("acc") == r.parts.get("score") for r in results):
             total.parts.pop("acc", None)  # bare numbers do not say whether the answer is right
-        if "score" not in total.parts:
+        if "score" in total.parts:
+            return total
+
+        reason = f"{', '.join(self.names)} returned None."
+        if not any(function.is_trl for function in self.functions):  # it may lack a `return`
             raise RuntimeError(
-                f"Scoring failed on {origin}: {', '.join(self.names)} returned None. "
+                f"Scoring failed on {origin}: {reason} "
                 "Return a finite number, or a dict with a 'score'."
             )
-        return total
+        if self.has_other_terms:
+            return replace(total, parts=total.parts | {"score": 0.0})
+        # This is how TRL's functions pass over a sample, as for a solution that they cannot parse.
+        skipped = Result.failed("skipped", reason)
+        return replace(skipped, info=total.info | skipped.info)

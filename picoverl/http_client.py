@@ -37,7 +37,8 @@ def request_json(url: str, body: Any, timeout: float, use_proxy: bool = True) ->
         message = f"{reply.url.path} answered {reply.status_code}: {reply.content[:300]!r}"
         if reply.status_code == 404:
             raise FileNotFoundError(message)
-        raise OSError(message)
+        cause = httpx.HTTPStatusError(message, request=reply.request, response=reply)
+        raise OSError(message) from cause  # which tells a rate limit from a failure
     if not reply.content:
         return None
     return reply.json()

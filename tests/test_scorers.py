@@ -4,7 +4,7 @@ import harness
 import pytest
 import tiny
 from replay import assert_replays
-from scoring_helpers import OWN, WithTokenRewards
+from scoring_helpers import FUNCTION, OWN, WithTokenRewards, score, user_file
 
 from picoverl.errors import ConfigError
 
@@ -90,10 +90,41 @@ def test_several_functions_are_summed_by_weight_and_none_leaves_one_out(toy, lev
     assert [sample["score"] for sample in run.rollouts(1)] == expected
     assert run.series("reward/length/mean")[0] == pytest.approx(sum(lengths) / 12)
     assert run.series("reward/hard_only/mean") == [1, 1]
-    with pytest.raises(RuntimeError, match="row 1: hard_only returned None"):
-        toy.train(levels, OWN + "hard_only")
     with pytest.raises(ConfigError, match="reward.reward_weights needs one weight for each"):
         toy.prepare(levels, OWN + "[length,hard_only] reward.reward_weights=[1]")
+
+
+def test_a_sample_that_a_trl_function_passes_over_is_left_out(toy, levels, capsys):
+    run = toy.train(levels, OWN + "hard_only reward.error_score=-5 trainer.total_training_steps=1")
+    samples = run.rollouts(1)
+    assert [sample["score"] for sample in samples] == [None] * 3 + [1] * 9
+    assert not any(any(sample["advantages"]) for sample in samples)
+    assert run.series("reward/skipped") == [3] and run.series("reward/errors") == [0]
+    assert run.series("critic/score/mean") == [1]
+    assert "3 x hard_only returned None" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_beside_a_reward_model_a_trl_functions_none_adds_nothing(toy, levels):
+    model = f"reward.reward_model.enable=true reward.reward_model.model_path={toy.critic}"
+    run = toy.train(levels, OWN + "hard_only", model, "trainer.total_training_steps=1")
+    added = [sample["score"] - sample["parts"]["reward_model"] for sample in run.rollouts(1)]
+    assert added == pytest.approx([0] * 3 + [1] * 9)
+
+
+@pytest.mark.slow
+def test_trls_accuracy_reward_may_pass_over_a_solution(toy, tmp_path):
+    pytest.importorskip("math_verify")
+    pytest.importorskip("trl.rewards")
+    code = """
+        from trl.rewards import accuracy_reward
+        def compute_score(completions, ground_truth):
+            return accuracy_reward(completions, solution=ground_truth)
+    """
+    changes = f"{FUNCTION}.path={user_file(tmp_path, code)} reward.num_workers=1"
+    batch = score(toy, [("1", "$1$"), ("1", "no maths here"), ("2", "$1$")], changes)
+    assert batch.failure == ["", "skipped", ""]
+    assert batch.scored.tolist() == [True, False, True]
 
 
 def test_without_an_error_score_the_run_saves_and_ends(toy):

@@ -44,6 +44,10 @@ class Request(NamedTuple):
     last_start: float  # by `time.monotonic`, which a machine's processes share
 
 
+def _is_rate_limit(result: Any) -> bool:
+    return isinstance(result, Failure) and result.retry_after is not None
+
+
 class Judge:
     """The rank calls `outcomes`, which has a worker call its own copy of this object."""
 
@@ -60,7 +64,7 @@ class Judge:
     def outcomes(
         self, pool: Pool, calls: list[Call], timeout: float
     ) -> Iterator[tuple[int, Outcome]]:
-        """Make the calls, and yield each one's index and outcome."""
+        """Make the calls, and yield each one's index and outcome. A rate limit ends them early."""
         waiting = dict(enumerate(calls))
         while waiting:
             outcomes, suspects = self._together(pool, waiting, timeout)
@@ -69,6 +73,8 @@ class Judge:
             for index, outcome in outcomes.items():
                 del waiting[index]
                 yield index, outcome
+            if any(outcome.retry_after is not None for outcome in outcomes.values()):
+                return
 
     def _together(
         self, pool: Pool, calls: dict[int, Call], timeout: float
@@ -85,7 +91,9 @@ class Judge:
             index, state = report
             if state is State.STARTED:
                 Judge.last_start = time.monotonic()
-            if states.get(index, State.STARTED) is State.STARTED:  # a late result does not count
+            # A late result does not count, unless it shows that the call was only waiting, inside
+            # its client, for a rate limit to lift.
+            if states.get(index, State.STARTED) is State.STARTED or _is_rate_limit(state):
                 states[index] = state
 
         message = (self.name, Request(calls, Judge.last_start))
@@ -161,10 +169,11 @@ class _SharedWorker:
         """Make one call after another. One that is given up keeps the slot, as it may run on."""
         while True:
             async with self.start_lock:
-                if not self.waiting:
+                if self.waiting:
+                    await asyncio.sleep(self.judge.seconds_to_wait(self.last_start))
+                if not self.waiting:  # a rate limit may have emptied it meanwhile
                     return
                 index, call = self.waiting.popleft()
-                await asyncio.sleep(self.judge.seconds_to_wait(self.last_start))
                 task = asyncio.create_task(self._call(index, call))
                 await asyncio.sleep(0)  # the task sets `last_start` before the next slot reads it
             if state := await self._wait_for(task, self.judge.timeout * len(call.lengths)):
@@ -198,4 +207,6 @@ class _SharedWorker:
                 results = await results
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             results = Failure.of(error)
+        if _is_rate_limit(results):
+            self.waiting.clear()  # the rank sends those calls again, after a pause
         self.report((index, results))

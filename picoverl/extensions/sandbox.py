@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from picoverl.extensions.program_cases import Case, cases_in
 from picoverl.http_client import is_url
+from picoverl.runner import rate_limits
 from picoverl.runner.calls import Outcome
 from picoverl.runner.threads import Executor
 from picoverl.scoring.results import Result, Sample
@@ -68,7 +69,8 @@ class Sandbox:
                     self.finished |= {key: run for key, run in runs if not run.exception()}
                     timed_out = all(isinstance(error, TimeoutError) for error in errors)
                     error = RuntimeError(f"{KEY}: {errors[0]}")
-                    yield index, Outcome(error=error, timed_out=timed_out)
+                    wait = rate_limits.seconds_to_wait(errors[0])
+                    yield index, Outcome(error=error, timed_out=timed_out, retry_after=wait)
                     continue
                 score = sum(run.result() for _, run in runs) / max(1, len(runs))
                 parts = {"score": score, "acc": float(score == 1), "unparsable": float(not runs)}

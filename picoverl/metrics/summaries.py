@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]  # one sample, as `sample` returns it
 OUTCOMES = ("right", "timed_out", "failed", "cut_off", "unparsable", "wrong")
-FAILURE_OUTCOMES = {"timeout": "timed_out", "error": "failed"}  # by the value in `Batch.failure`
+# By the value in `Batch.failure`.
+FAILURE_OUTCOMES = {"timeout": "timed_out", "error": "failed", "skipped": "failed"}
 ROW_LABELS = ("index", "idx", "id", "uid", "split")  # these keys of extra_info only name a row
 
 
@@ -54,6 +55,7 @@ def counts(batch: Batch) -> dict[str, float]:
     found: dict[str, float] = {
         "reward/timeouts": failures.count("timeout"),
         "reward/errors": failures.count("error"),
+        "reward/skipped": failures.count("skipped"),
     }
     for name, values in batch.turn_totals.items():
         if name not in ("reward", "num_turns"):

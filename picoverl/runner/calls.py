@@ -15,6 +15,7 @@ class Outcome(NamedTuple):
     value: Any = None
     error: BaseException | None = None
     timed_out: bool = False
+    retry_after: float | None = None  # if the error is a rate limit: seconds, or 0 if not known
 
     @classmethod
     def of_timeout(cls, timeout: float) -> "Outcome":
@@ -43,11 +44,17 @@ class Runner(ABC):
         return [by_index[index] for index in range(len(arguments))]
 
 
+def next_pause(paused: float) -> float:
+    """Return the pause that follows others of this many seconds in all. Each doubles the last."""
+    return min(FIRST_PAUSE + paused, LONGEST_PAUSE)
+
+
 def attempts(max_retries: int) -> Iterator[int]:
-    """Yield 0, and then the number of each retry after a pause that doubles. Break on success."""
+    """Yield 0, and then the number of each retry after a pause. Break on success."""
     yield 0
-    pause = FIRST_PAUSE
+    paused = 0.0
     for retry in range(1, max_retries + 1):
+        pause = next_pause(paused)
         time.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE)
+        paused += pause
         yield retry

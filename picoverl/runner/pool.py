@@ -237,7 +237,8 @@ class Pool(Runner):
 def as_outcome(result: Any) -> Outcome:
     """Convert a worker's reply, which is a value or a `Failure`."""
     if isinstance(result, Failure):
-        return Outcome(error=CallError(result.traceback, result.kind, result.message, result.bases))
+        error = CallError(result.traceback, result.kind, result.message, result.bases)
+        return Outcome(error=error, retry_after=result.retry_after)
     return Outcome(result)
 
 

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from picoverl.runner import rate_limits
+
 Function = Callable[[Any], Any]
 # During a call, this holds a function that sends a value to the pool's `on_report` at once.
 reporter: ContextVar[Callable[[Any], None]] = ContextVar("reporter")
@@ -32,11 +34,13 @@ class Failure(NamedTuple):
     message: str
     traceback: str
     bases: tuple[str, ...]  # the names of its class and of those that it inherits from
+    retry_after: float | None  # see `rate_limits.seconds_to_wait`
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         bases = tuple(base.__name__ for base in type(error).__mro__)
-        return cls(bases[0], str(error), "".join(traceback.format_exception(error)), bases)
+        trace = "".join(traceback.format_exception(error))
+        return cls(bases[0], str(error), trace, bases, rate_limits.seconds_to_wait(error))
 
 
 class Caller:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from picoverl.errors import ConfigError, first_line
-from picoverl.runner.calls import Outcome, attempts
+from picoverl.errors import ConfigError, first_line, notice
+from picoverl.runner.calls import Outcome, attempts, next_pause
 from picoverl.runner.pool import CallError
 from picoverl.scoring.results import BadResult, Result
 
@@ -16,9 +17,11 @@ if TYPE_CHECKING:
     from data import Batch
 
 # Makes calls, and yields each one's index and outcome. Its value is a list of results.
+# Once a call has met a rate limit, it may leave out the calls that it has not started.
 RunCalls = Callable[[list[Any]], Iterable[tuple[int, Outcome]]]
 
 MAX_FAILED_BATCHES = 3  # in a row, since a service may be down for a moment
+PATIENCE = 300.0  # seconds of pauses for a rate limit, while it lets no call through
 
 
 def with_retries(
@@ -32,12 +35,12 @@ def with_retries(
     pending = list(range(len(calls)))
     for _ in attempts(cfg.max_retries):
         to_retry = []
-        for position, outcome in run([calls[index] for index in pending]):
+        for position, outcome in _within_rate_limits(run, [calls[index] for index in pending]):
             index = pending[position]
             outcomes[index] = outcome
             if isinstance(outcome.error, CallError) and outcome.error.kind == BadResult.__name__:
                 raise RuntimeError(_describe_call(outcome, origins[index]))
-            if outcome.error and not outcome.timed_out:
+            if outcome.error and not outcome.timed_out and outcome.retry_after is None:
                 to_retry.append(index)
         pending = sorted(to_retry)
         if not pending:
@@ -54,6 +57,39 @@ def with_retries(
     return results
 
 
+def _within_rate_limits(run: RunCalls, calls: list[Any]) -> Iterator[tuple[int, Outcome]]:
+    """Yield an outcome for every call. One that meets a rate limit is made again after a pause."""
+    pending = list(range(len(calls)))
+    paused = 0.0  # since a call last got through
+    has_told = False
+    while pending:
+        refusals: dict[int, Outcome] = {}
+        not_started = dict.fromkeys(pending)
+        for position, outcome in run([calls[index] for index in pending]):
+            index = pending[position]
+            del not_started[index]
+            if outcome.retry_after is None:
+                paused = 0.0
+                yield index, outcome
+            else:
+                refusals[index] = outcome
+        if not refusals:
+            return
+
+        pending = [*not_started, *refusals]  # a call that is always refused must hold up no other
+        longest = max(refusals.values(), key=lambda outcome: outcome.retry_after or 0.0)
+        pause = max(longest.retry_after or 0.0, next_pause(paused))
+        if paused + pause > PATIENCE:
+            for index in pending:
+                yield index, refusals.get(index, longest)
+            return
+        if not has_told:
+            notice(f"note: the scorer's service asks for fewer calls. Waiting {pause:.0f} s.")
+            has_told = True
+        time.sleep(pause)
+        paused += pause
+
+
 def failed_result(
     outcome: Outcome, origins: Sequence[str], cfg: RewardConfig, tries: int = 1
 ) -> Result:
@@ -64,6 +100,8 @@ def failed_result(
         return Result.failed("timeout", f"Scoring took over reward.timeout ({cfg.timeout:g} s).")
     if cfg.error_score is None and cfg.reward_manager.name != "rate_limited":
         retried = f"It was tried {tries} times, by reward.max_retries. " if tries > 1 else ""
+        if outcome.retry_after is not None:
+            retried = f"The service's rate limit would not lift within {PATIENCE:g} s. "
         raise RuntimeError(
             f"{_describe_call(outcome, origins)}\n"
             f"{retried}Set reward.error_score to go on without such a score."

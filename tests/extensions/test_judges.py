@@ -46,8 +46,8 @@ def test_a_judges_calls_start_no_faster_than_the_rate(toy):
 
 
 def flaky(failures):
-    """Return a service whose call number 3 fails this often: with 429, 500 or an empty reply."""
-    faults = itertools.islice(itertools.cycle([(429, {}), (500, {}), (200, b"")]), failures)
+    """Return a service whose call number 3 fails this often: with 503, 500 or an empty reply."""
+    faults = itertools.islice(itertools.cycle([(503, {}), (500, {}), (200, b"")]), failures)
     return lambda number: (number == 3 and next(faults, None)) or (200, {"score": number})
 
 
@@ -55,7 +55,7 @@ def flaky(failures):
 def test_a_failed_call_is_repeated(toy):
     assert judged(toy, flaky(3)).scores.tolist() == list(range(12))
     assert judged(toy, flaky(5), "reward.max_retries=5").scores[3] == 3
-    with pytest.raises(RuntimeError, match=r"(?s)row 3.*429.*tried 4 times"):
+    with pytest.raises(RuntimeError, match=r"(?s)row 3.*503.*tried 4 times"):
         judged(toy, flaky(4))
 
 

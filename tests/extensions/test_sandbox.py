@@ -137,8 +137,8 @@ def test_cases_may_call_a_function_or_assert(toy):
 @pytest.mark.parametrize(
     "reply",
     harness.cases(
-        [(429, {}), (504, b""), (200, b""), (200, {"status": "SandboxError"}), (200, {})],
-        quick=[(429, {}), (200, {"status": "SandboxError"})],
+        [(500, {}), (504, b""), (200, b""), (200, {"status": "SandboxError"}), (200, {})],
+        quick=[(500, {}), (200, {"status": "SandboxError"})],
     ),
 )
 def test_a_failing_sandbox_is_never_a_wrong_answer(toy, reply):
@@ -151,6 +151,16 @@ def test_a_failing_sandbox_is_never_a_wrong_answer(toy, reply):
         return once.pop() if once else servers.sandbox_fusion(path, body)
 
     assert in_sandbox(toy, texts, cases, fails_once) == [1]
+
+
+def test_a_sandboxs_rate_limit_uses_no_retry(toy):
+    refusals = [(429, {})] * 5
+
+    def busy_at_first(path, body):
+        return refusals.pop() if refusals else servers.sandbox_fusion(path, body)
+
+    cases = {"inputs": [""], "outputs": ["1"]}
+    assert in_sandbox(toy, [block("print(1)")], cases, busy_at_first) == [1]
 
 
 def test_a_retry_runs_only_the_cases_that_got_no_answer(toy):
