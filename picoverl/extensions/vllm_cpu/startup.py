@@ -1,5 +1,6 @@
 """The settings and patches that vLLM needs in order to start on a CPU."""
 
+import functools
 import importlib
 import importlib.util
 import logging
@@ -73,6 +74,16 @@ def _interpret_triton() -> None:
     """Run the Triton kernels of vLLM's model runner, which is the one that a GPU uses, in NumPy."""
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM drops a Triton that finds no GPU
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    # torch has imported Triton before that was set, so Triton's own functions await a compiler.
+    interpreted = functools.cache(InterpretedFunction)
+
+    def interpret(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return interpreted(function.fn)(*args, **kwargs)
+
+    JITFunction.__call__ = interpret
 
 
 def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
