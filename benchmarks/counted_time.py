@@ -1,8 +1,8 @@
 """Count an H100's time for one micro-batch, without a GPU: `python -m benchmarks.counted_time`.
 
-The real actor runs forward and backward on fake tensors, as one rank. Each operator costs the larger
-of its arithmetic at the matrix rate and its reads and writes at the memory's rate. A fused kernel
-costs the bytes that Inductor reports for it, when it is compiled here for the real sizes.
+The real actor runs forward and backward on fake tensors, as one rank. Each operator costs the
+larger of its arithmetic at the matrix rate and its reads and writes at the memory's rate. A fused
+kernel costs the bytes that Inductor reports for it, when it is compiled here for the real sizes.
 Collectives, the optimizer and the launches' overhead are left out, so this is no measurement.
 
 Arguments choose models, and may add settings. `--profile` lists the dearest operators.

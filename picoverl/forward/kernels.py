@@ -82,9 +82,13 @@ def _compiled_call() -> Callable[..., Any]:
     return torch.compile(call, backend=_inductor_that_tells, dynamic=True, fullgraph=True)
 
 
+def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
 def _inductor_that_tells(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Compile as torch does by default, and have the result note each time that it runs."""
-    compiled: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    compiled = _inductor(graph, inputs)
 
     def run(*arguments: Any) -> Any:
         graphs_run.append(compiled)
