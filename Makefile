@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
 
-.PHONY: setup train test test-core test-slow test-gpu lint self-check docs bench
+.PHONY: setup train test test-core test-slow test-gpu gpu-report lint self-check docs bench
 
 setup: $(SETUP)
 
@@ -27,6 +27,9 @@ test-slow: setup
 test-gpu: setup
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no GPU.')"
 	$(PYTHON) -m pytest -m device $(ARGS)
+
+gpu-report: setup
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 lint: setup
 	$(PYTHON) -m ruff check .

@@ -5,15 +5,14 @@ larger of its arithmetic at the matrix rate and its reads and writes at the memo
 kernel costs the bytes that Inductor reports for it, when it is compiled here for the real sizes.
 Collectives, the optimizer and the launches' overhead are left out, so this is no measurement.
 
-Arguments choose models, and may add settings. `--profile` lists the dearest operators.
+Arguments choose models, and may add settings. With `--profile` it lists picoverl's dearest
+operators, in place of the table.
 """
 
 import logging
-import multiprocessing
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,13 +22,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._inductor import metrics
+from torch._inductor.async_compile import AsyncCompile
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import workers
-from benchmarks import estimates, fake_tensors
+from benchmarks import estimates
+from benchmarks.fake_tensors import alone, as_on_a_gpu
 from picoverl.forward import kernels
 from picoverl.forward.packing import Pack
 from picoverl.run import memory
@@ -38,6 +39,8 @@ from picoverl.run import memory
 PRODUCT_FLOPS, ATTENTION_FLOPS, MEMORY_BYTES = 700e12, 330e12, 2.7e12
 RANKS = {"0.5B": 1, "1.5B": 1, "7B": 8, "30B-A3B": 8, "Qwen3.5 2B": 1}
 TOKENS = 16384  # the default budget on a GPU
+TINY_LENGTHS = "data.max_prompt_length=20 data.max_response_length=30"
+TINY_LENGTHS += " actor.ppo_max_token_len_per_gpu=110"
 OUTPUTS = ("log_probs", "entropy")
 
 # Parts of operators' names: those that move no data on the device, those that touch only some of
@@ -53,22 +56,22 @@ PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm")
 class Count:
     """Seconds by kind of work and by operator, and the number of launches."""
 
-    by_kind: Counter[str] = field(default_factory=Counter)
-    by_operator: Counter[str] = field(default_factory=Counter)
+    by_kind: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    by_operator: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     launches: int = 0
 
     @property
     def milliseconds(self) -> float:
-        return 1e3 * self.by_kind.total()
+        return 1e3 * sum(self.by_kind.values())
 
-    def add(self, kind: str, operator: str, seconds: Any, launches: int = 1) -> None:
+    def add(self, kind: str, operator: str, seconds: float, launches: int = 1) -> None:
         self.by_kind[kind] += seconds
         self.by_operator[operator] += seconds
         self.launches += launches
 
     def profile(self) -> str:
-        rows = [*self.by_kind.most_common(), *self.by_operator.most_common(14)]
-        return "\n".join(f"  {seconds * 1e3:8.1f} ms {name}" for name, seconds in rows)
+        rows = [*Counter(self.by_kind).most_common(), *Counter(self.by_operator).most_common(14)]
+        return "\n".join(f"  {seconds * 1e3:10.4g} ms {name}" for name, seconds in rows)
 
 
 class Roofline(TorchDispatchMode):
@@ -153,6 +156,7 @@ def _reporting() -> Iterator[None]:
     torch._logging.set_logs(inductor_metrics=True)
     with (
         mock.patch.object(logging.Logger, "handle"),
+        mock.patch.object(AsyncCompile, "cpp_pybinding"),  # nothing will run, so nothing is built
         torch._dynamo.config.patch(kernels.COMPILER_SETTINGS),
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
@@ -203,10 +207,16 @@ class PlainPolicy(nn.Module):
         return {"log_probs": log_probs.gather(-1, responses[..., None]), "entropy": entropy}
 
 
-def count(size: str, settings: str, is_plain: bool = False) -> Count:
+def setup_of(size: str, settings: str = "") -> Any:
+    if size == "tiny":
+        settings = f"{TINY_LENGTHS} {settings}"
+    return estimates.setup_of(size, RANKS.get(size, 1), f"actor.use_kl_loss=false {settings}")
+
+
+def count(size: str, settings: str = "", is_plain: bool = False) -> Count:
     """Count one micro-batch of picoverl's update, or of the plain one. It takes a fresh process."""
-    ranks = RANKS[size]
-    setup = estimates.setup_of(size, ranks, f"actor.use_kl_loss=false {settings}")
+    setup = setup_of(size, settings)
+    ranks = setup.ranks
     prompts, responses = full_micro_batch(setup.config)
     pack = Pack(prompts, responses, torch.device("cpu"))
     stacked = torch.stack(prompts), torch.stack(responses)
@@ -221,7 +231,7 @@ def count(size: str, settings: str, is_plain: bool = False) -> Count:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     workers.device_mesh(ranks)  # a mesh needs real tensors
     with ExitStack() as stack:
-        fake_tensors.as_on_a_gpu(stack, is_unpacked=False)
+        as_on_a_gpu(stack, is_unpacked=False)
         stack.enter_context(mock.patch.object(kernels.Kernel, "run_compiled", run_fused))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = PlainPolicy(setup) if is_plain else ready_actor(setup).model
@@ -232,24 +242,27 @@ def count(size: str, settings: str, is_plain: bool = False) -> Count:
     return roofline.count
 
 
-def alone(*job: Any) -> Count:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(count, *job).result()
-
-
 def main(words: list[str]) -> None:
     settings = " ".join(word for word in words if "=" in word)
+    sizes = [word for word in words if "=" not in word and word != "--profile"]
+    if not set(sizes) <= estimates.SHAPES.keys():
+        sys.exit(f"The models are {', '.join(estimates.SHAPES)}.\n\n{__doc__}")
+    if "--profile" in words:
+        for size in sizes or RANKS:
+            ours = alone(count, size, settings)
+            print(f"counted micro-batch of {size}: {ours.milliseconds:.4g} ms\n{ours.profile()}")
+        return
+
     columns = "model | GPUs | plain transformers | unfused | picoverl | of it, the rest | launches"
     print(f"| {columns} |\n" + "|---" * 7 + "|")
-    for size in [word for word in words if word in RANKS] or RANKS:
-        plain = alone(size, settings, True)
-        unfused = alone(size, f"{settings} model.fuse=false")
-        ours = alone(size, settings)
+    for size in sizes or RANKS:
+        plain = alone(count, size, settings, True)
+        unfused = alone(count, size, f"{settings} model.fuse=false")
+        ours = alone(count, size, settings)
         times = " | ".join(f"{side.milliseconds:,.0f} ms" for side in (plain, unfused, ours))
-        rest = ours.by_kind["the rest"] / ours.by_kind.total()
-        print(f"| {size} | {RANKS[size]} | {times} | {rest:.0%} | {ours.launches:,} |", flush=True)
-        if "--profile" in words:
-            print(ours.profile())
+        rest = 1e3 * ours.by_kind["the rest"] / ours.milliseconds
+        cells = f"{size} | {RANKS.get(size, 1)} | {times} | {rest:.0%} | {ours.launches:,}"
+        print(f"| {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ HYBRID = {
     "linear_num_value_heads": 16,
 }
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen's, Llama's, Gemma's
+    "tiny": ("qwen2", (64, 128, 2, 2, 1), {"vocab_size": 512}),
     "0.5B": ("qwen2", (896, 4864, 24, 14, 2), TIED),
     "1.5B": ("qwen2", (1536, 8960, 28, 12, 2), TIED),
     "7B": ("qwen2", (3584, 18944, 28, 28, 4), QWEN),

@@ -6,7 +6,9 @@ call allocated. It leaves out the allocator's gaps, kernels' scratch space, NCCL
 """
 
 import multiprocessing
+import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
@@ -67,13 +69,6 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
     def reason_not_to_pack(_: Any) -> str:
         return "the benchmark asks for it" if is_unpacked else ""
 
-    def evenly(_: Any, tokens: Any, chosen: Any, experts: int, _group: Any, ranks: int) -> Any:
-        """Route the tokens so that each rank gets as many as it sends."""
-        order, sizes = torch.arange(chosen.numel()), [chosen.numel() // ranks] * ranks
-        sent = tokens[order // chosen.shape[1]]
-        received = all_to_all_single(sent, sizes, sizes, _group)
-        return received, order % experts, order, sizes, sizes
-
     hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
     replacements: list[tuple[Any, str, Any]] = [
         (attention, "has_varlen_kernel", on_a_gpu),
@@ -85,7 +80,6 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
         (model, "_has_unknown_head", lambda _: False),
         (model, "_random_weights", lambda _: nullcontext()),
         (distributed, "gather_lists", lambda items: items),
-        (tensor_parallel.EpDispatchExpertsParallel, "_dispatch_tokens", evenly),
         (DeviceMesh, "__getitem__", unset_fake_temporarily()(DeviceMesh.__getitem__)),
         (DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate)),
         (workers, "fill", allocate),
@@ -100,6 +94,21 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
     for owner, name, replacement in replacements:
         stack.enter_context(mock.patch.object(owner, name, replacement))
     stack.enter_context(mock.patch.dict(head.CHUNK_LOGITS, cpu=head.CHUNK_LOGITS["cuda"]))
+
+
+def route_evenly(stack: ExitStack) -> None:
+    """Have each rank of expert parallelism get as many tokens as it sends."""
+
+    def evenly(_: Any, tokens: Any, chosen: Any, experts: int, _group: Any, ranks: int) -> Any:
+        order, sizes = torch.arange(chosen.numel()), [chosen.numel() // ranks] * ranks
+        sent = tokens[order // chosen.shape[1]]
+        received = all_to_all_single(sent, sizes, sizes, _group)
+        return received, order % experts, order, sizes, sizes
+
+    style = getattr(tensor_parallel, "EpDispatchExpertsParallel", None)
+    if style is None:
+        raise RuntimeError("The jobs with expert parallelism need transformers 5.19.")
+    stack.enter_context(mock.patch.object(style, "_dispatch_tokens", evenly))
 
 
 def measure(
@@ -125,6 +134,8 @@ def measure(
     workers.device_mesh(ranks)
     with ExitStack() as stack:
         as_on_a_gpu(stack, is_unpacked)
+        if layout.expert > 1:
+            route_evenly(stack)
         estimate = memory.estimate(setup)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         tracker = stack.enter_context(MemTracker())
@@ -145,15 +156,19 @@ def measure(
     return held, peak, estimate.held + estimate.updating + spare
 
 
-def alone(*job: Any) -> tuple[float, float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(measure, *job).result()
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the function's result from a fresh process, which sees no GPU."""
+    with (
+        mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
+    ):
+        return fresh.submit(function, *arguments).result()
 
 
 def main(numbers: list[int], fills: bool) -> None:
     print("| model | GPUs | settings | held | the update's peak | `--check` |\n" + "|---" * 6 + "|")
     for size, ranks, settings, is_unpacked in [JOBS[number] for number in numbers] or JOBS:
-        figures = alone(size, ranks, settings, is_unpacked, fills)
+        figures = alone(measure, size, ranks, settings, is_unpacked, fills)
         held, peak, estimate = (figure / 1e9 for figure in figures)
         name = f"{size}, unpacked" if is_unpacked else size
         print(

@@ -1,14 +1,17 @@
 """Profile GRPO steps of a random 0.5B-shaped model on a GPU: `python -m benchmarks.real_size`.
 
-It downloads nothing. Further arguments are settings, as for train_ppo.py.
+It then times the micro-batch that `counted_time` counts, fused and unfused. It downloads nothing.
+`--tiny` takes a model that suits a CPU. Further arguments are settings, as for train_ppo.py.
 """
 
+import gc
 import json
 import random
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,18 +19,24 @@ from unittest import mock
 import tokenizers
 import torch
 import transformers
+from torch.autograd import DeviceType
 
 import config
 import train_ppo
 import workers
-from benchmarks import estimates, picoverl_side
+from benchmarks import counted_time, estimates, picoverl_side
 from benchmarks.job import Job
 from picoverl.engines.decoding import SharedPromptDecoder
+from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
 from picoverl.run import memory
 
-PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 32, 256, 8, 512
-TIMED_STEPS = 3  # after one that warms up, and before one that is profiled
+# The number of prompts, their length, and that of each response.
+WORKLOADS = {"0.5B": (32, 256, 256), "tiny": (2, 8, 8)}
+SAMPLES = 8
+TIMED_STEPS = 2  # after one that warms up, and before one that is profiled
+# Kernels are listed in place of operators, since a fused kernel belongs to none.
+BUSY_DEVICE = DeviceType.CUDA if torch.cuda.is_available() else DeviceType.CPU
 SHOWN = (
     "timing_s/step",
     "timing_s/gen",
@@ -39,10 +48,11 @@ SHOWN = (
 )
 
 
-def save_random_model(folder: Path) -> None:
+def save_random_model(size: str, folder: Path) -> None:
     """Save the model, with a tokenizer that reads each number as the token with that id."""
-    shape = estimates.source_of("0.5B", lora_rank=0).config
+    shape = estimates.source_of(size, lora_rank=0).config
     torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder / "model")
     numbers = {str(index): index for index in range(shape.vocab_size)}
@@ -50,6 +60,11 @@ def save_random_model(folder: Path) -> None:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="1")
     tokenizer.save_pretrained(folder / "tokenizer")
+
+
+def microseconds(event: Any) -> float:
+    """Return the time of a kernel on a GPU, or of an operator on a CPU."""
+    return float(event.self_device_time_total or event.self_cpu_time_total)
 
 
 def profiling_one_call(owner: type, method: str, number: int) -> Any:
@@ -65,28 +80,44 @@ def profiling_one_call(owner: type, method: str, number: int) -> Any:
         with torch.profiler.profile() as profiler:
             result = original(*arguments)
             timing.now()
-        events = [event for event in profiler.key_averages() if event.device_type.name == "CPU"]
-        events.sort(key=lambda event: -event.self_device_time_total)
-        busy = sum(event.self_device_time_total for event in events)
+        events = [event for event in profiler.key_averages() if event.device_type == BUSY_DEVICE]
+        events = [event for event in events if not event.is_user_annotation]
+        events.sort(key=lambda event: -microseconds(event))
+        busy = sum(map(microseconds, events))
         print(f"\n{owner.__name__}.{method}: the device is busy for {busy / 1e3:.1f} ms")
         for event in events[:12]:
-            print(f"  {event.self_device_time_total / 1e3:8.1f} ms {event.count:6} x {event.key}")
+            print(f"  {microseconds(event) / 1e3:8.1f} ms {event.count:6} x {event.key[:90]}")
         return result
 
     return mock.patch.object(owner, method, wrapper)
 
 
-def main(settings: list[str], folder: Path) -> None:
-    save_random_model(folder)
+def micro_batch_seconds(size: str, setup: Any, fuse: bool | None) -> float:
+    """Return the best of a few forward and backward passes over the counted micro-batch."""
+    settings = replace(setup.config, model=replace(setup.config.model, fuse=fuse))
+    actor = counted_time.ready_actor(replace(setup, config=settings))
+    prompts, responses = counted_time.full_micro_batch(counted_time.setup_of(size).config)
+    pack = Pack(prompts, responses, actor.device)
+    times = []
+    for _ in range(4):
+        start = timing.now()
+        actor.model(pack, counted_time.OUTPUTS)["log_probs"].sum().backward()
+        times.append(timing.now() - start)
+    return min(times)
+
+
+def main(size: str, settings: list[str], folder: Path) -> None:
+    save_random_model(size, folder)
+    count, prompt_tokens, new_tokens = WORKLOADS[size]
     draw = random.Random(0)
-    numbers = [draw.choices(range(2, 150_000), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-    prompts = [" ".join(map(str, ids)) for ids in numbers]
+    words = range(2, estimates.SHAPES[size][2]["vocab_size"])
+    prompts = [" ".join(map(str, draw.choices(words, k=prompt_tokens))) for _ in range(count)]
     changes = [f"model.tokenizer_path={folder}/tokenizer"]
     changes += [f"trainer.total_training_steps={TIMED_STEPS + 2}", "trainer.save_freq=-1"]
     changes += settings
-    job = Job(f"{folder}/model", prompts, [NEW_TOKENS] * SAMPLES, "bfloat16", settings=changes)
+    job = Job(f"{folder}/model", prompts, [new_tokens] * SAMPLES, "bfloat16", settings=changes)
     setup = train_ppo.prepare(config.from_command_line(picoverl_side.arguments(job, folder)))
-    midway = (TIMED_STEPS + 1) * (NEW_TOKENS - 1) + NEW_TOKENS // 2
+    midway = (TIMED_STEPS + 1) * (new_tokens - 1) + new_tokens // 2
     with (
         profiling_one_call(SharedPromptDecoder, "advance", midway),
         profiling_one_call(workers.Actor, "update", TIMED_STEPS + 2),
@@ -98,10 +129,15 @@ def main(settings: list[str], folder: Path) -> None:
     for name in SHOWN:
         values = [line[name] for line in lines[1:-1]]
         print(f"{name}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})")
-    print(f"matrix rate: {timing.peak_flops(torch.bfloat16) / 1e12:.0f} TFLOP/s")
+    print(f"matrix rate: {timing.peak_flops(torch.bfloat16) / 1e12:.3g} TFLOP/s")
     print(memory.estimate(setup))
+    for name, fuse in (("with these settings", setup.config.model.fuse), ("unfused", False)):
+        gc.collect()  # the last models' memory
+        seconds = micro_batch_seconds(size, setup, fuse)
+        print(f"measured micro-batch, {name}: {seconds * 1e3:.1f} ms", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1:], Path(scratch))
+        overrides = [word for word in sys.argv[1:] if word != "--tiny"]
+        main("tiny" if "--tiny" in sys.argv else "0.5B", overrides, Path(scratch))
