@@ -11,6 +11,7 @@ Shapes: G distinct prompts, R live rows, H KV heads, Q query heads per KV head, 
 """
 
 import copy
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -351,15 +352,15 @@ class PrefillLayout(PackedLayout):
         return super().attend(layer, q, k, v, options)
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        initial_states = {}
-        if self.has_past:
-            for segment, past in enumerate(self.pasts):
-                initial_states[segment] = tuple(past.state[layer])
-        output, states = self.recur_from(initial_states, step, hidden, kept=self.row.last)
+        first_states = [tuple(past.state[layer]) for past in self.pasts if past.length]
+        output, states = self.tree.run(step, hidden, first_states)
         prompt_states = self.decoder.prompt_states.setdefault(layer, {})
-        for index, last_segment in zip(self.indices, self.row.last, strict=True):
-            prompt_states[index] = states[last_segment or 0]
+        prompt_states.update(zip(self.indices, states, strict=True))
         return output
+
+    @functools.cached_property
+    def tree(self) -> recurrent.Tree:
+        return recurrent.Tree(self.segments, kept=[last or 0 for last in self.row.last])
 
 
 class _UnpackedRow(NamedTuple):

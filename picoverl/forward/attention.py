@@ -8,8 +8,7 @@ Queries, keys and values are [batch, heads, tokens, head size].
 import functools
 import inspect
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -298,48 +297,12 @@ class PackedLayout:
     # Recurrent layers
 
     def recur(self, layer: nn.Module, step: recurrent.Step, hidden: Tensor) -> Tensor:
-        output, _ = self.recur_from({}, step, hidden, kept=())
+        output, _ = self.tree.run(step, hidden)
         return output
 
-    def recur_from(
-        self,
-        first_states: dict[int, recurrent.State],
-        step: recurrent.Step,
-        hidden: Tensor,
-        kept: Collection[int | None],
-    ) -> tuple[Tensor, dict[int, recurrent.State]]:
-        """Run each segment from the state that its prefix left, or from its `first_states` entry.
-
-        Return the output, and states by segment that include the final ones of those in `kept`.
-        """
-        # Segments whose state is needed run by their depth in the tree, and then all the others.
-        needs_state = {*kept, *(segment.prefix for segment in self.segments)}
-        levels = defaultdict(list)
-        leaves = []
-        for index, path in enumerate(self.paths):
-            if index in needs_state:
-                levels[len(path)].append(index)
-            else:
-                leaves.append(index)
-
-        inputs = hidden[0].split(self.lengths)
-        outputs: list[Any] = [None] * len(inputs)
-        states: dict[Any, recurrent.State] = {}
-
-        def run(indices: list[int], keeps_states: bool) -> None:
-            parts, states_before = [], []
-            for index in indices:
-                parts.append(inputs[index])
-                from_prefix = states.get(self.segments[index].prefix, ())
-                states_before.append(first_states.get(index, from_prefix))
-            results = recurrent.in_batches(step, parts, states_before, keeps_states)
-            for index, result in zip(indices, results, strict=True):
-                outputs[index], states[index] = result
-
-        for depth in sorted(levels):
-            run(levels[depth], keeps_states=True)
-        run(leaves, keeps_states=False)
-        return torch.cat(outputs)[None], states
+    @functools.cached_property
+    def tree(self) -> recurrent.Tree:
+        return recurrent.Tree(self.segments)
 
 
 def _concatenate(parts: Sequence[Tensor], indices: Iterable[int], dim: int) -> Tensor:

@@ -3,6 +3,9 @@
 An adapter runs one kind of layer on [batch, tokens, width] from a given state, and returns the
 output and the next state. To add a kind, write an adapter and put it in `ADAPTERS`. The trainer and
 the built-in engine both use it, and it is checked against the model's own pass at the start.
+
+An adapter gets one call for each set of segments of similar length. Gated DeltaNet also has a form
+that takes the whole row at once, in delta_net.py.
 """
 
 import functools
@@ -12,66 +15,21 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from picoverl.forward import delta_net
+from picoverl.forward.delta_net import gated_delta_net
+from picoverl.forward.packing import Segment, path_to
+
 # Each tensor is [batch, ...], and does not grow with the tokens. The state at the start is ().
 State = tuple[Tensor, ...]
-Step = Callable[[Tensor, State], tuple[Tensor, State]]  # an adapter that is bound to its layer
+Step = functools.partial[tuple[Tensor, State]]  # an adapter that is bound to its layer
 
 KERNEL_CHUNK = 64  # the kernels pad the tokens to a multiple of this, so such padding is free
-
-
-def gated_delta_net(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, State]:
-    """Run a Gated DeltaNet layer: https://arxiv.org/abs/2412.06464
-
-    Its state is the convolution's last inputs and the delta rule's matrix.
-    """
-    cache = _DeltaNetCache(layer.layer_idx, state)
-    output = type(layer).forward(layer, hidden, cache)
-    return output, (cache.conv_inputs, cache.memory)
-
-
-class _DeltaNetCache:
-    """Stands in for transformers' cache, whose in-place writes autograd cannot follow."""
-
-    def __init__(self, layer_index: int, state: State) -> None:
-        self.conv_inputs: Any = None
-        self.memory: Any = None
-        if state:
-            self.conv_inputs, self.memory = state
-        # With record_past, even a single token avoids the in-place convolution.
-        layer_cache = SimpleNamespace(record_past=True, recurrent_states=[self.memory])
-        self.layers = {layer_index: layer_cache}
-
-    def has_previous_state(self, *_: Any, **__: Any) -> bool:
-        return self.memory is not None
-
-    def get_conv_state(self, *_: Any, **__: Any) -> None:
-        """Withhold the state, so that even a single token avoids the in-place convolution."""
-
-    def get_recurrent_state(self, *_: Any, **__: Any) -> Any:
-        return self.memory
-
-    def get_recurrent_states_to_keep(self, _index: int) -> int:
-        return 0
-
-    def update_conv_state(self, new: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
-        if self.conv_inputs is None:
-            inputs = F.pad(new, (conv_kernel_size - 1, 0))
-        else:
-            inputs = torch.cat([self.conv_inputs, new], -1)
-        self.conv_inputs = inputs[..., new.shape[-1] :].clone()
-        return inputs
-
-    def update_recurrent_state(self, memory: Tensor, _index: int) -> None:
-        self.memory = memory
-
 
 # Each key is the end of the name of a layer's class.
 ADAPTERS: dict[str, Callable[[Any, Tensor, State], tuple[Tensor, State]]] = {
@@ -105,6 +63,70 @@ def _call_layout(
     return layout.recur(layer, step, hidden_states)
 
 
+class Level(NamedTuple):
+    """Segments that can run together, since their prefixes are in earlier levels."""
+
+    segments: list[int]  # the longest first
+    keeps_states: bool
+
+
+class Tree:
+    """Runs recurrent layers over a row's segments. The caller gets the states of those `kept`."""
+
+    def __init__(self, segments: Sequence[Segment], kept: Sequence[int] = ()) -> None:
+        self.segments = segments
+        self.kept = kept
+        self._spaced_rows: dict[int, delta_net.SpacedRow] = {}  # by the length of the context
+
+        # Segments whose state is needed run by their depth in the tree, and then all the others.
+        needs_state = {*kept, *(segment.prefix for segment in segments)}
+        by_depth = defaultdict(list)
+        leaves = []
+        for index in sorted(range(len(segments)), key=lambda index: -segments[index].length):
+            if index in needs_state:
+                by_depth[len(path_to(index, segments))].append(index)
+            else:
+                leaves.append(index)
+        self.levels = [Level(by_depth[depth], keeps_states=True) for depth in sorted(by_depth)]
+        if leaves:
+            self.levels.append(Level(leaves, keeps_states=False))
+
+    def run(
+        self, step: Step, hidden: Tensor, first_states: Sequence[State] = ()
+    ) -> tuple[Tensor, list[State]]:
+        """Return a layer's output for the row [1, tokens, width], and the kept segments' states.
+
+        If no segment has a prefix, `first_states` may give each one a state to start from.
+        """
+        if step.func is not gated_delta_net:
+            return self._run_in_batches(step, hidden, first_states)
+        (layer,) = step.args
+        context = delta_net.context_of(layer)
+        if context not in self._spaced_rows:
+            row = delta_net.SpacedRow(self, context, bool(first_states), hidden.device)
+            self._spaced_rows[context] = row
+        row = self._spaced_rows[context]
+        output, state = delta_net.on_row(layer, hidden, row, joined(first_states))
+        return output, separated(state) if self.kept else []
+
+    def _run_in_batches(
+        self, step: Step, hidden: Tensor, first_states: Sequence[State]
+    ) -> tuple[Tensor, list[State]]:
+        inputs = hidden[0].split([segment.length for segment in self.segments])
+        outputs: list[Any] = [None] * len(inputs)
+        states: dict[int | None, State] = {None: ()}
+        for level in self.levels:
+            parts = [inputs[index] for index in level.segments]
+            if first_states:
+                before = [first_states[index] for index in level.segments]
+            else:
+                before = [states[self.segments[index].prefix] for index in level.segments]
+            results = in_batches(step, parts, before, level.keeps_states)
+            for index, result in zip(level.segments, results, strict=True):
+                outputs[index], states[index] = result
+        return torch.cat(outputs)[None], [states[index] for index in self.kept]
+
+
 def in_batches(
     step: Step, parts: Sequence[Tensor], states: Sequence[State], keeps_states: bool
 ) -> list[tuple[Tensor, State]]:
@@ -122,8 +144,7 @@ def in_batches(
     for indices in batches.values():
         hidden = pad_sequence([parts[index] for index in indices], batch_first=True)
         outputs, next_state = step(hidden, joined([states[index] for index in indices]))
-        next_states = zip(*(tensor.split(1) for tensor in next_state), strict=True)
-        for index, output, state in zip(indices, outputs, next_states, strict=True):
+        for index, output, state in zip(indices, outputs, separated(next_state), strict=True):
             if not keeps_states:
                 state = ()
             results[index] = (output[: len(parts[index])], state)
@@ -133,6 +154,11 @@ def in_batches(
 def joined(states: Sequence[State]) -> State:
     """Concatenate states along the batch."""
     return tuple(map(torch.cat, zip(*states, strict=True)))
+
+
+def separated(state: State) -> list[State]:
+    """Split a state along the batch."""
+    return list(zip(*(tensor.split(1) for tensor in state), strict=True))
 
 
 @contextmanager
