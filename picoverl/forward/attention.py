@@ -8,7 +8,7 @@ Queries, keys and values are [batch, heads, tokens, head size].
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,6 +26,11 @@ from picoverl.models import wrappers
 NAME = "picoverl"
 BLOCK = 512  # the most queries in one call, where there is no variable-length kernel
 PAIRS_PER_CALL = 2**14  # a call's overhead, as the number of query-key pairs that cost as much
+
+# Each segment takes a copy of its prefixes' keys and values. These bound the copies at any moment.
+KEYS_PER_TOKEN = 4
+MIN_KEYS = 4096
+KEYS_PER_SEQUENCE = 128  # the kernel's backward pass pads a buffer by as much for each sequence
 
 # The kernel always takes grouped queries. torch 2.13 must be told so; 2.11 has no such keyword.
 _VARLEN_OPTIONS: dict[str, Any] = {}
@@ -88,17 +93,29 @@ class _Call(NamedTuple):
     key_segments: list[int]  # in order, so the query segments come last
 
 
-class _VarlenArguments(NamedTuple):
+class _VarlenCall(NamedTuple):
+    """Neighbouring segments that the variable-length kernel takes together."""
+
+    queries: int
     key_index: Tensor  # for each segment in turn, the places in the row of the keys that it sees
     query_starts: Tensor
     key_starts: Tensor
+    max_queries: int
     max_keys: int
+
+
+def key_limit(tokens: float) -> float:
+    """Return the most keys that one layer's attention holds copies of, in a row of this length."""
+    return max(MIN_KEYS, KEYS_PER_TOKEN * tokens)
 
 
 class PackedLayout:
     """Each segment attends to the keys of its prefixes, followed by its own.
 
     The cost is linear in the samples of a group, where one mask for the row would be quadratic.
+    If the copies of the prefixes' keys would exceed `key_limit`, each call makes its own and drops
+    them, and makes them again in the backward pass.
+
     `image_numbers` is for a model in which the tokens of an image all see each other: it numbers
     each token's image from 1, and is 0 for text.
 
@@ -110,13 +127,14 @@ class PackedLayout:
         self.image_numbers = image_numbers
         self.lengths = [segment.length for segment in segments]
         self.paths = [path_to(index, segments) for index in range(len(segments))]
+        self.key_limit = key_limit(sum(self.lengths))
         # These three are for the check at the start.
         self.options_seen: set[AttentionOptions] = set()
         self.layers_seen: set[nn.Module] = set()
         self.repeats_a_layer = False
         self._causal_biases: dict[int | None, Tensor] = {}  # by window
         self._tree_biases: dict[tuple[int, int | None], Tensor | None] = {}  # by call and window
-        self._varlen_arguments: _VarlenArguments | None = None
+        self._varlen_calls: list[_VarlenCall] = []
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -128,46 +146,51 @@ class PackedLayout:
             return self._attend_with_varlen_kernel(q, k, v, options)
         return self._attend_with_masks(q, k, v, options)
 
-    # On a GPU: the whole row in one call of flash attention
+    # On a GPU: flash attention, usually in one call for the whole row
 
     def _attend_with_varlen_kernel(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """Treat each segment as a sequence of its own, with a copy of its prefixes' keys.
+        if not self._varlen_calls:
+            self._varlen_calls = [self._varlen_call(run, q.device) for run in self._runs()]
+        calls = self._varlen_calls
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        if len(calls) == 1:
+            return _attend_varlen(calls[0], options, q, k, v)[None]
+        outputs = []
+        for call, queries in zip(calls, q.split([call.queries for call in calls]), strict=True):
+            outputs.append(_recomputed(_attend_varlen, call, options, queries, k, v))
+        return torch.cat(outputs)[None]
 
-        The kernel aligns its causal mask with the end of the keys, which is what a prefix needs.
-        """
-        if self._varlen_arguments is None:
-            self._varlen_arguments = self._make_varlen_arguments(q.device)
-        key_index, query_starts, key_starts, max_keys = self._varlen_arguments
-        tokens_before = options.window - 1 if options.window else -1  # -1 is no limit
-        output = varlen_attn(
-            q[0].transpose(0, 1).contiguous(),
-            k[0].transpose(0, 1).index_select(0, key_index),
-            v[0].transpose(0, 1).index_select(0, key_index),
-            query_starts,
-            key_starts,
-            max(self.lengths),
-            max_keys,
-            scale=options.scale,
-            window_size=(tokens_before, 0),
-            **_VARLEN_OPTIONS,
-        )
-        assert isinstance(output, Tensor)
-        return output[None]
+    def _runs(self) -> list[list[int]]:
+        """Return the segments in runs of neighbours, each with keys up to the limit."""
+        runs: list[list[int]] = [[]]
+        keys_in_run = 0
+        for index, path in enumerate(self.paths):
+            keys = self._tokens_in(path) + KEYS_PER_SEQUENCE
+            if runs[-1] and keys_in_run + keys > self.key_limit:
+                runs.append([])
+                keys_in_run = 0
+            runs[-1].append(index)
+            keys_in_run += keys
+        return runs
 
-    def _make_varlen_arguments(self, device: torch.device) -> _VarlenArguments:
+    def _varlen_call(self, segments: list[int], device: torch.device) -> _VarlenCall:
         def starts(lengths: list[int]) -> Tensor:
             on_host = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
             return on_host.to(device, non_blocking=True)
 
+        paths = [self.paths[index] for index in segments]
         places = torch.arange(sum(self.lengths)).split(self.lengths)
-        key_index = _concatenate(places, itertools.chain(*self.paths), dim=0)
-        key_lengths = [self._tokens_in(path) for path in self.paths]
-        return _VarlenArguments(
+        key_index = _concatenate(places, itertools.chain(*paths), dim=0)
+        query_lengths = [self.lengths[index] for index in segments]
+        key_lengths = [self._tokens_in(path) for path in paths]
+        return _VarlenCall(
+            queries=sum(query_lengths),
             key_index=key_index.to(device, non_blocking=True),
-            query_starts=starts(self.lengths),
+            query_starts=starts(query_lengths),
             key_starts=starts(key_lengths),
+            max_queries=max(query_lengths),
             max_keys=max(key_lengths),
         )
 
@@ -180,19 +203,30 @@ class PackedLayout:
         queries = q.split([self._tokens_in(call.query_segments) for call in self.calls], dim=2)
         keys = k.split(self.lengths, dim=2)
         values = v.split(self.lengths, dim=2)
+        all_keys = sum(self._tokens_in(call.key_segments) for call in self.calls)
         outputs: list[Tensor] = []
-        for number, call in enumerate(self.calls):
-            call_q = queries[number]
-            call_k = _concatenate(keys, call.key_segments, dim=2)
-            call_v = _concatenate(values, call.key_segments, dim=2)
+        for number, (call, call_q) in enumerate(zip(self.calls, queries, strict=True)):
             if (number, options.window) not in self._tree_biases:
                 self._tree_biases[number, options.window] = self._tree_bias(call, options.window, q)
-            bias = self._tree_biases[number, options.window]
-            if bias is None:
-                outputs += self.in_blocks(call_q, call_k, call_v, options)
+            parts = [x[index] for x in (keys, values) for index in call.key_segments]
+            function = functools.partial(self._one_call, self._tree_biases[number, options.window])
+            # On a GPU, `attend` copies the keys for each head. `in_blocks` sees to longer calls.
+            if all_keys > self.key_limit or (q.is_cuda and call_q.shape[2] <= BLOCK):
+                outputs += _recomputed(function, options, call_q, *parts)
             else:
-                outputs.append(attend(call_q, call_k, call_v, bias, options).transpose(1, 2))
+                outputs += function(options, call_q, *parts)
         return _concatenate(outputs, range(len(outputs)), dim=1)
+
+    def _one_call(
+        self, bias: Tensor | None, options: AttentionOptions, q: Tensor, *parts: Tensor
+    ) -> list[Tensor]:
+        """Return a call's output in blocks. `parts` are its segments' keys, then their values."""
+        count = len(parts) // 2
+        k = _concatenate(parts, range(count), dim=2)
+        v = _concatenate(parts, range(count, 2 * count), dim=2)
+        if bias is None:
+            return list(self.in_blocks(q, k, v, options))
+        return [attend(q, k, v, bias, options).transpose(1, 2)]
 
     @functools.cached_property
     def calls(self) -> list[_Call]:
@@ -250,7 +284,8 @@ class PackedLayout:
         query_lengths = key_lengths[-len(call.query_segments) :]
         is_on_path = torch.tensor(on_path).repeat_interleave(query_lengths, dim=0)
         is_seen &= is_on_path.repeat_interleave(key_lengths, dim=1)
-        return like.new_zeros(is_seen.shape).masked_fill_(~is_seen.to(like.device), -torch.inf)
+        is_seen = is_seen.to(like.device, non_blocking=True)
+        return like.new_zeros(is_seen.shape).masked_fill_(~is_seen, -torch.inf)
 
     def in_blocks(
         self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
@@ -276,7 +311,7 @@ class PackedLayout:
             bias = self._causal_bias(block.shape[2], end - start, options.window, q)
             arguments = (block, block_k, block_v, bias, options)
             if is_long and stores_much and q.requires_grad:
-                output = checkpoint(attend, *arguments, use_reentrant=False)
+                output = _recomputed(attend, *arguments)
             else:
                 output = attend(*arguments)
             yield output.transpose(1, 2)
@@ -313,6 +348,11 @@ def _concatenate(parts: Sequence[Tensor], indices: Iterable[int], dim: int) -> T
     return torch.cat(chosen, dim)
 
 
+def _recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function, and keep nothing but its arguments for the backward pass."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
 # One call of attention
 
 
@@ -328,6 +368,31 @@ def has_varlen_kernel(q: Tensor, v: Tensor, options: AttentionOptions) -> bool:
     if capability in ((8, 6), (8, 9)) or capability[0] == 12:
         return not 192 < head_size <= 224
     return capability[0] >= 8
+
+
+def _attend_varlen(
+    call: _VarlenCall, options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """Treat each segment as a sequence of its own, with a copy of its prefixes' keys.
+
+    The kernel aligns its causal mask with the end of the keys, which is what a prefix needs.
+    Tensors here are [tokens, heads, head size], and `k` and `v` are those of the whole row.
+    """
+    tokens_before = options.window - 1 if options.window else -1  # -1 is no limit
+    output = varlen_attn(
+        q.contiguous(),
+        k.index_select(0, call.key_index),
+        v.index_select(0, call.key_index),
+        call.query_starts,
+        call.key_starts,
+        call.max_queries,
+        call.max_keys,
+        scale=options.scale,
+        window_size=(tokens_before, 0),
+        **_VARLEN_OPTIONS,
+    )
+    assert isinstance(output, Tensor)
+    return output
 
 
 def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:

@@ -135,6 +135,9 @@ def _set_budget(
         return
     text_config = learner.model.model.config.get_text_config()
     products, everything = activations_per_token(text_config, learner.mesh.size("tp"))
+    if learner.model.is_packed:
+        copy, _ = _per_key(text_config, learner.mesh.size("tp"))
+        everything += attention.KEYS_PER_TOKEN * copy
     itemsize = _itemsize(setup)
     recomputation = learner.model.recomputation
     recomputation.budget_bytes = budget
@@ -325,12 +328,16 @@ def _activations(
     if known_reason_not_to_pack(model):  # it runs one sample at a time
         tokens, queries = float(longest), longest
         stores_scores = has_soft_cap or unpacked_attention(model) == "eager"
+        copied_keys = 0.0
     else:
         tokens, queries = _micro_batch_tokens(setup, role), min(longest, attention.BLOCK)
         stores_scores = has_soft_cap
+        copied_keys = attention.key_limit(tokens)
 
-    _, per_token = activations_per_token(text_config, setup.config.layout(role).tensor)
-    one_block = tokens * per_token * _itemsize(setup)
+    tensor_ranks = setup.config.layout(role).tensor
+    _, per_token = activations_per_token(text_config, tensor_ranks)
+    copy, gradients = _per_key(text_config, tensor_ranks)
+    one_block = (tokens * per_token + copied_keys * copy) * _itemsize(setup)
     if stores_scores:
         heads = sizes.largest(text_config, "num_attention_heads")
         one_block += heads * queries * longest * BYTES_PER_ATTENTION_SCORE
@@ -341,7 +348,19 @@ def _activations(
         saved_per_block = tokens * sizes.width(text_config) * _itemsize(setup)
     else:
         saved_per_block = one_block
+    if setup.on_gpu:  # there, one call takes all of those keys
+        one_block += copied_keys * gradients * _itemsize(setup)
     return one_block, saved_per_block * sizes.depth(text_config)
+
+
+def _per_key(text_config: Any, tensor_ranks: int) -> tuple[float, float]:
+    """Return the numbers in one layer's copy of a key and its value, and in their gradients.
+
+    The kernel has a gradient for each query head, before it sums those that share a key.
+    """
+    copy = sizes.cache_elements_per_token(text_config) / sizes.depth(text_config) / tensor_ranks
+    ratios = [heads / kv_heads for heads, kv_heads in sizes.head_counts(text_config)]
+    return copy, copy * (1 + max(ratios, default=1))
 
 
 def _micro_batch_tokens(setup: Setup, role: str) -> float:
