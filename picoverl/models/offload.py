@@ -3,7 +3,7 @@
 The copies are made on a CPU too. That saves nothing there, but both devices share one code path.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.distributed.tensor import DTensor
 
 from picoverl.models.shards import local
+
+ALIGNMENT = 64  # bytes; of each buffer in its slab
 
 
 class Offload:
@@ -54,9 +56,16 @@ class Offload:
         self.on_host.clear()
 
     def _move_to_host(self) -> None:
+        without_buffer = []
+        buffers = {}
         for storage in self.storages:
-            free = self.free_buffers.get(storage.nbytes())
-            host_copy = free.pop() if free else _host_buffer(storage)
+            if free := self.free_buffers.get(storage.nbytes()):
+                buffers[storage] = free.pop()
+            else:
+                without_buffer.append(storage)
+        buffers.update(zip(without_buffer, _host_buffers(without_buffer), strict=True))
+
+        for storage, host_copy in buffers.items():
             host_copy.copy_(storage)
             self.on_host[storage] = host_copy
             storage.resize_(0)
@@ -79,9 +88,34 @@ class Offload:
         return view
 
 
-def _host_buffer(like: UntypedStorage) -> UntypedStorage:
-    is_pinned = like.device.type == "cuda"  # a GPU copies pinned memory several times as fast
-    return torch.empty(like.nbytes(), dtype=torch.uint8, pin_memory=is_pinned).untyped_storage()
+def pinned_size(size: int) -> int:
+    """Return the bytes that torch pins for a tensor of this many: the next power of two."""
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
+def _host_buffers(storages: Sequence[UntypedStorage]) -> list[UntypedStorage]:
+    """Return a buffer for each storage, cut from a few slabs whose sizes torch does not round up.
+
+    The largest go first, each into the first slab with room. A new slab is the largest power of two
+    that the remaining buffers can fill.
+    """
+    is_pinned = any(storage.device.type == "cuda" for storage in storages)  # that copies faster
+    aligned = [-(-storage.nbytes() // ALIGNMENT) * ALIGNMENT for storage in storages]
+    remaining = sum(aligned)
+    free_ends: list[Tensor] = []  # what is left of each slab
+    buffers: dict[int, UntypedStorage] = {}
+    for index in sorted(range(len(storages)), key=aligned.__getitem__, reverse=True):
+        size = aligned[index]
+        slab = next((n for n, end in enumerate(free_ends) if len(end) >= size), len(free_ends))
+        if slab == len(free_ends):
+            slab_size = max(pinned_size(size), pinned_size(remaining + 1) // 2)
+            free_ends.append(torch.empty(slab_size, dtype=torch.uint8, pin_memory=is_pinned))
+        end = free_ends[slab]
+        start = end.storage_offset()
+        buffers[index] = end.untyped_storage()[start : start + storages[index].nbytes()]
+        free_ends[slab] = end[size:]
+        remaining -= size
+    return [buffers[index] for index in range(len(storages))]
 
 
 def with_activations_on_host(forward: Callable[..., Any]) -> Callable[..., Any]:
