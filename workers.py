@@ -30,7 +30,7 @@ from config import ActorConfig, Config, CriticConfig, FsdpConfig, OptimConfig
 from data import Batch
 from picoverl import distributed, interrupt
 from picoverl.errors import ConfigError, notice
-from picoverl.forward import objectives, packing
+from picoverl.forward import fusing, objectives, packing
 from picoverl.forward.model import PolicyModel, ValueModel
 from picoverl.forward.packing import Budget, Pack
 from picoverl.metrics import timing
@@ -89,6 +89,8 @@ def shard(
     block to the compute type as it gathers it. `role` names the section of the config that may ask
     for tensor or expert parallelism. Run the model inside the `on_device()` of the result.
     """
+    if fusing.is_on(config.model.fuse):
+        fusing.fuse(model)
     device = distributed.device()
     compute_dtype = distributed.dtype_of(config.model.dtype)
     options: dict[str, Any] = {
