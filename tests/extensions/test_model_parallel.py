@@ -143,12 +143,6 @@ def test_with_vllm_and_kl(toy):
         ("llama", "actor.megatron.tensor_model_parallel_size=2", "needs model_engine=megatron"),
         ("llama", "model_engine=veomni actor.veomni.router_replay.mode=R2", "no routers"),
         ("qwen3_moe", "model_engine=veomni actor.veomni.router_replay.mode=R3", "go together"),
-        (
-            "qwen3_moe",
-            """model_engine=veomni actor.veomni.router_replay.mode=R3 rollout.name=vllm
-            rollout.enable_rollout_routing_replay=true""",
-            "R3 needs the engine's experts",
-        ),
         ("llama", "model_engine=megatron actor.megatron.use_dist_checkpointing=true", "not supp"),
         ("llama", "+actor.megatron.override_transformer_config.moe_aux_loss_coeff=0.1", "not supp"),
     ],

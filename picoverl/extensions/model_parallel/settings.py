@@ -132,15 +132,3 @@ def _replay_problems(config: Config) -> Iterator[str]:
         )
     if mode == "R2" and config.algorithm.rollout_correction.bypass_mode:
         yield f"{key}=R2 needs the old-policy pass. Drop algorithm.rollout_correction.bypass_mode."
-    required = {
-        "rollout.name=hf": config.rollout.name == "hf",
-        "trainer.v1.trainer_mode=sync": config.trainer.v1.trainer_mode == "sync",
-        "rollout.multi_turn.enable=false": not config.rollout.multi_turn.enable,
-        "skip.rollout.enable=false": not config.skip.rollout.enable,
-    }
-    missing = [setting for setting, holds in required.items() if not holds]
-    if mode == "R3" and missing:
-        yield (
-            f"{key}=R3 needs the engine's experts, and only the built-in engine reports them, for "
-            f"a response that it samples in one go. Set {' and '.join(missing)}, or use R2."
-        )
