@@ -76,7 +76,8 @@ class Sglang:
 
     lock = threading.Lock()  # transformers cannot load two models at once
 
-    def __init__(self, path, fault=lambda _: None, max_lora_rank=None):
+    def __init__(self, path, fault=lambda _: None, max_lora_rank=None, context_length=2048):
+        self.context_length = context_length
         self.max_lora_rank, self.bytes_read = max_lora_rank, []
         self.first_path, self.fault, self.requests = str(path), fault, 0
         self.restart()
@@ -93,7 +94,9 @@ class Sglang:
         return 200, {"model_path": self.path, "weight_version": self.version}
 
     def server_info(self):
-        return 200, {"enable_lora": bool(self.max_lora_rank), "max_lora_rank": self.max_lora_rank}
+        info = {"enable_lora": bool(self.max_lora_rank), "max_lora_rank": self.max_lora_rank}
+        info |= {"max_req_len": self.context_length, "max_req_input_len": self.context_length - 6}
+        return 200, info
 
     def count_bytes(self, folder):
         files = Path(folder).glob("*.safetensors")

@@ -78,7 +78,7 @@ def serve(arguments: list[str]) -> None:
         if name in os.environ:
             os.environ[name] = without_expanding(os.environ[name])
     # It must be the main module, because that is what vLLM's engine process imports again.
-    sys.argv[1:] = arguments
+    sys.argv[1:] = ["serve", *arguments]
     runpy.run_module("picoverl.cli.serve", run_name="__main__", alter_sys=True)
 
 

@@ -17,6 +17,7 @@ OPTIONS = (
     *("--max-logprobs", "80"),  # enough for any rollout.top_k
     "--enable-scale-out",
     "--skip-tokenizer-init",
+    "--language-model-only",  # a wrapper's processor would need the tokenizer
     "--disable-uvicorn-access-log",
 )
 # With any of these words, a server may span several machines, which have to reach each other.
@@ -25,12 +26,12 @@ SPANNING = {"--nnodes", "-n", "--data-parallel-address", "-dpa", "ray"}
 if __name__ in ("__main__", "__mp_main__"):
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    device_options = vllm_setup.prepare_to_serve()
+    model, user_options = sys.argv[2:3], sys.argv[3:]
+    device_options = vllm_setup.prepare_to_serve(*model)
 
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
-    model, user_options = sys.argv[1:2], sys.argv[2:]
     words = " ".join(user_options).replace("=", " ").replace("_", "-").split()
     if "--enable-lora" in words:  # a run loads its adapter at each step
         os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"

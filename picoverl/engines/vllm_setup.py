@@ -36,6 +36,8 @@ OLDEST, NEWEST = (0, 32), (0, 36)  # the releases that are accepted
 INSTALL = "pip install 'vllm>=0.32,<0.37'"
 # vLLM's top-k also keeps the tokens that tie with the k-th, which in bfloat16 are often several.
 PLACES_FOR_TIES = 16
+# Their files hold each expert apart. vLLM also takes the trainer's stacks, and in less time.
+TAKE_STACKED_EXPERTS = ("qwen3_moe", "qwen3_next")
 
 _instances: list[tuple[dict[str, Any], Any]] = []  # each `vllm.LLM`, after what identifies it
 
@@ -120,7 +122,7 @@ def import_vllm() -> Any:
     return vllm
 
 
-def prepare_to_serve() -> list[str]:
+def prepare_to_serve(model: str = "") -> list[str]:
     """Prepare a process of `vllm serve`, and return the options that this machine needs."""
     os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     import_vllm()
@@ -128,7 +130,12 @@ def prepare_to_serve() -> list[str]:
         return []
     from picoverl.extensions.vllm_cpu import startup
 
-    return startup.prepare_to_serve()
+    config = {}
+    if model and not model.startswith("-"):
+        with suppress(OSError, ValueError):  # vLLM says what is wrong with it
+            config = read_config(model)
+    startup.prepare_for_model(config)
+    return list(startup.SERVER_OPTIONS)
 
 
 def check_can_run(model: ModelSource, dtype: torch.dtype, on_gpu: bool) -> None:
@@ -244,14 +251,6 @@ def optional_settings(config: "Config", model: ModelSource) -> dict[str, Any]:
     return options
 
 
-def identity(options: dict[str, Any]) -> str:
-    """Return a key that is equal for `vllm.LLM` options that would start the same engine.
-
-    vLLM reads no weights from the model's folder, so the config there stands for the folder.
-    """
-    return repr(options | {"model": read_config(options["model"])})
-
-
 def read_config(model_folder: str) -> dict[str, Any]:
     config, _ = PreTrainedConfig.get_config_dict(model_folder)
     return config
@@ -353,7 +352,8 @@ class VllmModel:
     def with_vllm_names(self, weights: Weights, llm: Any) -> Weights:
         """Return the trainer's weights in the names and layout that `reload_weights` expects."""
         weights = self._renamed(weights, skip_head=self.skips_head(llm))
-        weights = as_stored(weights, self.meta_model)
+        if self.source.config.model_type not in TAKE_STACKED_EXPERTS:
+            weights = as_stored(weights, self.meta_model)
         if self.source.media:
             from picoverl.extensions.media import for_vllm
 

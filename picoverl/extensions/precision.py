@@ -159,7 +159,7 @@ def fp8_problems(config: "Config", engine: str, on_gpu: bool) -> Iterator[str]:
     elif engine == "servers":
         yield (
             "rollout.quantization cannot reach rollout.server_urls. Drop it, and start each server "
-            "with --quantization fp8."
+            "with --quantization fp8_per_tensor."
         )
     elif engine not in ("vllm", "hf"):
         yield f"rollout.quantization needs rollout.name=vllm or hf, and not {engine}."

@@ -32,7 +32,7 @@ from picoverl import distributed, files
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError, first_line
 from picoverl.http_client import is_url, request_json
-from picoverl.models import sizes
+from picoverl.models import sizes, weight_files
 from picoverl.models.source import ModelSource
 from picoverl.models.weight_files import Weights
 from picoverl.runner.calls import attempts
@@ -68,6 +68,7 @@ COMPARED_FIELDS = (
     "num_experts_per_tok",
     "tie_word_embeddings",
 )
+TRIAL_VALUE = 0.0137
 DROPPED = -9999  # what a vLLM server writes for a log-probability of -inf
 # A request that fails raises OSError. A reply of the wrong form raises one of the others.
 _FAILURES = (OSError, ValueError, LookupError, TypeError)
@@ -94,6 +95,7 @@ class Reply(NamedTuple):
 
 class Server(ABC):
     kept_places = 0  # how many likeliest tokens to ask for, if the kept ones are wanted
+    can_checksum = False
     adapter_options: str  # how to start one that takes LoRA adapters of some {rank}
 
     def __init__(self, url: str, timeout: float) -> None:
@@ -111,6 +113,10 @@ class Server(ABC):
     @abstractmethod
     def load(self, folder: Path, version: str) -> None:
         """Make it load the weights in this folder, and empty its prefix cache."""
+
+    def checksums(self) -> dict[str, str]:
+        """Ask for a checksum of each of its tensors, by name, if `can_checksum`."""
+        return {}
 
     @abstractmethod
     def generate(
@@ -134,8 +140,13 @@ class Server(ABC):
     def probe(self) -> None:
         """Return once its engine shows that it runs, however many requests it has queued."""
 
+    @abstractmethod
+    def probe_front_end(self) -> None:
+        """Return once it answers on a route that does not wait for its engine."""
+
 
 class VllmServer(Server):
+    can_checksum = True
     adapter_options = "picoverl serve --enable-lora --max-lora-rank {rank}"
 
     def describe(self) -> Description:
@@ -161,6 +172,9 @@ class VllmServer(Server):
         if not self.ask("/reset_prefix_cache", {})["success"]:
             raise OSError("it kept its prefix cache")
         self.ask("/update_weight_version", {"new_version": version})
+
+    def checksums(self) -> dict[str, str]:
+        return dict(self.ask("/weight_checker", {"action": "checksum"})["checksums"])
 
     def generate(
         self, request: Request, sampling: Sampling, stop_ids: list[int], adapter: str = ""
@@ -202,15 +216,21 @@ class VllmServer(Server):
     def probe(self) -> None:
         self.ask("/is_sleeping")  # the engine answers this between steps; /health never reaches it
 
+    def probe_front_end(self) -> None:
+        self.ask("/version")
+
 
 class SglangServer(Server):
     adapter_options = "--enable-lora --max-lora-rank {rank} --lora-target-modules all"
 
     def describe(self) -> Description:
-        try:
-            return Description(self.ask("/model_info")["model_path"], None)
-        except FileNotFoundError:  # a router may lack that route
-            return Description("", None)
+        model_path, longest_prompt = "", None
+        with suppress(FileNotFoundError):  # a router may lack either route
+            model_path = self.ask("/model_info")["model_path"]
+        with suppress(FileNotFoundError):
+            longest_prompt = self.ask("/server_info").get("max_req_input_len")
+        # That limit is the tighter of its two, and a later turn's prompt may hold all but a token.
+        return Description(model_path, longest_prompt + 1 if longest_prompt else None)
 
     def load(self, folder: Path, version: str) -> None:
         body = {
@@ -271,6 +291,10 @@ class SglangServer(Server):
             self.ask("/health_generate")
         except OSError:  # a router may lack that route
             self.generate(Request(torch.tensor([0]), max_tokens=1, seed=0), Sampling(), [])
+
+    def probe_front_end(self) -> None:
+        with suppress(FileNotFoundError):  # that is an answer too
+            self.ask("/model_info")
 
 
 KINDS: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer, "auto": VllmServer}
@@ -423,17 +447,44 @@ class ServerEngine(StreamingEngine):
     def _send(self, folder: Path) -> str:
         """Have all servers load a folder, and delete it. Return its name, which is the version."""
         try:
-            self.on_all_servers(lambda server: server.load(folder, folder.name), folder)
+            if not self.version and self.servers[0].can_checksum:
+                self._load_after_a_trial(folder)
+            else:
+                self._load_on_all(folder)
         finally:
             shutil.rmtree(folder)
         return folder.name
+
+    def _load_on_all(self, folder: Path) -> None:
+        self.on_all_servers(lambda server: server.load(folder, folder.name), folder)
+
+    def _load_after_a_trial(self, folder: Path) -> None:
+        """Load other values first, and raise unless the real ones then change every tensor.
+
+        vLLM skips a tensor that it cannot reload, and still reports the new version.
+        """
+        trial = folder / "trial"
+        with files.writing(trial):
+            _write_trial(folder, trial)
+        self._load_on_all(trial)
+        before = self.on_all_servers(lambda server: server.checksums(), folder)
+        self._load_on_all(folder)
+        after = self.on_all_servers(lambda server: server.checksums(), folder)
+        for server, old, new in zip(self.servers, before, after, strict=True):
+            skipped = [name.rpartition(":")[2] for name in new if new[name] == old[name]]
+            if skipped:
+                raise ConfigError(
+                    f"{KEY}: {server.url} does not reload {len(skipped)} of its tensors, such as "
+                    f"{skipped[0]}, and would sample from their first values. Upgrade its vLLM, "
+                    f"start it without LoRA and quantization, or drop {KEY}."
+                )
 
     def on_all_servers(self, call: Callable[[Server], T], folder: Path | None = None) -> list[T]:
         """Make a call on all servers at once, and give them the time to read any folder."""
         calls = {}
         for server in self.servers:
             future = self.threads.submit(self._with_retries, call, [server], self.is_dropped)
-            calls[future] = Watchdog(server, server.describe)  # its engine is too busy for `probe`
+            calls[future] = Watchdog(server, server.probe_front_end)  # its engine is busy
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors")) if folder else 0
         time_limit = SECONDS_OF_SILENCE + size / MIN_BYTES_PER_SECOND
         deadline = time.monotonic() + time_limit
@@ -581,6 +632,19 @@ class ServerEngine(StreamingEngine):
                 yield from _unmet_needs(config, server, description.result())
             except _FAILURES as error:
                 yield cannot_be_used(server, error)
+
+
+def _write_trial(folder: Path, trial: Path) -> None:
+    """Write a model's folder again, with a value in each weight that no real one has throughout."""
+
+    def filled(name: str, read: Callable[[], Tensor]) -> tuple[str, Tensor]:
+        tensor = read()
+        return name, torch.full_like(tensor, TRIAL_VALUE) if tensor.is_floating_point() else tensor
+
+    trial.mkdir()
+    shutil.copy(folder / "config.json", trial)
+    readers = weight_files.readers(str(folder))
+    weight_files.write(trial, itertools.starmap(filled, readers.items()))
 
 
 def _unmet_needs(config: Config, server: Server, description: Description) -> Iterator[str]:

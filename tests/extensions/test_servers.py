@@ -17,6 +17,7 @@ from replay import assert_replays
 from servers import Sglang, sglang
 
 import train_ppo
+from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.extensions import servers
 
@@ -103,7 +104,17 @@ def test_a_check_only_reads(toy):
     paths = []
     with sglang(Sglang(toy.model, paths.append)) as settings:
         train_ppo.main(toy.command(settings, "--check"))
-    assert set(paths) == {"/model_info"}
+    assert set(paths) == {"/model_info", "/server_info"}
+
+
+def test_an_sglang_server_that_takes_too_few_tokens_is_refused(toy):
+    with sglang(Sglang(toy.model, context_length=49)) as settings:
+        toy.prepare(settings)
+        with pytest.raises(ConfigError, match="takes 44 tokens, and a sample may have 45"):
+            toy.prepare(settings, "data.max_response_length=13")
+    router = Sglang(toy.model, lambda path: (404, {}) if path == "/server_info" else None)
+    with sglang(router) as settings:
+        toy.prepare(settings)
 
 
 # Stop strings
@@ -339,15 +350,40 @@ def test_a_run_through_vllm_serve_replays(toy, vllm):
         toy.prepare(vllm, "data.max_response_length=99")
 
 
+@contextlib.contextmanager
+def served(path):
+    with local.picoverl_serve(path) as (_, port):
+        yield f"model.path={path} rollout.name=vllm rollout.server_urls=[http://127.0.0.1:{port}]"
+
+
+@pytest.mark.slow
+def test_a_model_in_a_wrapper_is_served(toy):
+    with served(toy.family("qwen3_5")) as settings:
+        assert_replays(toy.train(settings, "rollout.n=2 data.max_response_length=6"))
+
+
+@pytest.mark.slow
+def test_gpt_oss_is_reloaded_whole_or_refused(toy, tmp_path):
+    job = "rollout.n=2 data.max_response_length=6"
+    with served(tiny.save(tmp_path, tiny.model("gpt_oss"))) as settings:
+        if vllm_setup.release() >= (0, 35):
+            assert_replays(toy.train(settings, job))
+            return
+        for _ in range(2):  # whatever the first attempt has left on the server
+            with pytest.raises(ConfigError, match="does not reload .* model.layers.0"):
+                toy.train(settings, job, folder=(folder := toy.folder()))
+            assert not list(folder.glob("rollouts/*")) and not list(folder.glob(".weights*"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["/collective_rpc", "/reset_prefix_cache"])
 def test_that_fails_if_the_sync_or_the_reset_is_skipped(toy, vllm, monkeypatch, route):
     ask, loads = servers.Server.ask, []
 
     def skipping(self, path, body=None):
-        if path == route:
+        if path == route:  # the first load is the trial
             loads.append(path)
-        return {"success": True} if path == route and len(loads) > 1 else ask(self, path, body)
+        return {"success": True} if path == route and len(loads) > 2 else ask(self, path, body)
 
     monkeypatch.setattr(servers.Server, "ask", skipping)
     run = toy.train(vllm, "rollout.max_logprob_gap=99")

@@ -17,6 +17,14 @@ from picoverl.extensions.vllm_cpu import kernels, old_runner
 
 RELEASES = ((0, 32), (0, 36))  # those that the stand-ins have run on
 KV_CACHE_BYTES = 1 << 30
+SERVER_OPTIONS = (  # of `vllm serve` with the stand-in kernels
+    "--enforce-eager",
+    *("--kv-cache-memory-bytes", str(KV_CACHE_BYTES)),
+    *("--dtype", "float32"),
+    *("--distributed-executor-backend", "uni"),
+    *("--compilation-config", '{"custom_ops":["none"]}'),
+    *("--kernel-config", '{"enable_jit_warmup":false}'),
+)
 _MOE = "vllm.model_executor.layers.fused_moe"
 _LOGGERS_THAT_MISS_TRITON = (
     "torch._library.triton",
@@ -94,20 +102,6 @@ def options(request_bytes: int, has_real_kernels: bool) -> dict[str, Any]:
         result["compilation_config"] = {"custom_ops": ["none"]}
         result["kernel_config"] = {"enable_jit_warmup": False}
     return result
-
-
-def prepare_to_serve() -> list[str]:
-    """Prepare a process of `vllm serve` for the stand-in kernels, and return its options."""
-    if _has_old_runner():
-        old_runner.allow_chunked_prefill()
-    return [
-        "--enforce-eager",
-        *("--kv-cache-memory-bytes", str(KV_CACHE_BYTES)),
-        *("--dtype", "float32"),
-        *("--distributed-executor-backend", "uni"),
-        *("--compilation-config", '{"custom_ops":["none"]}'),
-        *("--kernel-config", '{"enable_jit_warmup":false}'),
-    ]
 
 
 def prepare_for_model(config: dict[str, Any]) -> None:
