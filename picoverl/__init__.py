@@ -19,6 +19,7 @@ PARENT = os.getppid()  # noted before the slow imports, during which the parent 
 # imported, so this must come first. A variable that you have set yourself is left alone.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # or transformers fetches code as it loads a model
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -11,7 +11,6 @@ from pathlib import Path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # else vLLM's float32 attention is TF32
-os.environ.setdefault("USE_HUB_KERNELS", "0")  # else `from_pretrained` may download kernels
 _cache = tempfile.TemporaryDirectory(prefix="picoverl-tests-")
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -41,7 +41,7 @@ def test_an_install(toy, tmp_path, source):
     picoverl, folder = home / "bin/picoverl", work / "run"
     arguments = toy.arguments("rollout.name=auto trainer.save_freq=2", folder=folder)
     assert "rollouts on hf" in run(picoverl, "train", *arguments)
-    assert "pip install vllm" in run(picoverl, "train", *arguments, "rollout.name=vllm", status=2)
+    assert "pip install 'vllm" in run(picoverl, "train", *arguments, "rollout.name=vllm", status=2)
     assert "adv_estimator: grpo" in run(picoverl, "train", "--recipe", "dapo", "--cfg", "job")
     run(picoverl, "export", folder / "global_step_2", "exported")
     weights = [load_file(path / "model.safetensors") for path in (work / "exported", folder / "hf")]

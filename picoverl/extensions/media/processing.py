@@ -38,8 +38,8 @@ def check_options(processor: Any, options: dict[str, Any]) -> None:
     for part in ("image_processor", "video_processor", "feature_extractor"):
         declared.append(getattr(getattr(processor, part, None), "valid_kwargs", None))
     known = {*groups, "common_kwargs"}
-    for arguments in filter(None, declared):
-        known.update(arguments.__annotations__)
+    for arguments in declared:  # some are absent, or are a plain option and no group
+        known.update(getattr(arguments, "__annotations__", ()))
     for name in options:
         if name not in known:
             hint = did_you_mean(name, known) or " Drop it."

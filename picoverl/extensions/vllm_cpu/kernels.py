@@ -29,6 +29,7 @@ def install() -> None:
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.v1.attention.backends import cpu_attn
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     ops = cpu_attn.ops  # the module of the CPU's kernels, whose own name differs by release
 
@@ -55,6 +56,7 @@ def install() -> None:
 
     # The rest
     c_operators: Any = torch.ops._C
+    c_operators.cpu_topk_topp_exact = apply_top_k_top_p_pytorch  # both work in place
     c_operators.init_cpu_memory_env = lambda _nodes: None
     for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # these are looked up, but never called
         setattr(c_operators, name, None)
