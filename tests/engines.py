@@ -1,10 +1,16 @@
 """Settings and checks that the tests of several engines share."""
 
 import tiny
+import torch
 
-# Several engines live in one process here, so each gets a small cache.
-VLLM = """rollout.name=vllm rollout.enforce_eager=true rollout.gpu_memory_utilization=0.05
-    rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"""
+ON_GPU = torch.cuda.is_available()
+# An exact replay needs float32, in which vLLM cannot run these families on a GPU.
+NOT_REPLAYED = {"qwen3_5", "qwen3_5_moe", "qwen3_next"} if ON_GPU else set()
+
+if ON_GPU:  # as in a real job, with CUDA graphs and a measured cache, but with fewer graphs
+    VLLM = "rollout.name=vllm rollout.gpu_memory_utilization=0.1 rollout.max_num_seqs=16"
+else:  # several engines live in one process here, so each gets a small cache
+    VLLM = "rollout.name=vllm rollout.engine_kwargs.vllm.kv_cache_memory_bytes=20000000"
 
 STOP_STRINGS = ["a", "z1", "q", "7", "x:", "o", "4", "\n"]
 WITH_STOP_STRINGS = r"rollout.stop=[a,z1,q,'7','x:',o,'4','\n']"

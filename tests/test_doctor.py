@@ -30,6 +30,7 @@ def test_it_passes(tmp_path, ranks):
     statuses = [line.split()[0] for line in result.stdout.splitlines()[:5]]
     assert statuses == ["ok"] * 4 + ["ok" if vllm_setup.version() else "skipped"]
     assert f"1 x {ranks} ranks" in result.stdout.partition("```")[2]
+    assert ("split over 2 ranks" in result.stdout) == (ranks == 2 and bool(vllm_setup.version()))
     assert list(tmp_path.iterdir()) == []
 
 

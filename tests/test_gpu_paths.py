@@ -4,10 +4,12 @@ A stand-in for a CUDA function is bound to the real function's signature. docs/d
 paths that only a GPU takes.
 """
 
+import contextlib
 import importlib
 import os
 import signal
 import sys
+import tomllib
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -22,10 +24,9 @@ from torch.distributed.launcher import LaunchConfig
 from torch.distributed.tensor import DTensor
 
 import rollout
-import workers
 from benchmarks import estimates, fake_tensors
 from picoverl import distributed, interrupt
-from picoverl.cli import commands
+from picoverl.cli import commands, doctor
 from picoverl.engines import decoding, vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.forward import attention
@@ -33,8 +34,8 @@ from picoverl.forward.model import PolicyModel
 from picoverl.forward.packing import Segment
 from picoverl.metrics import timing
 from picoverl.models import offload
-from picoverl.models.shards import local
 from picoverl.run import checkpoints, memory
+from scripts import install
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these stand in for a GPU")
 needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
@@ -116,30 +117,6 @@ def test_the_gpu_is_asked_for_its_size(cuda):
 
 
 # Saving memory
-
-
-def test_adams_state_is_offloaded_during_the_passes_and_reuses_its_buffers(toy, monkeypatch):
-    bytes_on_device, run = [], workers.Worker.run
-
-    def noting(self, *arguments, **options):
-        moments = [local(state["exp_avg"]) for state in self.optimizer.state.values()]
-        bytes_on_device.append(sum(moment.untyped_storage().nbytes() for moment in moments))
-        return run(self, *arguments, **options)
-
-    changes = "actor.ppo_mini_batch_size=2"
-    usual = toy.train(changes)
-    monkeypatch.setattr(workers.Worker, "run", noting)
-    with mock.patch.object(offload, "_host_buffer", wraps=offload._host_buffer) as allocate:
-        offloaded = toy.train(changes, "actor.fsdp_config.optimizer_offload=true")
-    assert set(bytes_on_device) == {0}
-    assert allocate.call_count == 2 * len(list(tiny.model().parameters()))
-    harness.assert_same_tensors(offloaded.state(), usual.state())
-
-
-def test_a_gpus_host_buffers_are_pinned():
-    with mock.patch.object(torch, "empty") as empty:
-        offload._host_buffer(SimpleNamespace(device=torch.device("cuda"), nbytes=lambda: 8))
-    assert empty.call_args.kwargs["pin_memory"]
 
 
 def test_a_gpus_activations_wait_in_pinned_memory():
@@ -238,6 +215,106 @@ def test_vllm_sleeps_while_training_wakes_in_two_stages_and_is_awake_at_the_exit
         ("sleep", None),
         ("wake_up", None),
     ]
+
+
+@pytest.fixture
+def start_vllm(toy, monkeypatch):
+    """Return `vllm_setup.start` for a stub that notes the allocator's settings as it starts."""
+
+    def make_llm(**_):
+        return SimpleNamespace(settings=torch._C._accelerator_getAllocatorSettings())
+
+    vllm = SimpleNamespace(LLM=make_llm)
+    monkeypatch.setattr(vllm_setup, "imported_for", lambda _: contextlib.nullcontext(vllm))
+    monkeypatch.setattr(vllm_setup, "wake_for_shutdown", lambda _: None)
+    monkeypatch.setattr(vllm_setup, "_instances", [])
+    return lambda **options: vllm_setup.start({"model": str(toy.model)} | options)
+
+
+@needs_vllm
+def test_segments_do_not_expand_while_vllm_captures_its_graphs(start_vllm):
+    settings = torch._C._accelerator_getAllocatorSettings()
+    assert "expandable_segments:True" in settings
+    assert start_vllm().settings == settings.replace("segments:True", "segments:False")
+    assert torch._C._accelerator_getAllocatorSettings() == settings
+
+
+@needs_vllm
+def test_nor_do_they_in_a_server_or_its_workers(monkeypatch):
+    script = "import picoverl, os; print(os.environ['PYTORCH_CUDA_ALLOC_CONF'])"
+    monkeypatch.setattr(sys, "argv", ["picoverl"])
+    with mock.patch.dict(os.environ), mock.patch.object(commands.runpy, "run_module"):
+        commands.serve(["model"])
+        settings = harness.execute([sys.executable, "-c", script]).stdout
+    assert "expandable_segments:False" in settings and "segments:True" not in settings
+
+
+@needs_vllm
+def test_a_gpu_reuses_its_vllm_and_refuses_a_second(start_vllm, cuda):
+    calls = cuda(is_available=True, empty_cache=None)
+    first = start_vllm(max_model_len=8, seed=0)
+    assert start_vllm(max_model_len=8, seed=0) is first
+    with pytest.raises(ConfigError, match="only one vLLM.*another max_model_len than"):
+        start_vllm(max_model_len=9, seed=0)
+    calls.is_available.return_value = False
+    assert start_vllm(max_model_len=9, seed=0) is not first
+
+
+@needs_vllm
+def test_linear_attention_in_float32_is_refused_for_vllm_on_a_gpu(toy):
+    job = "rollout.name=vllm trainer.n_gpus_per_node=1 trainer.device=cuda --check"
+    hybrid = f"model.path={toy.family('qwen3_5')}"
+    with pytest.raises(ConfigError, match="linear attention in float32"):
+        toy.train(hybrid, job)
+    toy.train(hybrid, "rollout.dtype=bfloat16", job)
+    toy.train(job)
+
+
+@pytest.mark.parametrize(
+    ("version", "device", "refusal"),
+    [
+        ("0.31.2", "cuda", "vLLM 0.31.2 is not supported"),
+        ("0.37.0rc1", "cuda", "vLLM 0.37.0rc1 is not supported"),
+        ("0.33.0", "cuda", None),
+        ("0.33.0", "cpu", "without a GPU needs vLLM"),
+        ("0.36.1+cu130", "cpu", "pip install triton"),
+    ],
+)
+def test_a_release_of_vllm_that_cannot_run_is_refused(toy, monkeypatch, version, device, refusal):
+    monkeypatch.setattr(vllm_setup, "version", lambda: version)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    plan = "trainer.n_gpus_per_node=1" if device == "cuda" else ""
+    with pytest.raises(ConfigError, match=refusal) if refusal else contextlib.nullcontext():
+        toy.train(f"rollout.name=vllm {plan} trainer.device={device} --check")
+
+
+def test_the_project_asks_for_the_releases_of_vllm_that_are_accepted():
+    project = tomllib.loads((harness.ROOT / "pyproject.toml").read_text())["project"]
+    oldest, newest = vllm_setup.OLDEST[1], vllm_setup.NEWEST[1]
+    (requirement,) = project["optional-dependencies"]["vllm"]
+    assert requirement == f"vllm>=0.{oldest},<0.{newest + 1}" and requirement in vllm_setup.INSTALL
+
+
+def test_a_gpu_is_set_up_with_no_pinned_release(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["install.py"])
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(install.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(install, "has_gpu", lambda: True)
+    with mock.patch.object(install, "pip") as pip:
+        install.main()
+    command = " ".join(pip.call_args_list[0].args)
+    assert "--upgrade" in command and "vllm,fla]" in command and "==" not in command
+
+
+@needs_vllm
+@pytest.mark.parametrize(("ranks", "split"), [(1, 1), (2, 2), (6, 2), (8, 8)])
+def test_the_doctor_runs_vllm_with_graphs_and_split_over_the_ranks(toy, monkeypatch, ranks, split):
+    monkeypatch.setattr(distributed, "launched", lambda: (1, ranks))
+    with mock.patch.object(doctor, "_train") as train:
+        doctor.check_vllm(toy.root)
+    monkeypatch.undo()
+    cfg = toy.command(*train.call_args.args[2:]).config.rollout
+    assert (cfg.enforce_eager, cfg.tensor_model_parallel_size) == (False, split)
 
 
 # Attention

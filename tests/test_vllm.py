@@ -6,8 +6,10 @@ import harness
 import pytest
 import tiny
 import tiny_families
-from engines import VLLM, WITH_STOP_STRINGS, assert_ends_at_stop_strings
-from replay import Replay, assert_replays
+import torch
+from engines import NOT_REPLAYED, VLLM, WITH_STOP_STRINGS, assert_ends_at_stop_strings
+from replay import Replay, assert_replays, load, policy_outputs
+from transformers import AutoModelForCausalLM
 
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
@@ -17,6 +19,7 @@ pytestmark = [
     pytest.mark.device,
     pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed"),
 ]
+RECENT = [name for name in tiny.RECENT if name not in NOT_REPLAYED]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,7 @@ def one_rank(toy):
     jobs = {
         # First, as vLLM makes its process groups once, and one of them only for experts.
         "moe": f"model.path={tiny.save(toy.root / 'moe', tiny.model('qwen3_moe'))}",
-        **{name: f"model.path={toy.family(name)}" for name in tiny.RECENT},
+        **{name: f"model.path={toy.family(name)}" for name in RECENT},
         "grpo": f"data.train_files={long} data.max_prompt_length=256 data.val_files={toy.data} "
         "rollout.max_num_seqs=16 rollout.engine_kwargs.vllm.max_num_batched_tokens=150",
         "ppo": f"{toy.ppo} actor.ppo_max_token_len_per_gpu=45 trainer.save_freq=1",
@@ -56,7 +59,7 @@ def two_ranks(toy):
     return toy.launch(2, {name: f"{VLLM} {job}" for name, job in jobs.items()})
 
 
-@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora", *tiny.RECENT])
+@pytest.mark.parametrize("name", ["grpo", "ppo", "gemma2", "moe", "lora", *RECENT])
 def test_one_rank_replays(toy, one_rank, name):
     assert_replays(one_rank[name], toy.adapter if name == "lora" else None)
 
@@ -147,6 +150,7 @@ def test_recent_families_in_long_conversations_and_on_two_ranks(toy, ranks):
     job = f"{VLLM} {toy.game} data.train_files={long} data.max_prompt_length=400"
     families = ["qwen3_next", *sorted({*tiny.RECENT, *tiny.WRAPPERS} - {"qwen3_next"})]
     jobs = {name: f"{job} model.path={toy.family(name)}" for name in families}
+    jobs = {name: job for name, job in jobs.items() if name not in NOT_REPLAYED}
     for run in toy.launch(ranks, jobs).values():
         assert_replays(run)
 
@@ -155,8 +159,29 @@ def test_recent_families_in_long_conversations_and_on_two_ranks(toy, ranks):
 def test_recent_families_under_tensor_parallelism(toy):
     job = f"{VLLM} rollout.tensor_model_parallel_size=2"
     families = ["qwen3_next", "gpt_oss", "qwen3_5", "gemma3"]  # first, one with experts
+    families = [name for name in families if name not in NOT_REPLAYED]
     for run in toy.launch(2, {k: f"{job} model.path={toy.family(k)}" for k in families}).values():
         assert_replays(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_linear_attention_follows_the_trainer_in_bfloat16(toy, tmp_path, ranks):
+    """Its heads have their published size, by which vLLM chooses a GPU's kernel."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}
+    job = f"""{VLLM} model.dtype=bfloat16 actor.optim.lr=1e-2
+        rollout.tensor_model_parallel_size={ranks}"""
+    jobs = {}
+    for name in ("qwen3_next", "qwen3_5"):
+        jobs[name] = f"{job} model.path={tiny.save(tmp_path / name, tiny.model(name, **sizes))}"
+    for run in toy.launch(ranks, jobs).values():
+        first = load(AutoModelForCausalLM, run.config["model"]["path"])
+        stale_errors = []  # of an engine that had kept its first weights
+        for sample in run.rollouts(2):
+            log_probs = policy_outputs(first, sample, 0.8)[0]
+            stale_errors.append(log_probs - torch.tensor(sample["rollout_log_probs"]))
+        update = torch.cat(stale_errors).abs().mean()
+        assert max(run.series("rollout_corr/logprob_diff_mean")) < update / 5
 
 
 def test_a_wrapper_whose_language_model_vllm_lacks_is_refused_at_the_start(toy, monkeypatch):

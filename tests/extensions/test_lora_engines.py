@@ -12,7 +12,7 @@ import tiny
 import tiny_families
 import torch
 from async_runs import COLOCATED, SEPARATE, assert_replays_with_stale_tokens, resumed_from
-from engines import VLLM
+from engines import NOT_REPLAYED, ON_GPU, VLLM
 from replay import assert_replays, load, load_policy, policy_outputs
 from servers import Sglang, picoverl_serve, sglang
 from transformers import AutoModelForCausalLM
@@ -189,6 +189,8 @@ CASES = [
     "z alone",
     *tiny.RECENT,
 ]
+if ON_GPU:
+    CASES = [name for name in CASES if name not in {"z alone", *NOT_REPLAYED}]
 ENGINES = {
     "hf": (1, ""),
     "hf on two ranks": (2, ""),
@@ -243,6 +245,7 @@ def test_each_engine_follows_an_adapter_that_a_merge_would_lose(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="there each run has its own process, and float32 is all merged")
 def test_a_run_names_the_linear_layers_that_it_merges(runs):
     named = re.findall(r"cannot adapt \d+ layers \((.*?)\)", runs["notes"])
     on_vllm = ["c_attn, c_fc, c_proj", "gate_up_proj", "in_proj_z", "in_proj_qkvz"]

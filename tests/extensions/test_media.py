@@ -20,7 +20,7 @@ import tiny_media
 import torch
 import transformers
 from async_runs import COLOCATED, assert_replays_with_stale_tokens, resumed_from
-from engines import VLLM
+from engines import NOT_REPLAYED, VLLM
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -109,6 +109,8 @@ def test_on_two_ranks_of_which_one_may_have_no_media(toy, layout):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("case", CASES)
 def test_through_vllm(toy, case, ranks):
+    if case.split()[0] in NOT_REPLAYED:
+        pytest.skip("this replay needs float32")
     jobs = {"": f"{job(toy, case)} {VLLM} {toy.game}"}
     if case == "gemma3 image" and not HAS_TORCHVISION:  # the next test replays it
         with pytest.raises(AssertionError, match="vLLM needs the package torchvision"):

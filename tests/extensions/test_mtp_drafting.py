@@ -12,7 +12,7 @@ import tiny_mtp
 import torch
 import torch.nn.functional as F
 from async_runs import COLOCATED, SEPARATE, WithStaleTokens, resumed_from
-from engines import VLLM
+from engines import NOT_REPLAYED, VLLM
 from replay import load, policy_of
 from tiny_mtp import TRAIN, PlainHead, WithHead, assert_replays_with_head
 from transformers import AutoModelForCausalLM
@@ -125,6 +125,8 @@ FAULTS = {"never sent": "drafter_loaded_only:0", "sent once": "drafter_loaded_on
 
 
 def dense(toy):
+    if "qwen3_5" in NOT_REPLAYED:
+        pytest.skip("these tests need float32")
     return f"model.path={pretrained(toy, 'qwen3_5')} {TRAIN} trainer.save_freq=1"
 
 
@@ -211,6 +213,13 @@ def test_a_run_that_drafts_resumes_exactly(request, ranks):
     assert runs["resumed"].rollouts(2) == runs["dense"].rollouts(2)
     assert runs["resumed"].series(FIRST_RATE) == runs["dense"].series(FIRST_RATE)[1:]
     harness.assert_same_tensors(runs["resumed"].state(), runs["dense"].state())
+
+
+def test_drafts_are_accepted_in_bfloat16_at_every_step(toy):
+    job = f"{DRAFTS} model.path={pretrained(toy, 'qwen3_5')} {TRAIN} model.dtype=bfloat16"
+    run = toy.launch(1, {"": job})[""]
+    assert min(run.series(FIRST_RATE)) > 0.4
+    assert max(run.series("rollout_corr/logprob_diff_mean")) < 0.05
 
 
 def test_a_tensor_parallel_engine_drafts(toy):
