@@ -299,9 +299,12 @@ class Worker:
 
 def copy_to_host(micro_batches: list[tuple[list[int], Tensors]], outputs: Tensors) -> None:
     """Write each micro-batch's outputs into its rows of `outputs`."""
-    for rows, micro_outputs in micro_batches:
-        for name, output in micro_outputs.items():
-            outputs[name][rows] = output.cpu()
+    if not micro_batches:
+        return
+    rows = [row for micro_rows, _ in micro_batches for row in micro_rows]
+    for name, output in outputs.items():
+        parts = [micro_outputs[name] for _, micro_outputs in micro_batches]
+        output[rows] = torch.cat(parts).cpu()
 
 
 # The update
@@ -505,7 +508,8 @@ class Learner(Worker, ABC):
         def micro_loss(rows: list[int], micro_outputs: Tensors) -> Tensor:
             terms = []
             for name, gradient in gradients.items():
-                terms.append((micro_outputs[name] * gradient[rows].to(self.device)).sum())
+                on_device = gradient[rows].to(self.device, non_blocking=True)
+                terms.append((micro_outputs[name] * on_device).sum())
             return torch.stack(terms).sum()
 
         rows = objectives.has_gradient(gradients, mini)

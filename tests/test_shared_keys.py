@@ -119,6 +119,7 @@ def test_several_calls_give_the_same_gradient(family, has_kernel, low_limit, mon
     assert low_limit.call_count > 2
 
 
+@pytest.mark.slow
 def test_they_work_inside_a_recomputed_block_with_a_budget_in_samples(toy, tmp_path, low_limit):
     rows = [tiny.row("preamble " * 2 + f"{i}+") for i in range(4)]
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)

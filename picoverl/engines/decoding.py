@@ -423,7 +423,7 @@ class UnpackedDecoder:
             positions = torch.arange(len(row.ids), len(ids), device=self.model.device)
             arguments["position_ids"] = positions[None]
         output = self.model(input_ids=input_ids, use_cache=self.uses_cache, **arguments)
-        cache = {}
+        cache: dict[str, Any] = {}
         for name in ("cache", "past_key_values", "cache_params"):  # it varies with the release
             if self.uses_cache and not cache and output.get(name) is not None:
                 cache[name] = output[name]

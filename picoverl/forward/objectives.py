@@ -124,12 +124,12 @@ def metrics_in_chunks(
     local_results = []
     for index in distributed.share(len(chunks)):
         rows = list(range(len(batch))[chunks[index]])
-        on_device = {name: output[rows].to(device) for name, output in outputs.items()}
+        on_device = {name: x[rows].to(device, non_blocking=True) for name, x in outputs.items()}
         metrics = measure(batch.select(rows).to(device), on_device)
-        local_results.append({name: float(value) for name, value in metrics.items()})
+        local_results.append(metrics)
         if not metrics.keys() <= reductions.keys():
             break
-    results = distributed.gather_lists(local_results)
+    results = distributed.gather_lists(_as_floats(local_results, device))
     names = results[0].keys()
     if not names <= reductions.keys() or any(result.keys() != names for result in results):
         return measure(batch, outputs)
@@ -150,3 +150,16 @@ def metrics_in_chunks(
                 "Use 'sum', 'max' or 'mean'."
             )
     return combined
+
+
+def _as_floats(results: list[Tensors], device: torch.device) -> list[dict[str, float]]:
+    """Read all the chunks' metrics in one copy, since each copy waits for the device."""
+    if not any(results):
+        return [{} for _ in results]
+    values = []
+    for metrics in results:
+        for value in metrics.values():  # a fork's may be a number, or be on the host
+            number = torch.as_tensor(value, dtype=torch.float64).reshape(())
+            values.append(number.to(device, non_blocking=True))
+    floats = iter(torch.stack(values).tolist())
+    return [{name: next(floats) for name in metrics} for metrics in results]

@@ -45,9 +45,9 @@ def _encode_prompt(model: Any, number: int) -> dict[str, Any]:
     arguments = {}
     for name, tensor in processing.model_arguments(number).items():
         if "pixel_values" in name or "features" in name:
-            arguments[name] = tensor.to(weight.device, weight.dtype)
+            arguments[name] = tensor.to(weight.device, weight.dtype, non_blocking=True)
         elif name != "attention_mask":
-            arguments[name] = tensor.to(weight.device)
+            arguments[name] = tensor.to(weight.device, non_blocking=True)
     with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
         try:
             model.base_model(**arguments, use_cache=False)
@@ -86,7 +86,7 @@ def for_row(
     """
     embedding = model.get_input_embeddings()
     device = embedding.weight.device
-    embeds = embedding(ids.clamp(min=0).to(device))
+    embeds = embedding(ids.clamp(min=0).to(device, non_blocking=True))
     axes = positions.repeat(3, 1)  # Qwen's rotary positions: time, height and width
     deepstack: list[Tensor] = []  # Qwen3-VL adds these image features to its first layers' outputs
     encoded: dict[int, dict[str, Any]] = {}  # by record number
@@ -97,10 +97,10 @@ def for_row(
         number = store.number_in(sequence.ids)
         start = len(sequence.ids) - len(sequence.places)
         is_placeholder = sequence.ids < 0
-        in_row = sequence.places[is_placeholder[start:]].to(device)
+        in_row = sequence.places[is_placeholder[start:]].to(device, non_blocking=True)
         if len(in_row) and number not in encoded:  # a group's prompt is in the row only once
             prompt = encoded[number] = _encode_prompt(model, number)
-            in_prompt = is_placeholder.nonzero()[:, 0].to(device)
+            in_prompt = is_placeholder.nonzero()[:, 0].to(device, non_blocking=True)
             embeds = embeds.index_copy(0, in_row, prompt["inputs_embeds"][0, in_prompt])
             for depth, features in enumerate(prompt.get("deepstack_visual_embeds") or ()):
                 if depth == len(deepstack):
@@ -110,13 +110,13 @@ def for_row(
 
     arguments: dict[str, Any] = {"inputs_embeds": embeds[None, local]}
     if (axes == axes[0]).all():  # ordinary positions
-        arguments["position_ids"] = axes[:1, local].to(device)
+        arguments["position_ids"] = axes[:1, local].to(device, non_blocking=True)
     else:
-        arguments["position_ids"] = axes[:, None, local].to(device)
+        arguments["position_ids"] = axes[:, None, local].to(device, non_blocking=True)
 
     is_media = ids < 0
     if deepstack:
-        mask = is_media[local].to(device)
+        mask = is_media[local].to(device, non_blocking=True)
         arguments["visual_pos_masks"] = mask[None]
         arguments["deepstack_visual_embeds"] = [layer[local][mask] for layer in deepstack]
 
