@@ -24,7 +24,7 @@ from picoverl.forward import attention
 from picoverl.forward.head import CHUNK_LOGITS
 from picoverl.forward.model import known_reason_not_to_pack, unpacked_attention
 from picoverl.forward.packing import default_tokens
-from picoverl.models import sizes
+from picoverl.models import offload, sizes
 from picoverl.models.recompute import activations_per_token, blocks_of
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Memory:
     generating: float  # on top of `held`, during generation
     batch: float  # on the host
     engine_base: float = 0.0  # on a GPU's host: the built-in engine's copy of LoRA's base model
+    offloaded: float = 0.0  # on a GPU's host
 
     @property
     def peak(self) -> float:
@@ -67,6 +68,8 @@ class Memory:
         )
         if self.engine_base:
             text += f", and the engine's copy of the base model {self.engine_base / 1e9:.1f} GB"
+        if self.offloaded:
+            text += f". Offloading takes {self.offloaded / 1e9:.1f} GB there"
         return text
 
 
@@ -75,6 +78,7 @@ class Need(NamedTuple):
 
     held: float  # at all times
     working: float  # on top of `held`, while the model runs
+    offloaded: float = 0.0  # on a GPU's host, at all times
 
 
 def estimate(setup: Setup, engine: str = "hf") -> Memory:
@@ -91,7 +95,8 @@ def estimate(setup: Setup, engine: str = "hf") -> Memory:
         generating = _vllm_budget(setup)
     else:
         generating = _builtin_engine(setup, held)
-    need = Memory(held, updating, generating, _batch(setup))
+    offloaded = sum(need.offloaded for need in needs)
+    need = Memory(held, updating, generating, _batch(setup), offloaded=offloaded)
     if generating and engine == "hf" and config.model.has_lora and not config.model.lora.merge:
         return _with_kept_base(setup, need)
     return need
@@ -212,9 +217,9 @@ def _sharded(setup: Setup, role: str, size: float, fsdp: FsdpConfig, is_offloade
     """Return a rank's need for sharded tensors of this full size."""
     shard = size / setup.config.shard_group_size(role, fsdp, setup.ranks)
     if setup.on_gpu and fsdp.offload_policy:
-        return Need(held=0.0, working=0.0)
+        return Need(held=0.0, working=0.0, offloaded=shard)
     if setup.on_gpu and is_offloaded:
-        return Need(held=0.0, working=shard)
+        return Need(held=0.0, working=shard, offloaded=shard)
     return Need(held=shard, working=0.0)
 
 
@@ -228,8 +233,20 @@ def _frozen_models(setup: Setup) -> Iterator[Need]:
     if setup.scorer.model:
         models.append(("", setup.scorer.model.source, config.reward.reward_model.fsdp_config))
     for role, source, fsdp in models:
-        size = source.parameter_count * _itemsize(setup)
+        size: float = source.parameter_count * _itemsize(setup)
+        if setup.on_gpu and fsdp.offload_policy:
+            model = source.empty(source.auto_class)
+            size *= _pinning_factor(setup, role, model, fsdp)
         yield _sharded(setup, role, size, fsdp, fsdp.param_offload)
+
+
+def _pinning_factor(setup: Setup, role: str, model: Any, fsdp: FsdpConfig) -> float:
+    """Return the bytes pinned for each byte of a model, if FSDP offloads it tensor by tensor."""
+    if not fsdp.offload_policy:
+        return 1.0
+    ranks = setup.config.shard_group_size(role, fsdp, setup.ranks)
+    shards = [math.ceil(parameter.numel() / ranks) for parameter in model.parameters()]
+    return sum(map(offload.pinned_size, shards)) / sum(shards)
 
 
 def _trained_model(setup: Setup, role: str) -> Need:
@@ -253,7 +270,12 @@ def _trained_model(setup: Setup, role: str) -> Need:
     weight_bytes = 4 * trained + frozen_itemsize * frozen
     weights = _sharded(setup, role, weight_bytes, fsdp, fsdp.param_offload)
     moments = _sharded(setup, role, 8 * trained, fsdp, fsdp.optimizer_offload)
-    gradients = _sharded(setup, role, 4 * trained, fsdp, is_offloaded=False).held
+    gradients = _sharded(setup, role, 4 * trained, fsdp, is_offloaded=False)
+
+    pinned = (weights.offloaded + gradients.offloaded) * _pinning_factor(setup, role, model, fsdp)
+    if setup.on_gpu and cfg.enable_activation_offload:
+        _, saved = _activations(setup, role, model, replace(cfg, enable_activation_offload=False))
+        pinned += 2 * saved  # torch rounds each up to a power of two
 
     micro_batch = _micro_batch(setup, role, model, fsdp, cfg, is_mostly_frozen=frozen > trained)
     if source.adapter:  # a block merges its experts, and gets a gradient for the result
@@ -261,8 +283,8 @@ def _trained_model(setup: Setup, role: str) -> Need:
         saved = max(merged) if cfg.enable_gradient_checkpointing else sum(merged)
         micro_batch += (saved + max(merged)) * _itemsize(setup)
     # Offloaded moments come to the device only for the optimizer's step, after the last pass.
-    working = weights.working + gradients + max(micro_batch, moments.working)
-    return Need(weights.held + moments.held, working)
+    working = weights.working + gradients.held + max(micro_batch, moments.working)
+    return Need(weights.held + moments.held, working, pinned + moments.offloaded)
 
 
 def _micro_batch(
