@@ -26,7 +26,7 @@ FUSED = "model.fuse=true actor.entropy_coeff=0.01 actor.ppo_max_token_len_per_gp
 
 @pytest.fixture(autouse=True)
 def nothing_is_given_up(monkeypatch):
-    monkeypatch.setattr(kernels, "given_up", set())
+    monkeypatch.setattr(kernels, "given_up", {})
     with torch._dynamo.config.patch(disable=False):
         yield
 
@@ -78,6 +78,16 @@ def test_only_a_gpu_fuses_by_default(monkeypatch):
     for device, expected in (("cuda", True), ("cpu", False)):
         monkeypatch.setattr(distributed, "device", lambda name=device: torch.device(name))
         assert [fusing.is_on(setting) for setting in (None, True, False)] == [expected, True, False]
+
+
+def test_an_output_may_depend_on_frozen_tensors_alone(compiler):
+    """In the first block under LoRA, RoPE may get queries with a gradient and keys without."""
+    compiler(lambda graph: graph)
+    q, k = torch.randn(3, 4, device=DEVICE, requires_grad=True), torch.randn(3, 4, device=DEVICE)
+    outputs = kernels.Fused("both", lambda q, k, by: (q * by, k * by))(q, k, by=3)
+    (outputs[0] * outputs[1]).sum().backward()
+    torch.testing.assert_close(q.grad, 9 * k)
+    assert not kernels.given_up
 
 
 # A compiler that cannot be trusted

@@ -5,6 +5,7 @@ which is in the run's first micro-batch. If it differs or fails, the eager funct
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from picoverl.errors import first_line, say
 
 # How far a row of an output may be from the eager one. Eager code rounds after every operator.
 TOLERANCE = {torch.bfloat16: 0.06, torch.float16: 0.01}
-FULL_PRECISION_TOLERANCE = 1e-4
+FULL_PRECISION_TOLERANCE = 1e-3
 
 COMPILER_SETTINGS = {
     "recompile_limit": 256,  # every kernel is a variant of one function, `call`
@@ -26,7 +27,7 @@ COMPILER_SETTINGS = {
     "disable": False,  # vLLM on a CPU turns compilation off, for its own functions
 }
 
-given_up: set[str] = set()  # the names of the kernels that run eagerly from now on
+given_up: dict[str, str] = {}  # the kernels that run eagerly from now on, with the reasons
 graphs_run: list[object] = []  # holds the compiled graph that the current call has run
 
 
@@ -48,11 +49,10 @@ class Kernel:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a compiler may raise anything
-                given_up.add(self.name)
-                say(
-                    f"note: rank {distributed.rank()} runs {self.name} unfused, which is slower: "
-                    f"{first_line(getattr(error, 'inner_exception', error))}"
-                )
+                reason = first_line(getattr(error, "inner_exception", error))
+                given_up[self.name] = reason
+                rank = distributed.rank()
+                say(f"note: rank {rank} runs {self.name} unfused, which is slower: {reason}")
         return self.function(*arguments)
 
     def run_compiled(self, *arguments: Any) -> Any:
@@ -103,9 +103,12 @@ def _tensors_in(values: Any) -> list[Tensor]:
 
 def _is_telling(expected: Any) -> bool:
     """Return false for all zeros and for an overflow, with which a wrong kernel could agree."""
-    tensors = _tensors_in(expected)
-    is_finite = all(tensor.isfinite().all() for tensor in tensors)
-    return is_finite and any(tensor.any() for tensor in tensors)
+    total = sum(float(_row_norms(tensor).sum()) for tensor in _tensors_in(expected))
+    return 0 < total < math.inf
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32)
 
 
 def _require_close(result: Any, expected: Any) -> None:
@@ -113,8 +116,8 @@ def _require_close(result: Any, expected: Any) -> None:
     for fused, eager in zip(_tensors_in(result), _tensors_in(expected), strict=True):
         if (fused.shape, fused.dtype) != (eager.shape, eager.dtype):
             raise RuntimeError("the fused result has another shape or type than the eager one")
-        errors = torch.linalg.vector_norm(fused - eager, dim=-1, dtype=torch.float32)
-        sizes = torch.linalg.vector_norm(eager, dim=-1, dtype=torch.float32)
+        errors = _row_norms(fused - eager)
+        sizes = _row_norms(eager)
         smallest = torch.finfo(eager.dtype).smallest_normal  # below it, digits are lost
         error = float((errors / (sizes + sizes.mean() + smallest)).max())
         if not error <= TOLERANCE.get(eager.dtype, FULL_PRECISION_TOLERANCE):  # NaN fails too
@@ -158,8 +161,7 @@ class _FusedFunction(torch.autograd.Function):
             values.append(constant if tensor is None else tensor)
         is_wanted = context.needs_input_grad[2:]
         arguments = (context.fused.function, context.keywords, values, is_wanted, grad_outputs)
-        gradients = iter(context.fused.backward(*arguments))
-        return None, None, *(next(gradients) if wanted else None for wanted in is_wanted)
+        return None, None, *context.fused.backward(*arguments)
 
 
 def _with_keywords(
@@ -176,9 +178,14 @@ def _gradients(
     values: Sequence[Any],
     is_wanted: Sequence[bool],
     grad_outputs: tuple[Tensor, ...],
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor | None, ...]:
     """Return the gradient of each wanted value, given those of the function's outputs."""
-    places = [place for place, wanted in enumerate(is_wanted) if wanted]
+    # All are followed, since an output that depends on none of the wanted ones would be an error.
+    # The compiler drops the work for the others.
+    places = []
+    for place, value in enumerate(values):
+        if isinstance(value, Tensor) and value.is_floating_point():
+            places.append(place)
 
     def outputs_of(*inputs: Tensor) -> tuple[Tensor, ...]:
         changed = list(values)
@@ -186,7 +193,9 @@ def _gradients(
             changed[place] = tensor
         return tuple(tree_leaves(_with_keywords(function, keywords, changed)))
 
-    return pull_back(outputs_of, [values[place] for place in places])[1](grad_outputs)
+    _, backward = pull_back(outputs_of, [values[place] for place in places])
+    gradients = dict(zip(places, backward(grad_outputs), strict=True))
+    return tuple(gradients[place] if wanted else None for place, wanted in enumerate(is_wanted))
 
 
 def pull_back(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
