@@ -7,6 +7,7 @@ import pytest
 import tiny
 import tiny_families
 import torch
+from async_runs import COLOCATED, assert_replays_with_stale_tokens
 from engines import VLLM
 from model_checks import assert_step_is_the_models_own
 from replay import assert_replays
@@ -176,7 +177,7 @@ def outputs_and_gradients(model, dtype, is_fused):
     ids = torch.randint(64, (200,), generator=torch.Generator().manual_seed(0))
     prompt, *responses = ids.split([40, 1, 99, 60])
     outputs = policy(Pack([prompt] * 3, responses, DEVICE), ["log_probs", "entropy"])
-    (outputs["log_probs"] + 0.1 * outputs["entropy"]).sum().backward()
+    (outputs["log_probs"] + 0.1 * outputs["entropy"]).mean().backward()
     return {name: weight.grad.float() for name, weight in policy.named_parameters()}
 
 
@@ -239,7 +240,6 @@ COMBINED = {
     "LoRA": lambda toy: f"model.lora_adapter_path={toy.adapter} actor.use_kl_loss=true",
     "a teacher": lambda toy: toy.teacher,
     "top-k": lambda _: "rollout.top_k=5",
-    "async": lambda _: "trainer.v1.trainer_mode=colocate_async",
     "offloading": lambda _: "model.enable_activation_offload=true",
     "compiled blocks": lambda _: "model.compile=true",
     "vLLM": lambda _: VLLM,
@@ -251,6 +251,12 @@ COMBINED = {
 def test_it_combines_with(toy, name, fused_calls):
     run = toy.train(FUSED, COMBINED[name](toy))
     assert_replays(run, toy.adapter if name == "LoRA" else None)
+    assert fused_calls and not kernels.given_up
+
+
+@pytest.mark.slow
+def test_an_asynchronous_run_replays(toy, fused_calls):
+    assert_replays_with_stale_tokens(toy.train(FUSED, COLOCATED))
     assert fused_calls and not kernels.given_up
 
 
