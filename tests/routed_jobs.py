@@ -13,6 +13,7 @@ from unittest import mock
 import harness
 import torch
 
+import rollout
 import workers
 from picoverl import distributed
 from picoverl.engines import vllm_setup
@@ -64,6 +65,28 @@ def preempted():
         spy.side_effect = preempt
         yield
     assert spy.called
+
+
+@contextlib.contextmanager
+def a_pass_ahead():
+    """Have vLLM begin each pass before it has read the last, as on a GPU, and poll it often."""
+    vllm_setup.import_vllm()
+    from vllm.platforms import current_platform
+
+    platform = type(current_platform)
+    update = platform.check_and_update_config
+
+    def update_and_overlap(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    with (
+        mock.patch.object(platform, "check_and_update_config", staticmethod(update_and_overlap)),
+        mock.patch.object(rollout, "VLLM_STEPS_PER_POLL", 2),
+    ):
+        yield
+    _, llm = vllm_setup._instances[-1]
+    assert llm.llm_engine.engine_core.engine_core.batch_queue_size == 2
 
 
 if __name__ == "__main__":

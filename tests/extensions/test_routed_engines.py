@@ -178,3 +178,14 @@ class TestVllm:
     def test_a_separate_generating_rank(self, toy, r3):
         run = launch(toy, 2, {"separate": f"{VLLM} {r3} {SEPARATE}"})["separate"]
         assert_each_token_has_the_experts_of_its_version(run)
+
+
+@pytest.mark.skipif(vllm_setup.release() < (0, 34), reason="a CPU takes vLLM's older runner")
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_runner_that_a_gpu_uses(toy, r3, ranks):
+    """Every response meets a stop string early, so the last is aborted with a pass in flight."""
+    stops = ",".join(f"'{token}'" for token in tiny.TOKENS if token.isalnum())
+    job = f"""a_pass_ahead {VLLM} {r3} rollout.tensor_model_parallel_size={ranks} rollout.n=2
+        data.train_batch_size=2 actor.ppo_mini_batch_size=2 rollout.stop=[{stops}]"""
+    assert_replays(launch(toy, ranks, {"job": job})["job"])
