@@ -185,6 +185,8 @@ ENGINES: dict[type[Engine], type[Engine]] = {
 
 def problems(config: Config, engine: type[Engine]) -> Iterator[str]:
     """Yield a message for each reason why the run's engine could not report its experts."""
+    if config.is_sft:
+        yield "router_replay.mode=R3 needs sampled responses, and SFT has none. Drop it."
     if engine not in ENGINES:
         yield (
             "router_replay.mode=R3 needs the engine's experts, which only rollout.name=vllm and hf "

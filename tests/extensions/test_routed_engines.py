@@ -102,6 +102,7 @@ def test_samples_in_flight_start_again_if_they_have_no_experts(toy, r3, capfd):
     [
         ("rollout.name=sglang rollout.server_urls=[http://127.0.0.1:9]", "R3 needs the engine's"),
         ("rollout.name=vllm rollout.server_urls=[http://127.0.0.1:9]", "R3 needs the engine's"),
+        ("data.messages_key=prompt", "R3 needs sampled responses"),
         pytest.param(
             f"rollout.name=vllm {KWARGS}.enable_prefix_caching=false",
             "enable_prefix_caching is decided by router_replay",
