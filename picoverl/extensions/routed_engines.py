@@ -22,6 +22,14 @@ from rollout import BuiltinEngine, Engine, Request, Response, Sampling, VllmEngi
 
 # vLLM
 
+# The values that these arguments of `vllm.LLM` must have, if the user gives them.
+VLLM_NEEDS = {
+    "enable_return_routed_experts": True,
+    "enable_prefix_caching": True,
+    "aux_output_config": None,
+    "speculative_config": None,
+}
+
 
 class RoutedVllmEngine(VllmEngine):
     """Reads vLLM's own record of the experts.
@@ -195,7 +203,6 @@ def problems(config: Config, engine: type[Engine]) -> Iterator[str]:
     if engine is not VllmEngine:
         return
     arguments = config.rollout.engine_kwargs.vllm
-    for name in ("enable_return_routed_experts", "aux_output_config", "enable_prefix_caching"):
-        is_harmless = arguments.get(name) is True
-        if name in arguments and not is_harmless:
+    for name, needed in VLLM_NEEDS.items():
+        if arguments.get(name, needed) != needed:
             yield f"rollout.engine_kwargs.vllm.{name} is decided by router_replay.mode=R3. Drop it."

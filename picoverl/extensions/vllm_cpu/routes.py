@@ -76,12 +76,8 @@ class Connection:
         pending = self.record.prepare_output(layout)
         output = self.own_sample_tokens(*args, **kwargs)
 
-        sampled, rejected = [], []
-        for request in requests:
-            count = len(output.sampled_token_ids[output.req_id_to_index[request]])
-            drafts = len(self.scheduled.scheduled_spec_decode_tokens.get(request, ()))
-            sampled.append(count)
-            rejected.append(drafts + 1 - count if count else 0)
-        pending.enqueue_cpu_copy(np.array(sampled), np.array(rejected))
+        rows = [output.req_id_to_index[request] for request in requests]
+        sampled = np.array([len(output.sampled_token_ids[row]) for row in rows])
+        pending.enqueue_cpu_copy(sampled, num_rejected=np.zeros_like(sampled))  # none is a draft
         output.aux_output_connector_output = pending.process_output()
         return output
