@@ -45,8 +45,17 @@ OUTPUTS = ("log_probs", "entropy")
 
 # Parts of operators' names: those that move no data on the device, those that touch only some of
 # their first argument, and those that only write.
-FREE = ("empty", "detach", "wait_tensor", "c10d", "prim.", "_unsafe_view", "split", "unbind")
-FREE += ("profiler",)
+FREE = (
+    "empty",
+    "detach",
+    "wait_tensor",
+    "c10d",
+    "prim.",
+    "_unsafe_view",
+    "split",
+    "unbind",
+    "profiler",
+)
 SPARSE = ("gather.", "scatter_add_", "index_select", "embedding.")
 FILLS = ("zeros_like", "fill_", "zero_")
 PRODUCTS = ("mm", "addmm", "bmm", "_grouped_mm")

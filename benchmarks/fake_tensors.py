@@ -60,6 +60,9 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
         like: Any = SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape, device=None)
         return has_kernel(like, v, options)
 
+    def on_meta(like: torch.UntypedStorage) -> torch.UntypedStorage:
+        return torch.UntypedStorage(like.nbytes(), device="meta")
+
     def nothing(*_: Any) -> None:
         pass
 
@@ -85,7 +88,7 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
         (workers, "fill", allocate),
         (timing, "peak_flops", lambda _: 1.0),
         (optimizer.OptimizerState, "drop_if_blank", nothing),
-        (offload, "_host_buffer", lambda like: torch.UntypedStorage(like.nbytes(), device="meta")),
+        (offload, "_host_buffers", lambda storages: list(map(on_meta, storages))),
         (torch.UntypedStorage, "copy_", nothing),
         *((MemTracker, name, nothing) for name in hooks),
         # DTensor works out shapes on whole tensors, which must not count.
