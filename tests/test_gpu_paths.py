@@ -276,7 +276,8 @@ def test_linear_attention_in_float32_is_refused_for_vllm_on_a_gpu(toy):
         ("0.31.2", "cuda", "vLLM 0.31.2 is not supported"),
         ("0.37.0rc1", "cuda", "vLLM 0.37.0rc1 is not supported"),
         ("0.33.0", "cuda", None),
-        ("0.33.0", "cpu", "without a GPU needs vLLM"),
+        ("0.33.0", "cpu", None),
+        ("0.37.0", "cpu", "vLLM 0.37.0 is not supported"),
         ("0.36.1+cu130", "cpu", "pip install triton"),
     ],
 )

@@ -57,6 +57,13 @@ def release() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version() or "")[:2]))
 
 
+def release_problem() -> str:
+    """Return a message if the installed release is not an accepted one, and else ""."""
+    if OLDEST <= release() <= NEWEST:
+        return ""
+    return f"vLLM {version()} is not supported. Run `{INSTALL}`, or use rollout.name=hf."
+
+
 def has_real_kernels(on_gpu: bool) -> bool:
     """Return whether vLLM is installed with compiled kernels for this kind of device."""
     installed = version()
@@ -71,8 +78,8 @@ def problems(config: "Config") -> Iterator[str]:
             "one, `make setup` in a checkout. Or use rollout.name=hf."
         )
         return
-    if not OLDEST <= release() <= NEWEST:
-        yield f"rollout.name: vLLM {version()} is not supported. Run `{INSTALL}`, or set it to hf."
+    if problem := release_problem():
+        yield problem
         return
     cfg = config.rollout
     if cfg.max_num_batched_tokens and cfg.max_num_batched_tokens < cfg.max_num_seqs:

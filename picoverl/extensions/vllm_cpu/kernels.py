@@ -1,8 +1,8 @@
 """Plain-PyTorch stand-ins for the C++ kernels that vLLM's official wheel lacks on a CPU.
 
 That wheel holds all the Python of vLLM's CPU back end, so its own scheduler, prefix cache, models
-and weight loading run as they are. These functions replace internals, so they serve only the
-releases in `startup.RELEASES`. vLLM decides their signatures.
+and weight loading run as they are. These functions replace internals, so a release of vLLM is
+accepted only once they have run on it. vLLM decides their signatures.
 
 A KV cache is [block, KV head, offset in the block, head size].
 """

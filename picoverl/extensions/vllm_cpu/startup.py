@@ -15,7 +15,6 @@ from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.extensions.vllm_cpu import kernels, old_runner
 
-RELEASES = ((0, 32), (0, 36))  # those that the stand-ins have run on
 KV_CACHE_BYTES = 1 << 30
 SERVER_OPTIONS = (  # of `vllm serve` with the stand-in kernels
     "--enforce-eager",
@@ -40,12 +39,8 @@ def _has_old_runner() -> bool:
 
 def check_installed() -> None:
     """Raise if the stand-ins cannot serve the installed vLLM."""
-    if vllm_setup.release() not in RELEASES:
-        served = " or ".join(f"{major}.{minor}" for major, minor in RELEASES)
-        raise ConfigError(
-            f"rollout.name=vllm without a GPU needs vLLM {served}, and not {vllm_setup.version()}. "
-            "Run `make setup` in a checkout, or use rollout.name=hf."
-        )
+    if problem := vllm_setup.release_problem():
+        raise ConfigError(problem)
     if not _has_old_runner() and not importlib.util.find_spec("triton"):
         raise ConfigError(
             f"rollout.name=vllm without a GPU runs vLLM {vllm_setup.version()} in Triton's "
