@@ -96,8 +96,8 @@ def test_top_k_and_top_p_replay(toy):
 
 
 @inside
-@pytest.mark.parametrize("case", ["qwen3_5 image", "gemma3 image"])
-def test_pictures_replay(toy, case):
+@pytest.mark.parametrize("case", ["qwen3_5 image", "gemma3 image", "qwen2_5_vl video"])
+def test_media_replay(toy, case):
     from extensions import test_media
 
     run = toy.train(test_media.job(toy, case), SMALL, "rollout.n=3")

@@ -4,6 +4,8 @@ import functools
 import re
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from torch import Tensor
 
 from picoverl import distributed
@@ -36,8 +38,11 @@ def renamed(weights: Weights) -> Weights:
 def take_the_trainers_positions(model: Any) -> None:
     """Patch vLLM's Qwen2-VL or Qwen2.5-VL to use transformers' positions after a video.
 
-    vLLM continues from the time of the last frame, and transformers from the width or the height.
+    vLLM continues from the time of the last frame. Before 5.27, transformers continues from the
+    width or the height.
     """
+    if Version(transformers.__version__).release >= (5, 27):
+        return
     original = getattr(type(model), "get_mrope_input_positions", None)
     if original is None or not type(model).__name__.startswith("Qwen2"):
         return
