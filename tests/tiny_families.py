@@ -15,6 +15,7 @@ LAYERS = 4  # enough for most patterns of layer types
 # an indexer picks are fewer than a sample's tokens, so that ignoring them would show.
 _NAMES_BY_VALUE = [
     (tiny.VOCAB_SIZE, "vocab_size vocab_size_per_layer_input decoder_vocab_size"),
+    (tiny.VOCAB_SIZE, "unpadded_vocab_size"),
     (128, "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions"),
     (LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers num_blocks"),
     (LAYERS, "encoder_layers num_decoder_layers num_encoder_layers"),
@@ -36,6 +37,7 @@ _NAMES_BY_VALUE = [
     (1, "n_group topk_group first_k_dense_replace"),
     (16, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
     (16, "expert_ffn_hidden_size moe_shared_expert_intermediate_size router_hidden_size"),
+    (16, "shared_experts_intermediate_size"),
     # Latent and sparse attention
     (16, "kv_lora_rank q_lora_rank o_lora_rank index_head_dim"),
     (8, "qk_rope_head_dim qk_nope_head_dim v_head_dim"),
@@ -50,7 +52,7 @@ _NAMES_BY_VALUE = [
     # Others
     (8, "hidden_size_per_layer_input laurel_rank hc_lowrank adapter_rank"),
     (32, "hidden_size_global mm_embed_dim output_proj_dims mlp_dim output_channels"),
-    (32, "vision_output_dim projector_input_dim projector_output_dim"),
+    (32, "vision_output_dim projector_input_dim projector_output_dim adapter_out_dim"),
     (32, "shape_embed_dim shape_vocab_size pronunciation_embed_dim"),
     (1, "depth"),
     (0.2, "initializer_range init_std"),
@@ -76,6 +78,7 @@ _MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": 
 # What the shrunken fields do not settle, by the model type of a config or a sub-config. A hybrid
 # gets a layer of each kind. A sub-config of any class is shrunk if its model type is given here.
 SPECIAL = {
+    "bailing_hybrid": _HYBRID,
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _COMPASS_ROPE}},
@@ -87,6 +90,9 @@ SPECIAL = {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
     },
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_audio_encoder": {"downsample_hidden_size": 8, "adapter_input_size": 32},
+    "dots3_note_text": {"head_dim": 16, "per_layer_config": {}, "use_dsa": True},
+    "dots3_note_vision_encoder": {"mlp_layer_types": ["dense"] * LAYERS, "adapter_in_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 63, "<|extra_200|>": 62}},
     "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "attn_resolutions": []},
     "falcon_h1": {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
@@ -100,9 +106,19 @@ SPECIAL = {
     "got_ocr2": {"text_config": {"model_type": "qwen2"}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _HYBRID,
+    "inkling2_loop_text": {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "n_layers_per_attn_res_block": 1,
+    },
     "inkling_text": {"layer_types": ["hybrid_sliding", "hybrid"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": _HYBRID,
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
+        "head_dim": 16,
+        "index_num_heads": 1,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"head_dim": 16},
@@ -114,6 +130,7 @@ SPECIAL = {
         "index_topk_blocks": 3,
     },
     "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},
+    "moss_transcribe_diarize": {"text_config": {"model_type": "qwen3"}},
     "musicgen": _MUSIC,
     "musicgen_melody": _MUSIC,
     "qwen4_exp_text": {

@@ -167,11 +167,13 @@ def reference_kernels(model: nn.Module) -> Iterator[None]:
     kernels = []
     for name_of_file in {type(module).__module__ for module in model.modules()}:
         namespace = vars(sys.modules[name_of_file])
-        for name, function in namespace.items():
+        for name, value in list(namespace.items()):
+            function = value
+            if isinstance(value, nn.Module):  # the `kernels` package wraps a function in a module
+                function = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
             if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename:
-                kernels.append((namespace, name, function))
-    for namespace, name, function in kernels:
-        namespace[name] = inspect.unwrap(function)
+                kernels.append((namespace, name, value))
+                namespace[name] = inspect.unwrap(function)
     try:
         yield
     finally:
