@@ -14,7 +14,9 @@ import pytest
 import tiny
 import tiny_families
 import torch
+import transformers
 from model_checks import IDS, assert_step_is_the_models_own, tensors
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from picoverl.errors import ConfigError
@@ -33,6 +35,8 @@ def outcomes_in_the_manual():
 
 
 OUTCOMES = outcomes_in_the_manual()
+if Version(transformers.__version__) < Version("5.24"):
+    OUTCOMES |= {"codegen": "unpacked", "gptj": "unpacked"}
 REFUSED = [name for name in tiny_families.ALL if OUTCOMES.get(name, "").startswith("refused")]
 TRAINED = [name for name in tiny_families.ALL if name not in REFUSED]
 
