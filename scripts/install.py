@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument(
         "--newest",
         action="store_true",
-        help="take the newest releases without a GPU too, in a new environment of about 7 GB",
+        help="take the newest releases without a GPU too, in a new environment of about 8 GB",
     )
     wants_newest = parser.parse_args().newest
 
