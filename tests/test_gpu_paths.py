@@ -93,7 +93,7 @@ def test_the_command_gives_that_refusal(toy, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("job", fake_tensors.JOBS, ids=range(len(fake_tensors.JOBS)))
 def test_the_estimate_is_near_the_updates_peak(job):
-    _, peak, estimate = fake_tensors.alone(*job)
+    _, peak, estimate = fake_tensors.alone(fake_tensors.measure, *job)
     assert estimate == pytest.approx(peak, rel=0.2)
 
 

@@ -39,6 +39,7 @@ def test_in_an_environment_of_the_newest_releases(tmp_path):
         subprocess.run([python, "scripts/install.py", "--newest"], cwd=clone, check=True)
     variables = harness.environment() | {"PICOVERL_IS_IN_NEWEST": "1", "CUDA_VISIBLE_DEVICES": ""}
     tests = [python, "-m", "pytest", "-m", "slow", f"--basetemp={tmp_path}/tests", __file__]
+    tests.append("tests/extensions/test_routed_engines.py::test_the_runner_that_a_gpu_uses")
     subprocess.run([*tests, "--durations=0"], cwd=harness.ROOT, env=variables, check=True)
 
 
