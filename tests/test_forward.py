@@ -189,7 +189,8 @@ def test_the_full_logits_never_exist(monkeypatch):
     monkeypatch.setattr(head, "postprocess_logits", note)
     with noting_saved_shapes(saved):
         model(Pack(*edge_cases(), HOST), ["entropy"])
-    assert computed == [(29, 16)] * 4  # the response tokens, and none of the prompts'
+    slices = [shape for shape in computed if shape[1] > 1]  # the rest are at the sampled ids
+    assert slices == [(29, 16)] * 4  # the response tokens, and none of the prompts'
     assert (29, 16) not in saved and (29, tiny.VOCAB_SIZE) not in saved
 
 
