@@ -45,7 +45,7 @@ docs: setup
 # TRL gets an environment of its own, with vLLM where there is a GPU.
 .venv-trl/.ready:
 	python3 -m venv .venv-trl
-	.venv-trl/bin/pip install 'trl==1.20.*' pillow torch==2.13.0 $(if $(filter gpu,$(RANKS)),vllm==0.32.0)
+	.venv-trl/bin/pip install pillow $(if $(filter gpu,$(RANKS)),'trl[vllm]==1.20.*','trl==1.20.*' torch==2.13.0)
 	touch $@
 
 bench: setup .venv-trl/.ready

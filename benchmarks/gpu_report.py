@@ -1,8 +1,8 @@
 """Try this machine's GPUs, and write one file for a bug report: `make gpu-report`.
 
-It runs `doctor`, a profiled step beside its counted time, and the tests that touch a device. Each
-part is a process with a time limit, so one that hangs or crashes still leaves a report. Nothing is
-downloaded. Without a GPU it runs a tiny model and a few tests.
+It runs `doctor`, a profiled step beside its counted time, and the core tests that touch a device.
+Each part is a process with a time limit, so one that hangs or crashes still leaves a report.
+Nothing is downloaded. Without a GPU it runs a tiny model and a few tests.
 """
 
 import importlib.util
@@ -71,6 +71,7 @@ def test_arguments(gpus: int) -> list[str]:
     pytest = ["-m", "pytest", "-m", "device and not slow", "-q", "--tb=line", "--no-header"]
     if not gpus:
         return [*pytest, "tests/test_forward.py", "-k", "llama"]
+    pytest += ["--ignore", "tests/extensions"]  # with those, it would take too long
     if importlib.util.find_spec("xdist"):
         workers = min(6, len(os.sched_getaffinity(0)) // 2)  # the models are tiny
         return [*pytest, "-n", str(workers), "--dist", "loadfile", "--no-loadscope-reorder"]
@@ -89,7 +90,7 @@ def as_markdown(outcomes: list[Outcome], gpus: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def main(output: Path = Path("gpu-report.md"), minutes: float = 9.5) -> None:
+def main(output: Path = Path("gpu-report.md"), minutes: float = 9) -> None:
     """Write the report. The exit code is 1 unless every part has passed in time.
 
     Args:
@@ -98,17 +99,17 @@ def main(output: Path = Path("gpu-report.md"), minutes: float = 9.5) -> None:
     """
     output.touch()  # a wrong path fails now, and not at the end
     processes.end_descendants_at_exit()
-    deadline = time.monotonic() + 60 * minutes - SECONDS_TO_END
-    share = 60 * minutes / 3 - SECONDS_TO_END
+    seconds = 60 * minutes
+    deadline = time.monotonic() + seconds - SECONDS_TO_END
     gpus = distributed.gpu_count()
     size = "0.5B" if gpus else "tiny"
     step = ["-m", "benchmarks.real_size"] + ([] if gpus else ["--tiny"])
     count = ["-m", "benchmarks.counted_time", size, "--profile"]
 
     with ThreadPoolExecutor() as background:  # counting takes one CPU core, and no GPU
-        counted = background.submit(run, Part("the counted time of an H100", count, share))
-        doctor = run(Part("doctor", doctor_arguments(gpus), share))
-        measured = run(Part(f"a measured step of a {size} model", step, share))
+        counted = background.submit(run, Part("the counted time of an H100", count, 0.45 * seconds))
+        doctor = run(Part("doctor", doctor_arguments(gpus), 0.45 * seconds))
+        measured = run(Part(f"a measured step of a {size} model", step, 0.3 * seconds))
     tests = run(Part("the device tests", test_arguments(gpus), deadline - time.monotonic()))
 
     outcomes = [doctor, measured, counted.result(), tests]

@@ -10,7 +10,7 @@ import torch
 from picoverl import distributed
 from picoverl.cli import doctor
 from picoverl.engines import vllm_setup
-from picoverl.forward import attention
+from picoverl.forward import attention, fusing, kernels
 from picoverl.run.checkpoints import Checkpoint
 
 pytestmark = pytest.mark.device
@@ -27,8 +27,9 @@ def test_it_passes(tmp_path, ranks):
     launcher = harness.torchrun_command(2, "-m") if ranks == 2 else [sys.executable, "-m"]
     result = harness.execute([*launcher, "picoverl", "doctor"], cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    statuses = [line.split()[0] for line in result.stdout.splitlines()[:5]]
-    assert statuses == ["ok"] * 4 + ["ok" if vllm_setup.version() else "skipped"]
+    statuses = [line.split()[0] for line in result.stdout.splitlines()[:6]]
+    fused = "ok" if torch.cuda.is_available() else "skipped"
+    assert statuses == ["ok"] * 3 + [fused, "ok", "ok" if vllm_setup.version() else "skipped"]
     assert f"1 x {ranks} ranks" in result.stdout.partition("```")[2]
     assert ("split over 2 ranks" in result.stdout) == (ranks == 2 and bool(vllm_setup.version()))
     assert list(tmp_path.iterdir()) == []
@@ -51,6 +52,7 @@ FAULTS = {
     "versions, the driver": (torch.cuda, "device_count", lambda: 1),
     "collectives": (torch.distributed, "all_reduce", lambda tensor: tensor.zero_()),
     "packed pass": (attention, "attend", in_bfloat16_without_a_mask),
+    "fused kernels": (fusing, "DEFAULT_DEVICES", ("cpu",)),  # with a compiler that raises
     "save and resume": (Checkpoint, "load", lambda *_: None),
 }
 
@@ -61,6 +63,8 @@ def test_each_fault_fails_its_own_line(fault, tmp_path, monkeypatch, capsys):
     distributed.start(60)
     monkeypatch.setattr(distributed, "exiting_together", contextlib.nullcontext)
     monkeypatch.setattr(vllm_setup, "version", lambda: None)
+    monkeypatch.setattr(kernels, "given_up", {})
+    monkeypatch.setattr(kernels, "_compiled_call", lambda: 1 / 0)
     monkeypatch.setattr(*FAULTS[fault])
     with contextlib.nullcontext() if fault == "nothing" else pytest.raises(SystemExit, match="1"):
         doctor.doctor(tmp_path)

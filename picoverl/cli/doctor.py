@@ -28,6 +28,7 @@ from picoverl.cli.fork import MARKER, STAGES
 from picoverl.cli.in_python import stage_files
 from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError, first_line, notice, say
+from picoverl.forward import fusing, kernels
 from picoverl.forward.model import PolicyModel
 from picoverl.forward.packing import Pack
 
@@ -185,6 +186,16 @@ def check_packed_pass(_folder: Path) -> str:
     return details
 
 
+def check_fused_kernels(folder: Path) -> str:
+    """Train as a real job does, which compares each fused kernel with the eager code."""
+    if not fusing.is_on(None):
+        raise Skipped("on a CPU, runs do not use them")
+    _train(folder, "fused", "model.dtype=auto")
+    for name, reason in kernels.given_up.items():
+        raise RuntimeError(f"{name} runs unfused: {reason}")
+    return "they compile, and agree with the eager code"
+
+
 def check_save_and_resume(folder: Path) -> str:
     _train(folder, "unbroken", "trainer.save_freq=1")
     checkpoint = _override("trainer.resume_from_path", folder / "unbroken/global_step_1")
@@ -239,6 +250,10 @@ CHECKS: dict[str, tuple[Callable[[Path], str], str]] = {
         "and look for the cause with NCCL_DEBUG=INFO.",
     ),
     "packed pass": (check_packed_pass, "Train with model.dtype=float32, and report this."),
+    "fused kernels": (
+        check_fused_kernels,
+        "Runs still work, but are slower. Triton needs a C compiler and Python's headers.",
+    ),
     "save and resume": (
         check_save_and_resume,
         "Check that --folder has room, and that all ranks see it.",
