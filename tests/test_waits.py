@@ -104,6 +104,8 @@ def test_the_actor_and_the_critic_of_each_kind(counted, toy, monkeypatch, family
         "distillation.distillation_loss.topk=4",
         "model.path={with_head} model.mtp.enable=true model.mtp.enable_train=true",
         "model.path={qwen3_5}",
+        "model.path={qwen3_moe} model_engine=veomni actor.veomni.router_replay.mode=R2 "
+        "actor.ppo_epochs=2",
         "algorithm.rollout_correction={{bypass_mode:true,loss_type:reinforce,rollout_is:token}}",
     ],
 )

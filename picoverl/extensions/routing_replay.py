@@ -195,7 +195,7 @@ class Replay:
             of_prompt, of_response = _keys(prompt, response[:-1])
             if of_prompt in self.known and of_response in self.known:
                 forced[places] = torch.cat([self.known[of_prompt], self.known[of_response]])
-        self.forced = forced[pack.local_slice].to(pack.input_ids.device)
+        self.forced = forced[pack.local_slice].to(pack.input_ids.device, non_blocking=True)
 
     def _choose(self, router: int, choice: Tensor) -> Tensor:
         if self.recorded is not None:
