@@ -96,7 +96,8 @@ class Roofline(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = str(func)
-        if self.is_paused or getattr(func, "is_view", False) or any(part in name for part in FREE):
+        is_free = any(part in name for part in FREE) and "_copy." not in name
+        if self.is_paused or getattr(func, "is_view", False) or is_free:
             return result
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         if any(part in name for part in SPARSE):
@@ -141,7 +142,7 @@ def compilers_report(function: Callable[..., Any], arguments: tuple[Any, ...]) -
     """Return the bytes that Inductor's kernels for this call read and write, and their number."""
 
     def unfilled(fake: Tensor) -> Tensor:
-        return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
+        return kernels.as_input(torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype))
 
     def stop(*_: Any) -> None:
         raise Compiled

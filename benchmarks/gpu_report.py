@@ -1,6 +1,6 @@
 """Try this machine's GPUs, and write one file for a bug report: `make gpu-report`.
 
-It runs `doctor`, a profiled step beside its counted time, and the core tests that touch a device.
+It runs `doctor`, a profiled step beside its counted time, and the tests of a GPU's own code.
 Each part is a process with a time limit, so one that hangs or crashes still leaves a report.
 Nothing is downloaded. Without a GPU it runs a tiny model and a few tests.
 """
@@ -23,6 +23,8 @@ from picoverl.errors import printable
 
 ROOT = Path(__file__).parents[1]
 SECONDS_TO_END = 15  # after an interrupt, in which pytest prints what it has found so far
+# The files that reach a GPU's own code soonest. `doctor` tries vLLM, and `make test-gpu` runs all.
+DEVICE_TESTS = ("forward", "shared_keys", "delta_net", "fusing", "models", "rollout")
 LAST_LINES = 80  # of a part's output
 
 
@@ -71,10 +73,10 @@ def test_arguments(gpus: int) -> list[str]:
     pytest = ["-m", "pytest", "-m", "device and not slow", "-q", "--tb=line", "--no-header"]
     if not gpus:
         return [*pytest, "tests/test_forward.py", "-k", "llama"]
-    pytest += ["--ignore", "tests/extensions"]  # with those, it would take too long
+    pytest += [f"tests/test_{name}.py" for name in DEVICE_TESTS]
     if importlib.util.find_spec("xdist"):
-        workers = min(6, len(os.sched_getaffinity(0)) // 2)  # the models are tiny
-        return [*pytest, "-n", str(workers), "--dist", "loadfile", "--no-loadscope-reorder"]
+        workers = min(len(DEVICE_TESTS), len(os.sched_getaffinity(0)) // 2)  # the models are tiny
+        return [*pytest, "-n", str(workers), "--dist", "loadfile"]
     return pytest
 
 

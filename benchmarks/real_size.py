@@ -1,6 +1,6 @@
 """Profile GRPO steps of a random 0.5B-shaped model on a GPU: `python -m benchmarks.real_size`.
 
-It then times the micro-batch that `counted_time` counts, fused and unfused. It downloads nothing.
+It first times the micro-batch that `counted_time` counts, fused and unfused. It downloads nothing.
 `--tiny` takes a model that suits a CPU. Further arguments are settings, as for train_ppo.py.
 """
 
@@ -26,6 +26,7 @@ import train_ppo
 import workers
 from benchmarks import counted_time, estimates, picoverl_side
 from benchmarks.job import Job
+from picoverl import distributed
 from picoverl.engines.decoding import SharedPromptDecoder
 from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
@@ -117,6 +118,12 @@ def main(size: str, settings: list[str], folder: Path) -> None:
     changes += settings
     job = Job(f"{folder}/model", prompts, [new_tokens] * SAMPLES, "bfloat16", settings=changes)
     setup = train_ppo.prepare(config.from_command_line(picoverl_side.arguments(job, folder)))
+    distributed.start(setup.config.trainer.nccl_timeout)
+    for name, fuse in (("with these settings", setup.config.model.fuse), ("unfused", False)):
+        seconds = micro_batch_seconds(size, setup, fuse)
+        print(f"measured micro-batch, {name}: {seconds * 1e3:.1f} ms", flush=True)
+        gc.collect()  # that actor's memory
+
     midway = (TIMED_STEPS + 1) * (new_tokens - 1) + new_tokens // 2
     with (
         profiling_one_call(SharedPromptDecoder, "advance", midway),
@@ -131,10 +138,6 @@ def main(size: str, settings: list[str], folder: Path) -> None:
         print(f"{name}: {statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})")
     print(f"matrix rate: {timing.peak_flops(torch.bfloat16) / 1e12:.3g} TFLOP/s")
     print(memory.estimate(setup))
-    for name, fuse in (("with these settings", setup.config.model.fuse), ("unfused", False)):
-        gc.collect()  # the last models' memory
-        seconds = micro_batch_seconds(size, setup, fuse)
-        print(f"measured micro-batch, {name}: {seconds * 1e3:.1f} ms", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from picoverl.extensions.multi_turn.prefix_cache import PrefixCache
 from picoverl.forward import delta_net, delta_rule, recurrent
 from picoverl.forward.model import PolicyModel
 from picoverl.forward.packing import Pack
+from picoverl.models.recompute import Recomputation, blocks_of
 
 pytestmark = pytest.mark.device
 FAMILY = "qwen3_5_text"
@@ -85,14 +86,25 @@ def rule(request, monkeypatch):
     if request.param == "plain":
         function = mock.Mock(wraps=delta_rule._in_chunks)
         monkeypatch.setattr(delta_rule, "_in_chunks", function)
-        monkeypatch.setattr(delta_rule, "kernel_for", lambda _: None)
+        monkeypatch.setattr(delta_rule, "kernel_for", lambda *_: None)
         return function
     function = mock.Mock(wraps=documented_kernel)
-    module = SimpleNamespace(chunk_gated_delta_rule=function)
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
-    found = delta_rule.kernel_for.__wrapped__("cuda")
-    monkeypatch.setattr(delta_rule, "kernel_for", lambda _: found)
+    monkeypatch.setattr(delta_rule, "kernel_for", lambda *_: function)
     return function
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Return a function that makes its argument the kernel of an installed fla."""
+
+    def use(kernel):
+        module = kernel and SimpleNamespace(chunk_gated_delta_rule=kernel)
+        monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
+        monkeypatch.setattr(delta_rule, "KERNEL_DEVICES", (DEVICE.type,))
+        delta_rule.kernel_for.cache_clear()
+
+    yield use
+    delta_rule.kernel_for.cache_clear()
 
 
 @pytest.mark.parametrize("lengths", [[130, 128, 64, 5, 1], [3, 1]])
@@ -105,7 +117,9 @@ def test_the_rule_in_chunks_equals_its_definition(lengths):
     inputs = [x.clone().requires_grad_() for x in inputs]
     sequences = delta_rule.Sequences(lengths, True, torch.device("cpu"))
 
-    actual = delta_rule.delta_rule(inputs[:5], inputs[5], sequences)
+    actual = delta_rule.delta_rule_from(
+        inputs[:5], inputs[5], torch.arange(len(lengths)), sequences
+    )
     expected = token_by_token(*inputs, sequences.starts)
     torch.testing.assert_close(actual, expected)
     weights = [torch.randn_like(x) for x in expected]
@@ -187,8 +201,49 @@ def test_gradients_never_take_the_recurrent_kernel(monkeypatch, is_a_forks_adapt
     assert kernel.call_count == LAYERS
 
 
-def test_a_gpu_without_the_kernel_says_so(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
-    assert delta_rule.kernel_for.__wrapped__("cpu") is None and not capsys.readouterr().err
-    assert delta_rule.kernel_for.__wrapped__("cuda") is None
-    assert "`fla` extra" in capsys.readouterr().err
+def without_first_states(*args, initial_state, **kwargs):
+    return documented_kernel(*args, initial_state=initial_state * 0, **kwargs)
+
+
+def with_failing_backward(*args, **kwargs):
+    output, last = documented_kernel(*args, **kwargs)
+    output.register_hook(lambda _: 1 / 0)
+    return output, last
+
+
+@pytest.mark.parametrize("kernel", [None, without_first_states, with_failing_backward])
+def test_a_missing_or_broken_kernel_gives_way_to_the_plain_rule(install, capsys, kernel):
+    install(kernel)
+    assert max(packing_errors(FAMILY, samples=three_levels())) < 2e-5
+    assert capsys.readouterr().err.count("`fla` extra") == 1
+
+
+@pytest.mark.parametrize("first_user", ["the engine", "a checkpointed block"])
+def test_a_kernel_that_agrees_is_used(install, capsys, first_user):
+    kernel = mock.Mock(wraps=documented_kernel)
+    install(kernel)
+    policy, (prompt, response) = PolicyModel(tiny.model(FAMILY), 1.0).to(DEVICE), ids(4, 3)
+    recomputation = Recomputation(blocks_of(policy), can_keep_products=True)
+    recomputation.budget_bytes = 3 * 6  # every block keeps its products, and nothing more
+    with torch.inference_mode(first_user == "the engine"):
+        log_probs = policy(Pack([prompt], [response], DEVICE), ["log_probs"])["log_probs"]
+    assert kernel.call_count > LAYERS
+    if log_probs.requires_grad:
+        log_probs.sum().backward()
+    assert "`fla` extra" not in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the real kernel needs a GPU")
+def test_the_real_kernel_agrees():
+    pytest.importorskip("fla")
+    heads = torch.Size([16, 128])
+    assert delta_rule.kernel_for(DEVICE, torch.bfloat16, heads, heads)
+
+
+def test_no_memory_is_saved_for_each_short_response(rule):
+    policy, (prompt, *responses) = PolicyModel(tiny.model(FAMILY), 1.0), ids(9, *[3] * 13)
+    shapes = []
+    with noting_saved_shapes(shapes):
+        policy(Pack([prompt] * 13, responses, torch.device("cpu")), ["log_probs"])
+    saved_memories = sum(math.prod(shape[:-2]) for shape in shapes if shape[-2:] == (16, 8))
+    assert 0 < saved_memories <= LAYERS * 3 * 4  # the tables hold three, of four heads

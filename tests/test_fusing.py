@@ -91,6 +91,22 @@ def test_an_output_may_depend_on_frozen_tensors_alone(compiler):
     assert not kernels.given_up
 
 
+def test_layers_and_lengths_share_graphs_whose_width_is_a_constant(compiler):
+    graphs = []
+    compiler(lambda graph: graphs.append(graph) or graph)
+    for tokens in (5, 16, 300):
+        kernels.Kernel("the gate", gate)(*torch.randn(2, tokens, 64, device=DEVICE).unbind())
+    (graph,) = graphs
+    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    assert [type(x.shape[-1]) for x in inputs if isinstance(x, torch.Tensor)] == [int, int]
+
+
+def test_eager_code_does_not_pass_for_a_kernel():
+    with torch.compiler.set_stance("force_eager"):
+        kernels.Kernel("the gate", gate)(*torch.randn(2, 5, 7, device=DEVICE))
+    assert kernels.given_up == {"the gate": "torch.compile is turned off"}
+
+
 # A compiler that cannot be trusted
 
 

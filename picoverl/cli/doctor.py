@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tokenizers
 import torch
@@ -270,7 +271,9 @@ def _tiny_job(parent: Path) -> Iterator[Path]:
     """Yield a temporary folder with a model, prompts and a scorer."""
     folder = distributed.on_first_rank(lambda: _write_job(parent))
     try:
-        yield folder
+        # A later run could take over compiled kernels that were tuned for this model's sizes.
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / "compiled")):
+            yield folder
     finally:
         if distributed.rank() == 0:
             shutil.rmtree(folder, ignore_errors=True)

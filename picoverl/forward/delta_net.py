@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from picoverl.forward.delta_rule import Sequences, delta_rule, indices_on
+from picoverl.forward.delta_rule import Sequences, delta_rule_from, indices_on
 
 if TYPE_CHECKING:
     from picoverl.forward.recurrent import State, Tree
@@ -84,7 +84,7 @@ def on_row(layer: Any, hidden: Tensor, row: SpacedRow, state: State) -> tuple[Te
         inputs = zip(*(x.split(sizes, dim=1) for x in (q, k, v, g, beta)), strict=True)
         outputs = []
         for level, sources, level_inputs in zip(row.levels, row.memories, inputs, strict=True):
-            output, final = delta_rule(level_inputs, memories.index_select(0, sources), level)
+            output, final = delta_rule_from(level_inputs, memories, sources, level)
             outputs.append(output)
             if final is not None:
                 memories = torch.cat([memories, final])

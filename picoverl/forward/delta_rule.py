@@ -12,15 +12,21 @@ import functools
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import checkpoint
 
 from picoverl.errors import first_line, notice
 
 CHUNK = 64  # the tokens that are solved for together, here and in flash-linear-attention
+KERNEL_DEVICES = ("cuda",)
+TOKENS_PER_MEMORY = 256  # with fewer in a sequence, its memory is no small part of what is saved
+KERNEL_TOLERANCE = 0.05  # relative; the kernel multiplies in 16 bits
 
 
 def indices_on(device: torch.device, indices: Sequence[Any]) -> Tensor:
@@ -75,17 +81,34 @@ class Sequences:
         return _Chunks(counts, indices_on(self.device, tokens), indices_on(self.device, places))
 
 
-def delta_rule(
-    inputs: Sequence[Tensor], memories: Tensor, sequences: Sequences
+def delta_rule_from(
+    inputs: Sequence[Tensor], table: Tensor, entries: Tensor, sequences: Sequences
 ) -> tuple[Tensor, Tensor | None]:
     """Return the outputs for (q, k, v, g, beta), and the last memories if they are kept.
 
-    The queries and keys are normalised here.
+    Each sequence starts from its entry in a table of memories. The queries and keys are normalised
+    here.
     """
+    q, _, v = inputs[:3]
+    kernel = kernel_for(q.device, q.dtype, q.shape[2:], v.shape[2:])
+
+    def run(table: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        memories = table.index_select(0, entries)
+        if kernel is None:
+            return _in_chunks(inputs, memories, sequences)
+        return _by_kernel(kernel, inputs, memories, sequences)
+
+    # Otherwise this would save several times what the memory's estimate allows for the block.
+    is_short = sequences.starts[-1] < TOKENS_PER_MEMORY * len(sequences.lengths)
+    if kernel is None or is_short:
+        return checkpoint(run, table, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return run(table, *inputs)
+
+
+def _by_kernel(
+    kernel: Callable[..., Any], inputs: Sequence[Tensor], memories: Tensor, sequences: Sequences
+) -> tuple[Tensor, Tensor | None]:
     q, k, v, g, beta = inputs
-    kernel = kernel_for(sequences.device.type)
-    if kernel is None:
-        return _in_chunks(inputs, memories, sequences)
     output, last_memories = kernel(
         q,
         k,
@@ -101,20 +124,70 @@ def delta_rule(
 
 
 @functools.cache
-def kernel_for(device_type: str) -> Callable[..., Any] | None:
-    """Return flash-linear-attention's kernel on a GPU, or say once that it is missing there."""
-    if device_type != "cuda":
+def kernel_for(
+    device: torch.device, dtype: torch.dtype, key_shape: torch.Size, value_shape: torch.Size
+) -> Callable[..., Any] | None:
+    """Return flash-linear-attention's kernel if it works on such heads, or say once why not."""
+    if device.type not in KERNEL_DEVICES:
         return None
     try:
         module = importlib.import_module("fla.ops.gated_delta_rule")
+        kernel: Callable[..., Any] = module.chunk_gated_delta_rule
+        with _outside_the_models_pass():
+            _compare_with_plain(kernel, device, dtype, key_shape, value_shape)
     except Exception as error:  # a package that does not suit Triton may raise anything
         notice(
             "note: Gated DeltaNet layers run in plain PyTorch, which is much slower on a GPU "
-            f"({first_line(error)}). Install picoverl's `fla` extra."
+            f"({first_line(error)}). They need a working `fla` extra."
         )
         return None
-    kernel: Callable[..., Any] = module.chunk_gated_delta_rule
     return kernel
+
+
+@contextmanager
+def _outside_the_models_pass() -> Iterator[None]:
+    """Record gradients, unseen by any checkpoint that the caller is in."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
+def _compare_with_plain(
+    kernel: Callable[..., Any],
+    device: torch.device,
+    dtype: torch.dtype,
+    key_shape: torch.Size,
+    value_shape: torch.Size,
+) -> None:
+    """Raise unless the kernel's results and gradients are those of `_in_chunks`."""
+    sequences = Sequences([CHUNK + 6, 5], keeps_memories=True, device=device)
+    tokens, (heads, value_size) = sequences.starts[-1], value_shape
+    generator = torch.Generator().manual_seed(0)
+
+    def random(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    inputs = [random(dtype, 1, tokens, *shape) for shape in (key_shape, key_shape, value_shape)]
+    inputs.append(-0.1 * random(torch.float32, 1, tokens, heads).abs())
+    inputs.append(random(dtype, 1, tokens, heads).sigmoid())
+    memories = random(torch.float32, 2, heads, key_shape[1], value_size)
+    leaves = [tensor.requires_grad_() for tensor in (*inputs, memories)]
+    grad_outputs = (random(dtype, *inputs[2].shape), random(torch.float32, *memories.shape))
+
+    def with_gradients(results: Any) -> list[Tensor]:
+        gradients = torch.autograd.grad(results, leaves, grad_outputs)
+        return [tensor.detach().float() for tensor in (*results, *gradients)]
+
+    actual = with_gradients(_by_kernel(kernel, inputs, memories, sequences))
+    expected = with_gradients(_in_chunks(inputs, memories, sequences))
+    for by_kernel, plain in zip(actual, expected, strict=True):
+        error = float((by_kernel - plain).norm() / plain.norm())
+        if not error < KERNEL_TOLERANCE:  # NaN fails too
+            raise RuntimeError(f"the kernel is {error:.1e} off the plain rule")
 
 
 def _in_chunks(

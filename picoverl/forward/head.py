@@ -18,6 +18,9 @@ from picoverl.forward.kernels import Kernel, pull_back
 
 # How many logits exist at once. A CPU wants them in its cache; a GPU needs many to stay busy.
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
+WIDEST_SLICE = (
+    8192  # each width is a fused kernel of its own, so short micro-batches share this one
+)
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def _weight_and_bias(layer: Any, hidden: Tensor) -> list[Tensor]:
 
 def _vocabulary_chunks(ids: Tensor, vocab_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each slice of the vocabulary, the ids' columns in it, and which ids are in it."""
-    size = CHUNK_LOGITS[ids.device.type] // max(1, len(ids))
+    size = min(WIDEST_SLICE, CHUNK_LOGITS[ids.device.type] // max(1, len(ids)))
     size = 2 ** max(0, size.bit_length() - 1)  # powers of 2 are few shapes, and fast ones
     for start in range(0, vocab_size, size):
         end = min(start + size, vocab_size)

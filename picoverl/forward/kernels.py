@@ -41,7 +41,7 @@ class Kernel:
 
     @torch.no_grad()
     def __call__(self, *arguments: Any) -> Any:
-        arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+        arguments = tree_map_only(Tensor, as_input, arguments)
         is_empty = any(tensor.numel() == 0 for tensor in _tensors_in(arguments))
         if not is_empty and self.name not in given_up:
             try:
@@ -62,6 +62,8 @@ class Kernel:
         with _disable_current_modes(), torch._dynamo.config.patch(COMPILER_SETTINGS):
             result = _compiled_call()(self.function, *arguments)
         graphs = tuple(graphs_run)
+        if not graphs:
+            raise RuntimeError("torch.compile is turned off")
         if graphs in self.trusted_graphs:
             return result
         expected = self.function(*arguments)
@@ -72,13 +74,25 @@ class Kernel:
         return expected
 
 
+def as_input(tensor: Tensor) -> Tensor:
+    """Detach a tensor, and have the compiler treat its width as a constant.
+
+    A GPU kernel loads 16 bytes at once only if it knows that the width allows that. Every other
+    size stays variable, and so does the last one of a tensor of indices, which may count tokens.
+    """
+    tensor = tensor.detach()
+    if tensor.dim() > 1 and tensor.is_floating_point() and tensor.shape[-1] % 8 == 0:
+        torch._dynamo.mark_static(tensor, tensor.dim() - 1)
+    return tensor
+
+
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
 @functools.cache
 def _compiled_call() -> Callable[..., Any]:
-    """Return `call`, compiled so that one graph serves all sizes."""
+    """Return `call`, compiled so that one graph serves all lengths."""
     return torch.compile(call, backend=_inductor_that_tells, dynamic=True, fullgraph=True)
 
 
