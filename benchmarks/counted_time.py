@@ -37,7 +37,7 @@ from picoverl.run import memory
 
 # An H100's rates for a second: bfloat16 products, flash attention, and memory.
 PRODUCT_FLOPS, ATTENTION_FLOPS, MEMORY_BYTES = 700e12, 330e12, 2.7e12
-RANKS = {"0.5B": 1, "1.5B": 1, "7B": 8, "30B-A3B": 8, "Qwen3.5 2B": 1}
+RANKS = {"0.5B": 1, "1.5B": 1, "7B": 8, "30B-A3B": 8, "Qwen3.5-2B": 1}
 TOKENS = 16384  # the default budget on a GPU
 TINY_LENGTHS = "data.max_prompt_length=20 data.max_response_length=30"
 TINY_LENGTHS += " actor.ppo_max_token_len_per_gpu=110"

@@ -41,7 +41,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {  # Qwen's, Ll
     "32B": ("qwen2", (5120, 27648, 64, 40, 8), QWEN),
     "70B": ("llama", (8192, 28672, 80, 64, 8), {"vocab_size": 128256}),
     "30B-A3B": ("qwen3_moe", (2048, 6144, 48, 32, 4), EXPERTS),
-    "Qwen3.5 2B": ("qwen3_5_text", (2048, 6144, 24, 8, 2), HYBRID),
+    "Qwen3.5-2B": ("qwen3_5_text", (2048, 6144, 24, 8, 2), HYBRID),
     "Gemma 2 9B": ("gemma2", (3584, 14336, 42, 16, 8), {"head_dim": 256}),
 }
 JOB = """--recipe gsm8k_grpo data.max_prompt_length=1024 data.max_response_length=2048

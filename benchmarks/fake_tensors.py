@@ -28,7 +28,7 @@ from transformers.distributed import tensor_parallel
 import workers
 from benchmarks import estimates
 from picoverl import distributed
-from picoverl.forward import attention, fusing, head, kernels, model
+from picoverl.forward import attention, fusing, head, kernels, model, recurrent
 from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
 from picoverl.models import offload, optimizer
@@ -69,7 +69,8 @@ def as_on_a_gpu(stack: ExitStack, is_unpacked: bool) -> None:
     def allocate(module: torch.nn.Module, weights: Any, device: torch.device) -> None:
         module.to_empty(device=device)
 
-    def reason_not_to_pack(_: Any) -> str:
+    def reason_not_to_pack(model: Any) -> str:
+        recurrent.adapt(model)
         return "the benchmark asks for it" if is_unpacked else ""
 
     hooks = ("_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")  # totals suffice
