@@ -529,6 +529,7 @@ class Learner(Worker, ABC):
             norms[f"{self.role}/{name}"] = clip_gradients(parameters, self.cfg.optim.clip_grad)
         is_finite = math.isfinite(sum(norms.values()))  # all ranks have the same, and decide alike
         if is_finite:
+            interrupt.check()
             interrupt.hold()  # the weights change now, so a signal must wait for the step's end
             # A blank state was made for checkpoints to load into. If none did, the optimizer
             # makes its own, which need not start from zeros.

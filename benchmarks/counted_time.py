@@ -6,7 +6,7 @@ kernel costs the bytes that Inductor reports for it, when it is compiled here fo
 Collectives, the optimizer and the launches' overhead are left out, so this is no measurement.
 
 Arguments choose models, and may add settings. With `--profile` it lists picoverl's dearest
-operators, in place of the table.
+operators, in place of the table. A row takes a few minutes.
 """
 
 import logging
@@ -31,6 +31,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import workers
 from benchmarks import estimates
 from benchmarks.fake_tensors import alone, as_on_a_gpu
+from picoverl.errors import exit_on_config_error
 from picoverl.forward import kernels
 from picoverl.forward.packing import Pack
 from picoverl.run import memory
@@ -276,4 +277,5 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with exit_on_config_error():
+        main(sys.argv[1:])

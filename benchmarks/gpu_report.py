@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,14 +19,17 @@ from typing import NamedTuple
 
 import tyro
 
-from picoverl import distributed, processes
-from picoverl.errors import printable
+from picoverl import distributed, files, processes
+from picoverl.errors import exit_on_config_error, printable
 
 ROOT = Path(__file__).parents[1]
 SECONDS_TO_END = 15  # after an interrupt, in which pytest prints what it has found so far
 # The files that reach a GPU's own code soonest. `doctor` tries vLLM, and `make test-gpu` runs all.
 DEVICE_TESTS = ("forward", "shared_keys", "delta_net", "fusing", "models", "rollout")
+CUT_OFF = "cut off"
 LAST_LINES = 80  # of a part's output
+
+interrupted = threading.Event()  # by Ctrl-C, which a terminal sends to the parts too
 
 
 class Part(NamedTuple):
@@ -43,6 +47,8 @@ class Outcome(NamedTuple):
 
 def run(part: Part) -> Outcome:
     """Run a part offline. At its time limit, interrupt it, and then kill it."""
+    if interrupted.is_set():
+        return Outcome(part.title, "not run", 0.0, "")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
@@ -51,15 +57,17 @@ def run(part: Part) -> Outcome:
         try:
             status = "FAILED" if process.wait(part.seconds) else "ok"
         except subprocess.TimeoutExpired:
-            status = "cut off"
+            status = CUT_OFF
             process.send_signal(signal.SIGINT)
             try:
                 process.wait(SECONDS_TO_END)
             except subprocess.TimeoutExpired:
                 processes.end_tree(process.pid)
+        if interrupted.is_set():
+            status = "interrupted"
         log.seek(0)
         output = "\n".join(log.read().strip().splitlines()[-LAST_LINES:])
-    print(f"{status:8}{part.title}", flush=True)
+    print(f"{status:12}{part.title}", flush=True)
     return Outcome(part.title, status, time.monotonic() - start, output)
 
 
@@ -86,6 +94,8 @@ def as_markdown(outcomes: list[Outcome], gpus: int) -> str:
         lines += ["There is no GPU, so this is a tiny model on a CPU, and a few of the tests.", ""]
     for outcome in outcomes:
         lines.append(f"- {outcome.title}: {outcome.status}, in {outcome.seconds:.0f} s")
+    if any(outcome.status == CUT_OFF for outcome in outcomes):
+        lines += ["", "To allow more time, run `make gpu-report ARGS='--minutes 30'`."]
     for outcome in outcomes:
         output = printable(outcome.output).replace(f"{ROOT}/", "").replace(f"{Path.home()}/", "~/")
         lines += ["", f"## {outcome.title}", "", "````", output, "````"]  # doctor's has three
@@ -99,7 +109,9 @@ def main(output: Path = Path("gpu-report.md"), minutes: float = 9) -> None:
         output: The file to write.
         minutes: The time for everything. The tests get what the other parts leave of it.
     """
-    output.touch()  # a wrong path fails now, and not at the end
+    with files.writing(output):
+        output.open("a").close()  # a wrong path fails now, and not at the end
+    signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     processes.end_descendants_at_exit()
     seconds = 60 * minutes
     deadline = time.monotonic() + seconds - SECONDS_TO_END
@@ -122,4 +134,5 @@ def main(output: Path = Path("gpu-report.md"), minutes: float = 9) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    with exit_on_config_error():
+        tyro.cli(main)

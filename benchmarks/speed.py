@@ -36,7 +36,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 Reports = list[dict[str, Any]]
 Part = Literal[
-    "short", "long", "uneven", "kl", "image", "preamble", "bf16", "ppo", "compile", "techniques"
+    "short", "long", "uneven", "kl", "image", "preamble", "bf16", "ppo", "fuse", "techniques"
 ]
 
 
@@ -232,9 +232,9 @@ def main(
             "padded": ours(group, settings=ppo, without="the packed pass"),
         }
         compare("a PPO step on one prompt of `short`", variants, steps)
-    if "compile" in parts:
-        variants = {x: ours(group, settings=[f"model.compile={x}"]) for x in ("false", "true")}
-        compare("`model.compile`, on one prompt of `short`", variants, steps)
+    if "fuse" in parts:
+        choices = ("model.fuse=false", "model.fuse=true", "model.compile=true")
+        compare("`short` with", {each: ours(short, settings=[each]) for each in choices}, steps)
     if "techniques" in parts:
         on_uneven = "dropping finished rows"
         general = [name for name in SWITCHES if name not in (on_uneven, "the packed pass")]

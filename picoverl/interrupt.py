@@ -118,6 +118,11 @@ def hold() -> None:
     _state.is_held = True
 
 
+def is_pending() -> bool:
+    """Return whether the next `check` will raise, so that this step's results no longer matter."""
+    return bool(_state.received) and not _state.is_held
+
+
 def is_held() -> bool:
     return _state.is_held
 

@@ -1,6 +1,9 @@
 """The benchmarks compare like with like, count what they say, and keep running."""
 
+import os
 import re
+import signal
+import subprocess
 import sys
 
 import harness
@@ -10,6 +13,7 @@ import torch
 from benchmarks import counted_time, gpu_report
 from benchmarks.fake_tensors import alone
 from benchmarks.techniques import SWITCHES
+from picoverl.errors import ConfigError
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +75,24 @@ def test_the_report_has_every_part(tmp_path):
     assert "fused: the head" in text and re.search(r"\d+ passed", text)
     assert re.search(r"counted micro-batch of tiny: \d", text)
     assert re.search(r"measured micro-batch, unfused: \d", text)
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_a_report_of_the_parts_so_far(tmp_path):
+    report = tmp_path / "report.md"
+    command = [sys.executable, "-m", "benchmarks.gpu_report", "--output", report]
+    options = {"cwd": harness.ROOT, "env": harness.environment(), "start_new_session": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        while "doctor" not in process.stdout.readline():
+            assert process.poll() is None
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(120) == 1
+    assert "- doctor: ok" in report.read_text() and "tests: not run" in report.read_text()
+
+
+def test_a_folder_is_refused_as_the_report(tmp_path):
+    with pytest.raises(ConfigError, match=tmp_path.name):
+        gpu_report.main(tmp_path)
 
 
 def test_a_part_that_fails_or_hangs_keeps_its_output(monkeypatch):

@@ -327,6 +327,7 @@ def test_a_preamble_is_computed_once_in_the_update_and_in_the_engine(toy, tmp_pa
 
     monkeypatch.setattr(mlp_class, "forward", counting)
     changes = "data.max_prompt_length=300 model.enable_gradient_checkpointing=false"
+    changes += " model.fuse=false"  # which would replace the MLP's `forward`
     run = toy.train(f"data.train_files={data} trainer.total_training_steps=1", changes)
     prompt, sampled = len(run.rollouts(1)[0]["prompt_ids"]), sum(map(len, run.responses(1)))
     long_passes = [count for count in token_counts if count > 200][::2]  # there are two layers

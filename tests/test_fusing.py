@@ -1,6 +1,7 @@
 """The fused kernels must give the eager run, and must give way to eager code when they do not."""
 
 import copy
+import signal
 
 import harness
 import pytest
@@ -15,7 +16,7 @@ from test_every_family import ONE_STEP, TRAINED
 from torch.utils._pytree import tree_map_only
 
 import train_ppo
-from picoverl import distributed
+from picoverl import distributed, interrupt
 from picoverl.forward import fusing, head, kernels
 from picoverl.forward.model import PolicyModel
 from picoverl.forward.packing import Pack
@@ -162,6 +163,20 @@ def test_a_run_falls_back_with_one_notice_for_each_part(toy, compiler, capsys, b
     notices = [line for line in capsys.readouterr().err.splitlines() if "unfused" in line]
     assert len(notices) == len(kernels.given_up) == 4
     assert all(("no C compiler" if broken is raising else "off the eager") in x for x in notices)
+
+
+def test_ctrl_c_during_compilation_drops_the_step(toy, compiler, capsys):
+    def interrupted(_graph):
+        signal.raise_signal(signal.SIGINT)
+        raise OSError("the compiler was interrupted")
+
+    compiler(interrupted)
+    folder = toy.folder()
+    with pytest.raises((interrupt.Stop, SystemExit)):
+        toy.train("model.fuse=true", folder=folder)  # its step has a single micro-batch
+    assert not list(folder.glob("global_step_*"))
+    output = capsys.readouterr()
+    assert "fused kernels" in output.out and "unfused" not in output.err
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from picoverl import distributed
+from picoverl import distributed, interrupt
 from picoverl.errors import first_line, say
 
 # How far a row of an output may be from the eager one. Eager code rounds after every operator.
@@ -43,17 +43,19 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         arguments = tree_map_only(Tensor, as_input, arguments)
         is_empty = any(tensor.numel() == 0 for tensor in _tensors_in(arguments))
-        if not is_empty and self.name not in given_up:
+        if not is_empty and self.name not in given_up and not interrupt.is_pending():
             try:
                 return self.run_compiled(*arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a compiler may raise anything
-                reason = first_line(getattr(error, "inner_exception", error))
-                given_up[self.name] = reason
-                rank = distributed.rank()
-                say(f"note: rank {rank} runs {self.name} unfused, which is slower: {reason}")
+                if not interrupt.is_pending():  # Ctrl-C ends the compiler's process too
+                    self.give_up(first_line(getattr(error, "inner_exception", error)))
         return self.function(*arguments)
+
+    def give_up(self, reason: str) -> None:
+        given_up[self.name] = reason
+        say(f"note: rank {distributed.rank()} runs {self.name} unfused, which is slower: {reason}")
 
     def run_compiled(self, *arguments: Any) -> Any:
         """Run the compiled function. Raise if it differs from the eager one on its first use."""

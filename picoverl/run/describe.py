@@ -71,6 +71,8 @@ def _ranks(setup: Setup, engine: str) -> Lines:
         rollouts = "no rollouts"
     elif config.generating_ranks:
         rollouts += f", on {config.generating_ranks} further ranks"
+    if config.model.fuse or (config.model.fuse is None and setup.on_gpu):
+        dtype += ", with fused kernels that the first step compiles"
     model_engine = config.model_engine
     yield "Ranks", f"{setup.ranks} on {hardware}; model_engine {model_engine}; {dtype}; {rollouts}"
 
