@@ -221,5 +221,6 @@ def pull_back(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[A
         return outputs, backward
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():
-        outputs = function(*leaves)
+        # The hooks of torch's FLOP and memory counters would fail on leaves.
+        outputs = function(*(leaf.view_as(leaf) for leaf in leaves))
     return outputs, functools.partial(torch.autograd.grad, outputs, leaves, materialize_grads=True)
