@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from picoverl import distributed
 from picoverl.forward.kernels import Fused
 
-DEFAULT_DEVICES = ("cuda",)  # on a CPU, compiling takes longer than most runs would gain
+DEFAULT_DEVICES = ("cuda",)  # on a CPU it gains nothing, and compiling takes time
 
 
 def is_on(setting: bool | None) -> bool:
