@@ -28,6 +28,7 @@ from transformers.distributed import tensor_parallel
 import workers
 from benchmarks import estimates
 from picoverl import distributed
+from picoverl.extensions.model_parallel import sharding
 from picoverl.forward import attention, fusing, head, kernels, model, recurrent
 from picoverl.forward.packing import Pack
 from picoverl.metrics import timing
@@ -136,6 +137,7 @@ def measure(
     for inner in {1, layout.tensor, layout.expert}:  # meshes need real tensors
         workers.device_mesh(ranks // inner, inner)
     workers.device_mesh(ranks)
+    sharding._mesh_of_one_rank()
     with ExitStack() as stack:
         as_on_a_gpu(stack, is_unpacked)
         if layout.expert > 1:

@@ -51,7 +51,7 @@ LAYOUTS = {
         "more ranks than key heads": SEQUENCE.format(4),
     },
 }
-QUICK = ["kept gathered", "offloaded", "each its own", "sequence parallel", "experts", "LoRA, new"]
+QUICK = ["offloaded", "each its own", "sequence parallel"]
 
 
 @pytest.fixture(scope="module")

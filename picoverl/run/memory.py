@@ -370,8 +370,9 @@ def _activations(
         saved_per_block = tokens * sizes.width(text_config) * _itemsize(setup)
     else:
         saved_per_block = one_block
-    if setup.on_gpu:  # there, one call takes all of those keys
-        one_block += copied_keys * gradients * _itemsize(setup)
+    if setup.on_gpu:  # the kernel takes all of those keys in one call, but has no soft cap
+        keys_in_call = min(copied_keys, longest) if has_soft_cap else copied_keys
+        one_block += keys_in_call * gradients * _itemsize(setup)
     return one_block, saved_per_block * sizes.depth(text_config)
 
 
