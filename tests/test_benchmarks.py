@@ -49,7 +49,7 @@ def test_the_count_agrees_with_arithmetic():
     count = alone(counted_time.count, "0.5B")
     layers, width, mlp_width, kv_width, vocabulary = 24, 896, 4864, 128, 152064
     targets = 7 * 2048
-    tokens = 1024 + targets - 7
+    tokens = 1023 + targets  # each response starts with its own copy of the prompt's last token
     in_a_block = width * (2 * width + 2 * kv_width + 3 * mlp_width)
     flops = 6 * layers * in_a_block * tokens + 8 * vocabulary * width * targets
     assert count.by_kind["products"] == pytest.approx(flops / 700e12, rel=0.03)
