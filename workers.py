@@ -89,9 +89,9 @@ def shard(
     block to the compute type as it gathers it. `role` names the section of the config that may ask
     for tensor or expert parallelism. Run the model inside the `on_device()` of the result.
     """
-    if fusing.is_on(config.model.fuse):
-        fusing.fuse(model)
     device = distributed.device()
+    if fusing.is_on(config.model.fuse, device.type):
+        fusing.fuse(model)
     compute_dtype = distributed.dtype_of(config.model.dtype)
     options: dict[str, Any] = {
         "mp_policy": MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)

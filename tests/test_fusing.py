@@ -76,10 +76,10 @@ def test_a_fused_run_replays_and_compiles_only_in_its_first_step(toy, monkeypatc
     assert fused_calls == parts and not kernels.given_up
 
 
-def test_only_a_gpu_fuses_by_default(monkeypatch):
+def test_only_a_gpu_fuses_by_default():
     for device, expected in (("cuda", True), ("cpu", False)):
-        monkeypatch.setattr(distributed, "device", lambda name=device: torch.device(name))
-        assert [fusing.is_on(setting) for setting in (None, True, False)] == [expected, True, False]
+        choices = [fusing.is_on(setting, device) for setting in (None, True, False)]
+        assert choices == [expected, True, False]
 
 
 def test_an_output_may_depend_on_frozen_tensors_alone(compiler):

@@ -189,7 +189,7 @@ def check_packed_pass(_folder: Path) -> str:
 
 def check_fused_kernels(folder: Path) -> str:
     """Train as a real job does, which compares each fused kernel with the eager code."""
-    if not fusing.is_on(None):
+    if not fusing.is_on(None, distributed.device().type):
         raise Skipped("on a CPU, runs do not use them")
     _train(folder, "fused", "model.dtype=auto")
     for name, reason in kernels.given_up.items():

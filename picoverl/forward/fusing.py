@@ -19,16 +19,15 @@ import torch
 from torch import Tensor, fx, nn
 from transformers import PreTrainedModel
 
-from picoverl import distributed
 from picoverl.forward.kernels import Fused
 
 DEFAULT_DEVICES = ("cuda",)  # on a CPU it gains nothing, and compiling takes time
 
 
-def is_on(setting: bool | None) -> bool:
-    """Return whether a run fuses, given its `model.fuse`."""
+def is_on(setting: bool | None, device_type: str) -> bool:
+    """Return whether a run on this kind of device fuses, given its `model.fuse`."""
     if setting is None:
-        return distributed.device().type in DEFAULT_DEVICES
+        return device_type in DEFAULT_DEVICES
     return setting
 
 

@@ -18,9 +18,8 @@ from picoverl.forward.kernels import Kernel, pull_back
 
 # How many logits exist at once. A CPU wants them in its cache; a GPU needs many to stay busy.
 CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}
-WIDEST_SLICE = (
-    8192  # each width is a fused kernel of its own, so short micro-batches share this one
-)
+# Each width is a fused kernel of its own, so short micro-batches share this one.
+WIDEST_SLICE = 8192
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from picoverl.forward import fusing
 from picoverl.prompts import media_columns, tokens
 from picoverl.run import memory
 
@@ -71,7 +72,7 @@ def _ranks(setup: Setup, engine: str) -> Lines:
         rollouts = "no rollouts"
     elif config.generating_ranks:
         rollouts += f", on {config.generating_ranks} further ranks"
-    if config.model.fuse or (config.model.fuse is None and setup.on_gpu):
+    if fusing.is_on(config.model.fuse, "cuda" if setup.on_gpu else "cpu"):
         dtype += ", with fused kernels that the first step compiles"
     model_engine = config.model_engine
     yield "Ranks", f"{setup.ranks} on {hardware}; model_engine {model_engine}; {dtype}; {rollouts}"
