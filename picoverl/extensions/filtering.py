@@ -49,7 +49,8 @@ def gather(responses: dict[int, "Response"], is_token: Tensor, places: int) -> T
     """Return [B, T, K] on every rank, given this rank's responses by row."""
     kept_ids = torch.zeros(*is_token.shape, places, dtype=torch.int32)
     for row, response in responses.items():
-        assert response.kept_ids is not None
+        if response.kept_ids is None:  # an agent's episode that made no call has no tokens
+            continue
         length, used = response.kept_ids.shape
         kept_ids[row, :length] = -1
         kept_ids[row, :length, :used] = response.kept_ids

@@ -457,6 +457,16 @@ def test_failed_episodes_are_left_out(toy, tmp_path, capfd):
     assert capfd.readouterr().err.count('raise OSError("the sandbox is down")') == 1
 
 
+def test_an_episode_without_a_call_has_no_kept_ids(toy, tmp_path):
+    data = rows(tmp_path, "silent", "none")
+    run = toy.train(agent("as_told"), data, ONE_STEP, "rollout.n=6 rollout.top_k=8")
+    lines = run.rollouts(1)
+    assert {bool(line["response_ids"]) for line in lines} == {False, True}
+    for line in lines:
+        pairs = zip(line["response_ids"], line["kept_ids"], line["turns"], strict=True)
+        assert all(token in kept for token, kept, turn in pairs if turn >= 0)
+
+
 def test_a_batch_that_fails_whole_saves_and_ends(toy, tmp_path, monkeypatch):
     def update_then_break(self, batch, step):
         (tmp_path / "broken").touch()
