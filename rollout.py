@@ -227,18 +227,11 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
     size = len(prompts) * n
     lengths = torch.zeros(size, dtype=torch.int64)
     truncated = torch.zeros(size, dtype=torch.int64)
-    places = torch.zeros(size, dtype=torch.int64)  # for kept ids, at each token
-    has_experts = torch.zeros(size, dtype=torch.int64)
     for row, response in responses.items():
         lengths[row] = len(response.ids)
         truncated[row] = response.truncated
-        has_experts[row] = response.experts is not None
-        if response.kept_ids is not None:
-            places[row] = response.kept_ids.shape[1]
     distributed.total(lengths)  # an all-reduce, in place
     distributed.total(truncated)
-    distributed.total(places)
-    distributed.total(has_experts)
 
     is_token = torch.arange(int(lengths.max())) < lengths[:, None]
     ids = torch.zeros(is_token.shape, dtype=torch.int64)
@@ -258,13 +251,13 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
         )
 
     kept_ids = None
-    if places.any():
+    if distributed.any_rank(any(response.kept_ids is not None for response in responses.values())):
         from picoverl.extensions import filtering
 
-        kept_ids = filtering.gather(responses, is_token, int(places.max()))
+        kept_ids = filtering.gather(responses, is_token)
 
     experts = None
-    if has_experts.any():
+    if distributed.any_rank(any(response.experts is not None for response in responses.values())):
         from picoverl.extensions import routing_replay
 
         experts = routing_replay.gather(responses, n, size)
@@ -686,19 +679,20 @@ def problems(config: Config, on_gpu: bool) -> Iterator[str]:
         from picoverl.extensions import precision
 
         yield from precision.fp8_problems(config, name, on_gpu)
-    if name in ENGINES or name == "servers":
-        engine = engine_class(name)
-        yield from engine.problems(config)
-        if config.rollout.enable_rollout_routing_replay:
-            from picoverl.extensions import routed_engines
-
-            yield from routed_engines.problems(config, engine)
-        if config.rollout.is_filtered and not engine.can_report_kept_ids:
-            yield (
-                f"rollout.top_k needs an engine that reports the tokens that it kept, and "
-                f"rollout.name={name} does not. Change one of them."
-            )
-    else:
+    if name not in ENGINES and name != "servers":
         from picoverl.extensions import verl  # the name may be one of verl's
 
         yield verl.unknown_choice("rollout.name", name, sorted({*ENGINES, "sglang"}))
+        return
+
+    engine = engine_class(name)
+    yield from engine.problems(config)
+    if config.rollout.enable_rollout_routing_replay:
+        from picoverl.extensions import routed_engines
+
+        yield from routed_engines.problems(config, engine)
+    if config.rollout.is_filtered and not engine.can_report_kept_ids:
+        yield (
+            "rollout.top_k needs an engine that reports the tokens that it kept, and "
+            f"rollout.name={name} does not. Change one of them."
+        )

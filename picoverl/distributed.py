@@ -196,6 +196,11 @@ def total(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def any_rank(is_true: bool) -> bool:
+    """Return whether this is true on any rank. All ranks must call it together."""
+    return bool(total(torch.tensor(int(is_true))))
+
+
 def row_chunks(padded: Tensor) -> list[slice]:
     """Cut the rows of a [B, T] matrix into chunks, so that work on it needs little memory."""
     rows = max(1, TOKENS_PER_CHUNK // max(1, padded.shape[1]))

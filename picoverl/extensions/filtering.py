@@ -45,15 +45,19 @@ def problems(config: "Config") -> Iterator[str]:
         )
 
 
-def gather(responses: dict[int, "Response"], is_token: Tensor, places: int) -> Tensor:
+def gather(responses: dict[int, "Response"], is_token: Tensor) -> Tensor:
     """Return [B, T, K] on every rank, given this rank's responses by row."""
-    kept_ids = torch.zeros(*is_token.shape, places, dtype=torch.int32)
+    local: dict[int, Tensor] = {}
     for row, response in responses.items():
-        if response.kept_ids is None:  # an agent's episode that made no call has no tokens
-            continue
-        length, used = response.kept_ids.shape
+        if response.kept_ids is not None:  # an agent's episode that made no call has none
+            local[row] = response.kept_ids
+    places = max(distributed.gather_lists([ids.shape[1] for ids in local.values()]))
+
+    kept_ids = torch.zeros(*is_token.shape, places, dtype=torch.int32)
+    for row, ids in local.items():
+        length, used = ids.shape
         kept_ids[row, :length] = -1
-        kept_ids[row, :length, :used] = response.kept_ids
+        kept_ids[row, :length, :used] = ids
     return distributed.gather_tokens(kept_ids, is_token)
 
 

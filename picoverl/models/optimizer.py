@@ -115,7 +115,7 @@ class OptimizerState:
     def _is_zero_on_all_ranks(self) -> bool:
         tensors = _state_tensors(self.optimizer)
         has_values = any(local(self.offload.view(tensor)).any() for tensor in tensors)
-        return not distributed.total(torch.tensor(int(has_values)))
+        return not distributed.any_rank(has_values)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the entries that are not tensors, and the optimizer's changes to its groups."""
