@@ -761,10 +761,10 @@ def with_rewards(
     Return the batch, the next KL coefficient, and metrics. Unscored samples leave its mask.
     """
     batch = without_unscored(batch)
-    if batch.turn_rewards is not None and batch.failure and any(batch.failure):
+    has_failed = batch.has_failed()
+    if batch.turn_rewards is not None and has_failed.any():
         # A score that stands in for a failure holds no turn rewards.
-        is_intact = torch.tensor([not failure for failure in batch.failure])
-        batch = replace(batch, turn_rewards=masked(batch.turn_rewards, is_intact[:, None]))
+        batch = replace(batch, turn_rewards=masked(batch.turn_rewards, ~has_failed[:, None]))
     rewards = torch.zeros_like(batch.rollout_log_probs)
     rewards[torch.arange(len(batch)), batch.lengths - 1] = batch.scores.float()
     if batch.token_rewards is not None:

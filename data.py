@@ -93,7 +93,8 @@ class Batch:
     kept_ids: Tensor | None = None  # [B, T, K]; what top-k and top-p chose among, padded with -1
     experts: list[Any] | None = None  # [B]; the engine's routes, under routing replay R3
     messages: list[Messages] = LATER  # [B]; in a multi-turn run, the messages after the prompt
-    turn_totals: dict[str, Tensor] = field(default_factory=dict)  # [B] each; reward, and counts
+    # [B] each: "reward", and counts for the metrics. An agent's has flags too: see rewards.py.
+    turn_totals: dict[str, Tensor] = field(default_factory=dict)
     turns: Tensor | None = None  # [B, T]; numbers the model's turns from 0, and is -1 elsewhere
     turn_rewards: Tensor | None = None  # [B, T]; on each turn's last token. Scores hold their sum
     reported: list[dict[str, Any]] | None = None  # [B]; an environment's or agent's parts and info
@@ -137,13 +138,24 @@ class Batch:
     def __len__(self) -> int:
         return len(self.prompts)
 
+    @property
+    def is_from_agent(self) -> bool:
+        """Return whether the rows are an agent's episodes. Only those have `sequences`."""
+        return self.sequences is not None
+
+    def has_failed(self) -> Tensor:
+        """Return [B]: true where a sample's scorer, environment or agent has failed."""
+        if not self.failure:
+            return torch.zeros(len(self), dtype=torch.bool)
+        return torch.tensor([bool(failure) for failure in self.failure])
+
     def response(self, row: int) -> Tensor:
         """Return one response's ids, without padding."""
         return self.response_ids[row, : self.lengths[row]]
 
     def conversation(self, row: int) -> Messages:
         """Return all the messages of a multi-turn sample, or those of an agent's last call."""
-        if self.sequences is not None:
+        if self.is_from_agent:
             return self.messages[row]
         return self.prompts[row].messages + self.messages[row]
 
@@ -452,7 +464,7 @@ class Prompts:
         split: str,
         policy: "ModelSource",
         tools: list[Any],
-        needs_text: bool = True,
+        needs_text: bool,
     ) -> None:
         cfg = config.data
         if cfg.messages_key:  # in SFT, a row holds its responses too

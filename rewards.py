@@ -143,11 +143,10 @@ class Scorer:
             self.earned_part = "agent"
         elif multi_turn.enable and multi_turn.environment.path:
             self.earned_part = "environment"
-        has_environment = bool(self.earned_part)
 
         self.custom: CustomScorer | None = None
         if cfg.custom_reward_function.path:
-            has_other_terms = has_environment or cfg.reward_model.is_classifier
+            has_other_terms = bool(self.earned_part) or cfg.reward_model.is_classifier
             self.custom = CustomScorer(cfg, config.data.prompt_key, has_other_terms)
         self.model: RewardModel | None = None
         if cfg.reward_model.is_classifier and cfg.reward_model.model_path:
@@ -163,10 +162,10 @@ class Scorer:
 
             self.sandbox = sandbox.Sandbox(cfg.sandbox_fusion, cfg.timeout)
 
-        # Whether a row that has no rule is an error. It is not with an environment or a teacher.
-        self.needs_rules = self.uses_rules and config.uses_task_rewards and not has_environment
+        # Whether a row without a rule is an error. An agent, environment or teacher needs none.
+        self.needs_rules = self.uses_rules and config.uses_task_rewards and not self.earned_part
         # Whether there are scores to show. Pure distillation has none, unless `check` finds a rule.
-        has_other_scorer = bool(self.custom or self.model or has_environment)
+        has_other_scorer = bool(self.custom or self.model or self.earned_part)
         self.gives_scores = config.uses_task_rewards or has_other_scorer
 
     def start(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
@@ -205,7 +204,7 @@ class Scorer:
         return batch
 
     def _score_parts(self, batch: Batch, results: list[Result]) -> dict[str, Tensor]:
-        """Return the results' numbers, with the environment's reward and any stand-in scores."""
+        """Return the results' numbers, with the earned reward and any stand-in scores."""
         parts = parts_by_name(results)
         if self.earned_part and batch.turn_totals:
             has_failed = parts["score"].isnan()
@@ -272,16 +271,14 @@ class Scorer:
             origins = [[sample.origin] for sample in samples]
             results.update(zip(rows, with_retries(run, samples, origins, self.cfg), strict=True))
 
-        programs = self.sandbox.rows_in(batch) if self.sandbox else []
-        own_rows = list(share)
-        if "has_score" in batch.turn_totals:  # or an agent's right answer would count twice
-            has_score = batch.turn_totals["has_score"]
-            programs = [row for row in programs if not has_score[row]]
-            own_rows = [row for row in own_rows if not has_score[row]]
-        if self.sandbox and distributed.rank() == 0:  # so max_concurrent holds for the whole job
-            score_rows(programs, self.sandbox.outcomes)
-        other_rows = sorted(set(own_rows) - set(programs))
-        score_rows(other_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
+        unscored = set((~scored_by_agent(batch)).nonzero()[:, 0].tolist())
+        if self.sandbox:
+            programs = unscored.intersection(self.sandbox.rows_in(batch))
+            unscored -= programs
+            if distributed.rank() == 0:  # so that max_concurrent holds for the whole job
+                score_rows(sorted(programs), self.sandbox.outcomes)
+        local_rows = [row for row in share if row in unscored]
+        score_rows(local_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
         return results
 
     def has_rule(self, data_source: str) -> bool:
@@ -406,7 +403,7 @@ def samples_of(
         turns = [{"role": "assistant", "content": text}]
         if batch.messages:  # a conversation of several turns
             turns = batch.messages[row]
-            if batch.sequences is not None:  # an agent's is scored by its last reply
+            if batch.is_from_agent:  # an episode is scored by its last reply
                 turns = turns[-1:]
             extra_info["messages"] = batch.conversation(row)
             extra_info["num_turns"] = int(batch.turn_totals["num_turns"][row])
@@ -446,6 +443,11 @@ def cut_off(batch: Batch) -> Tensor:
     return batch.turn_totals.get("cut_off", torch.zeros(len(batch))).bool()
 
 
+def scored_by_agent(batch: Batch) -> Tensor:
+    """Return [B]: true where an agent has returned a score. A rule would count its answer twice."""
+    return batch.turn_totals.get("has_score", torch.zeros(len(batch))).bool()
+
+
 def parts_by_name(results: Sequence[Result]) -> dict[str, Tensor]:
     """Return a [B] tensor for each number that any result has. It is NaN where one lacks it."""
     names = {"score"}
@@ -474,7 +476,7 @@ def score_part(batch: Batch, name: str, setting: str) -> Tensor:
     if name == "reward":
         return batch.scores
     part = batch.score_parts.get(name, torch.full_like(batch.scores, math.nan))
-    has_failed = torch.tensor(list(map(bool, batch.failure or [""] * len(batch)))) | cut_off(batch)
+    has_failed = batch.has_failed() | cut_off(batch)
     is_missing = ~part.isfinite() & ~has_failed
     if is_missing.any():
         origin = batch.prompts[int(is_missing.nonzero()[0])].origin
@@ -500,7 +502,7 @@ def filter_metric(batch: Batch, name: str) -> Tensor:
 class CustomScorer:
     """Calls the functions that reward.custom_reward_function names, and sums their scores."""
 
-    def __init__(self, cfg: RewardConfig, prompt_key: str, has_other_terms: bool = False) -> None:
+    def __init__(self, cfg: RewardConfig, prompt_key: str, has_other_terms: bool) -> None:
         self.cfg = cfg
         self.prompt_key = prompt_key
         self.has_other_terms = has_other_terms  # whether something else adds to the scores

@@ -140,7 +140,7 @@ class ReusingTrainer(Trainer):
         has_tokens = batch.response_ids.max() < self.setup.policy.text_config.vocab_size
         if has_turns != bool(self.setup.interaction or self.setup.agent) or not has_tokens:
             return None
-        if (batch.sequences is not None) != bool(self.config.rollout.agent.path):
+        if batch.is_from_agent != bool(self.config.rollout.agent.path):
             return None
         if (batch.kept_ids is not None) != self.config.rollout.is_filtered:
             return None

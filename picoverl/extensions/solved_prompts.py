@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import rewards
@@ -24,9 +23,7 @@ def passes(batch: Batch, cfg: SamplerConfig) -> Tensor:
     A failed sample does not pass. Leaving it out would let one lucky sample retire its prompt.
     """
     has_passed = rewards.score_part(batch, cfg.pass_metric, "data.sampler.pass_metric") >= 1
-    if batch.failure:
-        has_passed &= torch.tensor([not failure for failure in batch.failure])
-    return has_passed.double()
+    return (has_passed & ~batch.has_failed()).double()
 
 
 class RetiringSampler(Sampler):

@@ -40,7 +40,7 @@ def metrics(batch: Batch) -> dict[str, Tensor]:
     prompt_tokens = sum(len(ids) for of_sample in prompts for ids in of_sample)
     found["perf/total_num_tokens"] = prompt_tokens + batch.lengths.sum()
     found["response_length/clip_ratio"] = batch.truncated.float().mean()
-    if batch.sequences is not None:
+    if batch.is_from_agent:
         found |= _agent_metrics(batch)
 
     per_sample = {"response_length": batch.lengths.float()}
@@ -68,7 +68,7 @@ def counts(batch: Batch) -> dict[str, float]:
         "reward/skipped": failures.count("skipped"),
     }
     prefix = "multi_turn"
-    if batch.sequences is not None:
+    if batch.is_from_agent:
         prefix = "agent"
         failures = _failures(batch, in_agent=True)
         found["agent/timeouts"] = failures.count("timeout")
@@ -188,7 +188,6 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
     prompt = batch.prompts[row]
     score = float(batch.scores[row])
     failure = batch.failure[row] if batch.failure else ""
-    is_agent = batch.sequences is not None
     has_environment = bool(batch.turn_totals) and "environment" in batch.score_parts
     parts = {}
     if "timed_out" not in batch.score_parts:  # a scorer's own key comes first
@@ -204,7 +203,7 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
         "score": None if math.isnan(score) else score,
         "step": step,
         "data_source": prompt.data_source,
-        "problem": problem_id(prompt, has_environment or is_agent),
+        "problem": problem_id(prompt, has_environment or batch.is_from_agent),
         "outcome": outcome(score, parts, bool(batch.truncated[row]), failure),
         "parts": parts,
         "info": _info(batch, row),
@@ -215,7 +214,7 @@ def sample(batch: Batch, row: int, reader: Reader, step: int) -> Record:
         record["messages"] = batch.conversation(row)
     if batch.messages and batch.turns is not None:
         record["reward_by_turn"] = _reward_by_turn(batch, row)
-    if is_agent:
+    if batch.is_from_agent:
         record["transcript"] = _transcript(batch, row, reader)
     if media_columns.has_media(prompt.ids):
         record["media"] = media_columns.files_in(prompt.ids)
@@ -343,7 +342,7 @@ def outcome(score: float, parts: dict[str, float], truncated: bool, failure: str
     return "wrong"
 
 
-def problem_id(prompt: Prompt, has_environment: bool = False) -> str:
+def problem_id(prompt: Prompt, has_environment: bool) -> str:
     """Return a hash of a problem's content, which is the same in every run and at any row.
 
     One prompt may stand for many problems, as in a game. So if the row has more that a scorer or an

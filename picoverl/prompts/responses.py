@@ -124,7 +124,7 @@ class Reader:
 
     def texts(self, batch: Batch, rows: Sequence[int]) -> list[str]:
         """Decode these rows. Special tokens that the model wrote stay, except its stop tokens."""
-        if batch.sequences is not None:  # an agent's last reply, as the program has received it
+        if batch.is_from_agent:  # its last reply, as the program has received it
             last_messages = (batch.messages[row][-1:] for row in rows)
             return ["".join(each["content"] for each in last) for last in last_messages]
         kept = []
@@ -142,7 +142,7 @@ class Reader:
 
         `text` is the row's from `texts`.
         """
-        if batch.sequences is not None:  # an agent's last reply has been read already
+        if batch.is_from_agent:  # its last reply has been read already
             return [{"role": "assistant", "content": text}]
         prompt = batch.prompts[row]
         turns = [{"role": "assistant", "content": text}]
