@@ -467,7 +467,7 @@ class Learner(Worker, ABC):
             if replicas_of(parameter) == 1:
                 local_gradient(parameter)
 
-        if mini.sequences is not None:
+        if mini.sequences is not None:  # an agent's episodes, as in `run`
             from picoverl.extensions.agents import sequences
 
             return sequences.backward(self, mini, names, objective, at_once)
@@ -482,15 +482,10 @@ class Learner(Worker, ABC):
             loss, _ = objective(mini.select(rows).to(self.device), outputs)
             return loss
 
-        def measure(chunk: Batch, outputs: Tensors) -> Tensors:
-            _, metrics = objective(chunk, outputs)
-            return metrics
-
         outputs = self.run(mini, names, self.update_budget(mini), micro_loss, at_once)
         if not at_once.all():
             self.run_deferred(mini, ~at_once, outputs, objective, micro_loss)
-        metrics = objectives.metrics_in_chunks(measure, mini, outputs, algos.METRIC_REDUCTIONS)
-        return outputs, metrics
+        return outputs, objectives.loss_metrics(objective, mini, outputs, algos.METRIC_REDUCTIONS)
 
     def run_deferred(
         self, mini: Batch, rows: Tensor, outputs: Tensors, objective: Objective, loss: MicroLoss

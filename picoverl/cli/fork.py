@@ -11,11 +11,11 @@ from pathlib import Path
 
 from picoverl import __version__
 from picoverl.errors import ConfigError, notice
+from picoverl.runner.user_imports import STAGE_MODULES
 
 PACKAGE = Path(__file__).parents[1]
 # A wheel keeps the stage files inside the package, where their plain names shadow no other module.
 STAGES = PACKAGE / "stages" if (PACKAGE / "stages").is_dir() else PACKAGE.parent
-STAGE_MODULES = ("train_ppo", "config", "data", "rollout", "rewards", "algos", "workers")
 STAGE_FILES = tuple(f"{name}.py" for name in STAGE_MODULES)
 MARKER = "picoverl-fork.txt"  # it is also the fork's requirements file
 

@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import Any
 
 import picoverl
-from picoverl.cli.fork import STAGE_MODULES, STAGES, refuse_other_fork
+from picoverl.cli.fork import STAGES, refuse_other_fork
+from picoverl.runner.user_imports import STAGE_MODULES
 
 EXTENSIONS = "picoverl.extensions"
 _our_modules: dict[str, ModuleType] = {}  # kept between runs, with what they have cached

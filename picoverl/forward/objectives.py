@@ -104,6 +104,18 @@ def _select(outputs: Tensors, rows: list[int]) -> Tensors:
     return {name: output[rows] for name, output in outputs.items()}
 
 
+def loss_metrics(
+    objective: Objective, batch: Batch, outputs: Tensors, reductions: Mapping[str, str]
+) -> Tensors:
+    """Return the metrics that a loss reports for these outputs. All ranks call it together."""
+
+    def measure(chunk: Batch, outputs: Tensors) -> Tensors:
+        _, metrics = objective(chunk, outputs)
+        return metrics
+
+    return metrics_in_chunks(measure, batch, outputs, reductions)
+
+
 def metrics_in_chunks(
     measure: Callable[[Batch, Tensors], Tensors],
     batch: Batch,

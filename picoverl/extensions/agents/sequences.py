@@ -108,15 +108,11 @@ def backward(
     if not at_once.any() or not is_sum_over_sequences(objective, mini, at_once, names, top_k):
         return learner.backward_in_two_passes(mini, names, objective)
 
-    def measure(chunk: Batch, outputs: Tensors) -> Tensors:
-        _, metrics = objective(chunk, outputs)
-        return metrics
-
     cut = Cut(mini)
     # A subclass has added its own terms to the objective already.
     outputs, _ = Learner.backward(learner, cut.batch, names, objective, at_once[cut.rows])
     outputs = cut.all_joined(outputs)
-    return outputs, objectives.metrics_in_chunks(measure, mini, outputs, algos.METRIC_REDUCTIONS)
+    return outputs, objectives.loss_metrics(objective, mini, outputs, algos.METRIC_REDUCTIONS)
 
 
 def is_sum_over_sequences(

@@ -217,9 +217,9 @@ def _calls_of(found: list[Found]) -> list[ToolCall | None]:
     return [call for each in found for call in each.calls]
 
 
-def calls_in(message: str, syntax: Syntax, awaited: str = "") -> list[ToolCall | None]:
+def calls_in(message: str, syntax: Syntax) -> list[ToolCall | None]:
     """Return a message's calls in one syntax, with None for each malformed one."""
-    return _calls_of(_search(message, syntax, awaited))
+    return _calls_of(_search(message, syntax, awaited=""))
 
 
 def calls_in_any(
