@@ -11,7 +11,9 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +47,7 @@ def gated_delta_net(layer: Any, hidden: Tensor, state: State) -> tuple[Tensor, S
     def recur(rule: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         nonlocal memory
         if tokens == 1 and not torch.is_grad_enabled():  # this kernel has no backward pass
-            rule = _namespace_of(layer)[RECURRENT_RULE]
+            rule = getattr(_file_of(layer), RECURRENT_RULE)
         kwargs |= {"initial_state": memory, "output_final_state": True}
         output, memory = rule(*args, **kwargs)
         return output, None
@@ -156,16 +158,14 @@ def context_of(layer: Any) -> int:
 
 def _forward_with(layer: Any, hidden: Tensor, stand_ins: dict[str, Callable[..., Any]]) -> Tensor:
     """Run the layer without a cache. Each stand-in gets the function that it replaces first."""
-    namespace = _namespace_of(layer)
-    originals = {name: namespace[name] for name in stand_ins}
+    file = _file_of(layer)
+    bound: dict[str, Any] = {}
     for name, stand_in in stand_ins.items():
-        namespace[name] = functools.partial(stand_in, originals[name])
-    try:
+        bound[name] = functools.partial(stand_in, getattr(file, name))
+    with mock.patch.multiple(file, **bound):
         output: Tensor = type(layer).forward(layer, hidden)
-    finally:
-        namespace.update(originals)
     return output
 
 
-def _namespace_of(layer: Any) -> dict[str, Any]:
-    return vars(sys.modules[type(layer).forward.__module__])
+def _file_of(layer: Any) -> ModuleType:
+    return sys.modules[type(layer).forward.__module__]

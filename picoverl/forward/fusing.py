@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -83,22 +84,18 @@ def _with_weights(module: nn.Module, names: list[str], *args: Any, **kwargs: Any
 
 def _fuse_rope(attention: nn.Module) -> None:
     """Fuse the rotary functions that the layer finds in its file, for this layer's calls alone."""
-    namespace = vars(sys.modules[type(attention).__module__])
-    originals = {}
+    file = sys.modules[type(attention).__module__]
+    fused: dict[str, Any] = {}
     for name in inspect.unwrap(type(attention).forward).__code__.co_names:
-        if "apply_rotary" in name and name in namespace:
-            originals[name] = namespace[name]
-    fused = {name: Fused(name, function) for name, function in originals.items()}
+        if "apply_rotary" in name and name in vars(file):
+            fused[name] = Fused(name, getattr(file, name))
     own_forward = attention.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return own_forward(*args, **kwargs)
-        namespace.update(fused)
-        try:
+        with mock.patch.multiple(file, **fused):
             return own_forward(*args, **kwargs)
-        finally:
-            namespace.update(originals)
 
     if fused:
         attention.forward = forward

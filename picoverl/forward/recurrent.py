@@ -14,8 +14,9 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -164,18 +165,18 @@ def separated(state: State) -> list[State]:
 @contextmanager
 def reference_kernels(model: nn.Module) -> Iterator[None]:
     """Allow a pass on the host, where transformers would otherwise call an installed GPU kernel."""
-    kernels = []
-    for name_of_file in {type(module).__module__ for module in model.modules()}:
-        namespace = vars(sys.modules[name_of_file])
-        for name, value in list(namespace.items()):
-            function = value
-            if isinstance(value, nn.Module):  # the `kernels` package wraps a function in a module
-                function = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
-            if inspect.isfunction(function) and "hub_kernels" in function.__code__.co_filename:
-                kernels.append((namespace, name, value))
-                namespace[name] = inspect.unwrap(function)
-    try:
+    with ExitStack() as patches:
+        for file in {sys.modules[type(module).__module__] for module in model.modules()}:
+            for name, value in list(vars(file).items()):
+                if reference := _reference_of(value):
+                    patches.enter_context(mock.patch.object(file, name, reference))
         yield
-    finally:
-        for namespace, name, function in kernels:
-            namespace[name] = function
+
+
+def _reference_of(value: Any) -> Any:
+    """Return transformers' own code for a function that a kernel may replace, or else None."""
+    if isinstance(value, nn.Module):  # the `kernels` package wraps a function in a module
+        value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    if inspect.isfunction(value) and "hub_kernels" in value.__code__.co_filename:
+        return inspect.unwrap(value)
+    return None
