@@ -71,6 +71,17 @@ def gsm8k_strict(response: str, truth: Any, truncated: bool) -> bool | None:
     return found[-1].replace(",", "") == str(truth)
 
 
+def gsm8k_first(response: str, truth: Any, truncated: bool) -> bool | None:
+    """Compare as verl did up to 0.4.0: as text, after the first ####, whatever follows."""
+    found = re.search(r"#### (-?[0-9.,]+)", response)
+    if not found:
+        return None
+    return found[1].replace(",", "") == str(truth)
+
+
+GSM8K_METHODS: dict[str, Rule] = {"value": gsm8k, "strict": gsm8k_strict, "first": gsm8k_first}
+
+
 def arithmetic(response: str, truth: Any, truncated: bool) -> bool | None:
     """Require that the response ends by itself, and that its last number is right."""
     numbers = re.findall(r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?", response)
@@ -292,8 +303,8 @@ class Scorer:
             return [Result(source.score(sample))]
         if rule is None or sample.ground_truth is None:  # `check` has allowed that
             return [Result({"score": 0.0})]
-        if rule is gsm8k and self.cfg.gsm8k_method == "strict":
-            rule = gsm8k_strict
+        if rule is gsm8k:
+            rule = GSM8K_METHODS[self.cfg.gsm8k_method]
         score = rule(sample.answer, sample.ground_truth, sample.truncated)
         return [Result(as_parts(score or 0.0) | {"unparsable": float(score is None)})]
 
