@@ -155,6 +155,9 @@ CLASSIFIER = Condition(
 )
 NO_PIPELINES = Condition(lambda run: False, "FSDP shards over those ranks, with the same update")
 OVERLONG_PENALTY = only_if("reward.reward_kwargs.overlong_buffer_cfg.enable")
+HAS_PUBLISHED_SCORE = Condition(
+    lambda run: run.config.published.score is not None, "published.score is null"
+)
 
 
 # The settings
@@ -915,8 +918,9 @@ class RewardConfig:
     """The most calls of a custom scorer per minute, evenly spaced, over all ranks."""
     reward_weights: tuple[float, ...] = ()
     """A weight for each custom function. Empty: all 1."""
-    gsm8k_method: Annotated[Literal["value", "strict"], NO_CUSTOM_SCORER, RULES] = "value"
-    """value compares numbers. strict is verl's string match, for comparing curves."""
+    gsm8k_method: Annotated[Literal["value", "strict", "first"], NO_CUSTOM_SCORER, RULES] = "value"
+    """value compares numbers. For comparing curves, strict is verl's string match, and first is
+    that of verl up to 0.4.0, which took the first answer and not the last."""
     custom_reward_function: CustomRewardConfig = field(default_factory=CustomRewardConfig)
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_model: Annotated[RewardModelConfig, only_if("reward_model.enable")] = RewardModelConfig()
@@ -1188,6 +1192,18 @@ class SkipConfig:
 
 
 @dataclass(frozen=True)
+class PublishedConfig:
+    """A known result to compare the run with. Only `picoverl report` reads it."""
+
+    score: float | None = None
+    """The report draws this across the validation curve. It is a mean reward: 0.5, and not 50%."""
+    label: Annotated[str | None, HAS_PUBLISHED_SCORE] = None
+    """What reached that score: the method, the model and the data. A score needs it."""
+    source: Annotated[str | None, HAS_PUBLISHED_SCORE] = None
+    """Where the score comes from, such as an address. The report shows it as text."""
+
+
+@dataclass(frozen=True)
 class Config:
     """Train a language model with PPO, GRPO or a relative.
 
@@ -1210,6 +1226,7 @@ class Config:
     trainer: TrainerConfig = TrainerConfig()
     global_profiler: ProfilerConfig = ProfilerConfig()
     skip: SkipConfig = SkipConfig()
+    published: Annotated[PublishedConfig, VALIDATES] = PublishedConfig()
     # No setting, but the `${oc.env:...}` to write in place of a value that came from one.
     references: References = field(
         default_factory=dict, compare=False, repr=False, metadata={"setting": False}
@@ -1561,6 +1578,8 @@ def _trainer_problems(config: Config) -> Iterator[str]:
         yield "trainer.resume_mode=resume_path needs trainer.resume_from_path."
     if trainer.rollout_data_dir and trainer.rollout_data_dir == trainer.validation_data_dir:
         yield "trainer.rollout_data_dir and validation_data_dir would mix. Name two folders."
+    if config.published.score is not None and not config.published.label:
+        yield _needs("published.score", "published.label")
 
 
 def _update_problems(role: str, cfg: UpdateConfig, data: DataConfig, ranks: int) -> Iterator[str]:

@@ -1,5 +1,5 @@
 # @package _global_
-# PPO on GSM8K, with the hyperparameters of verl's published run.
+# PPO on GSM8K, with verl's main hyperparameters. published_ppo follows its run more closely.
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
 data:

@@ -4,15 +4,17 @@ import base64
 import html
 import importlib.util
 import io
+import itertools
 import os
 import re
 import statistics
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from picoverl.cli.results import METHOD, Run, across_seeds, paired
+from picoverl.cli.results import METHOD, Run, across_seeds, paired, published_scores
 from picoverl.errors import ConfigError, notice, printable
 from picoverl.metrics import validation
 from picoverl.run import saved
@@ -91,6 +93,7 @@ def page(runs: Sequence[Run]) -> str:
         f"<h1>{html.escape(', '.join(run.name for run in runs))}</h1>",
         _charts(runs),
         _validation_table(runs),
+        _published_table(runs),
         _seeds_tables(runs),
     ]
     for other in runs[1:]:
@@ -144,6 +147,8 @@ def chart(title: str, pattern: str, runs: Sequence[Run]) -> bytes | None:
         for run_index, run in enumerate(runs):
             for key, label in run.matching(pattern).items():
                 _draw(axes, run, key, _line_style(run_index, label, labels))
+        if pattern == validation.MEAN_KEY:
+            _draw_published(axes, runs)
         _add_legend(figure, runs, labels)
         axes.set(title=title, xlabel="step")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -163,6 +168,17 @@ def _draw(axes: Any, run: Run, key: str, style: dict[str, Any]) -> None:
         if source:
             results = run.validations()[source[1]]
             _shade_intervals(axes, {step: results[step] for step in steps}, style["color"])
+
+
+def _draw_published(axes: Any, runs: Sequence[Run]) -> None:
+    """Draw each published score as a level line, with a legend that says what reached it."""
+    scores = published_scores(runs)
+    for published, style in zip(scores, itertools.cycle(LINE_STYLES[1:])):
+        text = printable(f"published, {published.score:g}: {published.label}")
+        label = textwrap.fill(text, width=48, max_lines=3)
+        axes.axhline(published.score, color="black", linestyle=style, linewidth=1, label=label)
+    if scores:
+        axes.legend(loc="best", fontsize="small")
 
 
 def _line_style(run_index: int, label: str, labels: list[str]) -> dict[str, Any]:
@@ -269,6 +285,18 @@ def _validation_table(runs: Sequence[Run]) -> str:
     outcomes = [name.replace("_", " ") for name in validation.OUTCOMES]
     headings = ["run", "source", "step", "mean", "95% interval", *outcomes]
     return _table("Validation, first and last", headings, rows, " ".join(notes.values()))
+
+
+def _published_table(runs: Sequence[Run]) -> str:
+    """Put each run's own model and data beside its published score, which may be for others."""
+    rows = []
+    for published, its_runs in published_scores(runs).items():
+        for run in its_runs:
+            own = [run.name, run.settings.get("model.path"), run.settings.get("data.val_files")]
+            rows.append([published.score, published.label, published.source, *own])
+    headings = ["score", "of", "source", "run", "the run's model", "the run's validation data"]
+    note = "These scores come from the runs' settings. The runs did not measure them."
+    return _table("Published scores", headings, rows, note)
 
 
 def _seeds_tables(runs: Sequence[Run]) -> str:

@@ -131,6 +131,28 @@ def _by_dotted_key(tree: dict[str, Any]) -> dict[str, Any]:
     return {dotted(keys): value for keys, value in leaves(tree)}
 
 
+# Published scores
+
+
+@dataclass(frozen=True)
+class Published:
+    score: float
+    label: str
+    source: str
+
+
+def published_scores(runs: Sequence[Run]) -> dict[Published, list[Run]]:
+    """Return each distinct score in the runs' `published` settings, with the runs that state it."""
+    found: dict[Published, list[Run]] = {}
+    for run in runs:
+        score = run.settings.get("published.score")
+        if isinstance(score, int | float) and math.isfinite(score):  # config.yaml may be edited
+            label = str(run.settings.get("published.label") or "")
+            source = str(run.settings.get("published.source") or "")
+            found.setdefault(Published(float(score), label, source), []).append(run)
+    return found
+
+
 # Across seeds
 
 

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from train_ppo import Setup
 
 # Groups of settings, as shell patterns.
-# These say where results go, and how often.
+# These say where results go, how often, and what they are compared with.
 BOOKKEEPING = (
     "trainer.*_dir", "trainer.*_name", "trainer.logger", "trainer.log_val_generations",
     "trainer.test_freq", "trainer.val_before_train", "trainer.save_freq", "trainer.resume_*",
     "trainer.max_actor_ckpt_to_keep", "actor.checkpoint.*", "global_profiler.*",
-    "skip.rollout.dump_dir",
+    "skip.rollout.dump_dir", "published.*",
 )  # fmt: skip
 # These say how the work is done, and when to give up. They are what fixes a failed run.
 EXECUTION = (
