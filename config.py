@@ -903,15 +903,15 @@ class RewardConfig:
     timeout: Annotated[Positive, SCORER_CALLS, only_if("num_workers")] = 60.0
     """The time limit for scoring a sample, in seconds."""
     timeout_score: float | None = None
-    """The score of a sample whose scorer or environment runs out of time. null: the sample is left
-    out of the baseline and the loss."""
+    """The score of a sample whose scorer, environment or agent runs out of time. null: the sample
+    is left out of the baseline and the loss."""
     max_retries: CountOrZero = 3
     """Retries of a call that raises, after pauses of 1, 2, 4... seconds. A service's rate limit is
     waited out, and uses none."""
     error_score: float | None = None
-    """The score of a sample whose scorer fails on every retry, or whose environment raises. null: a
-    scorer's error ends the run, but under rate_limited, and for an environment, the sample is left
-    out of the baseline and the loss."""
+    """The score of a sample whose scorer fails on every retry, or whose environment or agent
+    raises. null: a scorer's error ends the run, but under rate_limited, and for an environment or
+    an agent, the sample is left out of the baseline and the loss."""
     max_concurrent: Annotated[Count, CUSTOM_SCORER] = 64
     """The most calls of an async scorer in flight, over all ranks."""
     max_rpm: Annotated[Positive | None, CUSTOM_SCORER] = None
@@ -981,8 +981,8 @@ class AlgorithmConfig:
 
     adv_estimator: Annotated[str, TASK_REWARDS] = "gae"
     """An estimator registered in algos.py: gae, grpo, grpo_batch_std, gdpo, grpo_passk, rloo, opo,
-    gpg, remax, reinforce_plus_plus, reinforce_plus_plus_baseline, optimal_token_baseline, or your
-    own."""
+    gpg, remax, reinforce_plus_plus, reinforce_plus_plus_baseline, optimal_token_baseline, rebn, or
+    your own."""
     gamma: Annotated[Fraction, TASK_REWARDS, DISCOUNTS] = 1.0
     """The discount: per token in gae and reinforce_plus_plus, and per turn in rebn."""
     lam: Annotated[Fraction, TASK_REWARDS, for_estimators("gae")] = 1.0
