@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/.ready)
 RANKS ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),gpu,1)
 
-.PHONY: setup train test test-core test-slow test-gpu gpu-report lint self-check docs bench
+.PHONY: setup train test test-core test-slow test-gpu gpu-report lint self-check docs bench bench-learning
 
 setup: $(SETUP)
 
@@ -50,3 +50,6 @@ docs: setup
 
 bench: setup .venv-trl/.ready
 	$(PYTHON) -m benchmarks.speed $(ARGS)
+
+bench-learning: setup .venv-trl/.ready
+	$(PYTHON) -m benchmarks.learning $(ARGS)

@@ -97,7 +97,7 @@ def in_turn(sides: Sequence[Side], steps: int) -> list[Reports]:
                 stdout=subprocess.PIPE,
                 stderr=stack.enter_context((folder / f"{index}.log").open("w")),
                 text=True,
-                env=_environment(side.module),
+                env=trl_environment() if side.module == "trl_side" else None,
                 cwd=side.checkout,
             )
             processes.append(stack.enter_context(process))
@@ -118,12 +118,9 @@ def in_turn(sides: Sequence[Side], steps: int) -> list[Reports]:
     return [side_reports[1:] for side_reports in reports]
 
 
-def _environment(module: str) -> dict[str, str]:
-    """Return a side's environment. TRL runs without the variable that picoverl has set here."""
-    environment = dict(os.environ)
-    if module == "trl_side":
-        environment.pop("THP_MEM_ALLOC_ENABLE", None)
-    return environment
+def trl_environment() -> dict[str, str]:
+    """Return this process's environment, without the variable that picoverl has set in it."""
+    return {name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"}
 
 
 def ours(job: Job, **changes: Any) -> Side:

@@ -1,0 +1,64 @@
+"""Train with TRL's GRPOTrainer for `benchmarks.learning`. It runs in TRL's own environment."""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+
+from examples.smaller_number import compute_score
+
+
+class Recorder(transformers.TrainerCallback):
+    """Scores the samples, and keeps each step's means and time."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def reward(
+        self, completions: list[str], smaller: list[str], larger: list[str], **_: Any
+    ) -> list[float]:
+        results = list(map(compute_score, completions, smaller, larger))
+        for key in results[0]:
+            self.steps[-1][key] = statistics.fmean(result[key] for result in results)
+        return [result["score"] for result in results]
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.steps.append({})
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.steps[-1]["seconds"] = time.perf_counter() - self.start
+
+
+def main(folder: Path) -> None:
+    """Read job.json in the folder, and write steps.json there."""
+    job = json.loads((folder / "job.json").read_text())
+    settings = trl.GRPOConfig(
+        str(folder),
+        **job["settings"],
+        shuffle_dataset=False,
+        bf16=False,
+        model_init_kwargs={"dtype": torch.float32},
+        gradient_checkpointing=False,
+        use_cpu=not torch.cuda.is_available(),
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    recorder = Recorder()
+    data = datasets.Dataset.from_list(job["rows"])
+    trl.GRPOTrainer(job["model"], recorder.reward, settings, data, callbacks=[recorder]).train()
+    (folder / "steps.json").write_text(json.dumps(recorder.steps))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
