@@ -176,7 +176,7 @@ def _token_metrics(batch: Batch) -> dict[str, Tensor]:
     return found
 
 
-# Records of samples. docs/checkpoints.md lists their fields.
+# Records of samples. docs/metrics.md lists their fields.
 
 
 def samples(batch: Batch, reader: Reader, step: int) -> list[Record]:
