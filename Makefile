@@ -21,8 +21,23 @@ test: lint
 test-core: setup
 	$(PYTHON) -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/extensions $(ARGS)
 
+# The areas of the slow tests. Tests of real models share no fixture, so any worker may take any.
+REAL_MODELS := --dist load --maxschedchunk 1 -rP
+slow-demo := $(REAL_MODELS) tests/learning/test_the_demo.py
+slow-critic := $(REAL_MODELS) tests/learning/test_the_critic.py
+slow-examples := $(REAL_MODELS) tests/learning/test_the_examples.py
+slow-turns := $(REAL_MODELS) tests/learning/test_the_turns.py
+slow-families := tests/test_every_family.py tests/test_fusing.py
+slow-installs := tests/test_install.py tests/test_newest.py
+slow-core := $(filter-out $(slow-families) $(slow-installs),$(wildcard tests/test_*.py))
+slow-extensions := tests/extensions
+AREAS := core extensions families installs demo critic examples turns
+
 test-slow: setup
-	$(PYTHON) -m pytest -m slow -s $(ARGS)
+	$(PYTHON) -m pytest -m slow -n 2 --dist loadfile $(ARGS)
+
+$(addprefix test-slow-,$(AREAS)): test-slow-%: setup
+	$(PYTHON) -m pytest -m slow -n 2 --dist loadfile $(slow-$*) $(ARGS)
 
 test-gpu: setup
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no GPU.')"

@@ -82,6 +82,11 @@ def test_only_a_gpu_fuses_by_default():
         assert choices == [expected, True, False]
 
 
+@pytest.mark.slow
+def test_compiled_blocks_replay(toy):
+    assert_replays(toy.train("model.compile=true actor.entropy_coeff=0.01"))
+
+
 def test_an_output_may_depend_on_frozen_tensors_alone(compiler):
     """In the first block under LoRA, RoPE may get queries with a gradient and keys without."""
     compiler(lambda graph: graph)
