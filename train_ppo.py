@@ -242,7 +242,7 @@ class Trainer:
         # critic's warm-up, no other pass would compare the actor with the engine.
         if self.setup.plan.old_policy_pass or step < self.config.trainer.critic_warmup:
             return True
-        return self.actor.needs_old_policy(batch)
+        return self.actor.lacks_old_policy(batch)
 
     @timed("adv")
     def advantages(self, batch: Batch, kl_coef: float) -> tuple[Batch, float]:

@@ -436,6 +436,7 @@ class Learner(Worker, ABC):
             if cfg.shuffle:
                 seed = self.config.trainer.seed
                 generator = distributed.generator(seed, "deal", self.version, epoch)
+                # A plain randperm of the groups would change the order of a stored run.
                 random_keys = torch.randperm(len(batch), generator=generator)
                 order = random_keys[: len(groups)].argsort()
             for chosen in order.split(size):
@@ -619,7 +620,7 @@ class Actor(Learner):
     def update(self, batch: Batch, step: int) -> dict[str, float]:
         """Make sure that the batch has an old policy if it needs one, and run `Learner.update`."""
         old_policy_metrics: Tensors = {}
-        if self.needs_old_policy(batch):  # only if a fork changed the batch, or updates twice
+        if self.lacks_old_policy(batch):  # only if a fork changed the batch, or updates twice
             if self.is_fresh(batch).all():
                 batch, old_policy_metrics = self.with_old_policy(batch)
             else:
@@ -656,11 +657,14 @@ class Actor(Learner):
             rows &= (mini.advantages != 0).any(-1)
         return rows
 
-    def needs_old_policy(self, batch: Batch) -> bool:
-        """Return false for one update on fresh samples, where the old policy is the current one."""
+    def lacks_old_policy(self, batch: Batch) -> bool:
+        """Return whether this batch still needs `with_old_policy`.
+
+        It does not for one update on fresh samples, where the old policy is the current one.
+        """
         if batch.old_log_probs is not None or self.config.algorithm.rollout_correction.bypass_mode:
             return False
-        # The settings would not tell the count, since a fork may cut mini-batches in its own way.
+        # The plan foresees the count from the settings, but a fork may cut its own mini-batches.
         has_several_updates = len(list(itertools.islice(self.mini_batches(batch), 2))) > 1
         return has_several_updates or not self.is_fresh(batch).all()
 
@@ -710,6 +714,8 @@ class Actor(Learner):
                 "samples are not the policy's. Try model.dtype=float32 or the other rollout.name; "
                 "rollout.max_logprob_gap sets this limit."
             )
+        if not fresh.mask.any():  # a gap of 0 would claim a check that was not made
+            metrics = {}
         return metrics | {"actor/entropy": algos.masked_mean(outputs["entropy"], batch.mask)}
 
     def weights(self, dtype: torch.dtype) -> Weights:

@@ -6,6 +6,7 @@ import torch
 from replay import Replay, assert_replays, policy_outputs, sampled
 
 V1 = "trainer.v1"
+GAP = "rollout_corr/logprob_diff_max"
 # With these stop strings most responses are short, so that the longer ones are carried over.
 LONG = """data.max_response_length=32 trainer.total_training_steps=4 actor.optim.lr=3e-3
     rollout.stop=[a,e,i,o,u,'1','5']"""
@@ -38,10 +39,14 @@ def assert_replays_with_stale_tokens(run, adapter=None, is_carried=True):
     """With `is_carried`, also require that some response was paused and carried to a later step."""
     has_stale_token = has_paused_response = False
     for step in range(1, run.config["trainer"]["total_training_steps"] + 1):
+        has_fresh_token = False
         for sample in run.rollouts(step):
             versions = sample["policy_versions"]
+            has_fresh_token |= step - 1 in versions
             has_stale_token |= versions[0] < step - 1
             has_paused_response |= versions[0] < versions[-1]
+        if not has_fresh_token:
+            assert not any(GAP in line for line in run.metrics if line["step"] == step)
     assert has_stale_token
     assert has_paused_response or not is_carried
     assert_replays(run, adapter, WithStaleTokens)

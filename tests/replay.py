@@ -343,7 +343,8 @@ def assert_replays(run, adapter=None, kind=Replay):
     for line, expected in zip(steps, replay.metrics, strict=True):
         for name, value in expected.items():
             assert abs(line[name] - value) <= 2e-4 * value, name
-        assert (line["rollout_corr/logprob_diff_max"] < 1e-4) == replay.is_exact
+        gap = line.get("rollout_corr/logprob_diff_max", 0)  # a step with no fresh token has none
+        assert (gap < 1e-4) == replay.is_exact
 
     exported = load(AutoModelForCausalLM, run.folder / "hf")
     sample = unfiltered(run.rollouts(1)[0])
