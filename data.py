@@ -93,7 +93,7 @@ class Batch:
     kept_ids: Tensor | None = None  # [B, T, K]; what top-k and top-p chose among, padded with -1
     experts: list[Any] | None = None  # [B]; the engine's routes, under routing replay R3
     messages: list[Messages] = LATER  # [B]; in a multi-turn run, the messages after the prompt
-    # [B] each: "reward", and counts for the metrics. An agent's has flags too: see rewards.py.
+    # [B] each: "reward", counts for the metrics, and an agent's flags "cut_off" and "has_score".
     turn_totals: dict[str, Tensor] = field(default_factory=dict)
     turns: Tensor | None = None  # [B, T]; numbers the model's turns from 0, and is -1 elsewhere
     turn_rewards: Tensor | None = None  # [B, T]; on each turn's last token. Scores hold their sum

@@ -218,8 +218,8 @@ class Scorer:
         """Return the results' numbers, with the earned reward and any stand-in scores."""
         parts = parts_by_name(results)
         if self.earned_part and batch.turn_totals:
-            has_failed = parts["score"].isnan()
-            earned = batch.turn_totals["reward"].masked_fill(has_failed, math.nan)
+            has_no_score = parts["score"].isnan()
+            earned = batch.turn_totals["reward"].masked_fill(has_no_score, math.nan)
             parts["score"] = parts["score"] + earned
             parts.setdefault(self.earned_part, earned)  # the scorer may have a key of that name
 
@@ -282,13 +282,13 @@ class Scorer:
             origins = [[sample.origin] for sample in samples]
             results.update(zip(rows, with_retries(run, samples, origins, self.cfg), strict=True))
 
-        unscored = set((~scored_by_agent(batch)).nonzero()[:, 0].tolist())
+        to_score = set((~scored_by_agent(batch)).nonzero()[:, 0].tolist())
         if self.sandbox:
-            programs = unscored.intersection(self.sandbox.rows_in(batch))
-            unscored -= programs
+            programs = to_score.intersection(self.sandbox.rows_in(batch))
+            to_score -= programs
             if distributed.rank() == 0:  # so that max_concurrent holds for the whole job
                 score_rows(sorted(programs), self.sandbox.outcomes)
-        local_rows = [row for row in share if row in unscored]
+        local_rows = [row for row in share if row in to_score]
         score_rows(local_rows, lambda samples: self.pool.outcomes(samples, self.cfg.timeout))
         return results
 
@@ -487,8 +487,8 @@ def score_part(batch: Batch, name: str, setting: str) -> Tensor:
     if name == "reward":
         return batch.scores
     part = batch.score_parts.get(name, torch.full_like(batch.scores, math.nan))
-    has_failed = batch.has_failed() | cut_off(batch)
-    is_missing = ~part.isfinite() & ~has_failed
+    has_no_parts = batch.has_failed() | cut_off(batch)
+    is_missing = ~part.isfinite() & ~has_no_parts
     if is_missing.any():
         origin = batch.prompts[int(is_missing.nonzero()[0])].origin
         raise ConfigError(
@@ -496,7 +496,7 @@ def score_part(batch: Batch, name: str, setting: str) -> Tensor:
             f"Its keys are {', '.join(batch.score_parts)}."
         )
     # Such a sample has no parts. Its stand-in score, or else NaN, takes their place.
-    return torch.where(has_failed, batch.score_parts["score"], part)
+    return torch.where(has_no_parts, batch.score_parts["score"], part)
 
 
 def filter_metric(batch: Batch, name: str) -> Tensor:

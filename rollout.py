@@ -251,13 +251,15 @@ def gather_batch(prompts: Sequence[Prompt], n: int, responses: dict[int, Respons
         )
 
     kept_ids = None
-    if distributed.any_rank(any(response.kept_ids is not None for response in responses.values())):
+    has_kept_ids = any(response.kept_ids is not None for response in responses.values())
+    if distributed.any_rank(has_kept_ids):
         from picoverl.extensions import filtering
 
         kept_ids = filtering.gather(responses, is_token)
 
     experts = None
-    if distributed.any_rank(any(response.experts is not None for response in responses.values())):
+    has_experts = any(response.experts is not None for response in responses.values())
+    if distributed.any_rank(has_experts):
         from picoverl.extensions import routing_replay
 
         experts = routing_replay.gather(responses, n, size)

@@ -1,8 +1,8 @@
 """Measure what the critic is worth, with rewards along the way: `python -m benchmarks.critic`.
 
 Each token is a move. `w` works, and earns the wage at once. `i` invests: it earns nothing, and
-raises the wage by 1. So the best play invests first and then works, and when to switch depends on
-the moves that the prompt has already made.
+raises the wage by 1. So the best play gives up the early rewards: it invests for about half of the
+game, and then works. The prompt is the first four moves.
 """
 
 import itertools
@@ -32,22 +32,19 @@ SETTINGS = {
     "data.train_batch_size": 16,
     "data.max_prompt_length": PROMPT_MOVES,
     "data.max_response_length": MOVES,
-    "algorithm.adv_estimator": "gae",
-    "algorithm.lam": 0.95,
     "actor.ppo_mini_batch_size": 16,
     "actor.optim.lr": 1e-3,
-    "critic.ppo_mini_batch_size": 4,
-    "critic.optim.lr": 1e-3,
     "reward.num_workers": 0,
     "trainer.total_training_steps": STEPS,
     "trainer.save_freq": -1,
     "trainer.logger": [],
 }
+GAE = {"algorithm.adv_estimator": "gae", "algorithm.lam": 0.95, "critic.ppo_mini_batch_size": 4}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "trained": {},
-    "untrained": {"critic.optim.lr": 0.0},
-    # With lambda 1 the returns do not rest on the critic, so a bad one cannot bias them.
-    "untrained, with lambda 1": {"critic.optim.lr": 0.0, "algorithm.lam": 1.0},
+    "trained": GAE | {"critic.optim.lr": 1e-3},
+    "untrained": GAE | {"critic.optim.lr": 0.0},
+    # Its advantages are the whole returns from each move on, which no critic can bias.
+    "none (REINFORCE++)": {"algorithm.adv_estimator": "reinforce_plus_plus"},
 }
 
 
@@ -110,7 +107,8 @@ def main(root: Path) -> None:
         runs = [train(root / name / str(seed), seed, changes) for seed in SEEDS]
         cells = [name]
         for metric in ("reward/earned/mean", "critic/vf_explained_var"):
-            cells.append(", ".join(f"{at_the_end(run, metric):.2f}" for run in runs))
+            means = [at_the_end(run, metric) for run in runs if run.series(metric)]
+            cells.append(", ".join(f"{mean:.2f}" for mean in means))
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -79,9 +79,12 @@ def with_trl(cfg: Config, seed: int, folder: Path, python: str) -> Curve:
         "max_completion_length": cfg.data.max_response_length,
         "temperature": cfg.rollout.temperature,
         "loss_type": "dapo",  # its name for a mean over the batch's tokens
-        "beta": 0.0,
+        "beta": cfg.actor.kl_loss_coef if cfg.actor.use_kl_loss else 0.0,
         "learning_rate": optim.lr,
         "lr_scheduler_type": optim.lr_scheduler_type,
+        "adam_beta1": optim.betas[0],
+        "adam_beta2": optim.betas[1],
+        "adam_epsilon": optim.eps,
         "weight_decay": optim.weight_decay,
         "max_grad_norm": optim.clip_grad,
     }

@@ -47,6 +47,7 @@ def main(folder: Path) -> None:
         **job["settings"],
         shuffle_dataset=False,
         bf16=False,
+        pad_to_multiple_of=None,  # on some GPUs its default pads these short rows to 256 tokens
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         use_cpu=not torch.cuda.is_available(),

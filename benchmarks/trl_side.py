@@ -76,6 +76,7 @@ def main(job: Job, folder: str) -> None:
         bf16=job.dtype == "bfloat16",
         model_init_kwargs={"dtype": torch.float32},  # master weights, as picoverl has them
         gradient_checkpointing=False,
+        pad_to_multiple_of=None,  # on some GPUs its default pads prompts and responses to 128
         use_cpu=not torch.cuda.is_available(),
         use_vllm=job.vllm,
         vllm_mode="colocate",

@@ -2,7 +2,7 @@
 # PPO with a critic and a reward model: teach a base model to finish reviews kindly.
 model:
   path: distilbert/distilgpt2
-  dtype: float32  # GPT-2's logits are so large that bfloat16 rounds them by up to 0.25
+  head_dtype: float32  # GPT-2's logits are so large that bfloat16 rounds them by up to 0.25
   enable_gradient_checkpointing: false
 data:
   train_files: builtin:reviews

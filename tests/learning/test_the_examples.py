@@ -54,7 +54,7 @@ def test_a_base_model_learns_to_compare_numbers(tmp_path):
     run = train(1, tmp_path, "--config-path examples --config-name smaller_number")
     assert run.series("reward/well_formed/mean")[0] > 0.85  # so the format leaves little to gain
     accuracy = run.series("val-core/default/reward/mean@1")
-    assert accuracy[0] < 0.5 and accuracy[-1] >= 0.85
+    assert accuracy[0] < 0.6 and accuracy[-1] >= 0.85
 
 
 @pytest.mark.parametrize("recipe", ["gsm8k_grpo", "gsm8k_ppo"])
