@@ -26,7 +26,6 @@ from picoverl.cli.results import Run
 ARGUMENTS = """--config-path examples --config-name smaller_number model.dtype=float32
     rollout.name=hf data.custom_cls.path=null data.custom_cls.name=null data.val_files=null
     data.shuffle=false trainer.save_freq=-1"""
-SEEDS = (0, 1, 2)
 WINDOW = 5  # steps that are averaged, since one step has only 8 problems
 TARGET = 0.9
 
@@ -37,6 +36,7 @@ class Curve(NamedTuple):
     score: list[float]
     well_formed: list[float]
     seconds: list[float]
+    grad_norm: list[float]
 
 
 def rows_for(cfg: Config, seed: int) -> list[dict[str, Any]]:
@@ -55,7 +55,7 @@ def run(python: str, arguments: list[Any], environment: dict[str, str] | None = 
         sys.exit(result.stderr)
 
 
-def with_picoverl(cfg: Config, seed: int, folder: Path) -> Curve:
+def with_picoverl(cfg: Config, seed: int, folder: Path, *changes: str) -> Curve:
     data = folder / "rows.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in rows_for(cfg, seed)))
     own = [
@@ -63,13 +63,13 @@ def with_picoverl(cfg: Config, seed: int, folder: Path) -> Curve:
         f"trainer.seed={seed}",
         f"trainer.default_local_dir={folder / 'run'}",
     ]
-    run(sys.executable, ["train_ppo.py", *ARGUMENTS.split(), *own])
+    run(sys.executable, ["train_ppo.py", *ARGUMENTS.split(), *own, *changes])
     result = Run.read(folder / "run", "")
-    keys = ("critic/score/mean", "reward/well_formed/mean", "timing_s/step")
+    keys = ("critic/score/mean", "reward/well_formed/mean", "timing_s/step", "actor/grad_norm")
     return Curve(*(list(result.series(key).values()) for key in keys))
 
 
-def with_trl(cfg: Config, seed: int, folder: Path, python: str) -> Curve:
+def with_trl(cfg: Config, seed: int, folder: Path, python: str, samples: Any = None) -> Curve:
     optim = cfg.actor.optim
     settings = {
         "seed": seed,
@@ -89,10 +89,24 @@ def with_trl(cfg: Config, seed: int, folder: Path, python: str) -> Curve:
         "max_grad_norm": optim.clip_grad,
     }
     job = {"model": cfg.model.path, "rows": rows_for(cfg, seed), "settings": settings}
+    job["samples"] = samples
     (folder / "job.json").write_text(json.dumps(job))
     run(python, ["-m", "benchmarks.trl_learning", folder], trl_environment())
     steps = json.loads((folder / "steps.json").read_text())
     return Curve(*([step[key] for step in steps] for key in Curve._fields))
+
+
+def on_the_same_samples(cfg: Config, seed: int, folder: Path, python: str) -> None:
+    """Train TRL on the samples that picoverl drew. That tells a different update from bad luck."""
+    ours = with_picoverl(cfg, seed, folder, f"trainer.rollout_data_dir={folder}")
+    samples = []
+    for step in range(1, len(ours.score) + 1):
+        lines = (folder / f"{step}.jsonl").read_text().splitlines()
+        samples.append([json.loads(line)["response_ids"] for line in lines])
+    theirs = with_trl(cfg, seed, folder, python, samples)
+    print("| step | picoverl's gradient norm | TRL's |\n|---|---|---|")
+    for step, norms in enumerate(zip(ours.grad_norm, theirs.grad_norm, strict=True), start=1):
+        print(f"| {step} | {norms[0]:.3f} | {norms[1]:.3f} |")
 
 
 def smoothed(values: list[float]) -> np.ndarray:
@@ -152,16 +166,28 @@ def draw(curves: dict[str, list[Curve]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def main(trl_python: str = ".venv-trl/bin/python", picture: Path = Path("learning.svg")) -> None:
+def main(
+    trl_python: str = ".venv-trl/bin/python",
+    picture: Path = Path("learning.svg"),
+    seeds: tuple[int, ...] = (0, 1, 2),
+    same_samples: bool = False,
+) -> None:
     """Print the table of docs/benchmarks.md, and draw the README's picture.
 
     Args:
         trl_python: The interpreter of an environment with TRL.
         picture: The SVG file to write.
+        seeds: One run of each trainer for each.
+        same_samples: In place of that, compare the gradients on the first seed's samples.
     """
     cfg = config.from_command_line(ARGUMENTS.split()).config
+    if same_samples:
+        with tempfile.TemporaryDirectory() as folder:
+            on_the_same_samples(cfg, seeds[0], Path(folder), trl_python)
+        return
+
     curves: dict[str, list[Curve]] = {"picoverl": [], "TRL": []}
-    for seed in SEEDS:  # the trainers alternate, so that a change in the machine's speed meets both
+    for seed in seeds:  # the trainers alternate, so that a change in the machine's speed meets both
         with tempfile.TemporaryDirectory() as folder:
             curves["TRL"].append(with_trl(cfg, seed, Path(folder), trl_python))
             curves["picoverl"].append(with_picoverl(cfg, seed, Path(folder)))

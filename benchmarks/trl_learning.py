@@ -39,6 +39,16 @@ class Recorder(transformers.TrainerCallback):
         self.steps[-1]["seconds"] = time.perf_counter() - self.start
 
 
+def force_samples(trainer: Any, samples: list[list[list[int]]]) -> None:
+    """Have the trainer take these token ids, a list for each step, in place of its own samples."""
+    steps = iter(samples)
+
+    def generate(input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
+        return torch.cat([input_ids, input_ids.new_tensor(next(steps))], dim=1)
+
+    trainer.model.generate = generate
+
+
 def main(folder: Path) -> None:
     """Read job.json in the folder, and write steps.json there."""
     job = json.loads((folder / "job.json").read_text())
@@ -51,13 +61,19 @@ def main(folder: Path) -> None:
         model_init_kwargs={"dtype": torch.float32},
         gradient_checkpointing=False,
         use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,
     )
     recorder = Recorder()
     data = datasets.Dataset.from_list(job["rows"])
-    trl.GRPOTrainer(job["model"], recorder.reward, settings, data, callbacks=[recorder]).train()
+    trainer = trl.GRPOTrainer(job["model"], recorder.reward, settings, data, callbacks=[recorder])
+    if job["samples"]:
+        force_samples(trainer, job["samples"])
+    trainer.train()
+    for step, logged in zip(recorder.steps, trainer.state.log_history, strict=False):
+        step["grad_norm"] = logged["grad_norm"]
     (folder / "steps.json").write_text(json.dumps(recorder.steps))
 
 
