@@ -68,7 +68,7 @@ def bookkeeping(folder: Path) -> dict[str, float]:
         mock.patch.object(rollout.BuiltinEngine, "complete", lambda *_: responses),
         mock.patch.object(rollout.BuiltinEngine, "load"),
         mock.patch.object(workers.PolicyModel, "__call__", no_model),
-        mock.patch.object(workers.Learner, "optimizer_step", lambda *_: {}),
+        mock.patch.object(workers.Learner, "optimizer_step", return_value={}),
         mock.patch.object(workers, "local_gradient"),
         mock.patch.object(train_ppo.RunFolder, "export"),
         mock.patch.object(
