@@ -3,7 +3,6 @@
 import json
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 import transformers
 import trl
 
+from benchmarks.trl_side import now
 from examples.smaller_number import compute_score
 
 
@@ -31,12 +31,10 @@ class Recorder(transformers.TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.steps.append({})
-        self.start = time.perf_counter()
+        self.start = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.steps[-1]["seconds"] = time.perf_counter() - self.start
+        self.steps[-1]["seconds"] = now() - self.start
 
 
 def force_samples(trainer: Any, samples: list[list[list[int]]]) -> None:
