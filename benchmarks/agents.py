@@ -3,6 +3,7 @@
 The model is tiny, so that the cost of processes, calls and sequences is not hidden behind it.
 """
 
+import argparse
 import json
 import statistics
 import tempfile
@@ -98,5 +99,6 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

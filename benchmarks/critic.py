@@ -5,6 +5,7 @@ raises the wage by 1. So the best play gives up the early rewards: it invests fo
 game, and then works. The prompt is the first four moves.
 """
 
+import argparse
 import itertools
 import statistics
 import tempfile
@@ -113,5 +114,6 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -1,5 +1,6 @@
 """Print --check's memory estimates for 80 GB cards: `python -m benchmarks.estimates`."""
 
+import argparse
 from types import SimpleNamespace
 from typing import Any
 
@@ -100,4 +101,5 @@ def table() -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(table())

@@ -1,5 +1,6 @@
 """Time a step of each family's tiny model: `python -m benchmarks.families`."""
 
+import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -45,5 +46,6 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -1,5 +1,6 @@
 """Measure how the cost grows with the job: `python -m benchmarks.growth`."""
 
+import argparse
 import multiprocessing
 import statistics
 import tempfile
@@ -99,4 +100,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     main()

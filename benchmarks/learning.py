@@ -172,13 +172,13 @@ def main(
     seeds: tuple[int, ...] = (0, 1, 2),
     same_samples: bool = False,
 ) -> None:
-    """Print the table of docs/benchmarks.md, and draw the README's picture.
+    """Train in both trainers, print the table of docs/benchmarks.md, and draw the curves.
 
     Args:
-        trl_python: The interpreter of an environment with TRL.
-        picture: The SVG file to write.
+        trl_python: The interpreter of an environment with TRL. `make bench-learning` builds one.
+        picture: The SVG file to write. The README shows docs/learning.svg.
         seeds: One run of each trainer for each.
-        same_samples: In place of that, compare the gradients on the first seed's samples.
+        same_samples: Only compare the trainers' gradient norms, on the first seed's samples.
     """
     cfg = config.from_command_line(ARGUMENTS.split()).config
     if same_samples:

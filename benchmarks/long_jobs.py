@@ -3,6 +3,7 @@
 The model is tiny, so that what grows with the job is not hidden behind it.
 """
 
+import argparse
 import json
 import multiprocessing
 import statistics
@@ -84,5 +85,6 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -3,6 +3,7 @@
 It prints the size of each layer, and the files that one GRPO step of a tiny model enters.
 """
 
+import argparse
 import sys
 import tempfile
 from collections import defaultdict
@@ -77,5 +78,6 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -1,5 +1,6 @@
 """Time 256 calls of a scorer that only waits, as a judge does: `python -m benchmarks.scoring`."""
 
+import argparse
 import asyncio
 import time
 from contextlib import closing
@@ -33,6 +34,7 @@ def seconds(name: str) -> float:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for name, wait in (("plain", 0.1), ("judge", 1)):
         taken = seconds(name)
         print(f"{name}: {taken:.1f} s, which is {256 * wait / taken:.0f} times as fast as in turn")
