@@ -35,6 +35,16 @@ def watched(toy):
         rollout.val_kwargs.temperature=1"""
 
 
+def test_a_column_stays_in_place_for_a_step_that_lacks_it(capsys):
+    console = loggers.Console(enabled=True, first_step=0, steps=3, has_scores=True)
+    gap = {"rollout_corr/logprob_diff_max": 1e-6}
+    for step, metrics in enumerate([gap, {}, gap], start=1):
+        console.show(step, metrics | {"timing_s/step": 2.0}, [])
+    heading, *rows = capsys.readouterr().out.splitlines()
+    assert [row.split()[2] for row in rows] == ["1.0e-06", "-", "1.0e-06"]
+    assert {len(row) for row in rows} == {len(heading)}
+
+
 def test_the_console(toy, watched, capsys):
     run = toy.train(watched, f"trainer.validation_data_dir={toy.root}/dumped")
     out = capsys.readouterr().out

@@ -57,7 +57,7 @@ class Console:
         self.enabled = enabled
         self.steps = steps
         self.has_scores = has_scores  # false for SFT, and for distillation without a scorer
-        self.columns: list[Column] = []  # those whose headings were printed last
+        self.columns: list[Column] = []  # those that any step has had
         self.bar = tqdm(
             initial=first_step,
             total=steps,
@@ -88,15 +88,21 @@ class Console:
             self.say(f"  {sample['input']!r}\n    -> {sample['output']!r} ({score})")
 
     def _show_row(self, label: str, metrics: dict[str, float]) -> None:
-        columns, headings, cells = [], [" " * len(label)], [label]
-        for column in COLUMNS:
-            if column.metric in metrics and (self.has_scores or column.metric != SCORE):
-                columns.append(column)
-                headings.append(column.heading.rjust(column.width))
-                cells.append(format(metrics[column.metric], column.format).rjust(column.width))
+        """Print a step's row. A column that it lacks stays in place, with a dash."""
+        wanted = {*metrics, *(column.metric for column in self.columns)}
+        if not self.has_scores:
+            wanted.discard(SCORE)
+        columns = [column for column in COLUMNS if column.metric in wanted]
         if columns != self.columns:
-            self.say("  ".join(headings))
+            headings = [column.heading.rjust(column.width) for column in columns]
+            self.say("  ".join([" " * len(label), *headings]))
             self.columns = columns
+
+        cells = [label]
+        for column in columns:
+            value = metrics.get(column.metric)
+            text = "-" if value is None else format(value, column.format)
+            cells.append(text.rjust(column.width))
         self.say("  ".join(cells))
 
     def _show_validation(self, label: str, metrics: dict[str, float]) -> None:
