@@ -186,7 +186,7 @@ def test_each_score_is_drawn_once_and_only_on_the_validation_chart(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda it, *_, **__: figures.append(it))
     runs = [run_with(name, score=0.5, label="theirs") for name in ("a", "b")]
     runs += [run_with("c", score=0, label="_chance"), run_with("old")]
-    runs += [run_with("edited", score=value) for value in (None, "41%", math.inf)]
+    runs += [run_with("removed", score=None, label="theirs")]
     report.chart("", MEAN_KEY, runs)
     report.chart("", "critic/score/mean", runs)
 
@@ -197,6 +197,12 @@ def test_each_score_is_drawn_once_and_only_on_the_validation_chart(monkeypatch):
     assert labels == ["published, 0.5: theirs", "published, 0: _chance"]
     assert validation.get_ylim()[1] > 0.5  # though no run comes near it
     assert len(training.lines) == len(runs) and training.get_legend() is None
+
+
+@pytest.mark.parametrize("score, label", [("41%", "a"), (math.inf, "a"), (True, "a"), (0.4, None)])
+def test_the_report_refuses_a_badly_edited_score(score, label):
+    with pytest.raises(ConfigError, match=r"config\.yaml of mine, published\.score"):
+        report.page([run_with("mine", score=score, label=label)])
 
 
 def test_a_label_and_a_source_are_only_text(monkeypatch):

@@ -146,10 +146,17 @@ def published_scores(runs: Sequence[Run]) -> dict[Published, list[Run]]:
     found: dict[Published, list[Run]] = {}
     for run in runs:
         score = run.settings.get("published.score")
-        if isinstance(score, int | float) and math.isfinite(score):  # config.yaml may be edited
-            label = str(run.settings.get("published.label") or "")
-            source = str(run.settings.get("published.source") or "")
-            found.setdefault(Published(float(score), label, source), []).append(run)
+        if score is None:
+            continue
+        # A finished run gets its score by an edit of config.yaml, which nothing has checked.
+        where = f"In the config.yaml of {run.name}, published.score"
+        if type(score) not in (int, float) or not math.isfinite(score):
+            raise ConfigError(f"{where} is {score!r}. Write a number, such as 0.543.")
+        label = run.settings.get("published.label")
+        if not label:
+            raise ConfigError(f"{where} needs published.label.")
+        source = run.settings.get("published.source") or ""
+        found.setdefault(Published(float(score), str(label), str(source)), []).append(run)
     return found
 
 
