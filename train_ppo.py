@@ -125,7 +125,7 @@ class Trainer:
 
         # Each checkpoint holds the `state_dict()` of these objects, besides the tensors of `state`.
         self.stateful: dict[str, Stateful] = {"actor": self.actor}
-        self.stateful["outage"] = self.log.outage
+        self.stateful["outage"] = self.log.outage  # how many batches in a row got no score
         if self.critic:
             self.stateful["critic"] = self.critic
         if setup.prompts:
@@ -315,6 +315,7 @@ class Trainer:
     @property
     def max_batches(self) -> int:
         """Return the limit on prompt batches. Epochs count these, and not steps."""
+        # A schedule may draw for later steps, and must not end the run by it.
         may_draw_ahead = self.schedule and not self.config.algorithm.filter_groups.enable
         if self.config.trainer.total_training_steps or may_draw_ahead:
             return sys.maxsize
@@ -447,7 +448,8 @@ class Schedule:
         vars(self).update(state)
 
 
-# A fork's schedules, by the value of trainer.v1.trainer_mode that chooses each.
+# A fork's schedules, by the value of trainer.v1.trainer_mode that chooses each. The built-in
+# asynchronous modes change more than the drawing, so they subclass `Trainer`.
 SCHEDULES: dict[str, type[Schedule]] = {}
 
 

@@ -23,6 +23,7 @@ def describe(setup: Setup, engine: str) -> str:
     lines = [
         *_data(setup),
         ("Steps", _steps(setup)),
+        *_schedule(setup),
         *_ranks(setup, engine),
         *_models(setup),
         ("Passes", ", ".join(_passes(setup))),
@@ -76,6 +77,12 @@ def _steps(setup: Setup) -> str:
     else:
         method = "distillation alone"
     return f"{count}; each has {batch} and {updates} ({method})"
+
+
+def _schedule(setup: Setup) -> Lines:
+    mode = setup.config.trainer.v1.trainer_mode
+    if setup.config.is_async:
+        yield "Schedule", f"{mode}, so samples may come from older weights"
 
 
 def _ranks(setup: Setup, engine: str) -> Lines:

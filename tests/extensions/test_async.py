@@ -66,6 +66,11 @@ def test_a_second_run_is_the_same_whatever_is_validated_and_its_metrics_are_true
             assert found == pytest.approx([min(x), sum(x) / len(x), max(x)])
 
 
+def test_the_plan_names_the_mode(toy, capsys):
+    toy.train(COLOCATED, "--check")
+    assert "Schedule   colocate_async" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_with_nothing_sent_ahead_no_token_is_stale(toy):
     run = toy.train(COLOCATED, f"{V1}.colocate_async.num_warmup_batches=0")
