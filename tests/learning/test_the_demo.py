@@ -1,4 +1,4 @@
-"""The demo learns, with each engine, precision and schedule."""
+"""The demo learns, with each engine and schedule, with LoRA, and with top-k."""
 
 from statistics import fmean
 
@@ -23,8 +23,9 @@ def test_the_demo_learns(tmp_path, engine):
     ],
     ids=["lora", "top-k"],
 )
-def test_the_demo_learns_in_bfloat16(tmp_path, settings):
-    run = train(1, tmp_path, f"model.dtype=bfloat16 {settings}")
+def test_the_demo_learns_with(tmp_path, settings):
+    """This is in bfloat16 where the hardware has it. Emulating it takes ten times as long."""
+    run = train(1, tmp_path, settings)
     accuracy = run.series("val-core/arithmetic/reward/mean@1")
     assert accuracy[0] < 0.15 and accuracy[-1] >= 0.35
     assert fmean(run.series("rollout_corr/logprob_diff_mean")) < 0.04  # a merge makes it 0.07
