@@ -215,6 +215,10 @@ def assert_stored_metrics(lines, path, first_step=0):
     """Check that these lines have every metric that a release logged, with its value."""
     stored = [line for line in read_jsonl(path) if line["step"] >= first_step]
     for line, expected in zip(lines, stored, strict=True):
+        if expected.get("training/off_policy/trajectory_staleness/min"):
+            # With no fresh token there is no gap to log. The release logged 0.
+            for name in ("logprob_diff_max", "logprob_diff_mean", "kl", "k3_kl"):
+                assert expected.pop(f"rollout_corr/{name}") == 0
         assert expected.keys() <= line.keys()
         exact = {k: x for k, x in expected.items() if not k.startswith(("timing_s/", "perf/"))}
         assert {key: line[key] for key in exact} == pytest.approx(exact, rel=1e-3, abs=1e-4)
