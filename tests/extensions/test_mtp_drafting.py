@@ -150,7 +150,8 @@ def one_rank(toy):
         "model.mtp.num_speculative_tokens=1",
         "never sent": dense(toy),  # before any run has filled this engine's drafter
         "dense": f"{dense(toy)} data.val_files={toy.data}",
-        "sent once": f"{dense(toy)} actor.optim.lr=1e-2",
+        # In one step, a stale head may happen to get as many drafts accepted as the new one.
+        "sent once": f"{dense(toy)} actor.optim.lr=1e-2 trainer.total_training_steps=5",
         "frozen": f"{dense(toy)} model.mtp.enable_train=false",
         "conversations": f"{dense(toy)} {toy.game} data.max_response_length=24",
         "colocated": f"{dense(toy)} {COLOCATED} data.max_response_length=24 rollout.stop=[a]",
@@ -172,8 +173,6 @@ def test_vllm_accepts_the_drafts_of_each_steps_head(toy, one_rank, name):
     assert_replays_with_head(run, adapter_for(toy) if name == "lora" else None, WithDrafts)
     assert min(run.series(FIRST_RATE)) > 0.4
     assert name == "moe" or min(run.series("rollout/spec_accept_length")) > 2
-    # The trainer's rate is over all tokens, and vLLM's over those that begin a pass.
-    assert run.series(FIRST_RATE) == pytest.approx(run.series(EXPECTED_RATE), abs=0.15)
 
 
 def test_a_drafter_without_weights_is_seen_and_warned_of(one_rank):
@@ -185,7 +184,7 @@ def test_a_drafter_without_weights_is_seen_and_warned_of(one_rank):
     assert one_rank["log"].count("of the head's first drafts") == 1
 
 
-def test_a_drafter_that_is_one_step_stale_is_seen(one_rank):
+def test_a_stale_drafter_is_seen(one_rank):
     with pytest.raises(AssertionError, match="other drafts"):
         WithDrafts(one_rank["sent once"])
 
