@@ -27,11 +27,20 @@ slow-demo := $(REAL_MODELS) tests/learning/test_the_demo.py
 slow-critic := $(REAL_MODELS) tests/learning/test_the_critic.py
 slow-examples := $(REAL_MODELS) tests/learning/test_the_examples.py
 slow-turns := $(REAL_MODELS) tests/learning/test_the_turns.py
-slow-families := tests/test_every_family.py tests/test_fusing.py
-slow-installs := tests/test_install.py tests/test_newest.py
-slow-core := $(filter-out $(slow-families) $(slow-installs),$(wildcard tests/test_*.py))
-slow-extensions := tests/extensions
-AREAS := core extensions families installs demo critic examples turns
+files = $(wildcard $(2:%=$(1)/test_%.py))
+slow-families := $(call files,tests,every_family fusing)
+slow-installs := $(call files,tests,install newest)
+slow-ranks := $(call files,tests,ranks layouts launching machines vllm gpu_paths doctor)
+slow-recovery := $(call files,tests,kills checkpoints failures run_folders unscored)
+slow-lora := $(call files,tests/extensions,lora* precision gap)
+slow-async := $(call files,tests/extensions,async* servers filtering scalerl reuse)
+slow-models := $(call files,tests/extensions,media model_parallel mtp* rout*)
+NAMED_AREAS := ranks recovery lora async models families installs demo critic examples turns
+# These two take every file that no other area names.
+NAMED_FILES := $(foreach area,$(NAMED_AREAS),$(slow-$(area)))
+slow-core := $(filter-out $(NAMED_FILES),$(call files,tests,*))
+slow-extensions := $(filter-out $(NAMED_FILES),$(call files,tests/extensions,*))
+AREAS := core extensions $(NAMED_AREAS)
 
 test-slow: setup
 	$(PYTHON) -m pytest -m slow -n 2 --dist loadfile $(ARGS)
