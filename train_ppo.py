@@ -448,8 +448,7 @@ class Schedule:
         vars(self).update(state)
 
 
-# A fork's schedules, by the value of trainer.v1.trainer_mode that chooses each. The built-in
-# asynchronous modes change more than the drawing, so they subclass `Trainer`.
+# A fork's schedules, by the value of trainer.v1.trainer_mode that chooses each.
 SCHEDULES: dict[str, type[Schedule]] = {}
 
 
