@@ -34,8 +34,9 @@ slow-ranks := $(call files,tests,ranks layouts launching machines vllm gpu_paths
 slow-recovery := $(call files,tests,kills checkpoints failures run_folders unscored)
 slow-lora := $(call files,tests/extensions,lora* precision gap)
 slow-async := $(call files,tests/extensions,async* servers filtering scalerl reuse)
-slow-models := $(call files,tests/extensions,media model_parallel mtp* rout*)
-NAMED_AREAS := ranks recovery lora async models families installs demo critic examples turns
+slow-models := $(call files,tests/extensions,model_parallel mtp* rout*)
+slow-media := --dist load $(call files,tests/extensions,media)
+NAMED_AREAS := ranks recovery lora async models media families installs demo critic examples turns
 # These two take every file that no other area names.
 NAMED_FILES := $(foreach area,$(NAMED_AREAS),$(slow-$(area)))
 slow-core := $(filter-out $(NAMED_FILES),$(call files,tests,*))
