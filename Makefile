@@ -28,15 +28,18 @@ slow-critic := $(REAL_MODELS) tests/learning/test_the_critic.py
 slow-examples := $(REAL_MODELS) tests/learning/test_the_examples.py
 slow-turns := $(REAL_MODELS) tests/learning/test_the_turns.py
 files = $(wildcard $(2:%=$(1)/test_%.py))
-slow-families := $(call files,tests,every_family fusing)
-slow-installs := $(call files,tests,install newest)
+slow-families := --dist load $(call files,tests,every_family)
+slow-fusing := --dist load $(call files,tests,fusing)
+slow-installs := $(call files,tests,install)
+slow-newest := $(call files,tests,newest)
 slow-ranks := $(call files,tests,ranks layouts launching machines vllm gpu_paths doctor)
 slow-recovery := $(call files,tests,kills checkpoints failures run_folders unscored)
 slow-lora := $(call files,tests/extensions,lora* precision gap)
 slow-async := $(call files,tests/extensions,async* servers filtering scalerl reuse)
 slow-models := $(call files,tests/extensions,model_parallel mtp* rout*)
 slow-media := --dist load $(call files,tests/extensions,media)
-NAMED_AREAS := ranks recovery lora async models media families installs demo critic examples turns
+NAMED_AREAS := ranks recovery lora async models media families fusing installs newest
+NAMED_AREAS += demo critic examples turns
 # These two take every file that no other area names.
 NAMED_FILES := $(foreach area,$(NAMED_AREAS),$(slow-$(area)))
 slow-core := $(filter-out $(NAMED_FILES),$(call files,tests,*))
