@@ -309,6 +309,7 @@ def start(timeout_seconds: int) -> None:
         _set_up_gpu(per_node)
     else:
         keep_freed_memory()
+        limit_onednn_caches()
 
     _state.timeout = timedelta(seconds=timeout_seconds)
     if nodes * per_node == 1:
@@ -361,6 +362,16 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3  # the options' numbers in malloc.h
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # larger blocks would fragment the heap
         ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
+def limit_onednn_caches() -> None:
+    """Make oneDNN and torch keep the kernels of 32 shapes, which is enough for a pass.
+
+    They would keep 1,024. The small blocks of each land among freed tensors, whose space malloc
+    then cannot reuse, so the heap would grow by gigabytes as the batches' shapes change.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def _name_of_this_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import math
+import sys
 from unittest import mock
 
+import harness
 import pytest
 import tiny
 import torch
@@ -62,9 +64,12 @@ def test_the_trainer_sees_the_sampled_ids(toy, monkeypatch, script, limit, respo
     assert run.series("rollout_corr/logprob_diff_max")[0] < 1e-4
 
 
-@pytest.mark.skipif(
+on_x86 = pytest.mark.skipif(
     torch.cuda.is_available() or not cpu.can_reorder(torch.zeros(512, 512)), reason="for x86"
 )
+
+
+@on_x86
 def test_reordered_weights_are_renewed_for_each_generation_and_then_dropped(toy, monkeypatch):
     reorder, copies = cpu.reorder_weights, []
 
@@ -76,6 +81,33 @@ def test_reordered_weights_are_renewed_for_each_generation_and_then_dropped(toy,
     monkeypatch.setattr(cpu, "reorder_weights", counting)
     run = toy.train("actor.optim.lr=1e-2")
     assert copies == [15, 0, 15, 0] and max(run.series("rollout_corr/logprob_diff_max")) < 1e-4
+
+
+WAKING_AND_SLEEPING = """
+import psutil, torch
+from picoverl import distributed
+from picoverl.forward import cpu
+
+distributed.start(60)
+for step in range(40):
+    layers = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(100))
+    cpu.reorder_weights(layers)
+    with torch.inference_mode():
+        for rows in range(20 * step + 1, 20 * step + 21):
+            layers[0](torch.ones(rows, 512))
+    print(psutil.Process().memory_info().rss)
+    del layers
+distributed.exit_immediately(0)
+"""
+
+
+@on_x86
+@pytest.mark.slow
+def test_the_heap_stops_growing_though_every_generation_has_new_shapes():
+    result = harness.execute([sys.executable, "-uc", WAKING_AND_SLEEPING])
+    sizes = [int(line) for line in result.stdout.split()]
+    assert len(sizes) == 40, result.stderr
+    assert sizes[-1] < 1.5 * sizes[9], sizes
 
 
 def test_ignore_eos(toy, monkeypatch):
