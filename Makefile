@@ -24,6 +24,7 @@ test-core: setup
 # The areas of the slow tests. Tests of real models share no fixture, so any worker may take any.
 REAL_MODELS := --dist load --maxschedchunk 1 -rP
 slow-demo := $(REAL_MODELS) tests/learning/test_the_demo.py
+slow-variants := $(REAL_MODELS) tests/learning/test_the_demos_variants.py
 slow-critic := $(REAL_MODELS) tests/learning/test_the_critic.py
 slow-examples := $(REAL_MODELS) tests/learning/test_the_examples.py
 slow-turns := $(REAL_MODELS) tests/learning/test_the_turns.py
@@ -39,7 +40,7 @@ slow-async := $(call files,tests/extensions,async* servers filtering scalerl reu
 slow-models := $(call files,tests/extensions,model_parallel mtp* rout*)
 slow-media := --dist load $(call files,tests/extensions,media)
 NAMED_AREAS := ranks recovery lora async models media families fusing installs newest
-NAMED_AREAS += demo critic examples turns
+NAMED_AREAS += demo variants critic examples turns
 # These two take every file that no other area names.
 NAMED_FILES := $(foreach area,$(NAMED_AREAS),$(slow-$(area)))
 slow-core := $(filter-out $(NAMED_FILES),$(call files,tests,*))
