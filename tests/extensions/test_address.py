@@ -12,13 +12,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-import openai
 import pytest
 
 from picoverl.extensions.agents import address as address_module
 from picoverl.extensions.agents.address import Address
 from picoverl.extensions.agents.calls import BadRequest, Call, Reply
 from picoverl.extensions.multi_turn.parsers import ToolCall
+
+openai = pytest.importorskip("openai")
 
 MAX_BYTES = 200_000
 HELLO = [{"role": "user", "content": "Hello"}]
