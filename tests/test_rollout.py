@@ -250,11 +250,11 @@ class SleepyLLM:
         return self.reset_works
 
 
+@pytest.mark.skipif(not vllm_setup.version(), reason="it needs the torch that vLLM brings")
 def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
     setup, llm = toy.prepare(), SleepyLLM()
     vllm = mock.Mock(**{"LLM.return_value": llm})
     monkeypatch.setattr(vllm_setup, "imported_for", lambda _: contextlib.nullcontext(vllm))
-    monkeypatch.setattr(vllm_setup, "version", lambda: "0.32.0")  # it may not be installed
     monkeypatch.setattr(vllm_setup, "wake_for_shutdown", lambda _: None)
     monkeypatch.setattr(vllm_setup, "_instances", [])
     with monkeypatch.context() as patch:
