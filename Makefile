@@ -28,6 +28,8 @@ slow-variants := $(REAL_MODELS) tests/learning/test_the_demos_variants.py
 slow-critic := $(REAL_MODELS) tests/learning/test_the_critic.py
 slow-examples := $(REAL_MODELS) tests/learning/test_the_examples.py
 slow-turns := $(REAL_MODELS) tests/learning/test_the_turns.py
+# This is one long run. A worker would have a single thread.
+slow-distill := -n 0 -rP tests/learning/test_the_student.py
 files = $(wildcard $(2:%=$(1)/test_%.py))
 slow-families := --dist load $(call files,tests,every_family)
 slow-fusing := --dist load $(call files,tests,fusing)
@@ -40,7 +42,7 @@ slow-async := $(call files,tests/extensions,async* servers filtering scalerl reu
 slow-models := $(call files,tests/extensions,model_parallel mtp* rout*)
 slow-media := --dist load $(call files,tests/extensions,media)
 NAMED_AREAS := ranks recovery lora async models media families fusing installs newest
-NAMED_AREAS += demo variants critic examples turns
+NAMED_AREAS += demo variants critic examples turns distill
 # These two take every file that no other area names.
 NAMED_FILES := $(foreach area,$(NAMED_AREAS),$(slow-$(area)))
 slow-core := $(filter-out $(NAMED_FILES),$(call files,tests,*))

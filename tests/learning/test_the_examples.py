@@ -39,11 +39,6 @@ def test_the_manuals_whole_project(tmp_path, monkeypatch):
     assert "Across seeds" in (tmp_path / "runs/project/report.html").read_text()
 
 
-def test_distillation_lowers_the_kl_on_unseen_prompts(tmp_path):
-    kl = train(1, tmp_path, "--recipe distill").series("val-aux/questions/teacher_kl/mean@4")
-    assert kl[-1] <= 0.75 * kl[0]
-
-
 def test_smolvlm_learns_to_count(tmp_path):
     run = train(1, tmp_path, "--config-path examples --config-name count_dots")
     accuracy = run.series("val-core/arithmetic/reward/mean@1")

@@ -7,7 +7,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_an_agent_learns_to_use_its_tools(tmp_path):
-    run = train(1, tmp_path, "--config-path examples/agents --config-name calculator")
+    example = "--config-path examples/agents --config-name calculator"
+    run = train(1, tmp_path, f"{example} trainer.test_freq=12")  # a validation takes minutes
     accuracy = run.series("val-core/default/reward/mean@1")
     assert accuracy[-1] - accuracy[0] >= 0.2
 
