@@ -1,7 +1,12 @@
 """Settings and checks that the tests of several engines share."""
 
+import pytest
 import tiny
 import torch
+
+from picoverl.engines import vllm_setup
+
+needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 
 ON_GPU = torch.cuda.is_available()
 # An exact replay needs float32, in which vLLM cannot run these families on a GPU.

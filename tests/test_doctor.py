@@ -6,6 +6,7 @@ import sys
 import harness
 import pytest
 import torch
+from engines import needs_vllm
 
 from picoverl import distributed
 from picoverl.cli import doctor
@@ -36,7 +37,7 @@ def test_it_passes(tmp_path, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+@needs_vllm
 def test_it_finds_an_engine_that_keeps_its_first_weights(tmp_path):
     result = harness.execute([sys.executable, "-c", STALE, "doctor"], cwd=tmp_path)
     assert result.returncode == 1 and "FAILED  vLLM: rank 0: Engine and trainer" in result.stdout

@@ -19,6 +19,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from engines import needs_vllm
 from safetensors.torch import load_file
 from torch.distributed.launcher import LaunchConfig
 from torch.distributed.tensor import DTensor
@@ -38,7 +39,6 @@ from picoverl.run import checkpoints, memory
 from scripts import install
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these stand in for a GPU")
-needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 CPU = torch.device("cpu")
 
 

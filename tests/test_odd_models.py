@@ -6,15 +6,13 @@ import harness
 import pytest
 import tiny
 import tiny_families
-from engines import VLLM
+from engines import VLLM, needs_vllm
 from model_checks import assert_step_is_the_models_own, config_without_dtype, trainer_for
 
-from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.models import roles, sizes
 
 ONE_STEP = "trainer.total_training_steps=1 rollout.ignore_eos=true actor.entropy_coeff=0.1"
-needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 SHORT, LONG = [1.0] * 16, [4.0] * 16
 
 

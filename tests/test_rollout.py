@@ -10,7 +10,7 @@ import harness
 import pytest
 import tiny
 import torch
-from engines import WITH_STOP_STRINGS, assert_ends_at_stop_strings
+from engines import WITH_STOP_STRINGS, assert_ends_at_stop_strings, needs_vllm
 from replay import assert_replays
 
 import rollout
@@ -250,7 +250,7 @@ class SleepyLLM:
         return self.reset_works
 
 
-@pytest.mark.skipif(not vllm_setup.version(), reason="it needs the torch that vLLM brings")
+@needs_vllm  # vLLM is a stand-in here, but starting it needs the newer torch that it brings
 def test_vllm_sleeps_between_generations_on_a_gpu(toy, monkeypatch):
     setup, llm = toy.prepare(), SleepyLLM()
     vllm = mock.Mock(**{"LLM.return_value": llm})

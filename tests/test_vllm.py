@@ -7,17 +7,16 @@ import pytest
 import tiny
 import tiny_families
 import torch
-from engines import NOT_REPLAYED, VLLM, WITH_STOP_STRINGS, assert_ends_at_stop_strings
+from engines import NOT_REPLAYED, VLLM, WITH_STOP_STRINGS, assert_ends_at_stop_strings, needs_vllm
 from replay import Replay, assert_replays, load, policy_outputs
 from transformers import AutoModelForCausalLM
 
-from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.models import wrappers
 
 pytestmark = [
     pytest.mark.device,
-    pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed"),
+    needs_vllm,
 ]
 RECENT = [name for name in tiny.RECENT if name not in NOT_REPLAYED]
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from engines import VLLM
+from engines import VLLM, needs_vllm
 from replay import assert_replays
 from servers import Sglang, sglang
 
@@ -227,7 +227,7 @@ def test_the_same_on_one_rank_and_on_two(toy, engine, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+@needs_vllm
 def test_a_tensor_parallel_engine_runs_each_episode_once(toy):
     job = f"{variants(toy)['parallel']} {VLLM} rollout.tensor_model_parallel_size=2"
     assert_is_right(toy, toy.launch(2, {"parallel": job})["parallel"], "parallel")

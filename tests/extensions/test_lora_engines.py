@@ -12,7 +12,7 @@ import tiny
 import tiny_families
 import torch
 from async_runs import COLOCATED, SEPARATE, assert_replays_with_stale_tokens, resumed_from
-from engines import NOT_REPLAYED, ON_GPU, VLLM
+from engines import NOT_REPLAYED, ON_GPU, VLLM, needs_vllm
 from replay import assert_replays, load, load_policy, policy_outputs
 from servers import Sglang, picoverl_serve, sglang
 from transformers import AutoModelForCausalLM
@@ -23,7 +23,6 @@ from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 
 pytestmark = pytest.mark.device
-needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 
 TESTS = str(harness.ROOT / "tests")
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

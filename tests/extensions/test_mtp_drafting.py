@@ -12,17 +12,15 @@ import tiny_mtp
 import torch
 import torch.nn.functional as F
 from async_runs import COLOCATED, SEPARATE, WithStaleTokens, resumed_from
-from engines import NOT_REPLAYED, VLLM
+from engines import NOT_REPLAYED, VLLM, needs_vllm
 from replay import load, policy_of
 from tiny_mtp import TRAIN, PlainHead, WithHead, assert_replays_with_head
 from transformers import AutoModelForCausalLM
 
-from picoverl.engines import vllm_setup
-
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.device,
-    pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed"),
+    needs_vllm,
 ]
 
 DRAFTS = f"""{VLLM} model.mtp.enable=true model.mtp.enable_rollout=true

@@ -8,13 +8,12 @@ import pytest
 import tiny
 import torch
 from async_runs import resumed_from
-from engines import VLLM
+from engines import VLLM, needs_vllm
 from replay import Replay, assert_replays, load, policy_outputs
 from transformers import AutoModelForCausalLM
 
 import algos
 import rollout
-from picoverl.engines import vllm_setup
 from picoverl.errors import ConfigError
 from picoverl.extensions import precision
 from picoverl.forward import head
@@ -272,7 +271,7 @@ def test_an_evaluation_scores_the_weights_that_were_exported(toy, evaluated, mon
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+@needs_vllm
 @pytest.mark.parametrize(
     "setting, argument",
     [
@@ -289,7 +288,7 @@ def test_an_argument_of_vllms_that_would_undo_a_setting_is_refused(toy, setting,
         toy.prepare("rollout.name=vllm", setting, f"rollout.engine_kwargs.vllm.{argument}")
 
 
-@pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
+@needs_vllm
 def test_the_options_that_vllm_gets(toy, monkeypatch):
     monkeypatch.setattr(rollout.VllmEngine, "start", lambda _: None)
     monkeypatch.setattr(rollout.VllmEngine, "sleep", lambda _: None)

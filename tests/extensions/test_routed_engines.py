@@ -6,7 +6,7 @@ import routed_jobs
 import tiny
 import torch
 from async_runs import COLOCATED, SEPARATE, resumed_from
-from engines import VLLM, WITH_STOP_STRINGS
+from engines import VLLM, WITH_STOP_STRINGS, needs_vllm
 from replay import assert_replays, load
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +17,6 @@ R3 = """model_engine=megatron actor.megatron.router_replay.mode=R3
     rollout.enable_rollout_routing_replay=true"""
 KWARGS = "rollout.engine_kwargs.vllm"
 GAP = "rollout_corr/logprob_diff_max"
-
-needs_vllm = pytest.mark.skipif(vllm_setup.version() is None, reason="vLLM is not installed")
 
 
 @pytest.fixture(scope="module")
